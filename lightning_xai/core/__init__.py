@@ -1,0 +1,31 @@
+"""The types that every other layer shares."""
+
+from lightning_xai.core.attribution import Attribution
+from lightning_xai.core.batch import Batch
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import (
+    CheckpointError,
+    DataError,
+    InputError,
+    UnsupportedModelError,
+    near_names,
+    require_positive,
+)
+from lightning_xai.core.explainer import Explainer, Targets
+from lightning_xai.core.seeding import derive_seed, image_generator
+
+__all__ = [
+    "Attribution",
+    "Batch",
+    "CheckpointError",
+    "Classifier",
+    "DataError",
+    "Explainer",
+    "InputError",
+    "Targets",
+    "UnsupportedModelError",
+    "derive_seed",
+    "image_generator",
+    "near_names",
+    "require_positive",
+]

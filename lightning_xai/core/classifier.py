@@ -1,0 +1,137 @@
+"""A network together with what is needed to use it."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+
+
+class Classifier(nn.Module):
+    """Maps images in [0, 1] to logits, so that any dataset pairs with any model.
+
+    A network with a single logit z is a binary classifier. It is presented as the two classes
+    (−z/2, z/2), whose softmax is (1 − sigmoid(z), sigmoid(z)), so that either can be explained.
+
+    Args:
+        network: Maps normalised images to logits. It is held, not copied.
+        mean: Subtracted from each channel.
+        std: Divides each channel.
+        image_size: The (H, W) that the network was trained on, if known.
+        class_names: A name for each class, if known.
+        crop_fraction: The share of the short side that its centre crop keeps at test time.
+        interpolation: The filter with which its images are resized.
+
+    Example:
+        >>> network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+        >>> model = Classifier(network, class_names=["cat", "dog"])
+        >>> model(torch.rand(4, 3, 8, 8)).shape, model.class_index("dog")
+        (torch.Size([4, 2]), 1)
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        mean: Sequence[float] = (0.0, 0.0, 0.0),
+        std: Sequence[float] = (1.0, 1.0, 1.0),
+        image_size: tuple[int, int] | None = None,
+        class_names: Sequence[str] | None = None,
+        crop_fraction: float = 1.0,
+        interpolation: str = "bilinear",
+    ) -> None:
+        super().__init__()
+        if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
+            raise InputError(
+                f"Got mean {list(mean)} and std {list(std)}. Give three numbers for each, for "
+                "pixels in [0, 1], with std above 0."
+            )
+        self.network = network
+        self.image_size = image_size
+        self.class_names = None if class_names is None else tuple(class_names)
+        self.crop_fraction = crop_fraction
+        self.interpolation = interpolation
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, 3, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, 3, 1, 1))
+        self.training = network.training
+
+    @property
+    def device(self) -> torch.device:
+        """Where the network's weights are."""
+        return self._first_weight().device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the network's weights."""
+        return self._first_weight().dtype
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
+        return self.logits(self.normalize(images))
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """Return the inputs that the network expects."""
+        return (images - self.mean.to(images)) / self.std.to(images)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """Return (B, C) logits for inputs that are already normalised."""
+        return self.as_logits(self.network(inputs.to(self.dtype)))
+
+    def as_logits(self, output: Tensor) -> Tensor:
+        """Return (B, C) logits, with C at least 2, from the network's own output."""
+        output = getattr(output, "logits", output)
+        if not isinstance(output, Tensor) or output.ndim not in (1, 2):
+            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise UnsupportedModelError(
+                f"The network returns {found}, not logits of shape (B, classes). Wrap it in a "
+                "module that returns only the logits."
+            )
+        if output.ndim == 1 or output.shape[1] == 1:
+            half = output.reshape(-1, 1) / 2
+            output = torch.cat([-half, half], dim=1)
+        if self.class_names is not None and output.shape[1] != len(self.class_names):
+            raise InputError(
+                f"The network has {output.shape[1]} classes but {len(self.class_names)} class "
+                "names. Give one name for each class, in the order of the outputs."
+            )
+        return output
+
+    def class_name(self, index: int) -> str:
+        """Return the name of a class, or its number when there are no names."""
+        return str(index) if self.class_names is None else self.class_names[index]
+
+    def class_index(self, name: str) -> int:
+        """Return the class with this name, or with this among its comma-separated synonyms.
+
+        An exact name wins; otherwise case is ignored and underscores count as spaces.
+        """
+
+        def plain(text: str) -> str:
+            return " ".join(text.replace("_", " ").casefold().split())
+
+        if self.class_names is None:
+            raise InputError(f"The model has no class names, so give {name!r} as an index.")
+        names = list(enumerate(self.class_names))
+        found = (
+            [i for i, full in names if full == name]
+            or [i for i, full in names if plain(full) == plain(name)]
+            or [i for i, full in names if plain(name) in map(plain, full.split(","))]
+        )
+        if len(found) > 1:
+            choices = "; ".join(f"{i} is {self.class_names[i]!r}" for i in found)
+            raise InputError(f"Several classes are called {name!r}. Give an index: {choices}.")
+        if not found:
+            synonyms = [part.strip() for _, full in names for part in full.split(",")]
+            raise InputError(
+                f"The model has no class called {name!r}.{near_names(name, synonyms)} "
+                f"An index from 0 to {len(names) - 1} also works."
+            )
+        return found[0]
+
+    def _first_weight(self) -> Tensor:
+        tensors = itertools.chain(self.network.parameters(), self.network.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), self.mean)

@@ -1,0 +1,41 @@
+"""Errors that the user can mend. The command line prints them and exits with status 2."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class DataError(InputError):
+    """A dataset or an image is missing, partial or unreadable."""
+
+
+class CheckpointError(InputError):
+    """A checkpoint is damaged, unsafe, or not the kind that was asked for."""
+
+
+class UnsupportedModelError(InputError):
+    """A method cannot explain this model correctly."""
+
+
+def near_names(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest choices, or nothing when none is close.
+
+    Example:
+        >>> near_names("GradCam", ["gradcam", "rollout"])
+        " Did you mean 'gradcam'?"
+    """
+    by_key = {choice.casefold(): choice for choice in choices}
+    wanted = name.casefold()
+    containing = sorted((key for key in by_key if len(wanted) > 2 and wanted in key), key=len)
+    close = list(dict.fromkeys(containing[:3] + difflib.get_close_matches(wanted, by_key)))[:4]
+    return f" Did you mean {' or '.join(repr(by_key[key]) for key in close)}?" if close else ""
+
+
+def require_positive(**values: float) -> None:
+    """Refuse any of the named settings that is not above zero."""
+    for name, value in values.items():
+        if not value > 0:
+            raise InputError(f"{name} is {value}. Give a number above 0.")

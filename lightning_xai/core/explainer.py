@@ -1,0 +1,186 @@
+"""The contract that every explanation method follows."""
+
+import copy
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core.attribution import Attribution
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, require_positive
+
+Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
+
+# Resampling can carry a pixel slightly past 0 or 1; normalised images go much further.
+_PIXEL_TOLERANCE = 0.01
+
+
+@dataclass(kw_only=True)
+class Explainer(ABC):
+    """Holds a method's settings; the model comes with each call.
+
+    A subclass writes :meth:`attribute`, which is its formula, and :meth:`check` if it does not fit
+    every model.
+
+    Args:
+        chunk_size: The most images, perturbed copies included, in one pass through the model.
+
+    Attributes:
+        class_specific: Whether the map depends on the target.
+        signed: Whether the map can be negative.
+
+    Example:
+        >>> class Brightness(Explainer):
+        ...     class_specific = False
+        ...
+        ...     def attribute(self, model, images, targets):
+        ...         return images.mean(1, keepdim=True)
+        >>> model = Classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 5)))
+        >>> Brightness()(model, torch.rand(2, 3, 4, 4), [[0, 1, 2], [2, 3, 4]]).values.shape
+        torch.Size([2, 3, 4, 4])
+    """
+
+    chunk_size: int = 16
+
+    class_specific = True
+    signed = True
+
+    def __post_init__(self) -> None:
+        require_positive(chunk_size=self.chunk_size)
+
+    def check(self, model: Classifier) -> None:  # noqa: B027
+        """Raise ``UnsupportedModelError`` if the method cannot be right for this model."""
+
+    @abstractmethod
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) maps; a method that is not class-specific may return (B, 1, h, w).
+
+        Gradients are on and autocast is off. The model is in eval mode, frozen, and in float32 or
+        float64. ``images`` are at most ``chunk_size`` private copies, in [0, 1], on the model's
+        device and of its type. ``targets`` is (B, K) and in range.
+        """
+
+    def __call__(self, model: Classifier, images: Tensor, targets: Targets = None) -> Attribution:
+        """Explain a batch, leaving the model as it was found.
+
+        Args:
+            model: From ``load_classifier``.
+            images: (B, 3, H, W) floats in [0, 1].
+            targets: ``None`` for each image's predicted class, one class for all, (B,) or (B, K).
+
+        Returns:
+            Maps on the images' device: float32, or float64 for a float64 model.
+        """
+        if not isinstance(model, Classifier):
+            raise InputError(
+                f"Got a {type(model).__name__} as the model, whose preprocessing is unknown. "
+                "Pass load_classifier(model), with its mean and std."
+            )
+        _check_images(images)
+        with _borrowed(model) as ready:
+            self.check(ready)
+            chosen = self._targets(ready, images, targets)
+            pairs = zip(self._chunks(ready, images), chosen.split(self.chunk_size), strict=True)
+            maps = [self._maps(ready, *pair).to(images.device) for pair in pairs]
+            return Attribution(torch.cat(maps), chosen.to(images.device), self.signed)
+
+    def _chunks(self, model: Classifier, images: Tensor) -> Iterator[Tensor]:
+        for chunk in images.split(self.chunk_size):
+            # Only a copy of an inference tensor can take part in autograd.
+            yield chunk.detach().to(model.device, model.dtype, copy=True)
+
+    def _maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        maps = self.attribute(model, images, targets).detach()
+        if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
+            maps = maps.expand(-1, targets.shape[1], -1, -1)
+        if maps.ndim != 4 or maps.shape[:2] != targets.shape:
+            raise InputError(
+                f"{type(self).__name__}.attribute returned shape {tuple(maps.shape)} for targets "
+                f"of shape {tuple(targets.shape)}. It must return (B, K, h, w)."
+            )
+        return maps.to(model.dtype)
+
+    @torch.no_grad()
+    def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:
+        if targets is None:
+            predicted = [model(chunk).argmax(1) for chunk in self._chunks(model, images)]
+            return torch.cat(predicted)[:, None]
+        chosen = _as_table(targets, len(images))
+        if model.class_names is None:
+            classes = model(next(self._chunks(model, images[:1]))).shape[1]
+        else:
+            classes = len(model.class_names)
+        outside = chosen[(chosen < 0) | (chosen >= classes)]
+        if len(outside):
+            raise InputError(
+                f"Target {int(outside[0])} is out of range. The model has {classes} classes, so "
+                f"give 0 to {classes - 1}."
+            )
+        return chosen.to(model.device, copy=True)
+
+
+def _as_table(targets: Targets, count: int) -> Tensor:
+    forms = f"Give None, one class index, or indices of shape ({count},) or ({count}, K)."
+    try:
+        table = torch.as_tensor(targets)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"Cannot read {targets!r} as targets. {forms} model.class_index looks up a name."
+        ) from None
+    shape = tuple(table.shape)
+    if table.ndim == 0:
+        table = table.expand(count)
+    if table.ndim == 1:
+        table = table[:, None]
+    if table.ndim != 2 or len(table) != count or table.numel() == 0:
+        raise InputError(f"Got targets of shape {shape} for {count} images. {forms}")
+    if table.is_floating_point() or table.dtype == torch.bool:
+        raise InputError(f"Got targets of type {table.dtype}. {forms}")
+    return table.long()
+
+
+def _check_images(images: Tensor) -> None:
+    if not isinstance(images, Tensor):
+        raise InputError(f"Got a {type(images).__name__} as images. Give a (B, 3, H, W) tensor.")
+    if images.ndim != 4 or images.shape[1] != 3 or images.numel() == 0:
+        raise InputError(
+            f"Got images of shape {tuple(images.shape)}. Give (B, 3, H, W); for a single image, "
+            "pass image[None]."
+        )
+    if not images.is_floating_point():
+        raise InputError(f"Got images of type {images.dtype}. Give floats in [0, 1]: images / 255.")
+    low, high = (float(value) for value in images.detach().aminmax())
+    if not (low >= -_PIXEL_TOLERANCE and high <= 1 + _PIXEL_TOLERANCE):
+        raise InputError(
+            f"The images range from {low:.3g} to {high:.3g}. Give pixels in [0, 1], not "
+            "normalised: the model applies its own mean and std."
+        )
+
+
+@contextmanager
+def _borrowed(model: Classifier) -> Iterator[Classifier]:
+    """Yield the model ready to be differentiated, and put its flags back afterwards."""
+    with torch.inference_mode(False), torch.enable_grad():
+        tensors = list(itertools.chain(model.parameters(), model.buffers()))
+        if any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
+            # Half precision makes ties in maps and turns gradients by tens of degrees.
+            model = copy.deepcopy(model).float()
+        elif any(t.is_inference() for t in tensors):
+            model = copy.deepcopy(model)
+        modes = [(module, module.training) for module in model.modules()]
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        try:
+            model.eval().requires_grad_(False)
+            with torch.autocast(model.device.type, enabled=False):
+                yield model
+        finally:
+            for module, training in modes:
+                module.training = training
+            for parameter in trainable:
+                parameter.requires_grad_(True)

@@ -1,0 +1,1 @@
+"""Explanation methods that need no training."""

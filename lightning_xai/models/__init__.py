@@ -1,0 +1,1 @@
+"""Building and loading classifiers: the only code that knows their internals."""
