@@ -1,0 +1,95 @@
+"""Classifiers to train, and the plain description from which each is built again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.models.building import as_size, build_network, preprocessing, registered_config
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What ``rebuild_classifier`` needs, in values that a checkpoint can store safely.
+
+    Attributes:
+        architecture: A name in timm's registry.
+        options: Plain values for its constructor.
+    """
+
+    architecture: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def create_classifier(
+    architecture: str,
+    *,
+    num_classes: int,
+    image_size: int,
+    pretrained: bool = False,
+    options: dict[str, Any] | None = None,
+) -> tuple[Classifier, Blueprint]:
+    """Return a classifier in training mode, and its blueprint.
+
+    Args:
+        architecture: A timm name, or a Hugging Face id or folder of a timm model, ViT or DINOv2.
+        num_classes: The head is new, unless a pretrained one has this many classes.
+        image_size: The side of the images, in pixels.
+        pretrained: Whether to start from the published weights.
+        options: Plain values for timm's constructor, such as ``depth`` or ``drop_path_rate``.
+
+    Example:
+        >>> model, blueprint = create_classifier(
+        ...     "vit_tiny_patch16_224", num_classes=5, image_size=32, options={"depth": 1}
+        ... )
+        >>> blueprint
+        Blueprint(architecture='vit_tiny_patch16_224', options={'depth': 1})
+    """
+    options = {} if options is None else options
+    config = registered_config(architecture)
+    weights = config if pretrained else None
+    model = _build(architecture, options, num_classes, image_size, config, weights)
+    return model, Blueprint(architecture, dict(options))
+
+
+def rebuild_classifier(
+    architecture: str, options: dict[str, Any], num_classes: int, image_size: int
+) -> Classifier:
+    """Return the classifier that a blueprint describes, with random weights, in training mode.
+
+    The arguments may come from an untrusted file: nothing is downloaded, read or imported. The
+    mean and std are the architecture's usual ones until a state dict, which holds them, is loaded.
+    """
+    return _build(architecture, options, num_classes, image_size, registered_config(architecture))
+
+
+def head_parameters(model: Classifier) -> list[nn.Parameter]:
+    """Return the parameters of the final classification layer; a distilled model has two."""
+    network: Any = model.network
+    if not hasattr(network, "get_classifier"):
+        raise UnsupportedModelError(
+            f"Cannot tell which layer of a {type(network).__name__} is its head. Give it a "
+            "get_classifier() method, as timm's models have, or train the whole network."
+        )
+    found = network.get_classifier()
+    heads = list(found) if isinstance(found, tuple | list) else [found]
+    # get_classifier leaves out the second head of some distilled models.
+    heads += [module for name, module in network.named_modules() if name.endswith("head_dist")]
+    return list(nn.ModuleList(heads).parameters())
+
+
+def _build(
+    architecture: str,
+    options: dict[str, Any],
+    num_classes: int,
+    image_size: int,
+    config: dict[str, Any],
+    weights: dict[str, Any] | None = None,
+) -> Classifier:
+    if type(num_classes) is not int or num_classes < 1:
+        raise InputError(f"num_classes is {num_classes!r}. Give a whole number above 0.")
+    size = as_size(image_size)
+    network = build_network(architecture, options, num_classes, size, weights)
+    return Classifier(network, **preprocessing(config) | {"image_size": size})

@@ -1,0 +1,244 @@
+"""Building timm networks from a name and plain options."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.core.errors import InputError, near_names
+
+CLASS_AND_MEAN = "token+avg"
+"""A ``global_pool`` of our own for ViTs: the class token beside the mean patch, as in DINOv2."""
+
+# These reach files or the network, or make something other than a classifier of RGB images.
+_RESERVED = re.compile(
+    r"pretrained(?!_window_sizes).*|checkpoint_path|cache_dir|model_.*|variant|kwargs_filter|pruned"
+    r"|features_only|feature_.*|scriptable|exportable|no_jit|device|dtype|in_chans|num_classes"
+    r"|img_size"
+)
+_RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")
+
+
+class ClassAndMeanPool(nn.Module):
+    """Joins the class token and the mean of the patch tokens: (B, N, D) to (B, 2D)."""
+
+    def __init__(self, num_prefix_tokens: int) -> None:
+        super().__init__()
+        self.num_prefix_tokens = num_prefix_tokens
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Return the pooled features."""
+        return torch.cat([tokens[:, 0], tokens[:, self.num_prefix_tokens :].mean(1)], dim=1)
+
+
+def registered_config(architecture: str) -> dict[str, Any]:
+    """Return the ``pretrained_cfg`` of a name in timm's registry, and refuse any other name."""
+    plain = isinstance(architecture, str) and re.fullmatch(r"[\w.-]+", architecture)
+    if not plain or not timm.is_model(architecture):
+        raise InputError(
+            f"timm has no architecture called {architecture!r}."
+            f"{near_names(str(architecture).partition('.')[0], timm.list_models())} "
+            "timm.list_models() gives every name."
+        )
+    try:
+        config = timm.models.get_pretrained_cfg(architecture)
+    except RuntimeError:
+        name = architecture.partition(".")[0]
+        tagged = timm.list_models(f"{name}.*", include_tags=True)
+        hint = near_names(architecture, tagged) or f" Give {' or '.join([name, *tagged[:3]])}."
+        raise InputError(f"timm has no weights called {architecture!r}.{hint}") from None
+    return (config or timm.models.PretrainedCfg()).to_dict()
+
+
+def build_network(
+    architecture: str,
+    options: Mapping[str, Any],
+    num_classes: int,
+    image_size: tuple[int, int],
+    weights: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """Build a timm network, in training mode, and prove that it takes images of this size.
+
+    Args:
+        architecture: A name in timm's registry.
+        options: Plain values for its constructor. Two are our own: ``layer_norm_eps``, and
+            ``global_pool="token+avg"``.
+        num_classes: The number of outputs.
+        image_size: (H, W).
+        weights: A ``pretrained_cfg`` that says where weights are. Without one, the weights are
+            random and nothing is read or downloaded.
+    """
+    _check_options(options)
+    arguments = _size_arguments(architecture, image_size) | dict(options, num_classes=num_classes)
+    try:
+        network = _create(architecture, arguments, weights)
+    except Exception as error:  # timm's constructors fail in many ways on values that do not fit.
+        raise _diagnosis(architecture, arguments, options, image_size, weights, error) from error
+    _refuse_ignored_options(network, architecture, arguments, options)
+    try:
+        with torch.no_grad():
+            network.eval()(torch.zeros(1, 3, *image_size))
+    except Exception as error:
+        raise InputError(
+            f"{architecture} cannot take images of {image_size[0]}×{image_size[1]}"
+            f"{_with(options)}: {first_line(error)} Its usual size is "
+            f"{registered_config(architecture)['input_size'][-1]}; a size must be a multiple of "
+            "any patch or window, and large enough for every stage."
+        ) from error
+    return network.train()
+
+
+def preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return ``Classifier``'s preprocessing arguments from a ``pretrained_cfg``."""
+    config = timm.models.PretrainedCfg().to_dict() | dict(config)
+    return {
+        "mean": config["mean"],
+        "std": config["std"],
+        "image_size": tuple(config["input_size"][-2:]),
+        "crop_fraction": config["crop_pct"],
+        "interpolation": config["interpolation"],
+    }
+
+
+def as_size(image_size: Any) -> tuple[int, int]:
+    """Return (H, W) from one side or two.
+
+    Example:
+        >>> as_size(32), as_size([32, 48])
+        ((32, 32), (32, 48))
+    """
+    sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise InputError(f"image_size is {image_size!r}. Give a whole number of pixels above 0.")
+    return sides[0], sides[1]
+
+
+def first_line(error: BaseException) -> str:
+    """Return another library's error as one short sentence."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    text = " ".join(line.strip() for line in lines[: 2 if lines[0].endswith(":") else 1])
+    return text[:240].rstrip(".") + "."
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    def plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(plain, value))
+        if isinstance(value, dict):
+            return all(map(plain, value.items()))
+        return value is None or isinstance(value, bool | int | float | str)
+
+    if not isinstance(options, Mapping):
+        raise InputError(f"The options are {options!r}. Give a mapping, such as {{'depth': 4}}.")
+    for name, value in options.items():
+        if not isinstance(name, str) or _RESERVED.fullmatch(name):
+            raise InputError(
+                f"{name!r} is not allowed among an architecture's options, which only shape the "
+                "network. Remove it; the image size, classes and weights have their own settings."
+            )
+        if not plain(value):
+            raise InputError(
+                f"The option {name!r} is {value!r}, which a checkpoint cannot store safely. Give "
+                "numbers, strings or lists of them, such as act_layer='gelu'."
+            )
+
+
+def _size_arguments(architecture: str, image_size: tuple[int, int]) -> dict[str, Any]:
+    config = registered_config(architecture)
+    arguments: dict[str, Any] = {}
+    family = timm.models.model_entrypoint(architecture).__module__.rpartition(".")[2]
+    if config.get("fixed_input_size") or family in _RESIZABLE_FAMILIES:
+        # Some constructors take only one side.
+        arguments["img_size"] = image_size[0] if image_size[0] == image_size[1] else image_size
+    if family in _RESIZABLE_FAMILIES:
+        # A few ViTs are trained at a size that their patch does not divide, and so stay fixed.
+        patch = re.search(r"patch(\d+)", architecture)
+        usual = image_size == tuple(config["input_size"][-2:])
+        arguments["dynamic_img_size"] = not (usual and patch and image_size[0] % int(patch[1]))
+    return arguments
+
+
+def _create(
+    architecture: str, arguments: Mapping[str, Any], weights: Mapping[str, Any] | None = None
+) -> nn.Module:
+    arguments = dict(arguments)
+    eps = arguments.pop("layer_norm_eps", None)
+    joins_mean = arguments.get("global_pool") == CLASS_AND_MEAN
+    if joins_mean:
+        arguments["global_pool"] = "token"
+    config = None if weights is None else dict(weights)
+    network: Any = timm.create_model(architecture, config is not None, config, **arguments)
+    if joins_mean:
+        network.global_pool, network.pool_include_prefix = CLASS_AND_MEAN, True
+        network.attn_pool = ClassAndMeanPool(network.num_prefix_tokens)
+        network.head_hidden_size = 2 * network.embed_dim
+        network.head = nn.Linear(network.head_hidden_size, network.num_classes)
+    for module in network.modules():
+        if eps is not None and isinstance(module, nn.LayerNorm):
+            module.eps = float(eps)
+    return network
+
+
+def _attempt(architecture: str, arguments: Mapping[str, Any]) -> nn.Module | None:
+    try:
+        return _create(architecture, arguments)
+    except Exception:
+        return None
+
+
+def _diagnosis(
+    architecture: str,
+    arguments: Mapping[str, Any],
+    options: Mapping[str, Any],
+    image_size: tuple[int, int],
+    weights: Mapping[str, Any] | None,
+    error: Exception,
+) -> InputError:
+    unknown = re.search(r"unexpected keyword argument '(.+?)'", str(error))
+    if unknown and unknown[1] in options:
+        return _unknown_option(architecture, unknown[1], _attempt(architecture, {}))
+    size = f"{image_size[0]}×{image_size[1]}"
+    if weights is None or _attempt(architecture, arguments) is None:
+        return InputError(
+            f"Cannot build {architecture} for images of {size}{_with(options)}: "
+            f"{first_line(error)} Check the size and the options."
+        )
+    if "state_dict" in str(error):
+        return InputError(
+            f"The pretrained weights of {architecture} do not fit images of {size}"
+            f"{_with(options)}: {first_line(error)} Keep its usual shape, or use random weights."
+        )
+    return InputError(
+        f"Cannot get the pretrained weights of {architecture}: {first_line(error)} Check the "
+        "connection and HF_HUB_OFFLINE, or give a weights file, or train from random weights."
+    )
+
+
+def _refuse_ignored_options(
+    network: nn.Module, architecture: str, arguments: Mapping[str, Any], options: Mapping[str, Any]
+) -> None:
+    """Some constructors, such as Swin's, accept any keyword and drop those that they don't know."""
+    unlisted = sorted(options.keys() - _option_names(network))
+    if unlisted and _attempt(architecture, {**arguments, "no_such_option": 0}) is not None:
+        raise _unknown_option(architecture, unlisted[0], network)
+
+
+def _option_names(network: nn.Module | None) -> set[str]:
+    classes = [cls for cls in type(network).__mro__ if cls.__module__.startswith("timm.")]
+    names = {name for cls in classes for name in inspect.signature(cls).parameters}
+    names = {name for name in names if not _RESERVED.fullmatch(name)}
+    return (names - {"args", "kwargs"}) | {"layer_norm_eps"}
+
+
+def _unknown_option(architecture: str, name: str, network: nn.Module | None) -> InputError:
+    names = sorted(_option_names(network))
+    hint = near_names(name, names) or f" Its options include {', '.join(names)}."
+    return InputError(f"{architecture} has no option {name!r}.{hint}")
+
+
+def _with(options: Mapping[str, Any]) -> str:
+    return f" with the options {dict(options)}" if options else ""
