@@ -1,0 +1,220 @@
+"""What all data modules share: splits, transforms and loaders."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, get_args
+
+import torch
+from lightning.pytorch import LightningDataModule
+
+from lightning_xai.core.batch import Batch
+from lightning_xai.core.errors import DataError, InputError, near_names, require_positive
+from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
+from lightning_xai.data.sample import Sample
+from lightning_xai.data.splits import SPLITS, Split, carve, spread
+from lightning_xai.data.transforms import Resize, evaluation_transform, training_transform
+
+_STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("test",),
+}
+
+
+class ImageDataModule(LightningDataModule, ABC):
+    """Labelled images as square batches in [0, 1], with masks where they are known.
+
+    A subclass gives :attr:`class_names` and :meth:`list_samples`.
+
+    Args:
+        image_size: The side of each image in a batch, in pixels.
+        batch_size: Images in a batch, for each process.
+        num_workers: Processes that read images. With 0, the main process does.
+        limit: Use only a fixed, class-balanced subset of this many images from each split.
+        val_fraction: The share of the training list held out for validation, when the dataset
+            has no validation split. By default, the dataset's usual share.
+        split_seed: Chooses the held-out images and the ``limit`` subset. The training seed
+            changes neither.
+        crop_scale: The least share of an image's area in a random training crop. With 1,
+            nothing is cropped: the whole image is resized to the square.
+        flip: Mirror half the training images from left to right.
+        color_jitter: Scale training images' brightness, contrast and saturation by up to this
+            share either way. 0 turns it off.
+        resize: How evaluation images become square: ``crop`` takes the central square, and
+            ``squash`` the whole image.
+        crop_fraction: The central share of that view's side that evaluation keeps.
+        cache: Keep decoded images in memory, shrunk to at most twice ``image_size``.
+    """
+
+    default_val_fraction: ClassVar[float] = 0.1
+
+    def __init__(
+        self,
+        image_size: int = 224,
+        batch_size: int = 64,
+        num_workers: int = 0,
+        limit: int | None = None,
+        val_fraction: float | None = None,
+        split_seed: int = 0,
+        crop_scale: float = 0.08,
+        flip: bool = True,
+        color_jitter: float = 0.0,
+        resize: Resize = "crop",
+        crop_fraction: float = 1.0,
+        cache: bool = False,
+    ) -> None:
+        super().__init__()
+        if val_fraction is None:
+            val_fraction = self.default_val_fraction
+        require_positive(image_size=image_size, batch_size=batch_size)
+        for name, value, valid, wanted in (
+            ("num_workers", num_workers, num_workers >= 0, "0 or more"),
+            ("limit", limit, limit is None or limit > 0, "a number above 0, or null"),
+            ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share above 0 and below 1"),
+            ("crop_scale", crop_scale, 0 < crop_scale <= 1, "a share above 0, up to 1"),
+            ("crop_fraction", crop_fraction, 0 < crop_fraction <= 1, "a share above 0, up to 1"),
+            ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
+            ("resize", resize, resize in get_args(Resize), "'crop' or 'squash'"),
+        ):
+            if not valid:
+                raise InputError(f"{name} is {value!r}. Give {wanted}.")
+        self.image_size = image_size
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.limit = limit
+        self.split_seed = split_seed
+        self.cache = cache
+        self.held_out: dict[Split, float] = {"val": val_fraction}
+        self.missing = dict.fromkeys(SPLITS, 0)
+        self._training = training_transform(image_size, crop_scale, flip, color_jitter)
+        self._evaluation = evaluation_transform(image_size, resize, crop_fraction)
+        self._datasets: dict[Split, ImageDataset] = {}
+
+    @property
+    @abstractmethod
+    def class_names(self) -> list[str]:
+        """The name of each label. Known before ``setup``."""
+
+    @abstractmethod
+    def list_samples(self) -> dict[Split, list[Sample]]:
+        """List each official split. If ``val`` is left out, it is carved from ``train``."""
+
+    @property
+    def num_classes(self) -> int:
+        """The number of labels. Known before ``setup``."""
+        return len(self.class_names)
+
+    def setup(self, stage: str | None = None) -> None:
+        """List the images, once, and refuse splits that are too small for the stage."""
+        for split in _STAGE_SPLITS.get(stage, SPLITS):
+            self.dataset(split)
+
+    def dataset(self, split: Split) -> ImageDataset:
+        """Return the ``train``, ``val`` or ``test`` split. Only the first is augmented."""
+        if split not in SPLITS:
+            raise InputError(
+                f"There is no split {split!r}. Give train, val or test.{near_names(split, SPLITS)}"
+            )
+        dataset = self._all_datasets()[split]
+        processes = self.trainer.world_size if self.trainer else 1
+        needed = processes * (2 if split == "train" else 1)
+        if len(dataset) < needed:
+            where = f" on {processes} devices" if processes > 1 else ""
+            remedy = "Raise limit" if len(dataset) == self.limit else "Add images"
+            raise DataError(
+                f"{type(self).__name__} has too few images: its {split} split holds "
+                f"{len(dataset)} and needs at least {needed}{where}. "
+                f"{remedy}{', or use fewer devices' if where else ''}."
+            )
+        return dataset
+
+    def describe(self) -> dict[str, Any]:
+        """Return plain values to store with a run.
+
+        For each split: the ``images`` in use, how many have ``masks``, and how many listed files
+        are ``missing``. The ``digest`` changes with any split's ids or labels.
+        """
+        digest = hashlib.blake2b(digest_size=8)
+        description: dict[str, Any] = {}
+        for split, dataset in self._all_datasets().items():
+            digest.update(ascii([(sample.id, sample.label) for sample in dataset.samples]).encode())
+            description[split] = {
+                "images": len(dataset),
+                "masks": dataset.mask_count,
+                "missing": self.missing[split],
+            }
+        return {**description, "digest": digest.hexdigest()}
+
+    def preview(self, count: int) -> Batch:
+        """Return up to ``count`` fixed validation images, across classes, those with masks first."""
+        require_positive(count=count)
+        dataset = self.dataset("val")
+        order: list[int] = []
+        for bare in (False, True):
+            group = [at for at, one in enumerate(dataset.samples) if (one.mask is None) == bare]
+            order += [group[at] for at in spread([dataset.samples[at] for at in group], 0)]
+        return dataset.batch(order[:count])
+
+    def train_dataloader(self) -> Loader:
+        """Return shuffled, augmented batches. A short last batch is dropped, unless it is alone."""
+        if self.batch_size < 2:
+            raise InputError(
+                "batch_size is 1, and batch normalisation cannot train on one image. "
+                "Give 2 or more."
+            )
+        return self._loader("train")
+
+    def val_dataloader(self) -> Loader:
+        """Return each validation image once."""
+        return self._loader("val")
+
+    def test_dataloader(self) -> Loader:
+        """Return each test image once."""
+        return self._loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        """Return each test image once."""
+        return self._loader("test")
+
+    def _usable_samples(self) -> dict[Split, list[Sample]]:
+        return self.list_samples()
+
+    def _all_datasets(self) -> dict[Split, ImageDataset]:
+        if self._datasets:
+            return self._datasets
+        splits = dict(self._usable_samples())
+        listed = len(splits["train"])
+        for split, fraction in self.held_out.items():
+            if split not in splits:
+                share = fraction * listed / max(1, len(splits["train"]))
+                splits["train"], splits[split] = carve(splits["train"], share, self.split_seed)
+        for split in SPLITS:
+            samples = splits[split]
+            if self.limit is not None:
+                chosen = spread(samples, self.split_seed)[: self.limit]
+                samples = [samples[index] for index in sorted(chosen)]
+            transform = self._training if split == "train" else self._evaluation
+            self._datasets[split] = ImageDataset(samples, transform, self.cache)
+        return self._datasets
+
+    def _loader(self, split: Split) -> Loader:
+        dataset, trainer, training = self.dataset(split), self.trainer, split == "train"
+        processes, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        shard = Shard(dataset, processes, rank, shuffle=training, seed=seed)
+        if self.cache and self.num_workers:
+            dataset.fill_cache()
+        return Loader(
+            dataset,
+            batch_size=self.batch_size,
+            sampler=shard,
+            drop_last=training and len(shard) >= self.batch_size,
+            collate_fn=dataset.collate,
+            num_workers=self.num_workers,
+            persistent_workers=self.num_workers > 0,
+            worker_init_fn=start_worker,
+            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
+            # Starting a loader draws a number, which must not come from the model's stream.
+            generator=torch.Generator().manual_seed(seed),
+        )

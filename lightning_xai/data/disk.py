@@ -1,0 +1,193 @@
+"""What datasets on disk share: finding the folder, fetching it, and counting what it lacks."""
+
+import logging
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lightning_xai.core.errors import DataError, near_names
+from lightning_xai.data.base import ImageDataModule
+from lightning_xai.data.download import Archive, download, has_content
+from lightning_xai.data.images import find_images, is_clutter, stored_shape
+from lightning_xai.data.sample import Boxes, Sample
+from lightning_xai.data.splits import Split
+
+logger = logging.getLogger(__name__)
+
+
+class DiskDataModule(ImageDataModule):
+    """A dataset whose files are in a folder.
+
+    Args:
+        root: The dataset's folder, or its parent.
+        download: Fetch the dataset if nothing of it is found and it has a public download.
+        allow_missing: Go on without listed images that are absent, and record how many.
+        **options: See :class:`ImageDataModule`.
+    """
+
+    #: Names that the dataset's folder goes by. A download takes the first.
+    folder_names: ClassVar[tuple[str, ...]] = ()
+    #: Glob patterns, any of which shows that a folder holds some of this dataset.
+    landmarks: ClassVar[tuple[str, ...]] = ()
+    #: What the folder must hold, in words that follow "It needs".
+    layout: ClassVar[str] = ""
+    archives: ClassVar[tuple[Archive, ...]] = ()
+    #: The lengths of the original's training and test lists.
+    published_sizes: ClassVar[tuple[int, int] | None] = None
+
+    def __init__(
+        self, root: str = "data", download: bool = True, allow_missing: bool = False, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.root = Path(root).expanduser()
+        self.download = download
+        self.allow_missing = allow_missing
+
+    @cached_property
+    def folder(self) -> Path:
+        """The dataset's own folder, downloaded first if need be."""
+        named = [self.root / name for name in self.folder_names]
+        # Unpacking tools often wrap an archive's folder in another.
+        wrapped = [outer / name for outer in named for name in self.folder_names]
+        for folder in (*named, *wrapped, self.root):
+            if any(next(folder.glob(pattern), None) for pattern in self.landmarks):
+                return folder
+        if self.root.name in self.folder_names:
+            named.insert(0, self.root)
+        name = type(self).__name__
+        if occupied := next(filter(has_content, named), None):
+            raise DataError(
+                f"{occupied} holds files, but not the {name} dataset. It needs {self.layout}. "
+                "Complete the folder, or move it away."
+            )
+        if not (self.download and self.archives):
+            fetch = ", or fetch it with --data.download true" if self.archives else ""
+            raise DataError(
+                f"{name} is not in {self.root.absolute()}. It needs {self.layout}. "
+                f"Put it in {named[0]}, or say where it is with --data.root{fetch}."
+            )
+        download(self.archives, named[0])
+        return named[0]
+
+    def prepare_data(self) -> None:
+        """Find or download the dataset."""
+        _ = self.folder
+
+    @contextmanager
+    def parsing(self, path: Path) -> Iterator[Path]:
+        """Turn a failure to read or make sense of an annotation file into a DataError."""
+        name = type(self).__name__
+        if not path.exists():
+            raise DataError(f"{path} is missing. {name} needs {self.layout}.")
+        try:
+            yield path
+        except DataError:
+            raise
+        # Parsers of text, XML and MATLAB files share no narrower class of error.
+        except Exception as error:
+            raise DataError(
+                f"{path} is damaged, or does not match the other files of {name} "
+                f"({type(error).__name__}: {error}). Restore it from the dataset's archive."
+            ) from None
+
+    def _usable_samples(self) -> dict[Split, list[Sample]]:
+        listed = self.list_samples()
+        present: dict[Split, list[Sample]] = {split: [] for split in listed}
+        absent = []
+        for split, samples in listed.items():
+            for sample in samples:
+                if isinstance(sample.image, Path) and not sample.image.is_file():
+                    absent.append(sample.image)
+                else:
+                    present[split].append(sample)
+            self.missing[split] = len(samples) - len(present[split])
+        if absent:
+            total = sum(map(len, listed.values()))
+            count = f"{len(absent):,} of the {total:,} images listed in {self.folder} are missing"
+            if not self.allow_missing:
+                raise DataError(
+                    f"{count}, such as {absent[0]}. Restore them, or go on without them with "
+                    "--data.allow_missing true."
+                )
+            self._warn(f"{count}. Going on without them.")
+        sizes = len(listed["train"]), len(listed.get("test", ()))
+        if self.published_sizes and sizes != self.published_sizes:
+            self._warn(
+                f"{self.folder} lists {sizes[0]:,} training and {sizes[1]:,} test images, where "
+                f"the original has {self.published_sizes[0]:,} and {self.published_sizes[1]:,}."
+            )
+        return {split: self._without_stale_boxes(split, one) for split, one in present.items()}
+
+    def _without_stale_boxes(self, split: Split, samples: list[Sample]) -> list[Sample]:
+        """Drop a split's boxes if its images were shrunk without them.
+
+        The original sizes are not on record, so the boxes cannot be rescaled; and one that still
+        fits does so by chance.
+        """
+        boxed = [sample for sample in samples if isinstance(sample.mask, Boxes)]
+        fits = [
+            sample.mask.fit(*stored_shape(sample.image))
+            for sample in boxed[:: max(1, len(boxed) // 32)]
+            if isinstance(sample.mask, Boxes) and isinstance(sample.image, Path)
+        ]
+        if fits.count(False) <= len(fits) / 4:
+            return samples
+        self._warn(
+            f"The {split} boxes in {self.folder} are not used: {fits.count(False)} of the "
+            f"{len(fits)} checked lie outside their images, which seem to have been resized. "
+            "Metrics that need masks need the images at their original size."
+        )
+        return [replace(one, mask=None) if isinstance(one.mask, Boxes) else one for one in samples]
+
+    def _warn(self, message: str) -> None:
+        if self.trainer is None or self.trainer.is_global_zero:
+            logger.warning(message)
+
+
+def read_rows(path: Path) -> list[list[str]]:
+    """Return the words of each line of a list file, leaving out blank lines and comments."""
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    return [line.split() for line in lines if line.strip() and not line.startswith("#")]
+
+
+def composed(name: str) -> str:
+    """Spell accents the one way, since macOS and other systems store them differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def subfolders(folder: Path) -> dict[str, Path]:
+    """Return a folder's visible subfolders by name, sorted. A missing folder has none."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    found = {composed(one.name): one for one in paths if not is_clutter(one.name) and one.is_dir()}
+    return dict(sorted(found.items()))
+
+
+def class_folder_samples(
+    folder: Path, prefix: str, labels: Mapping[str, int], key: Callable[[str], str] = str
+) -> list[Sample]:
+    """List the images in a folder of class folders.
+
+    Args:
+        folder: Holds a folder for each class.
+        prefix: Starts each id, which goes on with the image's path below ``folder``.
+        labels: The label of each class.
+        key: Turns a folder's name into its key in ``labels``.
+    """
+    samples = []
+    for name, path in subfolders(folder).items():
+        images = find_images(path)
+        if images and key(name) not in labels:
+            raise DataError(
+                f"{path} is not named after one of the {len(labels)} classes. "
+                f"Rename it or move it away.{near_names(key(name), labels)}"
+            )
+        depth = len(folder.parts)
+        samples += [
+            Sample(prefix + composed("/".join(image.parts[depth:])), labels[key(name)], image)
+            for image in images
+        ]
+    return samples

@@ -1,0 +1,160 @@
+"""From samples to batches: the dataset, its sampler and its loader.
+
+Order and augmentation depend only on the seed, the epoch and the image's index. So they are the
+same with any number of workers, and a run resumed at an epoch's end continues exactly.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from lightning_xai.core.batch import Batch
+from lightning_xai.core.errors import DataError
+from lightning_xai.core.seeding import derive_seed
+from lightning_xai.data.sample import Sample
+from lightning_xai.data.transforms import Transform, resize_image, resize_mask
+
+
+class Draw(NamedTuple):
+    """A request for the image at a position, as it is augmented in one epoch of one run."""
+
+    position: int
+    epoch: int = 0
+    seed: int = 0
+
+
+class Item(NamedTuple):
+    """A transformed sample: (H, W, 3) uint8 pixels, and an (H, W) 0/1 mask if it has one."""
+
+    image: np.ndarray
+    label: int
+    id: str
+    mask: np.ndarray | None
+
+
+class ImageDataset(Dataset[Item]):
+    """The samples of one split, read and transformed on request.
+
+    Args:
+        samples: The split.
+        transform: Applied to each image and its mask.
+        cache: Keep images in memory once read: the result of a fixed transform, or the source
+            of a random one with its short side shrunk to at most twice the result's.
+    """
+
+    def __init__(self, samples: Sequence[Sample], transform: Transform, cache: bool) -> None:
+        self.samples = samples
+        self.transform = transform
+        self.cache = cache
+        self.mask_count = sum(sample.mask is not None for sample in samples)
+        self._cached: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, key: int | Draw) -> Item:
+        position, epoch, seed = key if isinstance(key, Draw) else Draw(key)
+        sample = self.samples[position]
+        image, mask = self._prepared(position)
+        if self.transform.is_random:
+            image, mask = self.transform(image, mask, derive_seed(seed, "augment", epoch, position))
+        return Item(image, sample.label, sample.id, mask)
+
+    def __getitems__(self, keys: Iterable[int | Draw]) -> list[Item] | DataError:
+        # Raised in a worker, the error would come back with a traceback pasted into its message.
+        try:
+            return [self[key] for key in keys]
+        except DataError as error:
+            return error
+
+    def batch(self, positions: Iterable[int]) -> Batch:
+        """Return the images at these positions as one batch."""
+        return self._stack([self[position] for position in positions])
+
+    def collate(self, items: list[Item] | DataError) -> Batch | DataError:
+        """Stack items into a batch, or pass an error on to the :class:`Loader`."""
+        return items if isinstance(items, DataError) else self._stack(items)
+
+    def fill_cache(self) -> None:
+        """Read every image now, so that forked workers share one copy."""
+        for position in range(len(self)):
+            self._prepared(position)
+
+    def _prepared(self, position: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Do the part of the work that is the same in every epoch."""
+        if position in self._cached:
+            return self._cached[position]
+        side = self.transform.min_side
+        if self.cache and self.transform.is_random:
+            side = min(side, 2 * self.transform.size)
+        image, mask = self.samples[position].read(side)
+        if not self.transform.is_random:
+            image, mask = self.transform(image, mask)
+        elif self.cache and (scale := side / min(image.shape[:2])) < 1:
+            height, width = (round(length * scale) for length in image.shape[:2])
+            image = resize_image(image, height, width)
+            mask = None if mask is None else resize_mask(mask, height, width)
+        if self.cache:
+            self._cached[position] = image, mask
+        return image, mask
+
+    def _stack(self, items: list[Item]) -> Batch:
+        pixels = torch.from_numpy(np.stack([item.image.transpose(2, 0, 1) for item in items]))
+        images = pixels.contiguous().float().div_(255)
+        labels = torch.tensor([item.label for item in items])
+        ids = tuple(item.id for item in items)
+        if not self.mask_count:
+            return Batch(images, labels, ids)
+        masks = np.zeros((len(items), 1, *images.shape[2:]), bool)
+        for row, item in enumerate(items):
+            if item.mask is not None:
+                masks[row, 0] = item.mask
+        objects = torch.where(torch.from_numpy(masks.any(axis=(2, 3))), labels[:, None], -1)
+        return Batch(images, labels, ids, objects, torch.from_numpy(masks))
+
+
+class Shard(DistributedSampler[Draw]):
+    """One process's share of a split. Lightning leaves a ``DistributedSampler`` in place.
+
+    Shuffled shares have equal lengths, so each epoch leaves out fewer images than there are
+    processes. Unshuffled shares hold every image exactly once between them.
+    """
+
+    def __init__(
+        self, dataset: ImageDataset, processes: int, rank: int, shuffle: bool, seed: int
+    ) -> None:
+        super().__init__(dataset, processes, rank, shuffle, seed)
+        self.size = len(dataset)
+        self.places = range(rank, self.size - (self.size % processes if shuffle else 0), processes)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __iter__(self) -> Iterator[Draw]:
+        order = np.arange(self.size)
+        if self.shuffle:
+            np.random.default_rng(derive_seed(self.seed, "order", self.epoch)).shuffle(order)
+        return iter([Draw(int(order[place]), self.epoch, self.seed) for place in self.places])
+
+
+class Loader(DataLoader):
+    """A loader that starts at its first batch, and raises its workers' errors as they wrote them.
+
+    On resuming, Lightning makes the iterator before it tells the sampler the epoch. Workers that
+    started then would replay the first epoch's order; a generator does not run until later.
+    """
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        for batch in super().__iter__():
+            if isinstance(batch, DataError):
+                raise batch
+            yield batch
+
+
+def start_worker(worker: int) -> None:
+    """Keep OpenCV, which ignores ``OMP_NUM_THREADS``, to the worker's own thread."""
+    cv2.setNumThreads(0)

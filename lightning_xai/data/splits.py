@@ -1,0 +1,50 @@
+"""Fixed subsets of samples, chosen by id so that the order of a listing changes nothing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from lightning_xai.core.seeding import derive_seed
+from lightning_xai.data.sample import Sample
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+
+def carve(
+    samples: Sequence[Sample], fraction: float, seed: int
+) -> tuple[list[Sample], list[Sample]]:
+    """Hold out a fraction of the samples, rounded up, in proportion from each class.
+
+    Each class keeps its last image, unless no class has more than one.
+
+    Returns:
+        The samples that remain and those held out, both in their given order.
+    """
+    classes = _shuffled_classes(samples, derive_seed(seed, "carve"))
+    spare = 1 if len(classes) < len(samples) else 0
+    queue = [
+        ((place + 0.5) / len(members), index)
+        for members in classes
+        for place, index in enumerate(members[: len(members) - spare])
+    ]
+    queue.sort(key=lambda entry: entry[0])
+    held = {index for _, index in queue[: math.ceil(round(fraction * len(samples), 6))]}
+    kept = [sample for index, sample in enumerate(samples) if index not in held]
+    return kept, [samples[index] for index in sorted(held)]
+
+
+def spread(samples: Sequence[Sample], seed: int) -> list[int]:
+    """Order the samples' indices so that every prefix is as class-balanced as it can be."""
+    classes = _shuffled_classes(samples, derive_seed(seed, "spread"))
+    queue = [entry for members in classes for entry in enumerate(members)]
+    return [index for _, index in sorted(queue, key=lambda entry: entry[0])]
+
+
+def _shuffled_classes(samples: Sequence[Sample], seed: int) -> list[list[int]]:
+    """Group indices by class. The classes, and the members of each, come in a seeded order."""
+    classes = defaultdict(list)
+    for index in sorted(range(len(samples)), key=lambda at: derive_seed(seed, samples[at].id)):
+        classes[samples[index].label].append(index)
+    return [classes[label] for label in sorted(classes, key=lambda at: derive_seed(seed, at))]

@@ -1,0 +1,113 @@
+"""The albumentations pipelines. No other module imports that library."""
+
+import math
+import os
+import random
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+
+# Without this, importing albumentations asks the network for a newer version.
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+
+import albumentations
+
+Resize = Literal["crop", "squash"]
+
+_CROP_RATIO = (3 / 4, 4 / 3)
+
+
+def resize_image(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize (H, W, 3) pixels, averaging over areas along each axis that shrinks."""
+    # OpenCV averages only when neither axis grows, so shrinking and growing are separate steps.
+    shrunk = min(height, image.shape[0]), min(width, image.shape[1])
+    if shrunk != image.shape[:2]:
+        image = cv2.resize(image, shrunk[::-1], interpolation=cv2.INTER_AREA)
+    if shrunk != (height, width):
+        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+    return image
+
+
+def resize_mask(mask: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize an (H, W) uint8 mask by its pixels' centres, so that it stays on its image."""
+    return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+class _Fit(albumentations.DualTransform):
+    """Resize the middle of an image to a square: a square of it, or all of it squashed."""
+
+    def __init__(self, size: int, resize: Resize, fraction: float) -> None:
+        super().__init__(p=1)
+        self.size, self.resize, self.fraction = size, resize, fraction
+
+    def apply(self, image: np.ndarray, **params: Any) -> np.ndarray:
+        return resize_image(self._middle(image), self.size, self.size)
+
+    def apply_to_mask(self, mask: np.ndarray, **params: Any) -> np.ndarray:
+        return resize_mask(self._middle(mask), self.size, self.size)
+
+    def _middle(self, pixels: np.ndarray) -> np.ndarray:
+        shape = pixels.shape[:2]
+        kept = (min(shape),) * 2 if self.resize == "crop" else shape
+        height, width = (max(1, round(side * self.fraction)) for side in kept)
+        top, left = (shape[0] - height) // 2, (shape[1] - width) // 2
+        return pixels[top : top + height, left : left + width]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Turns an image and its mask into squares, moving both alike.
+
+    Attributes:
+        steps: The albumentations pipeline.
+        size: The side of the result.
+        min_side: The short side beyond which a source's detail cannot reach the result.
+        is_random: Whether the result depends on the seed.
+    """
+
+    steps: albumentations.Compose
+    size: int
+    min_side: int
+    is_random: bool
+
+    def __call__(
+        self, image: np.ndarray, mask: np.ndarray | None, seed: int = 0
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Transform (H, W, 3) uint8 pixels and an optional (H, W) uint8 mask."""
+        if self.is_random:
+            # set_random_seed would hand each step the same stream, tying flips to crops.
+            self.steps.set_random_state(np.random.default_rng(seed), random.Random(seed))
+        result = self.steps(image=image) if mask is None else self.steps(image=image, mask=mask)
+        return result["image"], result.get("mask")
+
+
+def training_transform(size: int, crop_scale: float, flip: bool, color_jitter: float) -> Transform:
+    """Return a random resized crop, then a horizontal flip, then colour jitter."""
+    steps: list[albumentations.BasicTransform]
+    if crop_scale < 1:
+        crop = albumentations.RandomResizedCrop(
+            (size, size),
+            scale=(crop_scale, 1),
+            ratio=_CROP_RATIO,
+            mask_interpolation=cv2.INTER_NEAREST_EXACT,
+            area_for_downscale="image",
+        )
+        steps, min_side = [crop], math.ceil(size / math.sqrt(crop_scale * _CROP_RATIO[0]))
+    else:
+        steps, min_side = [_Fit(size, "squash", 1)], size
+    if flip:
+        steps.append(albumentations.HorizontalFlip())
+    if color_jitter:
+        factors = (1 - color_jitter, 1 + color_jitter)
+        steps.append(albumentations.ColorJitter(factors, factors, factors, hue=(0, 0), p=1))
+    is_random = crop_scale < 1 or flip or color_jitter > 0
+    return Transform(albumentations.Compose(steps), size, min_side, is_random)
+
+
+def evaluation_transform(size: int, resize: Resize, crop_fraction: float) -> Transform:
+    """Return the fixed view of an image."""
+    steps = albumentations.Compose([_Fit(size, resize, crop_fraction)])
+    # Twice the need, so that a coarsely decoded image is still averaged down to the result.
+    return Transform(steps, size, math.ceil(2 * size / crop_fraction), is_random=False)
