@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | No
 
 # Resampling can carry a pixel slightly past 0 or 1; normalised images go much further.
 _PIXEL_TOLERANCE = 0.01
+# torch and timm have no exception type for an input of the wrong size.
+_ABOUT_SIZE = re.compile("size|shape|height|width|divisible", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
@@ -82,12 +85,12 @@ class Explainer(ABC):
                 f"Got a {type(model).__name__} as the model, whose preprocessing is unknown. "
                 "Pass load_classifier(model), with its mean and std."
             )
-        _check_images(images)
-        with _borrowed(model) as ready:
+        check_images(images)
+        with borrowed(model) as ready, _explaining_size_errors(ready, images):
             self.check(ready)
             chosen = self._targets(ready, images, targets)
             pairs = zip(self._chunks(ready, images), chosen.split(self.chunk_size), strict=True)
-            maps = [self._maps(ready, *pair).to(images.device) for pair in pairs]
+            maps = [self.checked_maps(ready, *pair).to(images.device) for pair in pairs]
             return Attribution(torch.cat(maps), chosen.to(images.device), self.signed)
 
     def _chunks(self, model: Classifier, images: Tensor) -> Iterator[Tensor]:
@@ -95,7 +98,8 @@ class Explainer(ABC):
             # Only a copy of an inference tensor can take part in autograd.
             yield chunk.detach().to(model.device, model.dtype, copy=True)
 
-    def _maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+    def checked_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return :meth:`attribute`'s maps, detached and known to be (B, K, h, w)."""
         maps = self.attribute(model, images, targets).detach()
         if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
             maps = maps.expand(-1, targets.shape[1], -1, -1)
@@ -145,26 +149,51 @@ def _as_table(targets: Targets, count: int) -> Tensor:
     return table.long()
 
 
-def _check_images(images: Tensor) -> None:
+def check_images(images: Tensor, name: str = "images") -> None:
+    """Refuse anything but (B, 3, H, W) floats in [0, 1], calling it ``name``."""
     if not isinstance(images, Tensor):
-        raise InputError(f"Got a {type(images).__name__} as images. Give a (B, 3, H, W) tensor.")
+        raise InputError(f"Got a {type(images).__name__} as {name}. Give a (B, 3, H, W) tensor.")
     if images.ndim != 4 or images.shape[1] != 3 or images.numel() == 0:
         raise InputError(
-            f"Got images of shape {tuple(images.shape)}. Give (B, 3, H, W); for a single image, "
+            f"Got {name} of shape {tuple(images.shape)}. Give (B, 3, H, W); for a single image, "
             "pass image[None]."
         )
     if not images.is_floating_point():
-        raise InputError(f"Got images of type {images.dtype}. Give floats in [0, 1]: images / 255.")
+        raise InputError(f"Got {name} of type {images.dtype}. Give floats in [0, 1]: {name} / 255.")
     low, high = (float(value) for value in images.detach().aminmax())
     if not (low >= -_PIXEL_TOLERANCE and high <= 1 + _PIXEL_TOLERANCE):
         raise InputError(
-            f"The images range from {low:.3g} to {high:.3g}. Give pixels in [0, 1], not "
+            f"The {name} range from {low:.3g} to {high:.3g}. Give pixels in [0, 1], not "
             "normalised: the model applies its own mean and std."
         )
 
 
 @contextmanager
-def _borrowed(model: Classifier) -> Iterator[Classifier]:
+def _explaining_size_errors(model: Classifier, images: Tensor) -> Iterator[None]:
+    """Blame the images' size for a failure, if it also stops a plain forward pass."""
+    height, width = images.shape[-2:]
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except (AssertionError, RuntimeError, ValueError):
+        if model.image_size is not None and tuple(model.image_size) == (height, width):
+            raise
+        try:
+            with torch.no_grad():
+                model(images[:1].to(model.device, model.dtype))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            if _ABOUT_SIZE.search(str(error)) and not isinstance(error, torch.OutOfMemoryError):
+                size = "×".join(map(str, model.image_size or ())) or "the size it was trained on"
+                raise InputError(
+                    f"The model cannot take images of {height}×{width}. Resize them to {size}. "
+                    f"It says: {str(error).splitlines()[0]}"
+                ) from None
+        raise
+
+
+@contextmanager
+def borrowed(model: Classifier) -> Iterator[Classifier]:
     """Yield the model ready to be differentiated, and put its flags back afterwards."""
     with torch.inference_mode(False), torch.enable_grad():
         tensors = list(itertools.chain(model.parameters(), model.buffers()))

@@ -1,0 +1,56 @@
+"""Guided backpropagation, alone and masked by Grad-CAM."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.explainers.cam import GradCAM
+from lightning_xai.explainers.gradients import ChannelExplainer, input_gradients
+from lightning_xai.models.activations import guided_logits
+from lightning_xai.models.probing import trial_pass
+
+
+@dataclass(kw_only=True)
+class GuidedBackprop(ChannelExplainer):
+    """The gradient, with its negative part dropped at every activation.
+
+    From "Striving for Simplicity: The All Convolutional Net", which covers only ReLU. For GELU,
+    SiLU and their relatives this extends the rule as [g · df/dx]₊, which is the same for ReLU.
+    Sigmoid gates, tanh and softmax keep their true gradient.
+    """
+
+    def check(self, model: Classifier) -> None:
+        """Refuse a network without activations."""
+        trial_pass(model, guided_logits)
+
+    def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the guided gradient."""
+        return input_gradients(partial(guided_logits, model), model.normalize(images), targets)
+
+
+@dataclass(kw_only=True)
+class GuidedGradCAM(ChannelExplainer):
+    """Guided backpropagation times the Grad-CAM map, upsampled bilinearly.
+
+    From "Grad-CAM: Visual Explanations from Deep Networks via Gradient-based Localization".
+
+    Args:
+        layer: The name of Grad-CAM's layer. By default it is found.
+    """
+
+    layer: str | None = None
+
+    def check(self, model: Classifier) -> None:
+        """Refuse a network that either method refuses."""
+        GuidedBackprop().check(model)
+        GradCAM(layer=self.layer).check(model)
+
+    def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the product."""
+        guided = GuidedBackprop().attribute_channels(model, images, targets)
+        cam = GradCAM(layer=self.layer, chunk_size=self.chunk_size)
+        coarse = cam.checked_maps(model, images, targets)
+        return guided * F.interpolate(coarse, images.shape[-2:], mode="bilinear")[:, :, None]

@@ -1,0 +1,73 @@
+"""Occlusion: cover one window at a time and watch the logit."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.explainer import Explainer
+from lightning_xai.explainers.settings import Colour, check_colour, normalized_colour
+
+
+@dataclass(kw_only=True)
+class Occlusion(Explainer):
+    """Gives each pixel the mean fall in the logit over the windows that cover it.
+
+    From "Visualizing and Understanding Convolutional Networks", which plots the probability. The
+    last window of a row or column may hang over the border, so that every pixel is covered.
+
+    Args:
+        window: The side of the square window, in pixels.
+        stride: The step between windows, in pixels.
+        baseline: What fills the window: a grey level or (r, g, b) in [0, 1]. By default it is the
+            model's mean colour.
+    """
+
+    window: int = 16
+    stride: int = 8
+    baseline: Colour = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(window=self.window, stride=self.stride)
+        check_colour(self.baseline)
+        if self.stride > self.window:
+            raise InputError(
+                f"A stride of {self.stride} leaves gaps between windows of {self.window}. Give a "
+                f"stride of at most {self.window}."
+            )
+
+    @torch.no_grad()
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, H, W) mean falls."""
+        height, width = images.shape[-2:]
+        if self.window > min(height, width):
+            raise InputError(
+                f"A window of {self.window} does not fit in images of {height}×{width}. Give a "
+                "smaller window and stride."
+            )
+        inputs = model.normalize(images)
+        baseline = normalized_colour(model, self.baseline)
+        clean = model(images).gather(1, targets)
+        totals = images.new_zeros(*targets.shape, height, width)
+        counts = images.new_zeros(height, width)
+        for windows in self._windows(height, width, images.device):
+            counts += windows.sum(0)
+            for total, image, classes, logits in zip(totals, inputs, targets, clean, strict=True):
+                covered = torch.where(windows[:, None], baseline, image)
+                falls = logits - model.logits(covered)[:, classes]
+                total += torch.einsum("nk,nhw->khw", falls, windows.to(falls))
+        return totals / counts
+
+    def _windows(self, height: int, width: int, device: torch.device) -> Iterator[Tensor]:
+        """Yield boolean (n, H, W) windows, at most ``chunk_size`` at a time."""
+        starts = (range(0, s - self.window + self.stride, self.stride) for s in (height, width))
+        corners = torch.tensor(list(itertools.product(*starts)), device=device)
+        for chunk in corners.split(self.chunk_size):
+            rows = torch.arange(height, device=device)[:, None] - chunk[:, 0, None, None]
+            columns = torch.arange(width, device=device) - chunk[:, 1, None, None]
+            yield (rows >= 0) & (rows < self.window) & (columns >= 0) & (columns < self.window)

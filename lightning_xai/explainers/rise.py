@@ -1,0 +1,71 @@
+"""RISE: average random masks, each weighted by how well the class survives it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.explainer import Explainer
+
+
+@dataclass(kw_only=True)
+class RISE(Explainer):
+    """Σ p_c(x ⊙ M) · M / (N · p) over N smooth random masks M on the normalised image x.
+
+    From "RISE: Randomized Input Sampling for Explanation of Black-box Models". One set of masks
+    serves every image and class. It is made a chunk at a time, so memory does not grow with N.
+
+    Args:
+        masks: The number of masks, N.
+        cells: The side of the grid from which a mask is upsampled, s.
+        keep_probability: The chance that a cell is left visible, p.
+        seed: Fixes the masks.
+    """
+
+    masks: int = 4000
+    cells: int = 7
+    keep_probability: float = 0.5
+    seed: int = 0
+
+    signed = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(masks=self.masks, cells=self.cells)
+        if not 0 < self.keep_probability < 1:
+            raise InputError(
+                f"keep_probability is {self.keep_probability}. Give a number between 0 and 1."
+            )
+
+    @torch.no_grad()
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, H, W) estimates of the class's probability given that a pixel is seen."""
+        inputs = model.normalize(images)
+        totals = images.new_zeros(*targets.shape, *images.shape[-2:])
+        for masks in self._masks(images):
+            for total, image, classes in zip(totals, inputs, targets, strict=True):
+                probabilities = model.logits(image * masks[:, None]).softmax(1)[:, classes]
+                total += torch.einsum("nk,nhw->khw", probabilities, masks)
+        return totals / (self.masks * self.keep_probability)
+
+    def _masks(self, images: Tensor) -> Iterator[Tensor]:
+        """Yield (n, H, W) masks, at most ``chunk_size`` at a time."""
+        height, width = images.shape[-2:]
+        cell = [math.ceil(side / self.cells) for side in (height, width)]
+        padded = [(self.cells + 1) * side for side in cell]
+        generator = torch.Generator().manual_seed(self.seed)
+        for start in range(0, self.masks, self.chunk_size):
+            # Drawing mask by mask keeps the sequence the same for every chunk size.
+            grids, shifts = [], []
+            for _ in range(min(self.chunk_size, self.masks - start)):
+                grids.append(torch.rand(1, self.cells, self.cells, generator=generator))
+                shifts.append([int(torch.randint(side, (), generator=generator)) for side in cell])
+            kept = (torch.stack(grids) < self.keep_probability).to(images)
+            smooth = F.interpolate(kept, padded, mode="bilinear")[:, 0]
+            crops = zip(smooth, shifts, strict=True)
+            yield torch.stack([mask[y : y + height, x : x + width] for mask, (y, x) in crops])

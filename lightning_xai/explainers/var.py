@@ -1,0 +1,229 @@
+"""VAR: keep the part of a map that its class claims more strongly than rival classes do."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
+from lightning_xai.core.explainer import Explainer
+from lightning_xai.explainers.gradients import ChannelExplainer
+from lightning_xai.explainers.settings import check_choice
+
+
+class _Preset(NamedTuple):
+    sharpness: tuple[float, ...]
+    magnitude: bool
+    by_channel: bool = False
+    threshold: float = 0.0
+    given_threshold: float = 0.0
+
+
+_PRESETS = {
+    "default": _Preset((1.0, 5.0, 100.0), magnitude=True),
+    "paper": _Preset((1.0, 1 / 5, 1 / 100), magnitude=False),
+    "code": _Preset((10.0,), magnitude=True, by_channel=True, threshold=0.01, given_threshold=0.1),
+}
+
+
+def refine(
+    maps: Tensor,
+    sharpness: Sequence[float] = (1.0, 5.0, 100.0),
+    threshold: float = 0.0,
+    magnitude: bool = True,
+) -> Tensor:
+    """Return H · q · 1[q − 1/K > τ], where q is the mean over β of softmax(β · S) across classes.
+
+    Args:
+        maps: H, of shape (K, ...): one image's maps for K different classes.
+        sharpness: The values of β.
+        threshold: τ.
+        magnitude: Whether the score S is |H|, and not H.
+
+    Example:
+        >>> refine(torch.tensor([0.2, 0.1]), sharpness=[10])
+        tensor([0.1462, 0.0000])
+    """
+    count = len(maps)
+    if count < 2:
+        raise InputError(f"Got maps for {count} class. VAR needs at least two to contrast.")
+    scores = maps.double().abs() if magnitude else maps.double()
+    gaps = scores - scores.amax(0)
+    # Through expm1, q − 1/K is exactly 0 for equal maps and keeps its sign for very faint ones.
+    lead = torch.zeros_like(gaps)
+    for beta in sharpness:
+        terms = torch.expm1(beta * gaps)
+        lead += (terms - terms.mean(0)) / (count + terms.sum(0)) / len(sharpness)
+    return (maps * (1 / count + lead) * (lead > threshold)).to(maps.dtype)
+
+
+@dataclass(kw_only=True)
+class VAR(Explainer):
+    """Refines any class-specific explainer by letting classes compete for each pixel.
+
+    From "Now you see Me! Attribution Distributions Reveal What is Truly Important for a
+    Prediction"; :func:`refine` is the formula. The base maps are computed once, for all the
+    classes that any of an image's targets needs.
+
+    Args:
+        explainer: The base method.
+        classes: What each target is contrasted with.
+
+            - ``"top"``: the ``top`` most probable classes and, if the target is one of them, the
+              least probable.
+            - ``"extremes"``: the most and the least probable class.
+            - A list of class indices: those classes.
+            - ``"given"``: the image's other targets. Only here does a map depend on which other
+              targets are asked for.
+        top: How many of the most probable classes ``"top"`` takes, k.
+        preset: ``"paper"`` is the published formula. ``"code"`` follows the authors' code, and
+            keeps colour channels apart when the base has them. ``"default"`` takes magnitudes as
+            the code does, with the paper's three temperatures as multipliers.
+        sharpness: The values of β, in place of the preset's.
+        threshold: τ, in place of the preset's.
+        magnitude: Whether classes compete by |H|, in place of the preset's choice. A network with
+            one logit competes by H unless this is set, since its two maps can be mirror images.
+        chunk_size: A bound on each pass that is tighter than the base method's own.
+
+    Example:
+        >>> from lightning_xai.explainers.gradients import InputXGradient
+        >>> model = Classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 5)))
+        >>> var = VAR(InputXGradient(), classes="given")
+        >>> maps = var(model, torch.rand(1, 3, 4, 4), [[0, 3]]).values
+        >>> bool((maps[0, 0] * maps[0, 1]).any())  # No pixel goes to both classes.
+        False
+    """
+
+    explainer: Explainer = field(kw_only=False)
+    classes: Literal["top", "extremes", "given"] | Sequence[int] = "top"
+    top: int = 2
+    preset: Literal["default", "paper", "code"] = "default"
+    sharpness: float | Sequence[float] | None = None
+    threshold: float | None = None
+    magnitude: bool | None = None
+    chunk_size: int = 1024
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.explainer, Explainer):
+            raise InputError(
+                f"Got {self.explainer!r} to refine. Give an explainer: VAR(GradCAM())."
+            )
+        if not self.explainer.class_specific:
+            raise InputError(
+                f"{type(self.explainer).__name__} gives every class the same map, so VAR would "
+                "leave nothing. Refine a class-specific method, such as GradCAM."
+            )
+        if isinstance(self.classes, str):
+            check_choice("classes", self.classes, ("top", "extremes", "given"))
+        elif not _is_index_list(self.classes):
+            raise InputError(
+                f"classes is {self.classes!r}. Give 'top', 'extremes', 'given' or a list of class "
+                "indices."
+            )
+        check_choice("preset", self.preset, _PRESETS)
+        require_positive(top=self.top, sharpness=min(self._sharpness, default=0))
+        if not 0 <= self._threshold < 1:
+            raise InputError(f"threshold is {self.threshold}. Give at least 0 and less than 1.")
+        self.chunk_size = min(self.chunk_size, self.explainer.chunk_size)
+        self.signed = self.explainer.signed
+
+    def check(self, model: Classifier) -> None:
+        """Refuse what the base method refuses."""
+        self.explainer.check(model)
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) refined maps, at the base method's resolution."""
+        with torch.no_grad():
+            logits = model(images)
+        contrasts = self._contrasts(logits, targets)
+        unions = [sorted(set().union(*sets)) for sets in contrasts]
+        width = max(map(len, unions))
+        table = targets.new_tensor([union + union[:1] * (width - len(union)) for union in unions])
+        maps = self._base_maps(model, images, table)
+
+        magnitude = _PRESETS[self.preset].magnitude
+        if logits.shape[1] == 2 and logits.any() and not logits.sum(1).any():
+            magnitude = False
+            if maps.any() and torch.equal(maps[:, 0], maps[:, 1]):
+                raise UnsupportedModelError(
+                    f"{type(self.explainer).__name__} gives both classes of a one-logit network "
+                    "the same map, so VAR would leave nothing. Refine InputXGradient or GradCAM."
+                )
+        settings = (
+            self._sharpness,
+            self._threshold,
+            magnitude if self.magnitude is None else self.magnitude,
+        )
+        rows = []
+        for own, union, sets, wanted in zip(maps, unions, contrasts, targets.tolist(), strict=True):
+            refined = {s: refine(own[[union.index(c) for c in s]], *settings) for s in set(sets)}
+            pairs = zip(sets, wanted, strict=True)
+            rows.append(torch.stack([refined[s][s.index(target)] for s, target in pairs]))
+        return torch.stack(rows).sum(2)
+
+    @property
+    def _sharpness(self) -> Sequence[float]:
+        if self.sharpness is None:
+            return _PRESETS[self.preset].sharpness
+        return self.sharpness if isinstance(self.sharpness, Sequence) else (self.sharpness,)
+
+    @property
+    def _threshold(self) -> float:
+        if self.threshold is not None:
+            return self.threshold
+        preset = _PRESETS[self.preset]
+        return preset.threshold if self.classes in ("top", "extremes") else preset.given_threshold
+
+    def _contrasts(self, logits: Tensor, targets: Tensor) -> list[list[tuple[int, ...]]]:
+        """Return, for each image and target, the distinct classes that compete."""
+        count = logits.shape[1]
+        if not isinstance(self.classes, str) and max(self.classes) >= count:
+            raise InputError(
+                f"classes holds {max(self.classes)}, but the model has {count} classes. Give "
+                f"indices from 0 to {count - 1}."
+            )
+        rankings = logits.argsort(dim=1, descending=True, stable=True).tolist()
+        return [
+            [self._contrast(target, wanted, ranking) for target in wanted]
+            for wanted, ranking in zip(targets.tolist(), rankings, strict=True)
+        ]
+
+    def _contrast(self, target: int, targets: list[int], ranking: list[int]) -> tuple[int, ...]:
+        rivals: Sequence[int]
+        if not isinstance(self.classes, str):
+            rivals = self.classes
+        elif self.classes == "given":
+            rivals = targets
+        elif self.classes == "extremes":
+            rivals = [ranking[0], ranking[-1]]
+        else:
+            best = ranking[: self.top]
+            rivals = [*best, ranking[-1]] if target in best else best
+        contrast = tuple(sorted({target, *rivals}))
+        if len(contrast) < 2:
+            raise InputError(
+                f"With classes={self.classes!r}, target {target} has no other class to be "
+                "contrasted with. Give at least two different classes, or use classes='top'."
+            )
+        return contrast
+
+    def _base_maps(self, model: Classifier, images: Tensor, classes: Tensor) -> Tensor:
+        """Return (B, classes, channels, h, w), with one channel unless they are kept apart."""
+        base = self.explainer
+        if base.chunk_size > self.chunk_size:
+            base = copy.copy(base)
+            base.chunk_size = self.chunk_size
+        if _PRESETS[self.preset].by_channel and isinstance(base, ChannelExplainer):
+            return base.attribute_channels(model, images, classes).detach()
+        return base.checked_maps(model, images, classes)[:, :, None]
+
+
+def _is_index_list(classes: object) -> bool:
+    if not isinstance(classes, Sequence) or not classes:
+        return False
+    return all(isinstance(index, int) and index >= 0 for index in classes)

@@ -1,0 +1,247 @@
+"""Layer-wise relevance rules for convolutional networks.
+
+The network runs as usual while each operation's backward step is replaced by its rule, so that
+autograd carries relevance in place of gradients and adds it up at forks. An operation without a
+rule is refused, since its gradient would pass for relevance.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import UnsupportedModelError
+from lightning_xai.models.activations import ACTIVATIONS, operation_name
+
+_STABILISER = 1e-6
+
+# These only move or select values, so their gradient already routes relevance.
+_ROUTING = frozenset(
+    {"cat", "concat", "chunk", "split", "getitem", "clone", "contiguous", "to"}
+    | {"flatten", "reshape", "view", "squeeze", "unsqueeze", "permute", "transpose"}
+    | {"max_pool2d", "adaptive_max_pool2d"}
+)
+_DROPOUTS = frozenset({"dropout", "dropout2d"})
+_AVERAGES = frozenset({"avg_pool2d", "adaptive_avg_pool2d", "mean"})
+_SUMS = frozenset({"add", "iadd"})
+
+
+def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) -> Tensor:
+    """Return (B, C) scores whose gradient with respect to ``inputs`` is each class's relevance.
+
+    Args:
+        model: Frozen and in eval mode.
+        inputs: Normalised images that require a gradient.
+        oriented: Start from −1, not 1, where the contributions to a logit have a negative sum. A
+            network with one logit always does, since its two classes differ in nothing else.
+    """
+    with _Rules(inputs) as rules:
+        output = model.network(inputs)
+    output = getattr(output, "logits", output)
+    logits = model.as_logits(output)
+    rules.require_seen(output)
+    single = output.numel() == len(inputs)
+    if not (oriented or single):
+        return logits
+    if rules.last is not None and rules.last.totals.numel() == output.numel():
+        output = torch.where(rules.last.totals.reshape(output.shape) < 0, -output, output)
+    return model.as_logits(2 * output if single else output)
+
+
+class _Shares:
+    """Divides each output's relevance among the terms that ``total`` adds up to make it."""
+
+    def __init__(self, total: Callable[..., Tensor], *inputs: Tensor) -> None:
+        self.total = total
+        self.inputs = [features.detach().requires_grad_() for features in inputs]
+
+    @cached_property
+    def totals(self) -> Tensor:
+        """Made on first use, because a layer's own rule is dropped when a BatchNorm is folded."""
+        with torch.enable_grad():
+            return self.total(*self.inputs)
+
+    def __call__(self, relevance: Tensor) -> list[Tensor]:
+        totals = self.totals.detach()
+        ratios = relevance / torch.where(totals < 0, totals - _STABILISER, totals + _STABILISER)
+        gradients = torch.autograd.grad(self.totals, self.inputs, ratios, retain_graph=True)
+        return [x.detach() * gradient for x, gradient in zip(self.inputs, gradients, strict=True)]
+
+
+class _Step(torch.autograd.Function):
+    """Gives a value that is already computed a rule as its backward step."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, rule: _Shares | None, *sources: Tensor) -> Tensor:
+        ctx.rule = rule
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *relevance: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(relevance if ctx.rule is None else ctx.rule(*relevance))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A convolution or linear layer as it was called, without its bias."""
+
+    apply: Callable[[Tensor, Tensor], Tensor]
+    source: Tensor
+    weight: Tensor
+    reads_image: bool
+
+    def shares(self) -> _Shares:
+        if self.weight.ndim == 2:
+            return _Shares(lambda x: self.apply(x, self.weight), self.source)
+        if self.reads_image:
+            ones = torch.ones_like(self.weight)
+            return _Shares(lambda x: self.apply(x, ones), torch.ones_like(self.source))
+        return _Shares(self._positive_terms, self.source)
+
+    def _positive_terms(self, features: Tensor) -> Tensor:
+        if features.min() >= 0:
+            return self.apply(features, self.weight.clamp(min=0))
+        above = self.apply(features.clamp(min=0), self.weight.clamp(min=0))
+        return above + self.apply(features.clamp(max=0), self.weight.clamp(max=0))
+
+
+class _Rules(TorchFunctionMode):
+    """Attaches a rule to every operation on a tensor that depends on the image."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        super().__init__()
+        self.last: _Shares | None = None
+        self._image = inputs.grad_fn
+        # Keyed by autograd node, which unlike the tensor changes with each in-place operation.
+        self._operations: dict[Any, str] = {self._image: "image"}
+        self._layers: dict[Any, _Layer] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        tracked = list(_tracked([*args, *kwargs.values()]))
+        if not tracked:
+            return func(*args, **kwargs)
+        self.require_seen(*tracked)
+        name = operation_name(func)
+        if name in _ROUTING or (name in _DROPOUTS and not kwargs.get("training", True)):
+            output = func(*args, **kwargs)
+        elif name in _SUMS and len(tracked) == len(args) == 2 and not kwargs:
+            output = self._sum(func, *args)
+        elif len(tracked) == 1 and args and tracked[0] is args[0] and _has_rule(func):
+            output = self._unary(func, args[0], args[1:], kwargs)
+        else:
+            output = func(*args, **kwargs)
+            # What remains is harmless only if it asks for a shape or the like.
+            if name == "setitem" or list(_tensors([output])):
+                _refuse(f"the operation {name!r}")
+        for result in _tracked([output]):
+            self._operations.setdefault(result.grad_fn, name)
+        return output
+
+    def require_seen(self, *tensors: Tensor) -> None:
+        """Refuse tensors that were made out of sight, as in TorchScript."""
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.grad_fn not in self._operations:
+                _refuse("TorchScript, backward hooks or custom autograd functions")
+
+    def _unary(
+        self, func: Callable[..., Any], x: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Tensor:
+        name = operation_name(func)
+        # The network may overwrite x before the backward pass.
+        source = x.clone()
+        scratch = x.detach().clone() if name in ACTIVATIONS else x.detach()
+        value = func(scratch, *args, **kwargs)
+        if name in ACTIVATIONS:
+            output = _Step.apply(value, None, source)
+            return x.copy_(output) if value is scratch else output
+        if name in _AVERAGES:
+            shares = _Shares(lambda features: func(features.abs(), *args, **kwargs), source)
+            return self._shared(value, shares, source)
+        if name == "batch_norm":
+            return self._batch_norm(value, x, *args, **kwargs)
+        weight = args[0] if args else kwargs["weight"]
+        options = {key: option for key, option in kwargs.items() if key not in ("weight", "bias")}
+        layer = _Layer(
+            lambda features, kernel: func(features, kernel, None, *args[2:], **options),
+            source,
+            weight,
+            reads_image=x.grad_fn is self._image,
+        )
+        return self._weighted(value, layer)
+
+    def _batch_norm(
+        self,
+        value: Tensor,
+        x: Tensor,
+        running_mean: Tensor,
+        running_var: Tensor,
+        *,
+        weight: Tensor | None,
+        training: bool,
+        eps: float,
+        **_: Any,
+    ) -> Tensor:
+        if training:
+            _refuse("BatchNorm without running statistics")
+        if self._operations[x.grad_fn] in _SUMS:
+            # The shift gives relevance to sums near zero, whose shares have no bound.
+            _refuse("BatchNorm straight after a residual sum, as in pre-activation ResNets")
+        layer = self._layers.get(x.grad_fn)
+        if layer is None or layer.weight.ndim != x.ndim:
+            return _Step.apply(value, None, x)
+        scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
+        folded = layer.weight * scale.view(-1, *[1] * (x.ndim - 1))
+        return self._weighted(value, replace(layer, weight=folded))
+
+    def _sum(self, func: Callable[..., Any], left: Tensor, right: Tensor) -> Tensor:
+        terms = left.clone(), right.clone()
+        scratch = left.detach().clone()
+        value = func(scratch, right.detach())
+        output = self._shared(value, _Shares(torch.add, *terms), *terms)
+        return left.copy_(output) if value is scratch else output
+
+    def _weighted(self, value: Tensor, layer: _Layer) -> Tensor:
+        output = self._shared(value, layer.shares(), layer.source)
+        self._layers[output.grad_fn] = layer
+        return output
+
+    def _shared(self, value: Tensor, shares: _Shares, *sources: Tensor) -> Tensor:
+        self.last = shares
+        return _Step.apply(value, shares, *sources)
+
+
+def _has_rule(func: Callable[..., Any]) -> bool:
+    named = operation_name(func) in ACTIVATIONS | _AVERAGES
+    return named or func in (F.conv2d, F.linear, F.batch_norm)
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _tracked(values: Sequence[Any]) -> Iterator[Tensor]:
+    return (tensor for tensor in _tensors(values) if tensor.requires_grad)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UnsupportedModelError(
+        f"LRP has no rule for {what}, which this network uses. It fits plain ResNets, DenseNets "
+        "and VGGs. Use GradCAM or IntegratedGradients."
+    )
