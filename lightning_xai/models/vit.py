@@ -1,0 +1,245 @@
+"""Recognising the vision transformers whose insides an explainer can rely on."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from timm import layers
+from timm.models import beit, deit, eva, vision_transformer
+from torch import Tensor, nn
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.explainer import Explainer
+
+_PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
+_RELATIVE = (beit.Beit, eva.Eva)
+_BLOCKS = (vision_transformer.Block, beit.Block, eva.EvaBlock)
+_ATTENTIONS = (layers.Attention, beit.Attention, eva.EvaAttention)
+_EMBEDDINGS = (layers.PatchEmbed, layers.HybridEmbed)
+_FORWARD_METHODS = ("forward", "forward_features", "forward_head", "pool", "_pos_embed")
+_PAPER_DEPTH = 12
+
+NORMS = (nn.LayerNorm, layers.LayerNorm, layers.RmsNorm)
+# Each is x times a gate that is one half at zero.
+GATES = (nn.GELU, nn.SiLU, layers.GELU, layers.GELUTanh, layers.activations.QuickGELU)
+GATED_MLPS = (layers.GluMlp, layers.SwiGLU)
+_KNOWN_LAYERS = (
+    *_BLOCKS,
+    *_ATTENTIONS,
+    *NORMS,
+    *GATES,
+    *GATED_MLPS,
+    layers.AttentionPoolLatent,
+    layers.DropPath,
+    layers.LayerScale,
+    layers.Mlp,
+    nn.Dropout,
+    nn.Identity,
+    nn.Linear,
+    nn.ReLU,
+    nn.Sequential,
+)
+
+
+def runs_as(module: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Return whether a module is of one of these kinds, with that kind's own forward pass.
+
+    Example:
+        >>> class Doubled(nn.Linear):
+        ...     def forward(self, x):
+        ...         return 2 * super().forward(x)
+        >>> runs_as(nn.Linear(1, 1), nn.Linear), runs_as(Doubled(1, 1), nn.Linear)
+        (True, False)
+    """
+    return any(
+        isinstance(module, kind)
+        and all(
+            getattr(getattr(module, name), "__func__", None) is getattr(kind, name)
+            for name in _FORWARD_METHODS
+            if hasattr(kind, name)
+        )
+        for kind in kinds
+    )
+
+
+def override(stack: ExitStack, module: nn.Module, name: str, value: bool) -> None:
+    """Set a flag, if the module has it, until the stack closes."""
+    if hasattr(module, name):
+        stack.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+
+
+class ViT:
+    """A classifier that is known to be a stack of pre-norm blocks with global softmax attention.
+
+    Tokens are the prefix (class token, distillation token, registers) and then the patches, row
+    by row. Each block computes U = X + attention(norm(X)), then U + MLP(norm(U)).
+
+    Args:
+        model: Holds one of timm's ViT, DeiT, BEiT or EVA networks.
+        method: The explainer that asks, which refusals name.
+        class_token: Whether the head must read the class token.
+
+    Attributes:
+        prefix: The number of tokens before the patches.
+        readers: The number of leading tokens that a class-token head reads: two for a distilled
+            DeiT, otherwise one.
+
+    Raises:
+        UnsupportedModelError: For any other network.
+    """
+
+    def __init__(self, model: Classifier, method: Explainer, class_token: bool = True) -> None:
+        self.model = model
+        self.network: Any = model.network
+        self._method = type(method).__name__
+        self._require_known_structure()
+        self.blocks: list[Any] = list(self.network.blocks)
+        self.prefix: int = self.network.num_prefix_tokens
+        self.readers = 2 if isinstance(self.network, deit.VisionTransformerDistilled) else 1
+        if class_token and self.network.global_pool != "token":
+            self.refuse(
+                "it reads the class token's attention, and this head does not use a class token "
+                f"(global_pool is {self.network.global_pool!r})",
+                "LibraFullGrad or Grad-CAM",
+            )
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks."""
+        return len(self.blocks)
+
+    def refuse(self, reason: str, others: str = "Grad-CAM, occlusion or RISE") -> NoReturn:
+        """Raise ``UnsupportedModelError`` with this reason."""
+        raise UnsupportedModelError(
+            f"{self._method} cannot explain this {type(self.network).__name__}: {reason}. "
+            f"Use another method, such as {others}."
+        )
+
+    def require_absolute_positions(self) -> None:
+        """Refuse networks that can bring positions into the attention scores."""
+        if not runs_as(self.network, *_PLAIN):
+            self.refuse(
+                "it has no rule for the relative and rotary positions of BEiT and EVA",
+                "LibraFullGrad",
+            )
+
+    def require_known_layers(self) -> None:
+        """Refuse networks with any layer after the embedding that has no propagation rule."""
+        for name, module in self.layers():
+            if not runs_as(module, *_KNOWN_LAYERS):
+                self.refuse(f"it has no rule for {name}, a {type(module).__name__}")
+
+    def require_linear_values(self) -> None:
+        """Refuse networks in which a token's value has no projection of its own."""
+        if any(not runs_as(_attention_norm(block), nn.Identity) for block in self.blocks):
+            self.refuse(
+                "it projects each token's value, and this attention normalises their mixture first",
+                "the head-wise form",
+            )
+
+    def layers(self) -> Iterator[tuple[str, Any]]:
+        """Yield the name and module of everything from the first block to the logits."""
+        for name in ("blocks", "norm", "attn_pool", "fc_norm", "head", "head_dist"):
+            part = getattr(self.network, name, None)
+            if part is not None:
+                found = part.named_modules(prefix=name)
+                yield from (pair for pair in found if not isinstance(pair[1], nn.ModuleList))
+
+    def start_block(self, given: int | None, paper: int = 0) -> int:
+        """Return the block given, or the one at the depth that ``paper`` has among 12 blocks."""
+        if given is None:
+            return paper * self.depth // _PAPER_DEPTH
+        if given >= self.depth:
+            raise UnsupportedModelError(
+                f"{self._method} has start_block {given}, but the model has {self.depth} blocks. "
+                f"Give 0 to {self.depth - 1}."
+            )
+        return given
+
+    @contextmanager
+    def opened(self, start: int = 0) -> Iterator[ExitStack]:
+        """Make attention explicit from block ``start`` on, and yield a stack for further changes.
+
+        Fused attention never forms its matrix, and gradient checkpointing runs blocks again after
+        the hooks have gone. Both are switched off inside the ``with`` block.
+        """
+        with ExitStack() as stack:
+            override(stack, self.network, "grad_checkpointing", False)
+            for block in self.blocks[start:]:
+                override(stack, block.attn, "fused_attn", False)
+            yield stack
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        """Return the (B, C) logits of normalised inputs, and their patch grid (h, w)."""
+        self._require_whole_patches(*inputs.shape[-2:])
+        grids = []
+        with self.network.patch_embed.proj.register_forward_hook(
+            lambda _module, _args, output: grids.append(tuple(output.shape[-2:]))
+        ):
+            logits = self.model.logits(inputs.detach())
+        return logits, grids[0]
+
+    def head(self, features: Tensor) -> Tensor:
+        """Return (B, C) logits for (B, N, D) tokens that have passed the final norm."""
+        return self.model.as_logits(self.network.forward_head(features))
+
+    def run_on_patches(self, tokens: Tensor, patches: Tensor) -> Tensor:
+        """Return (M, C) logits with all but the prefix and some patches dropped.
+
+        Args:
+            tokens: (N, D) input of the first block for one image, which holds the positions.
+            patches: (M, n) indices into the flattened patch grid.
+        """
+        prefix = tokens[: self.prefix].expand(len(patches), -1, -1)
+        kept = torch.cat([prefix, tokens[self.prefix + patches]], dim=1)
+        return self.head(self.network.norm(self.network.blocks(kept)))
+
+    def _require_known_structure(self) -> None:
+        network = self.network
+        if not runs_as(network, *_PLAIN, *_RELATIVE):
+            self.refuse(
+                "it needs a vision transformer with global attention (timm's ViT, DeiT, BEiT or "
+                "EVA, not wrapped and with its forward pass unchanged). Convolutional networks "
+                "and windowed transformers have no such attention"
+            )
+        if not runs_as(network.patch_embed, *_EMBEDDINGS):
+            self.refuse(f"the patch grid of a {type(network.patch_embed).__name__} is unknown")
+        if not network.global_pool:
+            self.refuse("it returns tokens, not logits (global_pool is empty)")
+        if len(set(network.blocks)) < max(len(network.blocks), 1):
+            self.refuse("it needs at least one block, and each block to run once")
+        for index, block in enumerate(network.blocks):
+            if not runs_as(block, *_BLOCKS):
+                self.refuse(
+                    "it needs timm's pre-norm blocks, in which an MLP follows attention, and "
+                    f"block {index} is a {type(block).__name__} with another forward pass"
+                )
+            gated = getattr(block.attn, "gate", None) is not None
+            if gated or not runs_as(block.attn, *_ATTENTIONS):
+                self.refuse(
+                    f"it needs timm's plain softmax attention, and block {index} has a "
+                    f"{'gated' if gated else 'different'} {type(block.attn).__name__}"
+                )
+
+    def _require_whole_patches(self, height: int, width: int) -> None:
+        embedding = self.network.patch_embed
+        if not isinstance(embedding, layers.PatchEmbed):
+            return
+        if embedding.strict_img_size and embedding.img_size is not None:
+            fits, sizes = (height, width) == embedding.img_size, f"{embedding.img_size}"
+        else:
+            # A grid that reaches into padding would not line up with the image.
+            rows, columns = embedding.patch_size
+            fits, sizes = not (height % rows or width % columns), f"a multiple of {(rows, columns)}"
+        if not fits:
+            raise InputError(
+                f"The images are {(height, width)}, which the model's patch grid does not fit. "
+                f"Resize them to {sizes}."
+            )
+
+
+def _attention_norm(block: Any) -> nn.Module:
+    return getattr(block.attn, "norm", nn.Identity())

@@ -1,0 +1,171 @@
+"""One forward pass through a vision transformer, with its attention and hidden states kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_xai.models.vit import ViT
+
+
+class Recording:
+    """What modules took and returned. ``record`` is a forward hook."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[nn.Module, Tensor] = {}
+        self.outputs: dict[nn.Module, Tensor] = {}
+
+    def record(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        """Keep a call's first argument, detached, and its output, with its graph."""
+        self.inputs[module] = args[0].detach()
+        self.outputs[module] = output
+
+
+@dataclass(frozen=True)
+class BlockTrace:
+    """One block's part of a trace. Every tensor is detached."""
+
+    module: Any
+    recording: Recording
+
+    @property
+    def input(self) -> Tensor:
+        """(B, N, D) tokens entering the block."""
+        return self.recording.inputs[self.module]
+
+    @property
+    def attention(self) -> Tensor:
+        """(B, heads, N, N) attention after the softmax. Row i is what token i reads."""
+        return self.output_of(self.module.attn.attn_drop)
+
+    @property
+    def attention_branch(self) -> Tensor:
+        """(B, N, D) that attention adds to the input, after any LayerScale."""
+        return self.output_of(self.module.drop_path1)
+
+    @property
+    def mlp_branch(self) -> Tensor:
+        """(B, N, D) that the MLP adds in turn, after any LayerScale."""
+        return self.output_of(self.module.drop_path2)
+
+    @property
+    def output(self) -> Tensor:
+        """(B, N, D) tokens leaving the block."""
+        return self.output_of(self.module)
+
+    def output_of(self, module: nn.Module) -> Tensor:
+        """Return what a recorded module returned."""
+        return self.recording.outputs[module].detach()
+
+    def projected_values(self) -> Tensor:
+        """Return (B, N, D) values after the output projection, less its bias, and LayerScale."""
+        block, attention = self.module, self.module.attn
+        tokens = block.norm1(self.input)
+        if attention.qkv is None:
+            values = attention.v_proj(tokens)
+        else:
+            values = attention.qkv(tokens).chunk(3, dim=-1)[2]
+        if getattr(attention, "v_bias", None) is not None:
+            values = values + attention.v_bias
+        projected = F.linear(values, attention.proj.weight)
+        if hasattr(block, "ls1"):
+            return block.ls1(projected)
+        return projected if block.gamma_1 is None else projected * block.gamma_1
+
+
+class Trace:
+    """Runs a frozen ViT once and holds what happened. The model is as it was when this returns.
+
+    A *row* is a (B, readers, N) tensor with a number for each token, as seen from each token that
+    the head reads.
+
+    Args:
+        vit: The network.
+        inputs: (B, 3, H, W), normalised.
+        start: The first block to keep. Earlier ones run fused and without a graph.
+        gradients: Whether to build a graph, from the attention of block ``start`` to the logits.
+        every_layer: Whether to record each layer of the kept blocks and of the head.
+
+    Attributes:
+        blocks: The blocks from ``start`` on.
+        logits: (B, C).
+        grid: The patches' (h, w).
+    """
+
+    def __init__(
+        self,
+        vit: ViT,
+        inputs: Tensor,
+        start: int = 0,
+        gradients: bool = False,
+        every_layer: bool = False,
+    ) -> None:
+        self.vit = vit
+        self.recording = Recording()
+        kept = vit.blocks[start:]
+        if every_layer:
+            skipped = {module for block in vit.blocks[:start] for module in block.modules()}
+            watched = [module for _, module in vit.layers() if module not in skipped]
+        else:
+            parts = ((b, b.attn.attn_drop, b.drop_path1, b.drop_path2) for b in kept)
+            watched = [module for part in parts for module in part]
+        with vit.opened(start) as stack, torch.set_grad_enabled(gradients):
+            if gradients:
+                stack.enter_context(kept[0].attn.attn_drop.register_forward_hook(_start_graph))
+            for module in watched:
+                stack.enter_context(module.register_forward_hook(self.recording.record))
+            self.logits, self.grid = vit.run(inputs)
+        self.blocks = [BlockTrace(block, self.recording) for block in kept]
+
+    @property
+    def identity(self) -> Tensor:
+        """The (N, N) identity matrix."""
+        tokens = self.blocks[0].input
+        return torch.eye(tokens.shape[1], dtype=tokens.dtype, device=tokens.device)
+
+    def gradients(self, targets: Tensor) -> tuple[Tensor, ...]:
+        """Return the gradient of the (B,) targets' logits for each kept block's attention."""
+        return self._differentiate(self.logits, targets, self.blocks)
+
+    def early_gradient(self, block: BlockTrace, targets: Tensor) -> Tensor:
+        """Return the gradient, for a block's attention, of the logit read just after that block.
+
+        That logit is the head's answer to the mean of all tokens after the final norm.
+        """
+        tokens = self.vit.network.norm(self.recording.outputs[block.module])
+        mean = tokens.mean(1, keepdim=True).expand(-1, self.vit.readers, -1)
+        return self._differentiate(self.vit.head(mean), targets, [block])[0]
+
+    def row(self, matrices: Tensor) -> Tensor:
+        """Return the rows of (..., N, N) matrices that belong to the tokens the head reads."""
+        return matrices[..., : self.vit.readers, :]
+
+    def chain(self, matrices: Sequence[Tensor]) -> Tensor:
+        """Return the row of a product of (B, N, N) matrices, later ones on the left."""
+        row = self.row(matrices[-1])
+        for matrix in reversed(matrices[:-1]):
+            row = row @ matrix
+        return row
+
+    def patches(self, values: Tensor) -> Tensor:
+        """Drop the prefix tokens from the last axis."""
+        return values[..., self.vit.prefix :]
+
+    def read_out(self, row: Tensor) -> Tensor:
+        """Return a row as (B, h, w) maps, averaged over the tokens that the head reads."""
+        return self.patches(row).mean(-2).unflatten(-1, self.grid)
+
+    def _differentiate(
+        self, logits: Tensor, targets: Tensor, blocks: Sequence[BlockTrace]
+    ) -> tuple[Tensor, ...]:
+        attention = [self.recording.outputs[block.module.attn.attn_drop] for block in blocks]
+        # Images do not interact, so the gradient of their sum is each image's own.
+        score = logits.gather(1, targets[:, None]).sum()
+        return torch.autograd.grad(score, attention, retain_graph=True)
+
+
+def _start_graph(_module: nn.Module, _args: tuple[Tensor, ...], attention: Tensor) -> Tensor:
+    return attention.detach().requires_grad_()
