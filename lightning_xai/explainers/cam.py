@@ -1,0 +1,76 @@
+"""Class activation maps: a layer's features, weighted by their gradients."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.explainer import Explainer, borrowed
+from lightning_xai.models.features import check_layer, find_layer, forward_from
+
+
+@dataclass
+class GradCAM(Explainer):
+    """Weights each feature map F_k by the mean gradient of the logit over its cells.
+
+    The map is ReLU(Σ_k w_k F_k), at the layer's resolution. From "Grad-CAM: Visual Explanations
+    from Deep Networks via Gradient-based Localization". In a transformer the cells are the patch
+    tokens.
+
+    Args:
+        layer: A name from ``model.network.named_modules()``. By default, the last feature map
+            of several cells that the whole prediction passes through.
+
+    Example:
+        >>> import timm
+        >>> model = Classifier(timm.create_model("resnet10t"))
+        >>> GradCAM()(model, torch.rand(1, 3, 64, 96), [[3, 5]]).values.shape
+        torch.Size([1, 2, 2, 3])
+    """
+
+    layer: str | None = None
+
+    signed = False
+
+    def check(self, model: Classifier) -> None:
+        """Refuse an unknown layer and, if the image size is known, a network with no map."""
+        check_layer(model, self.layer)
+        if model.image_size is not None and self.layer is None:
+            with borrowed(model) as ready:
+                find_layer(ready, model.image_size)
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) maps from one forward pass and K backward passes to the layer."""
+        layer = find_layer(model, images.shape[2:], self.layer)
+        output, logits = forward_from(model, images, layer)
+        features = layer.layout.arrange(output.detach())
+        maps = []
+        for scores in logits.gather(1, targets).unbind(1):
+            (gradient,) = torch.autograd.grad(scores.sum(), output, retain_graph=True)
+            weights = self.weights(features, layer.layout.arrange(gradient))
+            maps.append(torch.einsum("bd,bdhw->bhw", weights, features))
+        return torch.stack(maps, 1).relu()
+
+    def weights(self, features: Tensor, gradient: Tensor) -> Tensor:
+        """Return (B, D) weights from (B, D, h, w) features and their gradient."""
+        return gradient.mean((2, 3))
+
+
+@dataclass
+class GradCAMPlusPlus(GradCAM):
+    """Grad-CAM with w_k = Σ α ReLU(g) over the cells, where g is the gradient of the logit.
+
+    Here α = g² / (2g² + g³ Σ F_k + 1e-6), the closed form for an exponential score in "Grad-CAM++:
+    Improved Visual Explanations for Deep Convolutional Networks". Its derivation assumes ReLU
+    features; with signed ones, as in transformers, the denominator can come close to zero.
+
+    Args:
+        layer: As for ``GradCAM``.
+    """
+
+    def weights(self, features: Tensor, gradient: Tensor) -> Tensor:
+        """Return (B, D) weights from (B, D, h, w) features and their gradient."""
+        totals = features.sum((2, 3), keepdim=True)
+        alpha = gradient**2 / (2 * gradient**2 + gradient**3 * totals + 1e-6)
+        return torch.where(gradient > 0, alpha * gradient, 0).sum((2, 3))

@@ -1,0 +1,153 @@
+"""The part of the image that each element of a tensor stands for.
+
+A box is four int16: for y and then x, ``SIDE - start`` and ``end``. So the union of boxes is their
+maximum, and zeros mean no part at all. The four are packed into the bits of one float64, so that a
+tensor of boxes has the shape of the tensor that it describes and can be sliced, permuted or padded
+by the very same call. Axes along which nothing changes are broadcast, not stored.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SIDE = 2**14 - 1
+"""The length of each side of the image, in the units of boxes."""
+
+
+def pixel_boxes(shape: Sequence[int]) -> Tensor:
+    """Return the boxes of a (B, C, H, W) image."""
+    ys, xs = (torch.linspace(0, SIDE, n + 1, dtype=torch.float64).round() for n in shape[-2:])
+    parts = SIDE - ys[:-1, None], ys[1:, None], SIDE - xs[:-1], xs[1:]
+    return _pack(torch.stack(torch.broadcast_tensors(*parts), -1).short()).expand(*shape)
+
+
+def no_boxes(shape: Sequence[int]) -> Tensor:
+    """Return the boxes of a tensor that stands for no part of the image."""
+    return torch.zeros((), dtype=torch.float64).expand(tuple(shape))
+
+
+def is_uniform(boxes: Tensor) -> bool:
+    """Return whether every element stands for the same part, as after global pooling."""
+    parts = _unpack(boxes).view(-1, 4)
+    return bool((parts == parts[:1]).all())
+
+
+def union(boxes: Tensor, axes: Sequence[int]) -> Tensor:
+    """Join the boxes along these axes, which keep a length of 1."""
+    if boxes.ndim == 0:
+        return boxes
+    shape = [1 if {i, i - boxes.ndim} & set(axes) else n for i, n in enumerate(boxes.shape)]
+    return _pack(_unpack(boxes).amax([axis % boxes.ndim for axis in axes], True)).expand(shape)
+
+
+def finest(options: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Return the narrowest of several boxes at each element, or the first of equals.
+
+    This is why a residual stream keeps its places when attention or a gate is applied to it.
+    """
+
+    def narrower(first: Tensor, second: Tensor) -> Tensor:
+        lengths = [pair.sum(-1, keepdim=True) for pair in (first, second)]
+        old, new = (length.masked_fill(length == 0, 3 * SIDE) for length in lengths)
+        # Equal boxes can differ by one through rounding.
+        return torch.where(new + 1 < old, second, first)
+
+    if len(options) < 2:
+        return options[0].expand(tuple(shape)) if options else no_boxes(shape)
+    best = functools.reduce(narrower, (_unpack(boxes).unflatten(-1, (2, 2)) for boxes in options))
+    return _pack(best.flatten(-2)).expand(tuple(shape))
+
+
+def strided(boxes: Tensor, axis: int, count: int, reach: int, stride: int, padding: int) -> Tensor:
+    """Return the boxes after a kernel of this reach has taken ``count`` steps along an axis.
+
+    A step stands for the ``stride`` inputs at the kernel's centre, not for all that it sees.
+    """
+    starts = torch.arange(count) * stride - padding
+    centre = _windows(boxes, axis, starts + (reach - 1) // 2 - (stride - 1) // 2, stride)
+    # The centre may lie in padding that was added beforehand.
+    parts = torch.where(centre == 0, _windows(boxes, axis, starts, reach), centre)
+    return _pack(parts)
+
+
+def resized(boxes: Tensor, size: Sequence[int]) -> Tensor:
+    """Return (B, C, h, w) boxes after adaptive pooling or interpolation to this size."""
+    parts = _unpack(union(boxes, [1])).expand(-1, 1, *boxes.shape[2:], 4)[:, 0].movedim(-1, 1)
+    pooled = [min(old, new) for old, new in zip(boxes.shape[2:], size, strict=True)]
+    shrunk = F.adaptive_max_pool2d(parts.float(), pooled)
+    grown = F.interpolate(shrunk, tuple(size), mode="bilinear", align_corners=True)
+    return _pack(grown.round().short().movedim(1, -1)[:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How a layer's output holds a grid of feature vectors.
+
+    Attributes:
+        shape: The output's shape for one image.
+        batch_axis: The axis of the images.
+        channel_axis: The axis of the features.
+        cells: (h, w) indices into the other axes, flattened. Class and register tokens are absent.
+    """
+
+    shape: tuple[int, ...]
+    batch_axis: int
+    channel_axis: int
+    cells: Tensor
+
+    def arrange(self, output: Tensor) -> Tensor:
+        """Return (B, D, h, w), the same way up as the image."""
+        flat = output.movedim((self.batch_axis, self.channel_axis), (0, 1)).flatten(2)
+        return flat[:, :, self.cells.to(flat.device)]
+
+
+def find_layout(boxes: Tensor) -> Layout | None:
+    """Return the layout of one image's boxes, if they form a grid of several cells over it."""
+    if boxes.ndim < 3 or 1 not in boxes.shape[:2] or is_uniform(boxes):
+        return None
+    batch_axis = boxes.shape.index(1)
+    layouts = []
+    for axis in set(range(boxes.ndim)) - {batch_axis}:
+        joined = union(boxes, [axis])
+        cells = _grid(_unpack(joined.contiguous()).view(-1, 4).long())
+        # Rows taken for channels would leave a grid of one row.
+        if cells is not None and (min(cells.shape) > 1 or bool((joined == boxes).all())):
+            layouts.append(Layout(tuple(boxes.shape), batch_axis, axis, cells))
+    return max(layouts, key=lambda layout: layout.cells.numel(), default=None)
+
+
+def _grid(parts: Tensor) -> Tensor | None:
+    starts, ends = SIDE - parts[:, ::2], parts[:, 1::2]
+    whole = ends.amax(0) - starts.amin(0)
+    # A class token stands for nothing at first, and for everything once it has attended.
+    local = ((ends > 0).all(1) & (ends - starts < 0.9 * whole).any(1)).nonzero()[:, 0]
+    centres = (starts + ends)[local] / (2 * SIDE)
+    (ys, rows), (xs, columns) = (centres[:, i].unique(return_inverse=True) for i in (0, 1))
+    places = rows * len(xs) + columns
+    if len(local) < 2 or not len(local) == len(ys) * len(xs) == len(places.unique()):
+        return None
+    # A map is drawn over the whole image, so its cells must not huddle in a part of it.
+    if any(len(c) > 1 and c[-1] - c[0] < 0.55 * (1 - 1 / len(c)) for c in (ys, xs)):
+        return None
+    return local[places.argsort()].view(len(ys), len(xs))
+
+
+def _windows(boxes: Tensor, axis: int, starts: Tensor, width: int) -> Tensor:
+    parts = _unpack(boxes)
+    index = (starts[:, None] + torch.arange(width)).clamp(0, parts.shape[axis] - 1)
+    return parts.index_select(axis, index.flatten()).unflatten(axis, index.shape).amax(axis + 1)
+
+
+def _unpack(boxes: Tensor) -> Tensor:
+    stored = boxes[tuple(slice(None if stride else 1) for stride in boxes.stride())]
+    flat = stored.clone(memory_format=torch.contiguous_format).view(math.prod(stored.shape))
+    return flat.view(torch.int16).view(*stored.shape, 4)
+
+
+def _pack(parts: Tensor) -> Tensor:
+    return parts.clone(memory_format=torch.contiguous_format).view(torch.float64)[..., 0]

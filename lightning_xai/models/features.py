@@ -1,0 +1,261 @@
+"""Finding a network's last feature map, and reading it as (B, D, h, w)."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+from lightning_xai.models.boxes import Layout, find_layout
+from lightning_xai.models.tracing import Tracer
+
+# How many of the last feature maps are tested in one pass; the graph starts at the first of them.
+_LAYERS_PER_PASS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureLayer:
+    """A module whose output is a grid of features, for images of one size.
+
+    Attributes:
+        name: As in ``network.named_modules()``.
+        call: Which of its calls in one forward pass, from 0.
+        layout: Where its output holds each cell.
+    """
+
+    name: str
+    call: int
+    layout: Layout
+
+
+_found: weakref.WeakKeyDictionary[nn.Module, tuple[int, dict[Any, FeatureLayer]]]
+_found = weakref.WeakKeyDictionary()
+
+
+def check_layer(model: Classifier, name: str | None) -> None:
+    """Refuse a network that cannot be hooked, or a name that is not one of its layers."""
+    if isinstance(model.network, torch.jit.ScriptModule):
+        raise UnsupportedModelError(
+            "A TorchScript network hides its layers. Give the nn.Module that it was made from."
+        )
+    names = [path for path, _ in model.network.named_modules(remove_duplicate=False) if path]
+    if name is not None and name not in names:
+        top = ", ".join(path for path in names if "." not in path)
+        hint = near_names(str(name), names) or f" Its top-level layers are: {top}."
+        raise InputError(
+            f"The network has no layer called {name!r}.{hint} Give a name from "
+            "model.network.named_modules(), or none to have one chosen."
+        )
+
+
+def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) -> FeatureLayer:
+    """Return the named layer, or else the last feature map that all of the prediction comes from.
+
+    Where only a class token is read, the patches leaving the last block reach nothing, so the
+    layer is that block's first norm. The answer comes from passes over one synthetic image, and
+    is remembered for each network and size.
+
+    Args:
+        model: In eval mode and frozen, as an explainer receives it.
+        size: (H, W) of the images.
+        name: A module's name. If it runs several times, its last feature map is taken.
+
+    Example:
+        >>> import timm
+        >>> model = Classifier(timm.create_model("resnet10t")).eval().requires_grad_(False)
+        >>> layer = find_layer(model, (64, 96))
+        >>> layer.name, layer.layout.cells.shape
+        ('layer4', torch.Size([2, 3]))
+    """
+    check_layer(model, name)
+    structure = _fingerprint(model.network)
+    if _found.get(model.network, (None,))[0] != structure:
+        _found[model.network] = structure, {}
+    known, key = _found[model.network][1], (*size, name)
+    if key not in known:
+        image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
+        image = image.to(model.device, model.dtype)
+        known[key] = _choose(model, image) if name is None else _named(model, image, name)
+    return known[key]
+
+
+def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tuple[Tensor, Tensor]:
+    """Return the layer's output, in its own layout, and logits whose graph starts there."""
+    (output,), logits = _capture(model, images, [layer])
+    expected = list(layer.layout.shape)
+    expected[layer.layout.batch_axis] = len(images)
+    if list(output.shape) != expected or not logits.requires_grad:
+        raise _changing_path(layer)
+    return output, logits
+
+
+def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
+    layers, unavoidable, lost_at = _survey(model, image)
+    if lost_at:
+        example = f", such as layer={layers[-1].name!r}" if layers else ""
+        raise UnsupportedModelError(
+            f"Cannot follow the image's layout through the operation {lost_at!r}, so the last "
+            f"feature map is unknown. Name a layer before it{example}, or use occlusion or RISE."
+        )
+    for end in range(len(unavoidable), 0, -_LAYERS_PER_PASS):
+        group = unavoidable[max(end - _LAYERS_PER_PASS, 0) : end]
+        if reaching := _reaching(model, image, group):
+            last = reaching[-1]
+            for following in layers[layers.index(last) + 1 :]:
+                # A class token's residual bypasses the last block's norm, but no patch does.
+                if "Norm" in type(model.network.get_submodule(following.name)).__name__:
+                    if not _reaching(model, image, [last], blocked=following):
+                        return following
+                    break
+            return last
+    if layers:
+        raise UnsupportedModelError(
+            "No single feature map carries the whole prediction: the network has parallel "
+            "branches, or its gradients are cut. Name a layer to explain one branch, such as "
+            f"layer={layers[0].name!r}, or use occlusion or RISE."
+        )
+    raise UnsupportedModelError(
+        "No layer of the network gives a grid of features over images of "
+        f"{image.shape[2]}×{image.shape[3]}. Use a pixel method such as Integrated Gradients."
+    )
+
+
+def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
+    layers = _survey(model, image, name)[0]
+    if not layers:
+        raise UnsupportedModelError(
+            f"The layer {name!r} does not give a grid of features over images of "
+            f"{image.shape[2]}×{image.shape[3]}: it is pooled to one cell, split into windows or "
+            "heads, or never called. Name an earlier or outer layer, or none to have one chosen."
+        )
+    if reaching := _reaching(model, image, layers):
+        return reaching[-1]
+    raise UnsupportedModelError(
+        f"The cells of the layer {name!r} do not reach the output, so its map would be all zeros "
+        "(as after a ViT's last attention). Name an earlier layer, or none to have one chosen."
+    )
+
+
+def _survey(
+    model: Classifier, image: Tensor, name: str | None = None
+) -> tuple[list[FeatureLayer], list[FeatureLayer], str | None]:
+    """Return the feature maps in order, those that no path avoids, and where tracing failed."""
+    tracer = Tracer(image)
+    outputs: list[tuple[str, int, Tensor]] = []
+
+    def mark(path: str, call: int, output: Tensor) -> Tensor:
+        if output not in tracer.traces:
+            return output
+        trace, output = tracer.traces[output], output.clone()
+        tracer.traces[output] = replace(trace, through=trace.through | 1 << len(outputs))
+        outputs.append((path, call, trace.boxes))
+        return output
+
+    modules = model.network.named_modules()
+    names = [path for path, module in modules if path and _may_be_chosen(module)]
+    with _intercept(model, [name] if name else names, mark), torch.no_grad(), tracer:
+        logits = model(image)
+    layers = {
+        bit: FeatureLayer(path, call, layout)
+        for bit, (path, call, boxes) in enumerate(outputs)
+        if (layout := find_layout(boxes))
+    }
+    final = tracer.traces.get(logits)
+    unavoidable = [layer for bit, layer in layers.items() if final and final.through >> bit & 1]
+    return list(layers.values()), unavoidable, final.lost_at if final else None
+
+
+def _may_be_chosen(module: nn.Module) -> bool:
+    leaves = [part for part in module.modules() if not any(True for _ in part.children())]
+    idle = all(isinstance(leaf, nn.Identity) or "Drop" in type(leaf).__name__ for leaf in leaves)
+    # Adaptive pooling belongs to the head, even where it leaves several cells.
+    pools = isinstance(leaves[-1], nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d)
+    return not (idle or pools or isinstance(module, torch.jit.ScriptModule))
+
+
+def _reaching(
+    model: Classifier,
+    image: Tensor,
+    layers: list[FeatureLayer],
+    blocked: FeatureLayer | None = None,
+) -> list[FeatureLayer]:
+    """Return the layers whose cells reach the logits, other than through ``blocked``."""
+    outputs, logits = _capture(model, image, [*layers, blocked] if blocked else layers)
+    if not logits.requires_grad:
+        return []
+    if blocked:
+        outputs.pop().register_hook(torch.zeros_like)
+    # NaN survives weights that are zero, so the answer depends on the wiring alone.
+    with torch.autograd.set_detect_anomaly(False):
+        seed = torch.full_like(logits, torch.nan)
+        gradients = torch.autograd.grad(logits, outputs, seed, materialize_grads=True)
+    pairs = zip(layers, gradients, strict=True)
+    return [layer for layer, gradient in pairs if layer.layout.arrange(gradient).isnan().any()]
+
+
+def _capture(
+    model: Classifier, images: Tensor, layers: list[FeatureLayer]
+) -> tuple[list[Tensor], Tensor]:
+    outputs: dict[tuple[str, int], Tensor] = {}
+    wanted = {(layer.name, layer.call) for layer in layers}
+
+    def keep(name: str, call: int, output: Tensor) -> Tensor:
+        if (name, call) not in wanted:
+            return output
+        kept = output if output.requires_grad else output.detach().requires_grad_()
+        outputs[name, call] = kept
+        # The network goes on with a copy, which it may change in place.
+        return kept.clone()
+
+    with _intercept(model, {layer.name for layer in layers}, keep), torch.enable_grad():
+        logits = model(images.detach())
+    for layer in layers:
+        if (layer.name, layer.call) not in outputs:
+            raise _changing_path(layer)
+    return [outputs[layer.name, layer.call] for layer in layers], logits
+
+
+@contextmanager
+def _intercept(
+    model: Classifier, names: Iterable[str], change: Callable[[str, int, Tensor], Tensor]
+) -> Iterator[None]:
+    """Replace each named module's output, or the first of several, by ``change``'s result."""
+    calls: Counter[str] = Counter()
+
+    def hook(name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        call = calls[name]
+        calls[name] += 1
+        if type(output) is tuple and output and isinstance(output[0], Tensor):
+            return change(name, call, output[0]), *output[1:]
+        return change(name, call, output) if isinstance(output, Tensor) else output
+
+    # Code that is already compiled would skip new hooks.
+    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+        for name in names:
+            module = model.network.get_submodule(name)
+            stack.enter_context(module.register_forward_hook(partial(hook, name)))
+        yield
+
+
+def _changing_path(layer: FeatureLayer) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"The network does not use the layer {layer.name!r} in the same way for every batch. Name "
+        "another layer, or use occlusion or RISE."
+    )
+
+
+def _fingerprint(network: nn.Module) -> int:
+    """Changes when a module is replaced or a switch such as ``global_pool`` is set."""
+    return hash(
+        tuple(
+            (id(module), *(v for v in vars(module).values() if isinstance(v, str | bool)))
+            for module in network.modules()
+        )
+    )
