@@ -7,7 +7,14 @@ from torch import nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
-from lightning_xai.models.building import as_size, build_network, preprocessing, registered_config
+from lightning_xai.models.building import (
+    as_size,
+    build_network,
+    check_options,
+    preprocessing,
+    registered_config,
+)
+from lightning_xai.models.published import find_published
 
 
 @dataclass(frozen=True)
@@ -47,11 +54,15 @@ def create_classifier(
         >>> blueprint
         Blueprint(architecture='vit_tiny_patch16_224', options={'depth': 1})
     """
-    options = {} if options is None else options
-    config = registered_config(architecture)
-    weights = config if pretrained else None
-    model = _build(architecture, options, num_classes, image_size, config, weights)
-    return model, Blueprint(architecture, dict(options))
+    size = _checked_size(num_classes, image_size)
+    check_options(options or {})
+    published = find_published(architecture)
+    blueprint = Blueprint(published.architecture, published.options | dict(options or {}))
+    if pretrained:
+        network = published.build(blueprint.options, num_classes, size)
+    else:
+        network = build_network(blueprint.architecture, blueprint.options, num_classes, size)
+    return Classifier(network, **preprocessing(published.config) | {"image_size": size}), blueprint
 
 
 def rebuild_classifier(
@@ -62,7 +73,9 @@ def rebuild_classifier(
     The arguments may come from an untrusted file: nothing is downloaded, read or imported. The
     mean and std are the architecture's usual ones until a state dict, which holds them, is loaded.
     """
-    return _build(architecture, options, num_classes, image_size, registered_config(architecture))
+    size = _checked_size(num_classes, image_size)
+    settings = preprocessing(registered_config(architecture)) | {"image_size": size}
+    return Classifier(build_network(architecture, options, num_classes, size), **settings)
 
 
 def head_parameters(model: Classifier) -> list[nn.Parameter]:
@@ -80,16 +93,7 @@ def head_parameters(model: Classifier) -> list[nn.Parameter]:
     return list(nn.ModuleList(heads).parameters())
 
 
-def _build(
-    architecture: str,
-    options: dict[str, Any],
-    num_classes: int,
-    image_size: int,
-    config: dict[str, Any],
-    weights: dict[str, Any] | None = None,
-) -> Classifier:
+def _checked_size(num_classes: int, image_size: int) -> tuple[int, int]:
     if type(num_classes) is not int or num_classes < 1:
         raise InputError(f"num_classes is {num_classes!r}. Give a whole number above 0.")
-    size = as_size(image_size)
-    network = build_network(architecture, options, num_classes, size, weights)
-    return Classifier(network, **preprocessing(config) | {"image_size": size})
+    return as_size(image_size)

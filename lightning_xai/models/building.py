@@ -72,7 +72,7 @@ def build_network(
         weights: A ``pretrained_cfg`` that says where weights are. Without one, the weights are
             random and nothing is read or downloaded.
     """
-    _check_options(options)
+    check_options(options)
     arguments = _size_arguments(architecture, image_size) | dict(options, num_classes=num_classes)
     try:
         network = _create(architecture, arguments, weights)
@@ -124,7 +124,9 @@ def first_line(error: BaseException) -> str:
     return text[:240].rstrip(".") + "."
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse options that are not plain values, or that do more than shape the network."""
+
     def plain(value: Any) -> bool:
         if isinstance(value, list | tuple):
             return all(map(plain, value))

@@ -1,0 +1,78 @@
+"""Class names, from the user or from a model's own description."""
+
+import codecs
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from timm.data import ImageNetInfo, infer_imagenet_subset
+
+from lightning_xai.core.errors import InputError
+
+ClassNames: TypeAlias = Sequence[str] | Mapping[Any, Any] | str | Path
+
+_FORMS = "Give one name per line, a JSON list, or a JSON map between names and indices from 0."
+
+
+def read_class_names(source: ClassNames) -> list[str]:
+    """Return the names in a sequence, a map, a text file or a JSON file.
+
+    Example:
+        >>> read_class_names({"dog": 1, "cat": 0}), read_class_names({"1": "dog", "0": "cat"})
+        (['cat', 'dog'], ['cat', 'dog'])
+    """
+    where = str(source) if isinstance(source, str | Path) else "class_names"
+    names: Any = _read(Path(source).expanduser()) if isinstance(source, str | Path) else source
+    if isinstance(names, Mapping):
+        names = _in_order(names, where)
+    ordered = isinstance(names, Iterable) and not isinstance(names, set | frozenset | str)
+    names = list(names) if ordered else []
+    if not names or not all(isinstance(name, str | int) for name in names):
+        raise InputError(f"{where} does not hold class names in order. {_FORMS}")
+    return [str(name) for name in names]
+
+
+def published_class_names(config: Mapping[str, Any], count: int) -> list[str] | None:
+    """Return the names in a ``pretrained_cfg``, if they can be those of a head of this size."""
+    if labels := config.get("label_names"):
+        descriptions = config.get("label_descriptions") or {}
+        names = [str(descriptions.get(label, label)) for label in labels]
+        return names if len(names) == count > 1 else None
+    subset = infer_imagenet_subset(dict(config)) if config.get("num_classes") == count else None
+    if subset is None:
+        return None
+    imagenet = ImageNetInfo(subset)
+    return [imagenet.index_to_description(index) for index in range(count)]
+
+
+def _read(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").strip()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the class names in {path}: {error.strerror}. Give a file or a list."
+        ) from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if path.suffix.lower() == ".json" or (text[:1], text[-1:]) in (("[", "]"), ("{", "}")):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}. {_FORMS}") from None
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _in_order(names: Mapping[Any, Any], where: str) -> list[Any]:
+    if all(isinstance(value, int) for value in names.values()):
+        by_index = {str(index): name for name, index in names.items()}
+    else:
+        # ImageNet's customary file gives each index as [synset, name].
+        by_index = {str(i): v[-1] if isinstance(v, list) and v else v for i, v in names.items()}
+    if missing := [i for i in range(len(names)) if str(i) not in by_index]:
+        raise InputError(f"{where} has no name for class {missing[0]}. {_FORMS}")
+    return [by_index[str(index)] for index in range(len(names))]

@@ -1,0 +1,131 @@
+"""Models that are known by a name: timm's registry, and Hugging Face ids and folders."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
+from lightning_xai.models import huggingface
+from lightning_xai.models.building import as_size, build_network, first_line, registered_config
+from lightning_xai.models.repository import Repository
+from lightning_xai.models.state_dicts import load_strictly
+
+# All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
+_DESCRIPTIVE = ("mean", "std", "input_size", "crop_pct", "interpolation", "num_classes")
+_LABELS = ("label_names", "label_descriptions")
+
+
+@dataclass
+class Published:
+    """A model's description. Its weights are fetched only if ``build`` needs them.
+
+    Attributes:
+        name: What the user called it.
+        architecture: A name in timm's registry.
+        config: Its preprocessing and classes, as a timm ``pretrained_cfg``.
+        options: Plain values for the architecture's constructor.
+        repository: Where the weights are, unless timm's registry knows.
+        transformers_config: Its config.json, if the weights need converting.
+        guessed_preprocessing: Whether mean and std are only those usual for its type.
+    """
+
+    name: str
+    architecture: str
+    config: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+    repository: Repository | None = None
+    transformers_config: dict[str, Any] | None = None
+    guessed_preprocessing: bool = False
+
+    def build(
+        self, options: Mapping[str, Any], num_classes: int | None, size: tuple[int, int]
+    ) -> nn.Module:
+        """Return the pretrained network: with its own head, or else one for ``num_classes``."""
+        if self.repository and self.transformers_config:
+            state = huggingface.convert_weights(
+                self.repository.weights(), self.transformers_config, size
+            )
+            return self._converted(state, options, num_classes, size)
+        count = num_classes or self.config.get("num_classes") or self._refuse_backbone()
+        weights = self.config | (
+            {"state_dict": self.repository.weights()} if self.repository else {}
+        )
+        network: Any = build_network(self.architecture, options, count, size, weights)
+        network.pretrained_cfg.pop("state_dict", None)
+        return network
+
+    def _converted(
+        self,
+        state: dict[str, Tensor],
+        options: Mapping[str, Any],
+        num_classes: int | None,
+        size: tuple[int, int],
+    ) -> nn.Module:
+        head = state.get("head.weight")
+        count = num_classes or (self._refuse_backbone() if head is None else len(head))
+        network: Any = build_network(self.architecture, options, count, size)
+        if num_classes and (head is None or head.shape != network.head.weight.shape):
+            state |= network.head.state_dict(prefix="head.")
+        load_strictly(network, state, self.name, "its config.json", "Check it and any options.")
+        # The bare network must not claim the preprocessing of timm's own weights.
+        network.pretrained_cfg.update(self.config, num_classes=0)
+        return network
+
+    def _refuse_backbone(self) -> int:
+        raise UnsupportedModelError(
+            f"{self.name} is a backbone with no classifier, so it has no prediction to explain. "
+            "Train a head on it with `lightning_xai fit`, or give a fine-tuned model."
+        )
+
+
+def find_published(source: str | Path) -> Published:
+    """Return the description of a timm name, a Hugging Face id or a folder."""
+    if not isinstance(source, str | Path):
+        raise InputError(f"Got {source!r} as an architecture. Give a name, such as 'resnet18'.")
+    if isinstance(source, str):
+        name = re.sub(r"^(hf[-_]hub:)?timm/(?=[\w.-]+$)", "", source)
+        bare = re.fullmatch(r"[\w.-]{0,200}", name) and not Path(source, "config.json").is_file()
+        if bare and (timm.is_model(name) or not (name and Path(source).is_dir())):
+            return Published(source, name, registered_config(name))
+    repository = Repository.locate(source)
+    config = repository.config()
+    try:
+        if "architecture" in config:
+            return _timm_model(repository, config)
+        return _transformers_model(repository, config)
+    except InputError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The configuration files of {repository.name} have a missing or malformed entry: "
+            f"{first_line(error)} Save or fetch the model again."
+        ) from error
+
+
+def _timm_model(repository: Repository, saved: dict[str, Any]) -> Published:
+    described = saved.get("pretrained_cfg", {}) | saved
+    config = registered_config(saved["architecture"]) | dict.fromkeys(_LABELS)
+    config |= {key: described[key] for key in (*_DESCRIPTIVE, *_LABELS) if key in described}
+    options = dict(saved.get("model_args") or {})
+    config["num_classes"] = options.pop("num_classes", config["num_classes"])
+    if "img_size" in options:
+        config["input_size"] = (3, *as_size(options.pop("img_size")))
+    if options.get("in_chans") == 3:
+        del options["in_chans"]
+    config |= {"custom_load": False, "label_offset": described.get("label_offset") or 0}
+    return Published(repository.name, saved["architecture"], config, options, repository)
+
+
+def _transformers_model(repository: Repository, saved: dict[str, Any]) -> Published:
+    architecture, options = huggingface.convert_config(saved, repository.name)
+    processor = repository.json("preprocessor_config.json")
+    config = huggingface.convert_preprocessing(saved, processor or {})
+    config["label_names"] = huggingface.convert_labels(saved)
+    return Published(
+        repository.name, architecture, config, options, repository, saved, processor is None
+    )

@@ -1,0 +1,154 @@
+"""Finding a network's weights in a user's checkpoint, and loading them strictly."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.core.errors import CheckpointError
+from lightning_xai.models.building import build_network, preprocessing, registered_config
+from lightning_xai.models.weights import read_tensor_file
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network")
+# What training keeps beside a network. Any other tensor could be part of the prediction.
+_TRAINING_ONLY = re.compile(
+    r"(^|[._])(loss|losses|criterion|metrics?|acc|accuracy|ema|teacher|class_weights?)[._]"
+)
+# A number of classes that no other axis is likely to have.
+_MARKER = 7919
+
+
+def load_weights_file(
+    path: str | Path, architecture: str, image_size: tuple[int, int] | None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Return a timm architecture with a file's weights, and ``Classifier``'s preprocessing.
+
+    The number of classes comes from the weights, and so does a ViT's image size if none is given.
+    """
+    settings = preprocessing(registered_config(architecture))
+    saved = _state_dict(read_tensor_file(path), path)
+    with torch.device("meta"):
+        outline = timm.create_model(architecture, num_classes=_MARKER)
+    expected = outline.state_dict()
+    prefix = _prefix(saved, expected, path)
+    state = {key.removeprefix(prefix): v for key, v in saved.items() if key.startswith(prefix)}
+    others = {key: value for key, value in saved.items() if not key.startswith(prefix)}
+    if prefix.endswith("network."):  # A Classifier keeps its mean and std beside its network.
+        for name in ("mean", "std"):
+            key = prefix.removesuffix("network.") + name
+            if key in others and others[key].shape == (1, 3, 1, 1):
+                settings[name] = others.pop(key).flatten().tolist()
+    heads = [key for key, value in expected.items() if value.shape[:1] == (_MARKER,)]
+    count = next((len(state[key]) for key in heads if key in state and state[key].ndim), 2)
+    size = image_size or _trained_size(outline, state) or settings["image_size"]
+    network = build_network(architecture, {}, count, size)
+    remedy = (
+        "Check the architecture and image_size; for a network with changed layers, build it "
+        "yourself, load its weights and pass the module."
+    )
+    state = {k: v for k, v in state.items() if k in expected or not _TRAINING_ONLY.search(f"{k}.")}
+    load_strictly(network, state, str(path), architecture, remedy)
+    if extra := [k for k, v in others.items() if v.ndim and not _TRAINING_ONLY.search(f"{k}.")]:
+        raise CheckpointError(
+            f"{path} holds {architecture} under {prefix!r}, but also {_some(extra)}, which may be "
+            "part of the prediction. Build the whole model, load its weights and pass the module."
+        )
+    return network, settings | {"image_size": size}
+
+
+def load_strictly(
+    network: nn.Module, state: Mapping[str, Tensor], source: str, target: str, remedy: str
+) -> None:
+    """Load every weight, or say how those of ``source`` differ from what ``target`` needs."""
+    own = network.state_dict()
+    # Older versions saved buffers that are now computed.
+    computed = {name for name, _ in network.named_buffers()} - own.keys()
+    state = {key: value for key, value in state.items() if key not in computed}
+    problems = {
+        "Missing": [k for k in own if k not in state and not k.endswith("num_batches_tracked")],
+        "Unexpected": [key for key in state if key not in own],
+        "Of another shape": [
+            f"{key} is {tuple(value.shape)}, not {tuple(own[key].shape)}"
+            for key, value in state.items()
+            if key in own and value.shape != own[key].shape
+        ],
+    }
+    if lines := [f"  {kind}: {_some(keys)}.\n" for kind, keys in problems.items() if keys]:
+        raise CheckpointError(
+            f"The weights in {source} do not fit {target}.\n{''.join(lines)}{remedy}"
+        )
+    network.load_state_dict(state)
+
+
+def _state_dict(content: Any, path: str | Path) -> dict[str, Tensor]:
+    found = _tensor_maps(content)
+    if len(found) != 1:
+        what = f"several sets of weights ({_some(list(found))})" if found else "no named weights"
+        raise CheckpointError(
+            f"{path} holds {what}. Save one, with torch.save(model.state_dict(), path)."
+        )
+    (state,) = found.values()
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+def _tensor_maps(content: Any, depth: int = 4) -> dict[str, dict[str, Tensor]]:
+    """Return the maps from names to tensors, by their place; a customary place wins outright."""
+    if not isinstance(content, Mapping) or depth == 0:
+        return {}
+    for key in _CONTAINERS:
+        if found := _tensor_maps(content.get(key), depth - 1):
+            return found
+    tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+    if any("." in key for key in tensors):
+        return {"": tensors}
+    return {
+        f"{key}.{place}".rstrip("."): state
+        for key, value in content.items()
+        for place, state in _tensor_maps(value, depth - 1).items()
+    }
+
+
+def _prefix(saved: Collection[str], expected: Collection[str], path: str | Path) -> str:
+    """Return the prefix under which most of the expected names are found."""
+    votes = Counter(
+        key[:cut]
+        for key in saved
+        for cut in (0, *(dot.end() for dot in re.finditer(r"\.", key)))
+        if key[cut:] in expected
+    )
+    most = max(votes.values(), default=0)
+    if 2 * most < len(expected):
+        # The architecture is wrong, and the mismatch reads best under the names' common start.
+        return max(votes, key=lambda p: sum(k.startswith(p) for k in saved), default="")
+    best = [prefix for prefix, count in votes.items() if count == most]
+    best = [prefix for prefix in best if not _TRAINING_ONLY.search(prefix)] or best
+    if len(best) > 1:
+        raise CheckpointError(
+            f"{path} holds several such networks, under {_some([repr(p) for p in best])}. Save the one to explain, "
+            "with torch.save(network.state_dict(), path)."
+        )
+    return best[0]
+
+
+def _trained_size(outline: Any, state: Mapping[str, Tensor]) -> tuple[int, int] | None:
+    """Return the square image size that a ViT's position embedding implies."""
+    patches = getattr(outline, "patch_embed", None)
+    usual, saved = getattr(outline, "pos_embed", None), state.get("pos_embed")
+    if not isinstance(usual, Tensor) or saved is None or not usual.ndim == saved.ndim == 3:
+        return None
+    if patches is None or not getattr(patches, "grid_size", None) or saved.shape == usual.shape:
+        return None
+    cells = saved.shape[1] - usual.shape[1] + math.prod(patches.grid_size)
+    side = math.isqrt(max(cells, 1))
+    pixels = side * (patches.img_size[0] // patches.grid_size[0])
+    return (pixels, pixels) if side**2 == cells else None
+
+
+def _some(names: list[str]) -> str:
+    return "; ".join(names[:3]) + (f"; and {len(names) - 3} more" if len(names) > 3 else "")
