@@ -1,15 +1,29 @@
 """Datasets as LightningDataModules."""
 
 from lightning_xai.data.base import ImageDataModule
+from lightning_xai.data.cars import Cars
+from lightning_xai.data.cifar10 import CIFAR10
+from lightning_xai.data.cub import CUB
+from lightning_xai.data.folder import Folder
+from lightning_xai.data.imagenet import ImageNet
+from lightning_xai.data.imagenette import Imagenette
 from lightning_xai.data.images import find_images, read_image, read_mask
 from lightning_xai.data.pets import Pets
 from lightning_xai.data.sample import Boxes, Sample
+from lightning_xai.data.synthetic import Synthetic
 
 __all__ = [
+    "CIFAR10",
+    "CUB",
     "Boxes",
+    "Cars",
+    "Folder",
     "ImageDataModule",
+    "ImageNet",
+    "Imagenette",
     "Pets",
     "Sample",
+    "Synthetic",
     "find_images",
     "read_image",
     "read_mask",

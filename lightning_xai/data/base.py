@@ -80,6 +80,7 @@ class ImageDataModule(LightningDataModule, ABC):
             if not valid:
                 raise InputError(f"{name} is {value!r}. Give {wanted}.")
         self.image_size = image_size
+        self.crop_fraction = crop_fraction
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.limit = limit
@@ -147,7 +148,7 @@ class ImageDataModule(LightningDataModule, ABC):
         return {**description, "digest": digest.hexdigest()}
 
     def preview(self, count: int) -> Batch:
-        """Return up to ``count`` fixed validation images, across classes, those with masks first."""
+        """Return up to ``count`` fixed validation images, across classes, masked ones first."""
         require_positive(count=count)
         dataset = self.dataset("val")
         order: list[int] = []
@@ -180,6 +181,9 @@ class ImageDataModule(LightningDataModule, ABC):
     def _usable_samples(self) -> dict[Split, list[Sample]]:
         return self.list_samples()
 
+    def _check_splits(self, splits: dict[Split, list[Sample]]) -> None:
+        """Let a subclass refuse the three splits, once carved and before ``limit`` applies."""
+
     def _all_datasets(self) -> dict[Split, ImageDataset]:
         if self._datasets:
             return self._datasets
@@ -189,6 +193,7 @@ class ImageDataModule(LightningDataModule, ABC):
             if split not in splits:
                 share = fraction * listed / max(1, len(splits["train"]))
                 splits["train"], splits[split] = carve(splits["train"], share, self.split_seed)
+        self._check_splits(splits)
         for split in SPLITS:
             samples = splits[split]
             if self.limit is not None:

@@ -1,18 +1,17 @@
 """What datasets on disk share: finding the folder, fetching it, and counting what it lacks."""
 
 import logging
-import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lightning_xai.core.errors import DataError, near_names
+from lightning_xai.core.errors import DataError
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.download import Archive, download, has_content
-from lightning_xai.data.images import find_images, is_clutter, stored_shape
+from lightning_xai.data.images import stored_shape
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split
 
@@ -106,14 +105,7 @@ class DiskDataModule(ImageDataModule):
                     present[split].append(sample)
             self.missing[split] = len(samples) - len(present[split])
         if absent:
-            total = sum(map(len, listed.values()))
-            count = f"{len(absent):,} of the {total:,} images listed in {self.folder} are missing"
-            if not self.allow_missing:
-                raise DataError(
-                    f"{count}, such as {absent[0]}. Restore them, or go on without them with "
-                    "--data.allow_missing true."
-                )
-            self._warn(f"{count}. Going on without them.")
+            self._tolerate(absent, f"the {sum(map(len, listed.values())):,} images")
         sizes = len(listed["train"]), len(listed.get("test", ()))
         if self.published_sizes and sizes != self.published_sizes:
             self._warn(
@@ -121,6 +113,16 @@ class DiskDataModule(ImageDataModule):
                 f"the original has {self.published_sizes[0]:,} and {self.published_sizes[1]:,}."
             )
         return {split: self._without_stale_boxes(split, one) for split, one in present.items()}
+
+    def _tolerate(self, absent: list[Path], listed: str) -> None:
+        """Stop at missing files, unless they are allowed."""
+        count = f"{len(absent):,} of {listed} listed in {self.folder} are missing"
+        if not self.allow_missing:
+            raise DataError(
+                f"{count}, such as {absent[0]}. Restore them, or go on without them with "
+                "--data.allow_missing true."
+            )
+        self._warn(f"{count}. Going on without them.")
 
     def _without_stale_boxes(self, split: Split, samples: list[Sample]) -> list[Sample]:
         """Drop a split's boxes if its images were shrunk without them.
@@ -152,42 +154,3 @@ def read_rows(path: Path) -> list[list[str]]:
     """Return the words of each line of a list file, leaving out blank lines and comments."""
     lines = path.read_text(encoding="utf-8-sig").splitlines()
     return [line.split() for line in lines if line.strip() and not line.startswith("#")]
-
-
-def composed(name: str) -> str:
-    """Spell accents the one way, since macOS and other systems store them differently."""
-    return unicodedata.normalize("NFC", name)
-
-
-def subfolders(folder: Path) -> dict[str, Path]:
-    """Return a folder's visible subfolders by name, sorted. A missing folder has none."""
-    paths = folder.iterdir() if folder.is_dir() else ()
-    found = {composed(one.name): one for one in paths if not is_clutter(one.name) and one.is_dir()}
-    return dict(sorted(found.items()))
-
-
-def class_folder_samples(
-    folder: Path, prefix: str, labels: Mapping[str, int], key: Callable[[str], str] = str
-) -> list[Sample]:
-    """List the images in a folder of class folders.
-
-    Args:
-        folder: Holds a folder for each class.
-        prefix: Starts each id, which goes on with the image's path below ``folder``.
-        labels: The label of each class.
-        key: Turns a folder's name into its key in ``labels``.
-    """
-    samples = []
-    for name, path in subfolders(folder).items():
-        images = find_images(path)
-        if images and key(name) not in labels:
-            raise DataError(
-                f"{path} is not named after one of the {len(labels)} classes. "
-                f"Rename it or move it away.{near_names(key(name), labels)}"
-            )
-        depth = len(folder.parts)
-        samples += [
-            Sample(prefix + composed("/".join(image.parts[depth:])), labels[key(name)], image)
-            for image in images
-        ]
-    return samples

@@ -59,6 +59,11 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def is_image_name(name: str) -> bool:
+    """Say whether a name ends in an image's extension, in either case."""
+    return name[name.rfind(".") :].lower() in _SUFFIXES
+
+
 def find_images(folder: str | Path) -> list[Path]:
     """Return the image files in and below a folder, sorted, leaving out hidden ones."""
     return list(_walk(Path(folder), frozenset()))
@@ -75,11 +80,10 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     for entry in entries:
         if is_clutter(entry.name):
             continue
-        path = folder / entry.name
         if entry.is_dir():
-            yield from _walk(path, above | {real})
-        elif path.suffix.lower() in _SUFFIXES:
-            yield path
+            yield from _walk(folder / entry.name, above | {real})
+        elif is_image_name(entry.name):
+            yield folder / entry.name
 
 
 def read_image(path: str | Path, min_side: int | None = None) -> np.ndarray:
@@ -130,11 +134,12 @@ def read_levels(path: str | Path) -> np.ndarray:
         )
 
 
-def read_mask(path: str | Path) -> np.ndarray:
+def read_mask(path: str | Path, soft: bool = False) -> np.ndarray:
     """Read a mask upright, as (H, W) booleans.
 
     The region is whatever is not black, or, in a file with transparent parts, whatever is opaque.
-    JPEG and soft-edged masks are cut at half their highest level.
+    JPEG and soft-edged masks are cut at half their highest level. ``soft`` asks for that cut in a
+    mask with so few levels that they would otherwise be taken for labels.
     """
     with _opened(path) as file:
         file.load()
@@ -151,7 +156,7 @@ def read_mask(path: str | Path) -> np.ndarray:
         if file.mode == "P" and np.ptp(indices := frame.upright(file)):
             # A palette need not show the background as black, nor the labels as anything else.
             return levels > 0 if levels.any() and not levels.all() else indices > 0
-    return _region(levels, lossy, path)
+    return levels > levels.max() / 2 if soft else _region(levels, lossy, path)
 
 
 def _region(levels: np.ndarray, lossy: bool, path: str | Path) -> np.ndarray:

@@ -151,6 +151,8 @@ class Loader(DataLoader):
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         for batch in super().__iter__():
             if isinstance(batch, DataError):
+                # Stops persistent workers, which the error's traceback would keep alive.
+                self._iterator = None
                 raise batch
             yield batch
 

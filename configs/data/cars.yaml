@@ -1,0 +1,3 @@
+# Stanford Cars with its boxes. Fetch it by hand, and give its folder with --data.root.
+data:
+  class_path: Cars

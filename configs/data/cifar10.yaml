@@ -1,0 +1,3 @@
+# CIFAR-10, downloaded into --data.root if it is not there.
+data:
+  class_path: CIFAR10

@@ -1,0 +1,3 @@
+# CUB-200-2011 with its segmentations, downloaded into --data.root if it is not there.
+data:
+  class_path: CUB

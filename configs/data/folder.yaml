@@ -1,0 +1,3 @@
+# Your own images. Give --data.root a folder of class folders, or a CSV of paths and labels.
+data:
+  class_path: Folder

@@ -1,0 +1,3 @@
+# Imagenette, downloaded into --data.root if it is not there.
+data:
+  class_path: Imagenette

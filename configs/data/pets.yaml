@@ -1,0 +1,3 @@
+# Oxford-IIIT Pets with its trimaps, downloaded into --data.root if it is not there.
+data:
+  class_path: Pets
