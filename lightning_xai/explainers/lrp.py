@@ -19,7 +19,8 @@ class LRP(ChannelExplainer):
     Propagation". The rules are those that Zennit calls EpsilonPlusFlat, with biases left out:
 
     - Convolutions share relevance among their positive contributions, with a following BatchNorm
-      folded in. The first spreads it evenly over its receptive field.
+      folded in. The first spreads it evenly over its receptive field, and so does any unit that
+      has no positive contribution, where Zennit loses it.
     - Linear layers and residual sums share it among their signed contributions.
     - Average pooling shares it by magnitude, and max pooling gives it to the winner.
     - Activations, and a BatchNorm that follows no convolution, pass it on unchanged.

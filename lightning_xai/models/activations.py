@@ -67,7 +67,7 @@ def guided_logits(model: Classifier, inputs: Tensor) -> Tensor:
 
 def _is_spelt_out(module: nn.Module) -> bool:
     kind = type(module)
-    if kind.__module__.startswith("torch.") or list(module.children()) or list(module.parameters()):
+    if kind.__module__.startswith("torch.") or [*module.children(), *module.parameters()]:
         return False
     return any(words.search(kind.__name__) for words in (_SPELT_OUT_ACTIVATION, _SPELT_OUT_GATE))
 

@@ -55,10 +55,20 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
 
 
 class _Shares:
-    """Divides each output's relevance among the terms that ``total`` adds up to make it."""
+    """Divides each output's relevance among the terms that ``total`` adds up to make it.
 
-    def __init__(self, total: Callable[..., Tensor], *inputs: Tensor) -> None:
+    A unit can be active through its bias alone, with no term to receive its relevance. It is then
+    spread evenly over the inputs that ``reach``, a sum with equal weights, connects to the unit.
+    """
+
+    def __init__(
+        self,
+        total: Callable[..., Tensor],
+        *inputs: Tensor,
+        reach: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         self.total = total
+        self.reach = reach
         self.inputs = [features.detach().requires_grad_() for features in inputs]
 
     @cached_property
@@ -71,7 +81,10 @@ class _Shares:
         totals = self.totals.detach()
         ratios = relevance / torch.where(totals < 0, totals - _STABILISER, totals + _STABILISER)
         gradients = torch.autograd.grad(self.totals, self.inputs, ratios, retain_graph=True)
-        return [x.detach() * gradient for x, gradient in zip(self.inputs, gradients, strict=True)]
+        shares = [x.detach() * gradient for x, gradient in zip(self.inputs, gradients, strict=True)]
+        if self.reach is not None and (stranded := relevance * (totals == 0)).any():
+            shares[0] += _Shares(self.reach, torch.ones_like(shares[0]))(stranded)[0]
+        return shares
 
 
 class _Step(torch.autograd.Function):
@@ -100,9 +113,11 @@ class _Layer:
         if self.weight.ndim == 2:
             return _Shares(lambda x: self.apply(x, self.weight), self.source)
         if self.reads_image:
-            ones = torch.ones_like(self.weight)
-            return _Shares(lambda x: self.apply(x, ones), torch.ones_like(self.source))
-        return _Shares(self._positive_terms, self.source)
+            return _Shares(self._equal_terms, torch.ones_like(self.source))
+        return _Shares(self._positive_terms, self.source, reach=self._equal_terms)
+
+    def _equal_terms(self, features: Tensor) -> Tensor:
+        return self.apply(features, torch.ones_like(self.weight))
 
     def _positive_terms(self, features: Tensor) -> Tensor:
         if features.min() >= 0:
@@ -168,8 +183,11 @@ class _Rules(TorchFunctionMode):
             output = _Step.apply(value, None, source)
             return x.copy_(output) if value is scratch else output
         if name in _AVERAGES:
-            shares = _Shares(lambda features: func(features.abs(), *args, **kwargs), source)
-            return self._shared(value, shares, source)
+
+            def average(features: Tensor) -> Tensor:
+                return func(features.abs(), *args, **kwargs)
+
+            return self._shared(value, _Shares(average, source, reach=average), source)
         if name == "batch_norm":
             return self._batch_norm(value, x, *args, **kwargs)
         weight = args[0] if args else kwargs["weight"]

@@ -67,8 +67,12 @@ def relative_error(found, expected):
 
 @contextmanager
 def pass_sizes(model):
-    """Collect the number of images in each pass through the network's first convolution."""
+    """Collect the number of images in each pass through the network's first layer.
+
+    A ViT is watched further in, because some methods embed an image once and vary its tokens.
+    """
     sizes = []
-    first = next(m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear))
+    body = getattr(model.network, "blocks", model)
+    first = next(m for m in body.modules() if isinstance(m, nn.Conv2d | nn.Linear))
     with first.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
         yield sizes

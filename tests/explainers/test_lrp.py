@@ -39,7 +39,7 @@ def timm_densenet(**settings):
     ("block", "ours", "theirs"),
     [
         ("BasicBlock", {}, {}),
-        ("Bottleneck", {"cardinality": 2, "base_width": 4}, {"groups": 2, "width_per_group": 4}),
+        ("Bottleneck", {"cardinality": 2, "base_width": 16}, {"groups": 2, "width_per_group": 16}),
     ],
 )
 def test_timm_and_torchvision_resnets_agree_with_zennit(block, ours, theirs):
@@ -198,3 +198,10 @@ def test_checking_a_model_in_training_leaves_its_statistics_alone():
     LRP().check(model)
     assert model.network.bn1.training
     assert torch.equal(model.network.bn1.running_mean, before)
+
+
+def test_a_unit_that_is_active_through_its_bias_alone_keeps_its_relevance():
+    model = convnet()
+    nn.init.constant_(model.network[2].weight, -0.01)
+    nn.init.constant_(model.network[2].bias, 5.0)
+    assert LRP()(model, torch.rand(1, 3, 9, 9)).values.sum().item() == pytest.approx(1, abs=1e-4)
