@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.models.building import ClassAndMeanPool
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
 _RELATIVE = (beit.Beit, eva.Eva)
@@ -31,6 +32,7 @@ _KNOWN_LAYERS = (
     *NORMS,
     *GATES,
     *GATED_MLPS,
+    ClassAndMeanPool,
     layers.AttentionPoolLatent,
     layers.DropPath,
     layers.LayerScale,
@@ -93,16 +95,17 @@ class ViT:
 
     def __init__(self, model: Classifier, method: Explainer, class_token: bool = True) -> None:
         self.model = model
-        self.network: Any = model.network
+        network: Any = model.network
+        self.network: Any = network
         self._method = type(method).__name__
         self._require_known_structure()
-        self.blocks: list[Any] = list(self.network.blocks)
-        self.prefix: int = self.network.num_prefix_tokens
-        self.readers = 2 if isinstance(self.network, deit.VisionTransformerDistilled) else 1
-        if class_token and self.network.global_pool != "token":
+        self.blocks: list[Any] = list(network.blocks)
+        self.prefix: int = network.num_prefix_tokens
+        self.readers = 2 if isinstance(network, deit.VisionTransformerDistilled) else 1
+        if class_token and network.global_pool != "token":
             self.refuse(
-                "it reads the class token's attention, and this head does not use a class token "
-                f"(global_pool is {self.network.global_pool!r})",
+                "it follows the class token's attention, so the head must read that token alone, "
+                f"but global_pool is {network.global_pool!r}",
                 "LibraFullGrad or Grad-CAM",
             )
 

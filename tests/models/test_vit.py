@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from lightning_xai.core import InputError
 from lightning_xai.explainers.rollout import Rollout
+from lightning_xai.models.building import CLASS_AND_MEAN, ClassAndMeanPool
 from lightning_xai.models.vit import ViT
 from lightning_xai.models.vit_libra import LibraTrace
 from lightning_xai.models.vit_relevance import propagate
@@ -80,6 +81,17 @@ def test_libra_terms_add_up_to_the_logit(variant):
     inputs, biases = trace.terms(TARGETS)
     assert_close(trace.logits, logits)
     assert_close((inputs[0] + biases).sum(1), logits[[0, 1], TARGETS], rtol=0, atol=1e-12)
+
+
+def test_libra_terms_add_up_under_a_head_on_the_class_token_and_the_mean():
+    vit, inputs = prepared(reg_tokens=1)
+    network = vit.network
+    network.global_pool, network.pool_include_prefix = CLASS_AND_MEAN, True
+    network.attn_pool = ClassAndMeanPool(vit.prefix)
+    network.head = torch.nn.Linear(32, 5, bias=False).double()
+    vit.require_known_layers()
+    inputs, biases = LibraTrace(vit, inputs).terms(TARGETS)
+    assert_close((inputs[0] + biases).sum(1), vit.model(pictures())[[0, 1], TARGETS])
 
 
 def test_a_gate_at_zero_passes_half_of_the_gradient():
