@@ -209,7 +209,8 @@ def _match_masks(ids: list[str], folder: Path) -> dict[str, Path]:
     if not owners:
         raise DataError(
             f"No mask in {folder} is named after an image. The mask of {ids[0]} would be "
-            f"{PurePosixPath(ids[0]).with_suffix('.png')} in that folder."
+            f"{PurePosixPath(ids[0]).with_suffix('.png')} in that folder. Rename the masks, or "
+            "the folder if it holds something else."
         )
     return {name: mask for mask, name in owners.items()}
 

@@ -68,6 +68,12 @@ def read_label_table(file: Path) -> list[Row]:
         rows[row.path] = line, row
     if not rows:
         raise DataError(f"{file} lists no images. Add a row for each, below the header.")
+    bare = [(line, row) for line, row in rows.values() if not PurePosixPath(row.path).suffix]
+    if 0 < len(bare) < len(rows):
+        raise DataError(
+            f"{file}, line {bare[0][0]} has {bare[0][1].path!r} where the other lines have a file "
+            "name with an extension. Complete it, or remove the row."
+        )
     _refuse_respelt_labels(list(rows.values()), file)
     return [row for _, row in rows.values()]
 
@@ -105,7 +111,7 @@ def _records(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[
             cells = [cell.strip() for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
-            is_note = cells and cells[0].startswith("#") and not _columns(cells)
+            is_note = cells and cells[0].startswith(("#", "```")) and not _columns(cells)
             if cells and (not is_note or any(map(is_image_name, cells))):
                 yield reader.line_num, cells
     except csv.Error as error:
@@ -157,12 +163,21 @@ def _row(cells: dict[str, str], where: str) -> Row:
     split = SPLIT_NAMES.get(cells.get("split", "").casefold())
     if "split" in cells and split is None:
         raise DataError(f"{where} has the split {cells['split']!r}. Give train, val or test.")
-    # Spreadsheets and pandas write the whole number 1 as 1.0 or 1,0.
-    label = re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", " ".join(cells["label"].split()))
+    label = _label(cells["label"])
     mask = cells.get("mask", "")
     return Row(
         _path(cells["path"]), label, split, None if mask.casefold() in _BLANKS else _path(mask)
     )
+
+
+def _label(cell: str) -> str:
+    """Give one spelling to a whole number, which programs also write as 1.0, 1,0 or 1e+00."""
+    label = " ".join(unicodedata.normalize("NFKC", cell).replace("\0", "").split())
+    # 1.000 may be one or a thousand, so it stays a name of its own.
+    if re.fullmatch(r"-?\d+([.,](?!000$)0+|(\.\d+)?[eE][+-]\d\d)", label):
+        number = float(label.replace(",", "."))
+        return str(int(number)) if number.is_integer() else label
+    return label
 
 
 def _path(cell: str) -> str:
@@ -172,8 +187,10 @@ def _path(cell: str) -> str:
 def _refuse_respelt_labels(rows: list[tuple[int, Row]], file: Path) -> None:
     spellings: dict[str, str] = {}
     for line, row in rows:
-        if (first := spellings.setdefault(row.label.casefold(), row.label)) != row.label:
+        if (
+            first := spellings.setdefault(row.label.casefold().rstrip("."), row.label)
+        ) != row.label:
             raise DataError(
                 f"{file}, line {line} has the label {row.label!r}, and an earlier line has "
-                f"{first!r}. Spell each class one way, and tell classes apart by more than case."
+                f"{first!r}. Spell each class one way."
             )

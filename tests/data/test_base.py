@@ -100,6 +100,8 @@ def trainer(**options):
     return Trainer(accelerator="cpu", **quiet, **options)
 
 
+# The resumed run writes into the first one's folder, as a real one does.
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty")
 @pytest.mark.parametrize("after_validation", [False, True])
 def test_a_resumed_run_sees_what_an_unbroken_one_does(tmp_path, after_validation):
     whole, resumed = Recorder(), Recorder()
@@ -107,7 +109,7 @@ def test_a_resumed_run_sees_what_an_unbroken_one_does(tmp_path, after_validation
         tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=not after_validation
     )
     trainer(max_epochs=4, callbacks=saver).fit(whole, Listed())
-    trainer(max_epochs=4, enable_checkpointing=False).fit(
+    trainer(max_epochs=4, callbacks=saver).fit(
         resumed, Listed(num_workers=1), ckpt_path=tmp_path / "epoch=1.ckpt"
     )
     assert resumed.seen == whole.seen[8:]

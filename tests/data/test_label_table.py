@@ -22,6 +22,7 @@ SAVED = {
     "backslashes": CLEAN.replace("a/", ".\\a\\").replace("m/", "m\\").encode(),
     "decomposed": unicodedata.normalize("NFD", CLEAN).encode(),
     "float label": CLEAN.replace(",1,", ",1.0,").encode(),
+    "exponent": CLEAN.replace(",1,", ",1.000e+00,").encode(),
     "headings": CLEAN.replace("path,label", "File Name,CLASS").replace("val", "Valid").encode(),
     "index column": "".join(f"{at},{line}\n" for at, line in enumerate(CLEAN.split())).encode(),
     "comment": f"{CLEAN}# checked, twice\n".encode(),
@@ -32,6 +33,11 @@ SAVED = {
 def test_every_way_of_saving_gives_the_clean_result(tmp_path, way):
     (tmp_path / "a.csv").write_bytes(SAVED[way])
     assert read_label_table(tmp_path / "a.csv") == ROWS
+
+
+def test_a_thousand_is_not_taken_for_one(tmp_path):
+    (tmp_path / "a.csv").write_text("path;label\na.jpg;1\nb.jpg;1.000\n")
+    assert [row.label for row in read_label_table(tmp_path / "a.csv")] == ["1", "1.000"]
 
 
 def test_two_columns_need_no_header(tmp_path):
@@ -56,6 +62,7 @@ def test_two_columns_need_no_header(tmp_path):
         ("path,label\na.jpg,cat\nb.jpg,Cat", "line 3 has the label 'Cat'"),
         ("path,label,split\na.jpg,cat,holdout", "line 2 has the split 'holdout'"),
         ('path,label\na.jpg,"cat\nb.jpg,dog', "unclosed quote"),
+        ("path,label\na.jpg,1\nTotal,1", "line 3 has 'Total'"),
         ("PK\x03\x04", "Save the table as CSV"),
     ],
 )
