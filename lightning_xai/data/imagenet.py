@@ -23,7 +23,7 @@ def imagenet_classes() -> dict[str, str]:
     from timm.data import ImageNetInfo  # timm takes seconds to import.
 
     info = ImageNetInfo()
-    return {wnid: info.label_name_to_description(wnid).split(",")[0] for wnid in info.label_names()}
+    return {wnid: info.label_name_to_description(wnid) for wnid in info.label_names()}
 
 
 class ImageNet(DiskDataModule):

@@ -145,7 +145,7 @@ def test_imagenette(parent):
     wide = Imagenette(imagenet_labels=True, root=parent, download=False)
     labels = [sample.label for sample in wide.dataset("test").samples]
     assert labels == list(layouts.IMAGENETTE.values())
-    assert [wide.class_names[label] for label in labels] == data.class_names
+    assert [wide.class_names[label].split(",")[0] for label in labels] == data.class_names
 
 
 def test_a_partial_imagenette_is_noticed(tmp_path):
