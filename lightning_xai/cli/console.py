@@ -1,0 +1,82 @@
+"""What the training commands print."""
+
+import logging
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Warnings that no user of this command can act on, or that describe what it does on purpose.
+_NOISE = (
+    r".*does not have many workers",
+    r".*is smaller than the logging interval",
+    r".*module\(s\) in eval mode at the start of training",
+    r".*Checkpoint directory .* exists and is not empty",
+    r".*LeafSpec",
+    r"(?s).*(instantiate_classes|add_instantiator|skip_none)",
+    r".*Using `DistributedSampler` with the dataloaders",
+)
+
+
+@rank_zero_only
+def say(message: str) -> None:
+    """Print a line, once however many processes there are."""
+    print(message, flush=True)
+
+
+@rank_zero_only
+def print_metrics(metrics: Mapping[str, float | None]) -> None:
+    """Print a closing table, with a column for each control."""
+    rows: dict[str, dict[str, str]] = {}
+    for name, value in metrics.items():
+        split, *control, metric = name.split("/") if "/" in name else ("", name)
+        cell = "" if value is None else f"{value:.0f}" if "images" in metric else f"{value:.4f}"
+        rows.setdefault(f"{split}/{metric}".lstrip("/"), {})["/".join(control)] = cell
+    controls = sorted({control for row in rows.values() for control in row} - {""})
+    table = Table("metric")
+    for title in ("value", *(f"{control} control" for control in controls)):
+        table.add_column(Text(title), justify="right")
+    for name, row in sorted(rows.items()):
+        table.add_row(Text(name), *(row.get(column, "") for column in ("", *controls)))
+    Console().print(table)
+
+
+class EpochLines(Callback):
+    """Prints a line for each epoch, where a progress bar cannot be drawn."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start the clock."""
+        self._started = time.monotonic()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Print the epoch's validation metrics."""
+        scores = "".join(
+            f"  {name} {float(value):.4f}"
+            for name, value in sorted(trainer.callback_metrics.items())
+            if name in ("val/accuracy", "val/loss", "val/macro_iou")
+        )
+        seconds = time.monotonic() - self._started
+        say(f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {seconds:.0f} s{scores}")
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's tips and needless warnings, and keep the rest."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for message in _NOISE:
+            warnings.filterwarnings("ignore", message)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,128 @@
+"""Choosing a run's folder, and finding the runs that already exist."""
+
+import copy
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lightning_xai.cli.configs import read_config
+from lightning_xai.core import InputError
+from lightning_xai.results import Run
+
+_LOCK = ".lock"
+# Settings that cannot change what a run learns.
+_INCIDENTAL = {
+    "trainer": (
+        "default_root_dir",
+        "enable_model_summary",
+        "enable_progress_bar",
+        "log_every_n_steps",
+        "logger",
+        "profiler",
+    ),
+    "data": ("download", "num_workers"),
+}
+
+
+def essentials(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that decide a run's result, under dotted names."""
+    flat = {name: settings.get(name) for name in ("seed_everything", "ckpt_path")}
+    for group in ("model", "data", "trainer"):
+        values = copy.copy(settings.get(group) or {})
+        values |= values.pop("init_args", {})
+        skipped = _INCIDENTAL.get(group, ())
+        flat |= {f"{group}.{name}": value for name, value in values.items() if name not in skipped}
+    return flat
+
+
+def fingerprint(settings: dict[str, Any], data_digest: str) -> str:
+    """Return a name that is equal for runs with the same settings and the same images."""
+    text = json.dumps([essentials(settings), data_digest], sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def find_finished(wanted: str, parents: list[Path]) -> Run | None:
+    """Return the earliest finished run with this fingerprint in any of these folders."""
+    for run in _runs(parents):
+        with suppress(InputError):
+            if run.read_summary().get("fingerprint") == wanted and run.best.is_file():
+                return run
+    return None
+
+
+def find_to_resume(settings: dict[str, Any], parent: Path) -> Run | None:
+    """Return the latest run in this folder that was started with these settings."""
+    for run in reversed(_runs([parent])):
+        with suppress(InputError):
+            if essentials(read_config(run.config)) == essentials(settings):
+                return run
+    return None
+
+
+def changed_settings(run: Run, settings: dict[str, Any]) -> list[str]:
+    """Return how these settings differ from the run's, which may be only in the trainer's."""
+    before, now = essentials(read_config(run.config)), essentials(settings)
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    for name in changed:
+        if not name.startswith("trainer."):
+            raise InputError(
+                f"{run.folder} was started with {name} = {before.get(name)}, not {now.get(name)}. "
+                f"Resume it with its own settings: lightning_xai fit --run_dir {run.folder} --resume"
+            )
+    return changed
+
+
+def require_unused(folder: Path) -> None:
+    """Refuse a folder that holds anything."""
+    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
+        raise InputError(
+            f"{folder} is already in use, and a new run never overwrites anything. Give another "
+            "--run_dir, or add --resume to continue the run that is there."
+        )
+
+
+def new_run(parent: Path, name: str) -> Run:
+    """Create the first free one of ``name``, ``name-2`` and so on."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        folder = parent / (name if number == 1 else f"{name}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return Run(folder)
+
+
+@contextmanager
+def occupied(run: Run) -> Iterator[None]:
+    """Keep other processes out of the folder, and remove it if nothing came to be written."""
+    run.folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(run.folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another process is running in {run.folder}. Wait for it, or give another --run_dir."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (run.folder / _LOCK).unlink()
+            run.folder.rmdir()
+        lock.release()
+
+
+def _runs(parents: list[Path]) -> list[Run]:
+    """List the runs in these folders, oldest first."""
+    started = {}
+    for parent in parents:
+        for config in parent.glob("*/config.yaml"):
+            with suppress(OSError):
+                started[Run(config.parent)] = config.stat().st_mtime
+    return sorted(started, key=started.__getitem__)

@@ -1,0 +1,82 @@
+"""The entry point. It answers ``--help`` before importing torch, which takes seconds."""
+
+import difflib
+import errno
+import sys
+from collections.abc import Sequence
+
+from lightning_xai import __version__
+
+COMMANDS = {
+    "fit": "Train a method, and its earlier stage if needed; then test the best checkpoint.",
+    "validate": "Score a trained run on the validation split.",
+    "test": "Score a trained run on the test split.",
+    "predict": "Write a trained run's predictions and maps for the test split.",
+    "explain": "Draw heatmaps for image files, with any model and method.",
+}
+
+_HELP = """\
+usage: lightning_xai COMMAND [options]
+
+Train, run and score explanations of image classifiers.
+
+commands:
+{commands}
+
+examples:
+  lightning_xai fit --config ia.yaml
+  lightning_xai fit --config ea.yaml --config data/pets.yaml --data.root ~/data
+  lightning_xai explain photos/ --model resnet50.a1_in1k --method var:gradcam --out maps
+
+'lightning_xai COMMAND --help' lists a command's options.
+"""
+
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+_PATH_ERRORS = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for bad input, 130 or 143 when it is stopped."""
+    command, *options = (sys.argv[1:] if args is None else args) or [""]
+    if command == "--version":
+        print(f"lightning_xai {__version__}")
+        return 0
+    if command in ("", "-h", "--help"):
+        commands = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+        print(_HELP.format(commands=commands), end="", file=sys.stdout if command else sys.stderr)
+        return 0 if command else 2
+    if command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"Give one of: {', '.join(COMMANDS)}."
+        return _refuse(f"There is no command {command!r}. {hint}")
+    try:
+        return _run(command, options)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(command: str, options: list[str]) -> int:
+    from lightning_xai.core import InputError
+
+    try:
+        if command == "explain":
+            from lightning_xai.cli.explain import explain
+
+            return explain(options)
+        from lightning_xai.cli.training import run_trainer
+
+        return run_trainer(command, options)
+    except InputError as error:
+        return _refuse(str(error))
+    except OSError as error:
+        if error.errno not in _STORAGE_ERRORS + _PATH_ERRORS:
+            raise
+        return _refuse(
+            f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Files already "
+            "written are whole. Use a folder that is writable and has room."
+        )
+
+
+def _refuse(message: str) -> int:
+    print(f"lightning_xai: error: {message}", file=sys.stderr)
+    return 2

@@ -1,0 +1,134 @@
+"""An earlier stage that is named by a config: reuse its run, or train it first."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from jsonargparse import Namespace
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+
+from lightning_xai.cli.console import say
+from lightning_xai.cli.folders import find_finished, fingerprint
+from lightning_xai.cli.parser import Parser
+from lightning_xai.core import InputError
+from lightning_xai.results import Run
+
+_INHERITED = (
+    "accelerator",
+    "devices",
+    "num_nodes",
+    "precision",
+    "strategy",
+    "sync_batchnorm",
+    "default_root_dir",
+    "enable_progress_bar",
+    "logger",
+)
+# A sweep agent sets these for its trial, and the stage is a W&B run of its own.
+_TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
+
+
+def launched_outside() -> bool:
+    """Return whether torchrun or SLURM has started several processes of this command."""
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment().world_size() > 1
+    return SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """An earlier stage, resolved.
+
+    Attributes:
+        name: Its config, as the user named it.
+        config: That config, with what it inherits.
+        settings: The same as plain values.
+        key: The fingerprint of a run that can stand for it.
+        parents: The folders in which to look for one. A new run goes in the first.
+    """
+
+    name: str
+    config: Namespace
+    settings: dict[str, Any]
+    key: str
+    parents: list[Path]
+
+    @classmethod
+    def resolve(
+        cls, parser: Parser, name: str, later: dict[str, Any], digest: str, parents: list[Path]
+    ) -> "Stage":
+        """Give the config the later run's seed, data, hardware and loggers, then its overrides."""
+        inherited = {
+            "seed_everything": later["seed_everything"],
+            "imports": later["imports"],
+            "data": later["data"],
+            "trainer": {key: later["trainer"][key] for key in _INHERITED},
+        }
+        args = ["--config", name, "--config", json.dumps(inherited, ensure_ascii=False)]
+        for option, value in later["earlier_stage"].items():
+            if option.split(".")[0] not in ("model", "trainer", "seed_everything"):
+                raise InputError(
+                    f"earlier_stage sets {option!r}. Both stages share their data; set only the "
+                    "earlier stage's model.*, trainer.* or seed_everything."
+                )
+            args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
+        config = parser.parse(args)
+        settings = parser.resolved(config)
+        return cls(name, config, settings, fingerprint(settings, digest), parents)
+
+    def finished(self) -> Run | None:
+        """Return the finished run that has these settings, if there is one."""
+        return find_finished(self.key, self.parents)
+
+    def train_once(self) -> Run:
+        """Train the stage, unless a process that holds its lock does so first."""
+        folder = self.parents[0] / ".stages"
+        folder.mkdir(parents=True, exist_ok=True)
+        config = folder / f"{self.key}.yaml"
+        lock = FileLock(folder / f"{self.key}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            say(f"Waiting for another process to train the earlier stage, {self.name}.")
+            lock.acquire()
+        try:
+            if (run := self.finished()) is None:
+                config.write_text(json.dumps(self.settings, ensure_ascii=False), encoding="utf-8")
+                self._fit(["fit", "--config", str(config), "--resume"])
+                run = self.finished()
+        finally:
+            lock.release()
+        if run is None:
+            raise InputError(
+                f"The earlier stage {self.name} left no finished run with its settings in "
+                f"{self.parents[0]}. Train it by itself, and give its run folder."
+            )
+        return run
+
+    def _fit(self, args: list[str]) -> None:
+        """Run the stage as a process of its own, which DDP can start again for each rank."""
+        if launched_outside():
+            raise InputError(
+                f"The earlier stage {self.name} is not trained yet, and cannot be started under "
+                f"torchrun or SLURM. Launch this first, in the same way:\n  lightning_xai "
+                f"{shlex.join(args[:-1])} --run_dir {self.parents[0] / f'stage-{self.key}'}"
+            )
+        say(f"No finished run has the settings of the earlier stage, {self.name}. Training it.")
+        variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
+        command = [sys.executable, "-m", "lightning_xai", *args]
+        with subprocess.Popen(command, env=variables) as process:
+            previous = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+            try:
+                status = process.wait()
+            finally:
+                signal.signal(signal.SIGTERM, previous)
+        if status:
+            print(f"The earlier stage, {self.name}, did not finish.", file=sys.stderr)
+            raise SystemExit(status if status > 0 else 128 - status)

@@ -1,0 +1,7 @@
+"""The methods that are trained, as LightningModules."""
+
+from lightning_xai.methods.base import Method, Outcome, SelfExplaining
+from lightning_xai.methods.classification import Classification
+from lightning_xai.methods.importance import EA, IA, PA
+
+__all__ = ["EA", "IA", "PA", "Classification", "Method", "Outcome", "SelfExplaining"]

@@ -1,0 +1,178 @@
+"""What every trained method shares: its checkpoint, and its place in the suite."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
+from lightning_xai.methods.checkpoints import FORMAT_VERSION, HEADER, checked, read_checkpoint
+from lightning_xai.methods.class_paths import class_path, loaded_subclass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an evaluation step found for a batch.
+
+    Attributes:
+        probabilities: (B, C).
+        attribution: The method's own maps, if it has any.
+        scores: For each explainer and metric, a (B,) score that is NaN where it does not apply.
+    """
+
+    probabilities: Tensor
+    attribution: Attribution | None = None
+    scores: dict[tuple[str, str], Tensor] = field(default_factory=dict)
+
+
+class Method(LightningModule):
+    """A trained method. Its checkpoint holds plain settings and tensors, and loads by itself.
+
+    Attributes:
+        monitor: The metric that picks the best checkpoint, and ``"max"`` or ``"min"``.
+        earlier_stage: The argument that names the stage trained before this one, if any.
+        earlier_method: The method of that stage.
+        model: The classifier that the method trains or explains.
+    """
+
+    monitor: ClassVar[tuple[str, str]]
+    earlier_stage: ClassVar[str | None] = None
+    earlier_method: ClassVar[type["Method"]]
+
+    model: Classifier
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
+        return self.model(images)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the plain values from which :meth:`from_settings` builds this module again."""
+        return dict(self.hparams)
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build the module with random weights, reading and importing nothing.
+
+        The settings come from a file, and cannot be trusted.
+        """
+        return cls(**settings)
+
+    @classmethod
+    def restore(cls, checkpoint: dict[str, Any], source: str | Path, **overrides: Any) -> Self:
+        """Return the module in a checkpoint that was read from ``source``, in eval mode."""
+        header = checkpoint[HEADER]
+        method = loaded_subclass(header["method"], Method)
+        if not issubclass(method, cls):
+            raise CheckpointError(_other_method(source, header["method"], cls))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                module = method.from_settings(header["settings"] | overrides)
+        except (TypeError, KeyError) as error:
+            raise CheckpointError(
+                f"The settings in {source} do not describe a {header['method']} ({error}). If a "
+                "newer release wrote it, upgrade lightning_xai."
+            ) from error
+        module.check_weights(checkpoint["state_dict"], source)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.eval()
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device | None = None,
+        *,
+        weights_only: bool | None = None,
+        strict: bool | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """Load a checkpoint or run folder, in eval mode, without running any code from it.
+
+        Args:
+            checkpoint_path: A local file, or the folder of a finished run.
+            map_location: The device; the CPU by default.
+            weights_only: Accepted as in Lightning. Loading is always of this kind.
+            strict: Accepted as in Lightning. Loading is always strict.
+            **overrides: Settings that replace the stored ones.
+        """
+        module = cls.restore(read_checkpoint(checkpoint_path), checkpoint_path, **overrides)
+        return module.to(map_location or "cpu")
+
+    def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
+        """Refuse the checkpoint of another method or architecture."""
+        method = checked(checkpoint, source)[HEADER]["method"]
+        if method != class_path(type(self)):
+            raise CheckpointError(_other_method(source, method, type(self)))
+        self.check_weights(checkpoint["state_dict"], source)
+
+    def check_weights(self, weights: dict[str, Any], source: str | Path) -> None:
+        """Refuse weights that are not exactly this module's, in name and shape."""
+        ours = {name: tuple(tensor.shape) for name, tensor in self.state_dict().items()}
+        theirs = {name: tuple(getattr(tensor, "shape", ())) for name, tensor in weights.items()}
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise CheckpointError(
+                    f"The weights in {source} do not fit these settings: {name} is "
+                    f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. "
+                    "Use the config.yaml of the run that wrote it."
+                )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the format's version and what builds the module."""
+        checkpoint[HEADER] = {
+            "format_version": FORMAT_VERSION,
+            "method": class_path(type(self)),
+            "settings": self.settings(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint that the trainer is about to load, if it is not this module's."""
+        self.check_continues(checkpoint, self.trainer.ckpt_path or "The checkpoint")
+
+    def on_fit_start(self) -> None:
+        """Leave eval mode, in which a loaded module would otherwise train."""
+        self.train()
+
+    def on_train_epoch_start(self) -> None:
+        """Reseed, so that a resumed run draws what the whole run would, and ranks differ."""
+        seed = os.environ.get("PL_GLOBAL_SEED")
+        if seed is not None:
+            torch.manual_seed(derive_seed(seed, self.current_epoch, self.global_rank))
+
+    def require_finite(self, loss: Tensor) -> Tensor:
+        """Return the loss, or stop the run before it can spoil a checkpoint."""
+        if not loss.isfinite():
+            raise InputError(
+                f"The loss is {float(loss.detach())} at step {self.global_step}, so training has "
+                "stopped; the checkpoints so far are kept. Lower --model.lr, or set "
+                "--trainer.gradient_clip_val."
+            )
+        return loss
+
+
+class SelfExplaining(Method, ABC):
+    """A method that makes maps of its own.
+
+    Attributes:
+        class_specific: Whether the maps depend on the target.
+        signed: Whether they can be negative.
+    """
+
+    class_specific: ClassVar[bool]
+    signed: ClassVar[bool]
+
+    @abstractmethod
+    def attribute(self, images: Tensor, targets: Tensor) -> Tensor:
+        """Return maps as ``Explainer.attribute`` does."""
+
+
+def _other_method(source: str | Path, found: str, wanted: type) -> str:
+    return (
+        f"{source} is a checkpoint of {found}, and one of {wanted.__name__} is needed here. Give "
+        f"the checkpoint or folder of a run of {wanted.__name__}."
+    )

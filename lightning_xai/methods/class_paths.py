@@ -1,0 +1,54 @@
+"""Finding a class by name, with and without trust."""
+
+import importlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+from lightning_xai.core import CheckpointError, InputError
+
+T = TypeVar("T")
+
+
+def class_path(cls: type) -> str:
+    """Return the name under which a checkpoint stores a class: short for ours, full for others."""
+    ours = cls.__module__.startswith("lightning_xai.")
+    return cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def import_subclass(path: str, base: type[T]) -> type[T]:
+    """Import a subclass of ``base`` that the user has named."""
+    module, _, name = path.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot import {path!r} ({error}). Give package.module.Class, with the package "
+            "installed or on PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{path} is not a {base.__name__}. Make it a subclass of that.")
+    return found
+
+
+def loaded_subclass(path: str, base: type[T]) -> type[T]:
+    """Return a subclass of ``base`` that a file has named. Nothing is imported."""
+    for cls in descendants(base):
+        if class_path(cls) == path:
+            return cls
+    module = str(path).rpartition(".")[0]
+    remedy = (
+        f"If you trust it, pass --imports {module}, or import that module before loading."
+        if module
+        else "It may come from a newer release: upgrade lightning_xai."
+    )
+    raise CheckpointError(
+        f"The checkpoint needs the {base.__name__} {path!r}, which is not loaded, and a checkpoint "
+        f"never imports code. {remedy}"
+    )
+
+
+def descendants(base: type[T]) -> Iterator[type[T]]:
+    """Yield every subclass of ``base`` that is loaded."""
+    for cls in base.__subclasses__():
+        yield cls
+        yield from descendants(cls)

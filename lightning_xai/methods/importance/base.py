@@ -1,0 +1,112 @@
+"""What IA, EA and PA share: their maps, and how those are scored."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core import Attribution, Batch
+from lightning_xai.explainers.controls import centre_maps, random_maps
+from lightning_xai.methods.base import Outcome, SelfExplaining
+from lightning_xai.methods.importance.networks import EmbeddingNetwork, PixelNetwork
+from lightning_xai.methods.supervised import Supervised
+from lightning_xai.metrics import (
+    ImageMean,
+    MacroIoU,
+    SegmentationDifference,
+    Sparsity,
+    macro_iou,
+    segmentation_difference,
+    sparsity,
+)
+
+_CONTROLS = {"centre": centre_maps, "random": random_maps}
+_MASK_METRICS = {
+    "segmentation_difference": (SegmentationDifference, segmentation_difference),
+    "macro_iou": (MacroIoU, macro_iou),
+}
+
+
+class ImageCount(ImageMean):
+    """How many images were counted."""
+
+    def update(self, counted: Tensor) -> None:
+        """Add one for each element."""
+        self.count += counted.numel()
+
+    def compute(self) -> Tensor:
+        """Return the count."""
+        return self.count.clone()
+
+
+class ImportanceMethod(Supervised, SelfExplaining):
+    """A classifier that gives each patch an importance in [0, 1], the same for every class.
+
+    Where the data has masks, its maps are scored beside a centred blob and uniform noise.
+    """
+
+    class_specific = False
+    signed = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.eval_metrics["sparsity"] = Sparsity()
+        self.eval_metrics["images_with_masks"] = ImageCount()
+        for name, (metric, _) in _MASK_METRICS.items():
+            for prefix in ("", *(f"{control}/" for control in _CONTROLS)):
+                self.eval_metrics[prefix + name] = metric()
+
+    @property
+    def network(self) -> EmbeddingNetwork | PixelNetwork:
+        """The network, on normalised inputs."""
+        network = self.model.network
+        assert isinstance(network, EmbeddingNetwork | PixelNetwork)
+        return network
+
+    def attribute(self, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the (B, 1, h, w) importance of images in [0, 1], whatever the targets."""
+        return self.network.importance(self.model.normalize(images))[:, None]
+
+    def decompose(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the importance of images in [0, 1], and the components that it weighs."""
+        inputs = self.model.normalize(images)
+        return self.network.importance(inputs), self.network.components(inputs)
+
+    def combine(self, importance: Tensor, components: Tensor) -> Tensor:
+        """Return the logits."""
+        return self.network.combine(importance, components)
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        """Return the logits, and the maps with their scores."""
+        importance, components = self.decompose(batch.images)
+        logits = self.combine(importance, components).float()
+        attribution = Attribution(importance[:, None].float(), logits.argmax(1, keepdim=True))
+        self.eval_metrics["sparsity"].update(attribution)
+        scores = {(self.explainer_name, "sparsity"): sparsity(attribution)[:, 0]}
+        if batch.objects is not None and batch.masks is not None:
+            has_mask = (batch.objects >= 0).any(1)
+            masks = batch.masks.any(1, keepdim=True)
+            scores |= self._score_masks(attribution, batch.images, masks, has_mask)
+        return logits, Outcome(logits.softmax(1), attribution, scores)
+
+    @property
+    def explainer_name(self) -> str:
+        """The name of the method's maps in a table."""
+        return type(self).__name__.lower()
+
+    def _score_masks(
+        self, attribution: Attribution, images: Tensor, masks: Tensor, has_mask: Tensor
+    ) -> dict[tuple[str, str], Tensor]:
+        grid = (attribution.values.shape[2], attribution.values.shape[3])
+        rivals = {self.explainer_name: attribution} | {
+            name: Attribution(control(images, grid), attribution.targets)
+            for name, control in _CONTROLS.items()
+        }
+        self.eval_metrics["images_with_masks"].update(has_mask[has_mask])
+        scores = {}
+        for explainer, maps in rivals.items():
+            prefix = f"{explainer}/" if explainer in _CONTROLS else ""
+            for name, (_, score) in _MASK_METRICS.items():
+                self.eval_metrics[prefix + name].update(maps[has_mask], masks[has_mask])
+                scores[explainer, name] = score(maps, masks)[:, 0].where(has_mask, torch.nan)
+        return scores

@@ -1,0 +1,69 @@
+"""The embedding architecture, a second stage."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from lightning_xai.core import InputError
+from lightning_xai.methods.class_paths import class_path, import_subclass, loaded_subclass
+from lightning_xai.methods.frozen import Frozen
+from lightning_xai.methods.importance.ia import IA
+from lightning_xai.methods.importance.networks import EmbeddingNetwork
+from lightning_xai.methods.importance.parts import (
+    ContextNet,
+    ResidualContextNet,
+    TransformerContextNet,
+)
+from lightning_xai.methods.importance.second_stage import SecondStage
+
+
+class EA(SecondStage):
+    """EA(p, k): IA with its importance frozen and its sum replaced by a ContextNet.
+
+    Section 3.2 of "What is Important? Internal Interpretability of Models Processing Data with
+    Inherent Structure". ComponentNet comes from the IA and is fine-tuned.
+
+    Args:
+        importance: The IA's checkpoint or run folder. The command line also takes its config.
+        context: ``cnn`` is the paper's; ``transformer`` is its suggestion for future work.
+        context_widths: Channels of each block. A transformer's are all equal.
+        context_strides: The stride of each block of the CNN.
+        dropout: Before the two linear layers.
+        context_net: The class path of a ``ContextNet`` to use in place of the built-in ones.
+    """
+
+    def __init__(
+        self,
+        importance: str | Path | IA,
+        context: Literal["cnn", "transformer"] = "cnn",
+        context_widths: Sequence[int] = (256, 256, 256),
+        context_strides: Sequence[int] = (1, 2, 2),
+        dropout: float = 0.0,
+        context_net: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        first = self.borrow(importance)
+        network = first.network
+        assert isinstance(network, EmbeddingNetwork)
+        shape = (network.context_net.embedding_size, network.context_net.grid, self.num_classes)
+        if context_net is not None:
+            network.context_net = import_subclass(context_net, ContextNet)(*shape)
+            self.hparams["context_net"] = class_path(type(network.context_net))
+        elif context == "cnn":
+            network.context_net = ResidualContextNet(
+                *shape, context_widths, context_strides, dropout
+            )
+        elif context == "transformer":
+            network.context_net = TransformerContextNet(*shape, context_widths, dropout)
+        else:
+            raise InputError(f"context is {context!r}. Give 'cnn' or 'transformer'.")
+        network.importance_net = Frozen(network.importance_net)
+        self.adopt(first.model)
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build the module with random weights, from classes that are already loaded."""
+        if settings.get("context_net") is not None:
+            loaded_subclass(settings["context_net"], ContextNet)
+        return super().from_settings(settings)

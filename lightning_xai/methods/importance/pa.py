@@ -1,0 +1,84 @@
+"""The pixel architecture, a second stage."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from torch import Tensor
+
+from lightning_xai.core import Batch, InputError
+from lightning_xai.methods.backbone import Backbone, stored_backbone
+from lightning_xai.methods.base import Outcome
+from lightning_xai.methods.frozen import Frozen
+from lightning_xai.methods.importance.ia import IA
+from lightning_xai.methods.importance.networks import PixelNetwork
+from lightning_xai.methods.importance.second_stage import SecondStage
+from lightning_xai.metrics import ImageMean
+
+
+class MaskedShare(ImageMean):
+    """The share of patches that are blanked."""
+
+    def update(self, blanked: Tensor) -> None:
+        """Add (B, h, w) booleans."""
+        self.add(blanked.float().mean((1, 2)))
+
+
+class PA(SecondStage):
+    """PA(p, t): any backbone, trained on images whose unimportant patches are blanked.
+
+    Section 3.3 of "What is Important? Internal Interpretability of Models Processing Data with
+    Inherent Structure".
+
+    Args:
+        importance: The IA's checkpoint or run folder. The command line also takes its config.
+        threshold: The paper's t. At 0 the original variant is its plain backbone.
+        variant: ``original`` blanks the patches with a < t, and ``modified`` all the others.
+        architecture: A timm name such as ``resnet50.a1_in1k``, or a Hugging Face ViT or DINOv2.
+        pretrained: Whether to start from its published weights.
+        architecture_options: Plain values for timm's constructor, such as ``drop_path_rate``.
+        blank_colour: RGB in [0, 1]. By default the backbone's mean, which it sees as zero.
+    """
+
+    def __init__(
+        self,
+        importance: str | Path | IA,
+        threshold: float = 0.1,
+        variant: Literal["original", "modified"] = "original",
+        architecture: str = "resnet50",
+        pretrained: bool = False,
+        architecture_options: dict[str, Any] | None = None,
+        blank_colour: tuple[float, float, float] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not 0 <= threshold <= 1:
+            raise InputError(f"threshold is {threshold}. Give an importance from 0 to 1.")
+        if variant not in ("original", "modified"):
+            raise InputError(f"variant is {variant!r}. Give 'original' or 'modified'.")
+        if blank_colour is not None and not all(0 <= value <= 1 for value in blank_colour):
+            raise InputError(f"blank_colour is {blank_colour}. Give RGB from 0 to 1, not to 255.")
+        first = self.borrow(importance)
+        self.backbone = Backbone(architecture, pretrained, architecture_options)
+        model = self.backbone.create(self.num_classes, self.image_size)
+        scorer = Frozen(first.network.importance_net)
+        model.network = PixelNetwork(scorer, first.model, model, threshold, variant, blank_colour)
+        self.adopt(model)
+        self.eval_metrics["masked_share"] = MaskedShare()
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        """Also count the blanked patches."""
+        logits, outcome = super().infer(batch)
+        assert outcome.attribution is not None
+        assert isinstance(self.network, PixelNetwork)
+        blanked = self.network.blanked(outcome.attribution.values[:, 0])
+        self.eval_metrics["masked_share"].update(blanked)
+        return logits, outcome
+
+    def settings(self) -> dict[str, Any]:
+        """Return settings that build the backbone without a download."""
+        return super().settings() | self.backbone.settings()
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build the module with random weights."""
+        return super().from_settings(stored_backbone(settings))

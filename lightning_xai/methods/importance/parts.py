@@ -1,0 +1,205 @@
+"""ImportanceNet, ComponentNet and ContextNet.
+
+Each has a base class that states its contract. A subclass of one's own replaces the built-in
+network when its class path is given to IA or EA.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_xai.core import InputError, require_positive
+from lightning_xai.methods.importance.residual import (
+    check_layout,
+    residual_blocks,
+    residual_trunk,
+    spatial_mean,
+    strides_within,
+)
+
+
+class ImportanceNet(nn.Module):
+    """Maps (B, 3, H, W) normalised images to (B, grid, grid) importance in [0, 1]."""
+
+    def __init__(self, patch_size: int, grid: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.grid = grid
+
+
+class ComponentNet(nn.Module):
+    """Maps (N, 3, p, p) normalised patches, each alone, to (N, embedding_size)."""
+
+    def __init__(self, patch_size: int, embedding_size: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.embedding_size = embedding_size
+
+
+class ContextNet(nn.Module):
+    """Maps (B, grid, grid, embedding_size) weighted embeddings to (B, num_classes) logits."""
+
+    def __init__(self, embedding_size: int, grid: int, num_classes: int) -> None:
+        super().__init__()
+        self.embedding_size = embedding_size
+        self.grid = grid
+        self.num_classes = num_classes
+
+
+class ResidualImportanceNet(ImportanceNet):
+    """Residual blocks, a pooled or convolutional head, and a sigmoid. IA documents the settings."""
+
+    def __init__(
+        self,
+        patch_size: int,
+        grid: int,
+        head: Literal["pooled", "conv"],
+        widths: Sequence[int],
+        strides: Sequence[int],
+        important_share: float | None = None,
+        contrast: float = 3.0,
+    ) -> None:
+        super().__init__(patch_size, grid)
+        check_layout("importance", widths, strides)
+        self.head: nn.Module
+        if head == "conv":
+            self.trunk = residual_trunk(widths, strides_within(strides, patch_size))
+            self.head = nn.Conv2d(widths[-1], 1, 1)
+        elif head == "pooled":
+            stem = strides_within(strides[:1], patch_size * grid)
+            self.trunk = residual_trunk(widths, [*stem, *strides[1:]])
+            self.head = nn.Linear(widths[-1], grid * grid)
+        else:
+            raise InputError(f"head is {head!r}. Give 'pooled' or 'conv'.")
+        self.calibration = (
+            nn.Identity() if important_share is None else _Calibration(important_share, contrast)
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Return the importance, in float32 under mixed precision so that it has no ties."""
+        features = self.trunk(inputs)
+        with torch.autocast(inputs.device.type, enabled=False):
+            features = features.to(inputs.dtype)
+            if isinstance(self.head, nn.Linear):
+                scores = self.head(spatial_mean(features)).view(-1, 1, self.grid, self.grid)
+            else:
+                scores = F.avg_pool2d(self.head(features), features.shape[-1] // self.grid)
+            return self.calibration(scores)[:, 0].sigmoid()
+
+
+class _Calibration(nn.Module):
+    """Standardises the scores so that, were they normal, ``share`` of them would be positive."""
+
+    def __init__(self, share: float, contrast: float) -> None:
+        super().__init__()
+        require_positive(contrast=contrast)
+        if not 0 < share < 1:
+            raise InputError(f"important_share is {share}. Give a share between 0 and 1, or null.")
+        self.norm = nn.BatchNorm2d(1, affine=False)
+        self.shift = float(torch.special.ndtri(torch.tensor(share)))
+        self.contrast = contrast
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return self.contrast * (self.norm(scores) + self.shift)
+
+
+class ResidualComponentNet(ComponentNet):
+    """Residual blocks, average pooling and a linear layer."""
+
+    def __init__(
+        self, patch_size: int, embedding_size: int, widths: Sequence[int], strides: Sequence[int]
+    ) -> None:
+        super().__init__(patch_size, embedding_size)
+        check_layout("component", widths, strides)
+        self.trunk = residual_trunk(widths, strides_within(strides, patch_size))
+        self.head = nn.Linear(widths[-1], embedding_size)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """Return the embeddings."""
+        return self.head(spatial_mean(self.trunk(patches)))
+
+
+class SumContextNet(ContextNet):
+    """IA's head, which has no context: the sum over patches, then two linear layers.
+
+    The sum is divided by √N, so that one learning rate suits every patch size.
+    """
+
+    def __init__(self, embedding_size: int, grid: int, num_classes: int) -> None:
+        super().__init__(embedding_size, grid, num_classes)
+        self.head = _two_layers(embedding_size, num_classes, dropout=0.0)
+
+    def forward(self, weighted: Tensor) -> Tensor:
+        """Return the logits."""
+        return self.head(weighted.sum((1, 2)) / self.grid)
+
+
+class ResidualContextNet(ContextNet):
+    """Residual blocks on the grid of embeddings, max pooling and two linear layers."""
+
+    def __init__(
+        self,
+        embedding_size: int,
+        grid: int,
+        num_classes: int,
+        widths: Sequence[int],
+        strides: Sequence[int],
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(embedding_size, grid, num_classes)
+        check_layout("context", widths, strides)
+        self.trunk = residual_blocks(embedding_size, widths, strides)
+        self.head = _two_layers(widths[-1], num_classes, dropout)
+
+    def forward(self, weighted: Tensor) -> Tensor:
+        """Return the logits."""
+        features = self.trunk(weighted.permute(0, 3, 1, 2))
+        return self.head(features.permute(0, 2, 3, 1).amax((1, 2)))
+
+
+class TransformerContextNet(ContextNet):
+    """A small transformer on the embeddings, max pooling and two linear layers."""
+
+    HEADS = 4
+
+    def __init__(
+        self,
+        embedding_size: int,
+        grid: int,
+        num_classes: int,
+        widths: Sequence[int],
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(embedding_size, grid, num_classes)
+        if len(set(widths)) != 1 or widths[0] < 1 or widths[0] % self.HEADS:
+            raise InputError(
+                f"context_widths is {list(widths)}. A transformer has one width, a multiple of "
+                f"{self.HEADS}, repeated for each block: [128, 128, 128], say."
+            )
+        width = widths[0]
+        self.projection = nn.Linear(embedding_size, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(grid * grid, width))
+        blocks = (
+            nn.TransformerEncoderLayer(
+                width, self.HEADS, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
+            )
+            for _ in widths
+        )
+        self.trunk = nn.Sequential(*blocks, nn.LayerNorm(width))
+        self.head = _two_layers(width, num_classes, dropout)
+
+    def forward(self, weighted: Tensor) -> Tensor:
+        """Return the logits."""
+        tokens = self.projection(weighted.flatten(1, 2)) + self.positions
+        return self.head(self.trunk(tokens).amax(1))
+
+
+def _two_layers(width: int, num_classes: int, dropout: float) -> nn.Sequential:
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout is {dropout}. Give a share from 0 up to, but not including, 1.")
+    return nn.Sequential(
+        nn.Dropout(dropout), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, num_classes)
+    )

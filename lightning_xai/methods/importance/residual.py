@@ -1,0 +1,111 @@
+"""The residual blocks from which the paper's three networks are made."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_xai.core import InputError
+
+
+class Conv3x3(nn.Conv2d):
+    """A padded 3×3 convolution that is quick on the smallest maps.
+
+    Inside a patch, maps shrink to 2×2 or 1×1, where most of the kernel meets only padding. There
+    it is applied as one matrix product of the taps that meet a feature.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels, 3, padding=1, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Return the convolution."""
+        height, width = features.shape[2:]
+        if max(height, width) > 2:
+            return super().forward(features)
+        kernel = self.weight.permute(0, 2, 3, 1)
+        taps = [
+            kernel[:, 1 - row : 1 - row + height, 1 - column : 1 - column + width].flatten(1)
+            for row in range(height)
+            for column in range(width)
+        ]
+        output = F.linear(features.permute(0, 2, 3, 1).flatten(1), torch.cat(taps))
+        return output.unflatten(1, (height, width, self.out_channels)).permute(0, 3, 1, 2)
+
+
+class ResidualBlock(nn.Module):
+    """Two 3×3 convolutions around a shortcut.
+
+    A stride is taken by max pooling first. Unlike a strided 3×3 convolution, that keeps each
+    feature centred on its patch, and its backward pass is about twice as fast on a CPU.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
+        super().__init__()
+        self.pool = nn.MaxPool2d(stride, ceil_mode=True) if stride > 1 else nn.Identity()
+        self.branch = nn.Sequential(
+            Conv3x3(in_channels, out_channels),
+            nn.BatchNorm2d(out_channels),
+            nn.ReLU(inplace=True),
+            Conv3x3(out_channels, out_channels),
+            nn.BatchNorm2d(out_channels),
+        )
+        self.shortcut: nn.Module = nn.Identity()
+        if in_channels != out_channels:
+            self.shortcut = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+        self.activation = nn.ReLU(inplace=True)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Map (B, C, h, w) to (B, C', ceil(h / stride), ceil(w / stride))."""
+        features = self.pool(features)
+        return self.activation(self.branch(features) + self.shortcut(features))
+
+
+def residual_blocks(
+    in_channels: int, widths: Sequence[int], strides: Sequence[int]
+) -> nn.Sequential:
+    """Return one block for each width and stride."""
+    inputs = [in_channels, *widths][:-1]
+    return nn.Sequential(*(ResidualBlock(*b) for b in zip(inputs, widths, strides, strict=True)))
+
+
+def residual_trunk(widths: Sequence[int], strides: Sequence[int]) -> nn.Sequential:
+    """Return a stem on RGB with the first width and stride, then a block for each of the rest.
+
+    The stem's kernel overhangs its stride by a pixel on each side, so it too stays centred.
+    """
+    return nn.Sequential(
+        nn.Conv2d(3, widths[0], strides[0] + 2, strides[0], padding=1, bias=False),
+        nn.BatchNorm2d(widths[0]),
+        nn.ReLU(inplace=True),
+        *residual_blocks(widths[0], widths[1:], strides[1:]),
+    )
+
+
+def strides_within(strides: Sequence[int], size: int) -> list[int]:
+    """Return the strides, each lowered as far as needed for their product to divide ``size``.
+
+    Example:
+        >>> strides_within([4, 1, 2, 2], 16), strides_within([4, 1, 2, 2], 4)
+        ([4, 1, 2, 2], [4, 1, 1, 1])
+    """
+    fitted = []
+    for stride in strides:
+        fitted.append(max(step for step in range(1, stride + 1) if size % step == 0))
+        size //= fitted[-1]
+    return fitted
+
+
+def spatial_mean(features: Tensor) -> Tensor:
+    """Average (B, C, h, w) to (B, C), with a gradient that stays channels-last."""
+    return features.permute(0, 2, 3, 1).mean((1, 2))
+
+
+def check_layout(name: str, widths: Sequence[int], strides: Sequence[int]) -> None:
+    """Refuse widths and strides that do not describe a network."""
+    if not widths or len(widths) != len(strides) or min([*widths, *strides]) < 1:
+        raise InputError(
+            f"{name}_widths {list(widths)} and {name}_strides {list(strides)} do not describe a "
+            "network. Give two lists of positive numbers, of the same length."
+        )

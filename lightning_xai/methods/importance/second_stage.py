@@ -1,0 +1,45 @@
+"""What EA and PA share: they start from a trained IA."""
+
+import copy
+from pathlib import Path
+from typing import Any, Self
+
+from lightning_xai.core import InputError
+from lightning_xai.methods.importance.base import ImportanceMethod
+from lightning_xai.methods.importance.ia import IA
+
+
+class SecondStage(ImportanceMethod):
+    """Takes parts of a trained IA, whose settings it keeps so that it loads without that file."""
+
+    earlier_stage = "importance"
+    earlier_method = IA
+
+    def borrow(self, importance: str | Path | IA) -> IA:
+        """Return a private copy of the first stage."""
+        if isinstance(importance, IA):
+            first = IA.from_settings(importance.settings())
+            first.load_state_dict(importance.state_dict())
+        elif isinstance(importance, str | Path) and Path(importance).suffix in (".yaml", ".yml"):
+            raise InputError(
+                f"{importance} is a config, which only 'lightning_xai fit' trains. In Python, give "
+                "a trained IA, its checkpoint or its run folder."
+            )
+        else:
+            first = IA.load_from_checkpoint(importance)
+        if first.image_size != self.image_size:
+            raise InputError(
+                f"The IA was trained on images of {first.image_size} pixels, and these have "
+                f"{self.image_size}. Set --data.image_size {first.image_size}, or train another IA."
+            )
+        self.first_settings = copy.deepcopy(first.settings())
+        return first.train()
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings, with the IA's in place of its path."""
+        return super().settings() | {"importance": self.first_settings}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build the module with random weights."""
+        return cls(**settings | {"importance": IA.from_settings(settings["importance"])})

@@ -1,0 +1,186 @@
+"""Training a classifier by cross-entropy."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric, MetricCollection
+
+from lightning_xai.core import Batch, CheckpointError, Classifier, InputError, require_positive
+from lightning_xai.methods.base import Method, Outcome
+from lightning_xai.methods.checkpoints import HEADER
+from lightning_xai.methods.optimizers import Muon, muon_groups, warm_cosine
+from lightning_xai.metrics import ImageMean
+
+
+class Accuracy(ImageMean):
+    """The share of images whose top class is the label."""
+
+    higher_is_better = True
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        """Add a batch."""
+        self.add(logits.argmax(1) == labels)
+
+
+class Supervised(Method):
+    """Minimises cross-entropy, and keeps the checkpoint with the best validation accuracy.
+
+    Args:
+        num_classes: How many classes there are. The command line takes it from the data.
+        image_size: The side of the images, in pixels. The command line takes it from the data.
+        class_names: A name for each class. The command line takes them from the data.
+        crop_fraction: The centre crop at test time. The command line takes it from the data.
+        lr: The learning rate, or its peak.
+        weight_decay: Decoupled weight decay.
+        optimizer: ``adamw``, or ``muon``, which trains small CNNs in fewer epochs.
+        schedule: ``constant``, or ``cosine`` after a warm-up over a tenth of the steps.
+        label_smoothing: The share of each label that is spread over all classes in training.
+    """
+
+    monitor = ("val/accuracy", "max")
+
+    def __init__(
+        self,
+        num_classes: int,
+        image_size: int = 224,
+        class_names: list[str] | None = None,
+        crop_fraction: float = 1.0,
+        lr: float = 1e-3,
+        weight_decay: float = 0.01,
+        optimizer: Literal["adamw", "muon"] = "adamw",
+        schedule: Literal["constant", "cosine"] = "constant",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        # An earlier stage is a path or a module; its settings are stored in its place.
+        self.save_hyperparameters(ignore=self.earlier_stage, logger=False)
+        require_positive(image_size=image_size, lr=lr)
+        if num_classes < 2 or (class_names is not None and len(class_names) != num_classes):
+            raise InputError(
+                f"num_classes is {num_classes}. Give two or more, and as many as the class names."
+            )
+        if weight_decay < 0 or not 0 <= label_smoothing < 1:
+            raise InputError(
+                f"Got weight_decay {weight_decay} and label_smoothing {label_smoothing}. Neither "
+                "can be negative, and label_smoothing must be under 1."
+            )
+        if optimizer not in ("adamw", "muon") or schedule not in ("constant", "cosine"):
+            raise InputError(
+                f"Got optimizer {optimizer!r} and schedule {schedule!r}. Give adamw or muon, and "
+                "constant or cosine."
+            )
+        self.num_classes = num_classes
+        self.image_size = image_size
+        self.train_metrics = _metrics()
+        self.eval_metrics = _metrics()
+
+    def adopt(self, model: Classifier) -> None:
+        """Make this the classifier that is trained, and give it the data's names and sizes."""
+        names = self.hparams["class_names"] or map(str, range(self.num_classes))
+        model.class_names = tuple(names)
+        model.image_size = (self.image_size, self.image_size)
+        model.crop_fraction = self.hparams["crop_fraction"]
+        model.interpolation = "bilinear"
+        self.model = model
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        """Return the logits of a batch and all that is recorded of it, updating extra metrics."""
+        logits = self(batch.images).float()
+        return logits, Outcome(logits.softmax(1))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the loss."""
+        logits = self(batch.images).float()
+        smoothing = self.hparams["label_smoothing"]
+        loss = self.require_finite(F.cross_entropy(logits, batch.labels, label_smoothing=smoothing))
+        self.train_metrics["loss"].update(loss.detach(), len(logits))
+        self.train_metrics["accuracy"].update(logits, batch.labels)
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:
+        """Add a batch to the metrics."""
+        logits, outcome = self.infer(batch)
+        self.eval_metrics["loss"].update(F.cross_entropy(logits, batch.labels, reduction="none"))
+        self.eval_metrics["accuracy"].update(logits, batch.labels)
+        return outcome
+
+    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:
+        """Add a batch to the metrics."""
+        return self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
+        """Return the predictions, and the method's maps."""
+        return self.infer(batch._replace(objects=None, masks=None))[1]
+
+    def on_train_epoch_end(self) -> None:
+        """Log the epoch's means."""
+        self._log_metrics("train", self.train_metrics)
+
+    def on_validation_epoch_start(self) -> None:
+        """Forget what a prediction may have added."""
+        self.eval_metrics.reset()
+
+    def on_validation_epoch_end(self) -> None:
+        """Log the epoch's means."""
+        self._log_metrics("val", self.eval_metrics)
+
+    def on_test_epoch_start(self) -> None:
+        """Forget what a prediction may have added."""
+        self.eval_metrics.reset()
+
+    def on_test_epoch_end(self) -> None:
+        """Log the epoch's means."""
+        self._log_metrics("test", self.eval_metrics)
+
+    def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
+        """Also refuse a checkpoint whose outputs stand for other classes."""
+        super().check_continues(checkpoint, source)
+        stored, ours = checkpoint[HEADER]["settings"]["class_names"], self.hparams["class_names"]
+        if stored and ours and stored != ours:
+            raise CheckpointError(
+                f"{source} was trained on other classes ({stored[0]!r}, …). Use the data of the "
+                "run that wrote it."
+            )
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Return the optimiser of every weight that is not frozen, and its schedule."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        rates = {"lr": self.hparams["lr"], "weight_decay": self.hparams["weight_decay"]}
+        optimizer = (
+            Muon(muon_groups(trained), **rates)
+            if self.hparams["optimizer"] == "muon"
+            else torch.optim.AdamW(trained, **rates)
+        )
+        if self.hparams["schedule"] == "constant":
+            return optimizer
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise InputError(
+                "A cosine schedule needs to know when training ends. Set --trainer.max_epochs "
+                "above 0, or use --model.schedule constant."
+            )
+        # A lambda, because the scheduler would put a partial's attributes in the checkpoint.
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: warm_cosine(n, int(steps)))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _log_metrics(self, stage: str, metrics: MetricCollection) -> None:
+        # Metrics sum over processes themselves, so all of them log the same numbers.
+        values = {name: m.compute() for name, m in metrics.items() if m.update_called}
+        metrics.reset()
+        for name, value in values.items():
+            if not value.isnan():
+                shown = name == "accuracy"
+                self.log(f"{stage}/{name}", value.float(), prog_bar=shown, sync_dist=True)
+
+
+def _metrics() -> MetricCollection:
+    metrics: dict[str, Metric | MetricCollection] = {
+        "loss": MeanMetric(nan_strategy="disable"),
+        "accuracy": Accuracy(),
+    }
+    return MetricCollection(metrics, compute_groups=False)

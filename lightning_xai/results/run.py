@@ -1,0 +1,128 @@
+"""One run's folder."""
+
+import json
+import math
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from lightning_xai import __version__
+from lightning_xai.core import Attribution, InputError
+from lightning_xai.core.files import atomic_write
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("torch", "torchvision", "lightning", "torchmetrics", "timm", "albumentations")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Names the files of a run, and reads and writes them. docs/runs.md gives their formats.
+
+    Args:
+        folder: The run's folder.
+    """
+
+    folder: Path
+
+    @property
+    def config(self) -> Path:
+        """The resolved config, which runs again as it is."""
+        return self.folder / "config.yaml"
+
+    @property
+    def checkpoints(self) -> Path:
+        """The folder of checkpoints."""
+        return self.folder / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        """The checkpoint that did best on validation."""
+        return self.checkpoints / "best.ckpt"
+
+    @property
+    def last(self) -> Path:
+        """The checkpoint of the latest epoch."""
+        return self.checkpoints / "last.ckpt"
+
+    @property
+    def figures(self) -> Path:
+        """The folder of pictures."""
+        return self.folder / "figures"
+
+    @property
+    def summary(self) -> Path:
+        """Written last, so a run that has it is finished."""
+        return self.folder / "summary.json"
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        """Store the resolved config."""
+        with atomic_write(self.config) as stream:
+            yaml.safe_dump(config, stream, encoding="utf-8", allow_unicode=True, sort_keys=False)
+
+    def write_summary(self, metrics: dict[str, float], **facts: Any) -> None:
+        """Finish the run. A metric that is not finite is stored as null."""
+        summary = {
+            "format_version": FORMAT_VERSION,
+            **facts,
+            "versions": {
+                "lightning_xai": __version__,
+                "python": python_version(),
+                **{library: version(library) for library in _LIBRARIES},
+            },
+            "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())},
+        }
+        with atomic_write(self.summary) as stream:
+            stream.write(json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        """Return the summary of a finished run."""
+        try:
+            summary = json.loads(self.summary.read_bytes())
+            found = int(summary["format_version"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.folder} is not a finished run: it has no readable summary.json. If it was "
+                f"interrupted, finish it with: lightning_xai fit --run_dir {self.folder} --resume"
+            ) from error
+        if found > FORMAT_VERSION:
+            raise InputError(
+                f"{self.summary} has format {found}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade lightning_xai."
+            )
+        return summary
+
+    def write_table(self, name: str, columns: dict[str, list[Any]]) -> None:
+        """Store a table as ``name``, which ends in .csv or .parquet."""
+        import pandas as pd  # Slow to import, and needed only when a run ends.
+
+        with atomic_write(self.folder / name) as stream:
+            if name.endswith(".parquet"):
+                pd.DataFrame(columns).to_parquet(stream, index=False)
+            else:
+                pd.DataFrame(columns).to_csv(stream, index=False, float_format="%.6g")
+
+    def write_maps(self, ids: list[str], attribution: Attribution) -> None:
+        """Store the maps that the model gave to the images with these ids."""
+        with atomic_write(self.folder / "maps.npz") as stream:
+            np.savez_compressed(
+                stream,
+                ids=np.array(ids),
+                values=attribution.values.numpy(),
+                targets=attribution.targets.numpy(),
+                signed=attribution.signed,
+            )
+
+    def read_maps(self) -> tuple[list[str], Attribution]:
+        """Return the ids of the images that the run explained, sorted, and their maps."""
+        path = self.folder / "maps.npz"
+        if not path.is_file():
+            raise InputError(f"{path} does not exist. Give a finished run of IA, EA or PA.")
+        with np.load(path) as stored:
+            values, targets = (torch.from_numpy(stored[key]) for key in ("values", "targets"))
+            return stored["ids"].tolist(), Attribution(values, targets, bool(stored["signed"]))

@@ -1,0 +1,72 @@
+"""A map drawn over its image."""
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+# A few extreme pixels would otherwise leave the rest of a gradient map invisible.
+_CLIP_QUANTILE = 0.995
+_PAPER = (238, 238, 238)
+
+
+def as_picture(image: Tensor) -> Image.Image:
+    """Return (3, H, W) floats in [0, 1] as an RGB picture."""
+    pixels = (image.detach().float().cpu().clamp(0, 1) * 255).round().to(torch.uint8)
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+
+
+def map_defect(values: Tensor) -> str | None:
+    """Return why an (h, w) map shows nothing, or ``None`` if it shows something."""
+    if not values.isfinite().all():
+        return "map is not finite"
+    if not values.any():
+        return "map is empty"
+    return "map is constant" if values.min() == values.max() else None
+
+
+def overlay(
+    picture: Image.Image, values: Tensor, signed: bool = False, limit: float | None = None
+) -> Image.Image:
+    """Draw an (h, w) map over the whole of a picture.
+
+    A signed map is red where it is positive and blue where it is negative. Any other runs from
+    dark to yellow. A map that shows nothing is drawn as a blank that says so.
+
+    Args:
+        picture: What the map covers.
+        values: The raw map.
+        signed: Whether negative values are evidence against the class.
+        limit: The value that gets the full colour. With it, the cells are drawn sharp, on a fixed
+            scale from 0; without, the map is interpolated and scaled to its own range.
+    """
+    defect = map_defect(values)
+    if defect and (limit is None or not values.isfinite().all()):
+        return _blank(picture.size, defect)
+    cells = values.detach().double().cpu().numpy()
+    scaled = cells / limit if limit else _own_scale(cells, signed)
+    resample = Image.Resampling.NEAREST if limit else Image.Resampling.BILINEAR
+    level = np.asarray(Image.fromarray(scaled.astype(np.float32)).resize(picture.size, resample))
+    grey = np.asarray(picture.convert("L"), np.float32)[..., None] / 255
+    if signed:
+        strength = np.abs(level).clip(0, 1)[..., None] ** 0.75
+        colour = np.where(level[..., None] > 0, (0.80, 0.05, 0.10), (0.05, 0.30, 0.80))
+        blend = (0.6 + 0.4 * grey) * (1 - strength) + colour * strength
+    else:
+        blend = 0.4 * grey + 0.6 * colormaps["inferno"](level.clip(0, 1) * 0.95)[..., :3]
+    return Image.fromarray((blend * 255).round().astype(np.uint8))
+
+
+def _own_scale(cells: np.ndarray, signed: bool) -> np.ndarray:
+    """Scale to [−1, 1] around zero if signed, and otherwise to [0, 1] from the lowest value."""
+    cells = cells if signed else cells - cells.min()
+    sizes = np.abs(cells[cells != 0])
+    return (cells / np.quantile(sizes, _CLIP_QUANTILE, method="higher")).clip(-1, 1)
+
+
+def _blank(size: tuple[int, int], text: str) -> Image.Image:
+    blank = Image.new("RGB", size, _PAPER)
+    font = ImageFont.load_default(max(8, min(size[0] // 12, size[1] // 3)))
+    ImageDraw.Draw(blank).text((size[0] / 2, size[1] / 2), text, (70, 70, 70), font, "mm")
+    return blank
