@@ -62,7 +62,7 @@ def create_classifier(
         network = published.build(blueprint.options, num_classes, size)
     else:
         network = build_network(blueprint.architecture, blueprint.options, num_classes, size)
-    return Classifier(network, **preprocessing(published.config) | {"image_size": size}), blueprint
+    return Classifier(network, **preprocessing(published.config, size)), blueprint
 
 
 def rebuild_classifier(
@@ -74,7 +74,7 @@ def rebuild_classifier(
     mean and std are the architecture's usual ones until a state dict, which holds them, is loaded.
     """
     size = _checked_size(num_classes, image_size)
-    settings = preprocessing(registered_config(architecture)) | {"image_size": size}
+    settings = preprocessing(registered_config(architecture), size)
     return Classifier(build_network(architecture, options, num_classes, size), **settings)
 
 

@@ -92,13 +92,13 @@ def build_network(
     return network.train()
 
 
-def preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return ``Classifier``'s preprocessing arguments from a ``pretrained_cfg``."""
+def preprocessing(config: Mapping[str, Any], size: tuple[int, int] | None = None) -> dict[str, Any]:
+    """Return ``Classifier``'s preprocessing arguments from a ``pretrained_cfg``, at any size."""
     config = timm.models.PretrainedCfg().to_dict() | dict(config)
     return {
         "mean": config["mean"],
         "std": config["std"],
-        "image_size": tuple(config["input_size"][-2:]),
+        "image_size": size or tuple(config["input_size"][-2:]),
         "crop_fraction": config["crop_pct"],
         "interpolation": config["interpolation"],
     }
@@ -153,13 +153,15 @@ def _size_arguments(architecture: str, image_size: tuple[int, int]) -> dict[str,
     config = registered_config(architecture)
     arguments: dict[str, Any] = {}
     family = timm.models.model_entrypoint(architecture).__module__.rpartition(".")[2]
-    if config.get("fixed_input_size") or family in _RESIZABLE_FAMILIES:
+    usual = image_size == tuple(config["input_size"][-2:])
+    # timm passes a fixed network its usual size itself.
+    needs_size = not usual if config.get("fixed_input_size") else family in _RESIZABLE_FAMILIES
+    if needs_size:
         # Some constructors take only one side.
         arguments["img_size"] = image_size[0] if image_size[0] == image_size[1] else image_size
     if family in _RESIZABLE_FAMILIES:
         # A few ViTs are trained at a size that their patch does not divide, and so stay fixed.
         patch = re.search(r"patch(\d+)", architecture)
-        usual = image_size == tuple(config["input_size"][-2:])
         arguments["dynamic_img_size"] = not (usual and patch and image_size[0] % int(patch[1]))
     return arguments
 
@@ -203,6 +205,11 @@ def _diagnosis(
     unknown = re.search(r"unexpected keyword argument '(.+?)'", str(error))
     if unknown and unknown[1] in options:
         return _unknown_option(architecture, unknown[1], _attempt(architecture, {}))
+    if fixed := re.search(r"multiple values for .*argument '(.+?)'", str(error)):
+        return InputError(
+            f"timm does not let {architecture} change its {fixed[1]!r}. Keep the usual value, or "
+            "choose another architecture."
+        )
     size = f"{image_size[0]}×{image_size[1]}"
     if weights is None or _attempt(architecture, arguments) is None:
         return InputError(

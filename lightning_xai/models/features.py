@@ -104,26 +104,29 @@ def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
             f"Cannot follow the image's layout through the operation {lost_at!r}, so the last "
             f"feature map is unknown. Name a layer before it{example}, or use occlusion or RISE."
         )
-    for end in range(len(unavoidable), 0, -_LAYERS_PER_PASS):
-        group = unavoidable[max(end - _LAYERS_PER_PASS, 0) : end]
-        if reaching := _reaching(model, image, group):
-            last = reaching[-1]
-            for following in layers[layers.index(last) + 1 :]:
-                # A class token's residual bypasses the last block's norm, but no patch does.
-                if "Norm" in type(model.network.get_submodule(following.name)).__name__:
-                    if not _reaching(model, image, [last], blocked=following):
-                        return following
-                    break
-            return last
-    if layers:
+    if not layers:
         raise UnsupportedModelError(
-            "No single feature map carries the whole prediction: the network has parallel "
-            "branches, or its gradients are cut. Name a layer to explain one branch, such as "
-            f"layer={layers[0].name!r}, or use occlusion or RISE."
+            "No layer of the network gives a grid of features over images of "
+            f"{image.shape[2]}×{image.shape[3]}. Use a pixel method such as Integrated Gradients."
+        )
+    if last := _last_reaching(model, image, unavoidable):
+        later = layers[layers.index(last) + 1 :]
+        norm = next((layer for layer in later if _is_norm(model, layer)), None)
+        # A class token's residual bypasses the last block's norm, but no patch does.
+        if norm and not _reaching(model, image, [last], blocked=norm):
+            return norm
+        # A stem that feeds parallel branches is on every path too, but knows little of classes.
+        if len(later) <= 0.75 * len(layers):
+            return last
+    if branch := _last_reaching(model, image, layers):
+        raise UnsupportedModelError(
+            "The network has parallel branches, so no late feature map carries the whole "
+            f"prediction. Name a layer to explain one branch, such as layer={branch.name!r}, or "
+            "use a pixel method such as Integrated Gradients."
         )
     raise UnsupportedModelError(
-        "No layer of the network gives a grid of features over images of "
-        f"{image.shape[2]}×{image.shape[3]}. Use a pixel method such as Integrated Gradients."
+        "No gradient reaches the network's feature maps: it detaches them, or its head is "
+        "inactive. Remove any no_grad from its forward pass, or use occlusion or RISE."
     )
 
 
@@ -135,8 +138,8 @@ def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
             f"{image.shape[2]}×{image.shape[3]}: it is pooled to one cell, split into windows or "
             "heads, or never called. Name an earlier or outer layer, or none to have one chosen."
         )
-    if reaching := _reaching(model, image, layers):
-        return reaching[-1]
+    if last := _last_reaching(model, image, layers):
+        return last
     raise UnsupportedModelError(
         f"The cells of the layer {name!r} do not reach the output, so its map would be all zeros "
         "(as after a ViT's last attention). Name an earlier layer, or none to have one chosen."
@@ -158,9 +161,8 @@ def _survey(
         outputs.append((path, call, trace.boxes))
         return output
 
-    modules = model.network.named_modules()
-    names = [path for path, module in modules if path and _may_be_chosen(module)]
-    with _intercept(model, [name] if name else names, mark), torch.no_grad(), tracer:
+    names = [name] if name else _candidates(model.network)
+    with _intercept(model, names, mark), torch.no_grad(), tracer:
         logits = model(image)
     layers = {
         bit: FeatureLayer(path, call, layout)
@@ -172,12 +174,29 @@ def _survey(
     return list(layers.values()), unavoidable, final.lost_at if final else None
 
 
-def _may_be_chosen(module: nn.Module) -> bool:
-    leaves = [part for part in module.modules() if not any(True for _ in part.children())]
-    idle = all(isinstance(leaf, nn.Identity) or "Drop" in type(leaf).__name__ for leaf in leaves)
-    # Adaptive pooling belongs to the head, even where it leaves several cells.
-    pools = isinstance(leaves[-1], nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d)
-    return not (idle or pools or isinstance(module, torch.jit.ScriptModule))
+def _candidates(parent: nn.Module, prefix: str = "") -> Iterator[str]:
+    """Yield the names of the modules that compute something and are no part of the pooling."""
+    for name, module in parent.named_children():
+        if isinstance(module, torch.jit.ScriptModule) or "AttentionPool" in type(module).__name__:
+            continue
+        yield from _candidates(module, f"{prefix}{name}.")
+        leaves = [type(part).__name__ for part in module.modules() if not list(part.children())]
+        idle = all(leaf == "Identity" or leaf.startswith("Drop") for leaf in leaves)
+        if not idle and leaves[-1] not in ("AdaptiveAvgPool2d", "AdaptiveMaxPool2d"):
+            yield prefix + name
+
+
+def _is_norm(model: Classifier, layer: FeatureLayer) -> bool:
+    return "Norm" in type(model.network.get_submodule(layer.name)).__name__
+
+
+def _last_reaching(
+    model: Classifier, image: Tensor, layers: list[FeatureLayer]
+) -> FeatureLayer | None:
+    for end in range(len(layers), 0, -_LAYERS_PER_PASS):
+        if reaching := _reaching(model, image, layers[max(end - _LAYERS_PER_PASS, 0) : end]):
+            return reaching[-1]
+    return None
 
 
 def _reaching(

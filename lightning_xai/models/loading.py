@@ -54,7 +54,7 @@ def load_network(
     """
     size = None if image_size is None else as_size(image_size)
     names = None if class_names is None else read_class_names(class_names)
-    given = {
+    given: dict[str, Any] = {
         "mean": _per_channel("mean", mean),
         "std": _per_channel("std", std),
         "image_size": size,

@@ -130,8 +130,8 @@ def _prefix(saved: Collection[str], expected: Collection[str], path: str | Path)
     best = [prefix for prefix in best if not _TRAINING_ONLY.search(prefix)] or best
     if len(best) > 1:
         raise CheckpointError(
-            f"{path} holds several such networks, under {_some([repr(p) for p in best])}. Save the one to explain, "
-            "with torch.save(network.state_dict(), path)."
+            f"{path} holds several such networks, under {_some([repr(p) for p in best])}. "
+            "Save the one to explain, with torch.save(network.state_dict(), path)."
         )
     return best[0]
 
