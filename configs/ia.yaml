@@ -1,4 +1,5 @@
 # IA, the first stage, on the built-in data. Offline; about a minute on two cores.
+# ImportanceNet has one block. With more, it sees the whole object and signals the class itself.
 seed_everything: 0
 model:
   class_path: IA

@@ -1,6 +1,5 @@
 """The LightningCLI subclass: from a command line to a data module, a model and a trainer."""
 
-import importlib
 import re
 import sys
 from pathlib import Path
@@ -24,22 +23,11 @@ from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation import CurveLog, ImageRecords, ImportancePictures
 from lightning_xai.methods import EA, IA, Method
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO, checkpoint_file
-from lightning_xai.methods.class_paths import import_subclass
+from lightning_xai.methods.class_paths import import_modules, import_subclass
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.results import CSVLog, Run
 
 _PREVIEW_IMAGES = 8
-
-
-def import_modules(names: list[str]) -> None:
-    """Import the modules that the user vouches for."""
-    for name in names:
-        try:
-            importlib.import_module(name)
-        except (ImportError, ValueError, TypeError) as error:
-            raise InputError(
-                f"Cannot import {name!r} ({error}). Install it, or put it on PYTHONPATH."
-            ) from error
 
 
 class Command(LightningCLI):
@@ -163,7 +151,9 @@ class Command(LightningCLI):
         if self.method.earlier_stage:
             del wanted[self.method.earlier_stage]
         flags = re.findall(r"^--model\.(?:init_args\.)?(\w+)", "\n".join(self.args), re.MULTILINE)
-        model = self.method.load_from_checkpoint(source, **{k: wanted[k] for k in flags if k in wanted})
+        model = self.method.load_from_checkpoint(
+            source, **{k: wanted[k] for k in flags if k in wanted}
+        )
         for name, value in wanted.items():
             stored = model.hparams.get(name, value)
             stored = list(stored) if isinstance(stored, tuple) else stored
@@ -207,8 +197,15 @@ class Command(LightningCLI):
             metric, mode = model.monitor
             # save_last writes only when the best changes, so the last has a callback of its own.
             callbacks += [
-                ModelCheckpoint(run.checkpoints, "best", metric, mode=mode, enable_version_counter=False),
-                ModelCheckpoint(run.checkpoints, "last", save_on_train_epoch_end=True, enable_version_counter=False),
+                ModelCheckpoint(
+                    run.checkpoints, "best", metric, mode=mode, enable_version_counter=False
+                ),
+                ModelCheckpoint(
+                    run.checkpoints,
+                    "last",
+                    save_on_train_epoch_end=True,
+                    enable_version_counter=False,
+                ),
             ]
         return callbacks
 
@@ -253,7 +250,9 @@ class Command(LightningCLI):
     def _trained_run(self) -> Run:
         """Return the run that the command line points at, or the one that has its settings."""
         configs = option_values(self.args, "--config", "-c")
-        beside = [Path(name).expanduser().parent for name in configs if name.endswith("config.yaml")]
+        beside = [
+            Path(name).expanduser().parent for name in configs if name.endswith("config.yaml")
+        ]
         for folder in (self.run_dir, *beside):
             if folder is not None and Run(folder).best.is_file():
                 return Run(folder)

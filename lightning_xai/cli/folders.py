@@ -73,7 +73,7 @@ def changed_settings(run: Run, settings: dict[str, Any]) -> list[str]:
         if not name.startswith("trainer."):
             raise InputError(
                 f"{run.folder} was started with {name} = {before.get(name)}, not {now.get(name)}. "
-                f"Resume it with its own settings: lightning_xai fit --run_dir {run.folder} --resume"
+                f"To use its own settings: lightning_xai fit --run_dir {run.folder} --resume"
             )
     return changed
 

@@ -61,7 +61,9 @@ class Parser(LightningArgumentParser):
         shown = "\n  ".join(line[:300] for line in lines[:_MAX_LINES]).rstrip(".")
         if re.search(r"'(model|data)' is required|required: (model|data)", message):
             return f"{shown}. Name a config that sets it, such as --config ia.yaml."
-        wrong = re.search(r"(?:Option|[Kk]ey) '([\w.]+)' is not|nrecognized arguments: --([\w.]+)", message)
+        wrong = re.search(
+            r"(?:Option|[Kk]ey) '([\w.]+)' is not|nrecognized arguments: --([\w.]+)", message
+        )
         hint = ""
         if wrong:
             name = (wrong[1] or wrong[2]).rpartition(".")[2]
@@ -110,5 +112,7 @@ def _with_configs_read(args: list[str]) -> list[str]:
 def _separated(args: list[str], options: tuple[str, ...]) -> list[str]:
     """Split ``--option=value`` in two, for these options."""
     return [
-        word for arg in args for word in (arg.split("=", 1) if arg.split("=")[0] in options else [arg])
+        word
+        for arg in args
+        for word in (arg.split("=", 1) if arg.split("=")[0] in options else [arg])
     ]

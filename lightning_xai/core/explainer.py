@@ -86,7 +86,7 @@ class Explainer(ABC):
                 "Pass load_classifier(model), with its mean and std."
             )
         check_images(images)
-        with borrowed(model) as ready, _explaining_size_errors(ready, images):
+        with borrowed(model) as ready, explaining_size_errors(ready, images):
             self.check(ready)
             chosen = self._targets(ready, images, targets)
             pairs = zip(self._chunks(ready, images), chosen.split(self.chunk_size), strict=True)
@@ -169,7 +169,7 @@ def check_images(images: Tensor, name: str = "images") -> None:
 
 
 @contextmanager
-def _explaining_size_errors(model: Classifier, images: Tensor) -> Iterator[None]:
+def explaining_size_errors(model: Classifier, images: Tensor) -> Iterator[None]:
     """Blame the images' size for a failure, if it also stops a plain forward pass."""
     height, width = images.shape[-2:]
     try:

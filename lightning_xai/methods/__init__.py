@@ -3,5 +3,6 @@
 from lightning_xai.methods.base import Method, Outcome, SelfExplaining
 from lightning_xai.methods.classification import Classification
 from lightning_xai.methods.importance import EA, IA, PA
+from lightning_xai.methods.learned import Learned
 
-__all__ = ["EA", "IA", "PA", "Classification", "Method", "Outcome", "SelfExplaining"]
+__all__ = ["EA", "IA", "PA", "Classification", "Learned", "Method", "Outcome", "SelfExplaining"]

@@ -15,6 +15,17 @@ def class_path(cls: type) -> str:
     return cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
 
 
+def import_modules(names: list[str]) -> None:
+    """Import the modules that the user vouches for."""
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except (ImportError, ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot import {name!r} ({error}). Install it, or put it on PYTHONPATH."
+            ) from error
+
+
 def import_subclass(path: str, base: type[T]) -> type[T]:
     """Import a subclass of ``base`` that the user has named."""
     module, _, name = path.rpartition(".")
@@ -26,7 +37,7 @@ def import_subclass(path: str, base: type[T]) -> type[T]:
             "installed or on PYTHONPATH."
         ) from error
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{path} is not a {base.__name__}. Make it a subclass of that.")
+        raise InputError(f"{path} is not a subclass of {base.__name__}. Make it one.")
     return found
 
 

@@ -165,7 +165,9 @@ class Supervised(Method):
                 "above 0, or use --model.schedule constant."
             )
         # A lambda, because the scheduler would put a partial's attributes in the checkpoint.
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: warm_cosine(n, int(steps)))
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda n: warm_cosine(n, int(steps))
+        )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _log_metrics(self, stage: str, metrics: MetricCollection) -> None:

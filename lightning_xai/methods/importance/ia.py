@@ -33,7 +33,7 @@ class IA(ImportanceMethod):
             each patch from the features at its own place, and follows objects better.
         important_share: If given, the scores are standardised so that about this share of all
             patches is above 0.5. Cross-entropy alone ranks the patches but leaves that level open.
-        contrast: With ``important_share``, the standard deviation of the scores before the sigmoid.
+        contrast: With ``important_share``, the spread of the scores before the sigmoid.
         importance_widths: Channels of ImportanceNet's stem, then of each residual block.
         importance_strides: Their strides. The conv head lowers those that would pass the patch.
         component_widths: Channels of ComponentNet's stem, then of each residual block.

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.core import InputError, require_positive
+from lightning_xai.core import InputError
+from lightning_xai.methods.importance.calibration import Calibration
 from lightning_xai.methods.importance.residual import (
     check_layout,
     residual_blocks,
@@ -75,7 +76,7 @@ class ResidualImportanceNet(ImportanceNet):
         else:
             raise InputError(f"head is {head!r}. Give 'pooled' or 'conv'.")
         self.calibration = (
-            nn.Identity() if important_share is None else _Calibration(important_share, contrast)
+            nn.Identity() if important_share is None else Calibration(important_share, contrast)
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -88,22 +89,6 @@ class ResidualImportanceNet(ImportanceNet):
             else:
                 scores = F.avg_pool2d(self.head(features), features.shape[-1] // self.grid)
             return self.calibration(scores)[:, 0].sigmoid()
-
-
-class _Calibration(nn.Module):
-    """Standardises the scores so that, were they normal, ``share`` of them would be positive."""
-
-    def __init__(self, share: float, contrast: float) -> None:
-        super().__init__()
-        require_positive(contrast=contrast)
-        if not 0 < share < 1:
-            raise InputError(f"important_share is {share}. Give a share between 0 and 1, or null.")
-        self.norm = nn.BatchNorm2d(1, affine=False)
-        self.shift = float(torch.special.ndtri(torch.tensor(share)))
-        self.contrast = contrast
-
-    def forward(self, scores: Tensor) -> Tensor:
-        return self.contrast * (self.norm(scores) + self.shift)
 
 
 class ResidualComponentNet(ComponentNet):

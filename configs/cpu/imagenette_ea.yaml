@@ -1,0 +1,23 @@
+# EA on Imagenette, sized for a laptop. Trains cpu/imagenette_ia.yaml first, or reuses its run.
+seed_everything: 0
+model:
+  class_path: EA
+  init_args:
+    importance: cpu/imagenette_ia.yaml
+    context_widths: [96, 128, 192]
+    context_strides: [1, 2, 2]
+    dropout: 0.2
+    optimizer: muon
+    lr: 0.005
+    weight_decay: 0.2
+    schedule: cosine
+    label_smoothing: 0.1
+data:
+  class_path: Imagenette
+  init_args:
+    image_size: 96
+    batch_size: 48
+    crop_scale: 0.35
+    cache: true
+trainer:
+  max_epochs: 10

@@ -1,0 +1,6 @@
+# Mirror the run to Weights & Biases. Run `wandb login` first, or set WANDB_MODE=offline.
+trainer:
+  logger:
+    class_path: lightning.pytorch.loggers.WandbLogger
+    init_args:
+      project: lightning_xai

@@ -1,0 +1,131 @@
+"""Checking everything that ``explain`` was asked for, then carrying it out."""
+
+import argparse
+import re
+import sys
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+from lightning_xai.cli.explain.files import gather_images, require_free
+from lightning_xai.cli.explain.job import Job
+from lightning_xai.cli.explain.methods import (
+    Choice,
+    default_name,
+    fitting_names,
+    parse_method,
+    require_fit,
+)
+from lightning_xai.cli.explain.options import parse_options
+from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.files import atomic_write
+from lightning_xai.methods import Learned, SelfExplaining
+from lightning_xai.methods.class_paths import import_modules
+from lightning_xai.methods.loading import load_classifier, trained_method
+from lightning_xai.results.gallery import write_gallery
+
+
+def explain(args: list[str]) -> int:
+    """Run the command, and return 0, or 2 if any file had to be skipped."""
+    options = parse_options(args)
+    job = _plan(options)
+    page, index = job.out / "index.html", job.out / "index.jsonl"
+    require_free([page, index, *job.results()], job.images, options.overwrite)
+    seen = "its centre crop" if job.crop else "the whole image"
+    facts = {
+        "Model": options.model,
+        "Input": f"{seen}, resized to {job.size[0]} × {job.size[1]} pixels",
+    }
+    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True)) as progress, atomic_write(index) as lines:
+        task = progress.add_task("Explaining", total=len(job.images) * len(job.choices))
+        write_gallery(page, facts, job.run(lines, partial(progress.advance, task)), job.skipped)
+
+    for reason in job.skipped:
+        print(f"lightning_xai: skipped: {reason}", file=sys.stderr)
+    done = len(job.images) - len(job.skipped)
+    methods = ", ".join(choice.name for choice in job.choices)
+    print(f"Explained {done} of {len(job.images)} images with {methods}. Open {page}")
+    if job.defects:
+        print(f"Maps that are empty, constant or not finite, and marked so: {job.defects}.")
+    return 2 if job.skipped else 0
+
+
+def _plan(options: argparse.Namespace) -> Job:
+    """Check the cheap things first: the files and the names, then the model."""
+    import_modules(options.imports)
+    images = gather_images(options.paths, options.out)
+    device = _device(options.device)
+    parse = partial(parse_method, chunk_size=options.chunk_size)
+    choices = [parse(text) for text in dict.fromkeys(options.method) if text != "all"]
+    options.model = options.model or _learned_source(choices)
+    trained = trained_method(options.model)
+    model = load_classifier(
+        options.model if trained is None else trained,
+        architecture=options.architecture,
+        class_names=options.class_names,
+        mean=options.mean,
+        std=options.std,
+        image_size=options.image_size,
+    ).to(device)
+    if model.image_size is None:
+        raise InputError("The model does not state the size of its images. Give --image_size.")
+    if "all" in options.method:
+        given = {choice.name for choice in choices}
+        choices += [parse(name) for name in fitting_names(model) if name not in given]
+    if not choices:
+        own = isinstance(trained, SelfExplaining)
+        choices = [parse(options.model if own else default_name(model))]
+    for choice in choices:
+        require_fit(choice, model)
+    return Job(
+        model=model,
+        size=model.image_size,
+        choices=choices,
+        targets=list(dict.fromkeys(_target(text, model) for text in options.target)),
+        images=images,
+        out=options.out,
+        crop=options.resize == "crop",
+        top=options.top,
+        chunk_size=options.chunk_size,
+    )
+
+
+def _learned_source(choices: list[Choice]) -> str:
+    for choice in choices:
+        if isinstance(choice.explainer, Learned):
+            return str(choice.explainer.source)
+    raise InputError("Name the model with --model: resnet50.a1_in1k, say, or a run folder.")
+
+
+def _target(text: str, model: Classifier) -> int:
+    """Read an index or a name; ``index:`` or ``name:`` before it says which."""
+    if text.startswith("name:"):
+        return model.class_index(text.removeprefix("name:"))
+    if not re.fullmatch(r"(index:)?-?\d+", text):
+        return model.class_index(text)
+    index, names = int(text.removeprefix("index:")), model.class_names
+    if names is None:
+        return index
+    if text in names and names.index(text) != index:
+        if not 0 <= index < len(names):
+            return names.index(text)
+        raise InputError(
+            f"{text} is both the name of class {names.index(text)} and the index of class "
+            f"{names[index]!r}. Give name:{text} or index:{text}."
+        )
+    if not 0 <= index < len(names):
+        raise InputError(f"Target {index} is out of range. Give 0 to {len(names) - 1}, or a name.")
+    return index
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise InputError(f"The device {name!r} cannot be used: {reason}\nTry cpu.") from None

@@ -1,0 +1,148 @@
+"""Explaining files, a few at a time, and writing each map as it is made."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.cli.explain.files import distinct, image_stems, result_stem
+from lightning_xai.cli.explain.methods import Choice
+from lightning_xai.cli.explain.views import View
+from lightning_xai.core import Attribution, Classifier, DataError
+from lightning_xai.core.explainer import explaining_size_errors
+from lightning_xai.core.files import atomic_write
+from lightning_xai.methods import Learned
+from lightning_xai.results.gallery import Entry, Panel, embedded
+from lightning_xai.viz import map_defect
+
+
+@dataclass
+class Job:
+    """One call of ``explain``.
+
+    Attributes:
+        model: In eval mode.
+        size: The (H, W) that it sees.
+        choices: The methods.
+        targets: The classes to explain, or none for each image's top class.
+        images: The files.
+        out: The folder of results.
+        crop: Whether the model sees its centre crop, and not the whole image.
+        top: How many top classes to list.
+        chunk_size: How many files to hold at once.
+        skipped: Why files were left out, so far.
+        defects: How many maps show nothing, so far.
+    """
+
+    model: Classifier
+    size: tuple[int, int]
+    choices: list[Choice]
+    targets: list[int]
+    images: list[Path]
+    out: Path
+    crop: bool
+    top: int
+    chunk_size: int
+    skipped: list[str] = field(default_factory=list)
+    defects: int = 0
+
+    def __post_init__(self) -> None:
+        self._stems = image_stems(self.images)
+        names = distinct(choice.name for choice in self.choices)
+        self.choices = [c._replace(name=n) for c, n in zip(self.choices, names, strict=True)]
+
+    def results(self) -> Iterator[Path]:
+        """Yield the path of every overlay and raw map that the job writes."""
+        for image, choice in itertools.product(self._stems, self.choices):
+            for name in self._result_names(image, choice):
+                yield from (self.out / f"{name}.png", self.out / f"{name}.npy")
+
+    def run(self, index: BinaryIO, advance: Callable[[int], None]) -> Iterator[Entry]:
+        """Yield each image's entry once its files, and its lines of the index, are written.
+
+        Args:
+            index: Takes a line of JSON for each map.
+            advance: Told whenever so many more pairs of image and method are done.
+        """
+        files = iter(zip(self.images, self._stems, strict=True))
+        while chunk := list(itertools.islice(files, self.chunk_size)):
+            views = {file: view for file in chunk if (view := self._read(file[0]))}
+            advance((len(chunk) - len(views)) * len(self.choices))
+            if not views:
+                continue
+            images = torch.stack([view.image for view in views.values()])
+            with torch.no_grad(), explaining_size_errors(self.model, images):
+                probabilities = self.model(images.to(self.model.device)).float().softmax(1).cpu()
+            targets = probabilities.argmax(1, keepdim=True)
+            if self.targets:
+                targets = torch.tensor([self.targets] * len(images))
+            maps = []
+            for choice in self.choices:
+                maps.append(choice.explainer(self.model, images, targets))
+                advance(len(images))
+            for row, ((path, stem), view) in enumerate(views.items()):
+                own = [attribution[row : row + 1] for attribution in maps]
+                yield self._write(path, stem, view, probabilities[row], own, index)
+
+    def _read(self, path: Path) -> View | None:
+        try:
+            return View.read(path, self.model, self.size, self.crop)
+        except DataError as error:
+            self.skipped.append(str(error))
+            return None
+
+    def _result_names(self, image: str, choice: Choice) -> list[str]:
+        if len(self.targets) > 1 and choice.explainer.class_specific:
+            return [result_stem(image, choice.name, target) for target in self.targets]
+        return [result_stem(image, choice.name, None)]
+
+    def _write(
+        self,
+        path: Path,
+        stem: str,
+        view: View,
+        probabilities: Tensor,
+        maps: list[Attribution],
+        index: BinaryIO,
+    ) -> Entry:
+        panels = []
+        for choice, attribution in zip(self.choices, maps, strict=True):
+            for column, name in enumerate(self._result_names(stem, choice)):
+                values, target = attribution.values[0, column], int(attribution.targets[0, column])
+                picture, defect = view.draw(values, attribution.signed), map_defect(values)
+                with atomic_write(self.out / f"{name}.png") as stream:
+                    picture.save(stream, "png", compress_level=3)
+                with atomic_write(self.out / f"{name}.npy") as stream:
+                    np.save(stream, values.float().numpy())
+                specific = choice.explainer.class_specific
+                line = {
+                    "image": str(path),
+                    "method": choice.title,
+                    "name": name,
+                    "target": target if specific else None,
+                    "class": self.model.class_name(target) if specific else None,
+                    "box": view.box,
+                    "signed": attribution.signed,
+                    "defect": defect,
+                }
+                index.write(json.dumps(line).encode() + b"\n")
+                self.defects += defect is not None
+                subject = self._subject(choice, target, float(probabilities[target]))
+                panels.append(Panel(choice.title, subject, embedded(picture), defect))
+        best = probabilities.topk(min(self.top, len(probabilities)))
+        names = [self.model.class_name(target) for target in best.indices.tolist()]
+        top = list(zip(names, best.values.tolist(), strict=True))
+        return Entry(str(path), embedded(view.picture), top, panels)
+
+    def _subject(self, choice: Choice, target: int, probability: float) -> str:
+        if choice.explainer.class_specific:
+            return f"{self.model.class_name(target)} ({probability:.1%})"
+        if isinstance(choice.explainer, Learned):
+            return f"what this {type(choice.explainer.method).__name__} relies on, for any class"
+        return "the same for every class"

@@ -1,0 +1,72 @@
+"""The one way in for a model, whether it was trained here or elsewhere."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from lightning_xai.core import Classifier, InputError
+from lightning_xai.methods.base import Method
+from lightning_xai.methods.checkpoints import checked, has_header
+from lightning_xai.models.class_names import ClassNames
+from lightning_xai.models.loading import load_network
+from lightning_xai.models.weights import read_tensor_file
+from lightning_xai.results import Run
+
+
+def load_classifier(
+    source: str | Path | nn.Module,
+    *,
+    architecture: str | None = None,
+    class_names: ClassNames | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    image_size: int | tuple[int, int] | None = None,
+) -> Classifier:
+    """Return a classifier with its preprocessing and class names, ready to be explained.
+
+    A module is held as it is and never altered; anything else is loaded in eval mode, on the CPU,
+    without running code from it. Each setting that is given replaces the source's own.
+
+    Args:
+        source: A timm name; a Hugging Face id or folder of a ViT or DINOv2; one of our run folders
+            or checkpoints; any other file of weights; or a module.
+        architecture: The timm name of the network that a file of weights belongs to.
+        class_names: The names in order, or a text or JSON file of them.
+        mean: Subtracted from each channel of pixels in [0, 1].
+        std: Divides each channel.
+        image_size: One side, or (H, W).
+
+    Example:
+        >>> import timm
+        >>> load_classifier(timm.create_model("resnet10t")).class_index("goldfish")
+        1
+    """
+    method = source if isinstance(source, Method) else trained_method(source)
+    if method is not None:
+        if architecture is not None:
+            raise InputError("A lightning_xai run knows its own architecture. Leave that out.")
+        source = method.model
+    return load_network(
+        source,
+        architecture=architecture,
+        class_names=class_names,
+        mean=mean,
+        std=std,
+        image_size=image_size,
+    )
+
+
+def trained_method(source: object) -> Method | None:
+    """Return the method in one of our run folders or checkpoints, or ``None`` for anything else."""
+    if not isinstance(source, str | Path):
+        return None
+    run = Run(Path(source).expanduser())
+    if run.folder.is_file():
+        contents = read_tensor_file(source)
+        return Method.restore(checked(contents, source), source) if has_header(contents) else None
+    is_run = run.checkpoints.is_dir() or run.config.is_file()
+    # A Hugging Face folder may hold training leftovers of the same names.
+    if is_run and not (run.folder / "config.json").is_file():
+        return Method.load_from_checkpoint(source)
+    return None

@@ -1,0 +1,82 @@
+"""The self-contained page that ``explain`` writes."""
+
+import base64
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from lightning_xai.core.files import atomic_write
+
+_THUMBNAIL = (440, 440)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One map on the page.
+
+    Attributes:
+        method: Its method's title.
+        subject: What it explains.
+        picture: From :func:`embedded`.
+        defect: Why it shows nothing, if so.
+    """
+
+    method: str
+    subject: str
+    picture: str
+    defect: str | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image on the page.
+
+    Attributes:
+        path: Its file.
+        picture: From :func:`embedded`.
+        top: The names and probabilities of its top classes.
+        panels: Its maps.
+    """
+
+    path: str
+    picture: str
+    top: list[tuple[str, float]]
+    panels: list[Panel]
+
+
+def embedded(picture: Image.Image) -> str:
+    """Return a small copy of a picture as a data URL."""
+    small = picture.copy()
+    small.thumbnail(_THUMBNAIL)
+    stream = io.BytesIO()
+    small.save(stream, "jpeg", quality=85, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+def write_gallery(
+    path: Path, facts: dict[str, str], entries: Iterable[Entry], skipped: list[str]
+) -> None:
+    """Write the page an entry at a time, so that memory does not grow with their number.
+
+    Args:
+        path: The file.
+        facts: What holds for all entries, such as the model.
+        entries: Read once.
+        skipped: Why files were left out. Read after ``entries``, which may add to it.
+    """
+    environment = Environment(
+        loader=PackageLoader("lightning_xai.results", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    template = environment.get_template("gallery.html")
+    with atomic_write(path) as stream:
+        for text in template.generate(facts=facts, entries=entries, skipped=skipped):
+            # A file name need not be valid Unicode.
+            stream.write(text.encode(errors="replace"))

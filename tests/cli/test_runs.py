@@ -1,0 +1,202 @@
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from filelock import FileLock
+
+from lightning_xai.methods import IA as Module
+from lightning_xai.metrics import Reproducibility
+from lightning_xai.results import Run
+from tests.cli.shorthand import BRIEF, COMMAND, EA, IA, SMALL, contents, same_weights, summary
+
+FIRST = Path("runs/ia-synthetic-seed0")
+
+
+def test_a_run_is_one_folder_whose_files_agree(run):
+    printed = run(*IA, "--trainer.max_epochs=2")
+    assert list(Path().iterdir()) == [Path("runs")]
+    assert {path.relative_to(FIRST).as_posix() for path in contents("runs")} == {
+        "config.yaml",
+        "metrics.csv",
+        "checkpoints/best.ckpt",
+        "checkpoints/last.ckpt",
+        "figures/importance_epoch_000.png",
+        "figures/importance_epoch_001.png",
+        "figures/importance.png",
+        "figures/curves.png",
+        "curves.csv",
+        "predictions.csv",
+        "maps.npz",
+        "scores.parquet",
+        "summary.json",
+    }
+    facts = summary(FIRST)
+    metrics = facts["metrics"]
+    assert (facts["format_version"], facts["seed"], facts["data"]["test"]["images"]) == (1, 0, 16)
+    assert f"{metrics['test/macro_iou']:.4f}" in printed
+
+    scores = pd.read_parquet(FIRST / "scores.parquet")
+    assert list(scores) == ["id", "explainer", "target", "metric", "value"]
+    for (explainer, metric), values in scores.groupby(["explainer", "metric"]).value:
+        name = f"test/{metric}" if explainer == "ia" else f"test/{explainer}/{metric}"
+        assert (len(values), values.mean()) == (16, pytest.approx(metrics[name], abs=1e-6))
+    predictions = pd.read_csv(FIRST / "predictions.csv")
+    assert (predictions.label == predictions.prediction).mean() == metrics["test/accuracy"]
+    assert (
+        pd.read_csv(FIRST / "curves.csv").accuracy_without_unimportant[0]
+        == metrics["test/accuracy"]
+    )
+    log = pd.read_csv(FIRST / "metrics.csv")
+    assert log["train/loss"].count() == 2
+    assert log["val/accuracy"].max() == metrics["val/accuracy"]
+
+
+def test_the_best_checkpoint_is_tested_and_the_last_keeps_up(run, monkeypatch):
+    # The epoch number, minimised, makes the first epoch the best.
+    monkeypatch.setattr(Module, "monitor", ("step", "min"))
+    run(*IA, "--trainer.max_epochs=3", "--run_dir=a")
+    epochs = [torch.load(f"a/checkpoints/{name}.ckpt")["epoch"] for name in ("best", "last")]
+    assert epochs == [0, 2]
+    run("test", "--ckpt_path=a", "--run_dir=best")
+    run("test", "--ckpt_path=a/checkpoints/last.ckpt", "--run_dir=last")
+    losses = [summary(name)["metrics"]["test/loss"] for name in ("a", "best", "last")]
+    assert losses[0] == losses[1] != losses[2]
+
+
+def test_the_stored_config_runs_again_to_the_same_weights_in_a_new_folder(run):
+    run(*IA, "--run_dir=a")
+    before = contents("a")
+    run("fit", "--config", "a/config.yaml")
+    assert same_weights("a/checkpoints/last.ckpt", FIRST / "checkpoints/last.ckpt")
+    run(*IA, "--seed_everything=1")
+    assert not same_weights(
+        "a/checkpoints/last.ckpt", "runs/ia-synthetic-seed1/checkpoints/last.ckpt"
+    )
+    assert contents("a") == before
+    (ids, first), (same_ids, second) = (
+        Run(f).read_maps() for f in (FIRST, Path("runs/ia-synthetic-seed1"))
+    )
+    assert ids == same_ids
+    assert Reproducibility()([first, second]) > 0
+
+
+def test_a_new_run_never_overwrites_one(run, refused):
+    run(*IA)
+    before = contents(FIRST)
+    run(*IA)
+    assert summary("runs/ia-synthetic-seed0-2")["metrics"] == summary(FIRST)["metrics"]
+    assert "never overwrites" in refused(*IA, "--run_dir", FIRST)
+    run("test", "--run_dir", FIRST)
+    assert before.items() < contents(FIRST).items()
+
+
+def test_the_other_commands_find_their_weights(run, refused):
+    assert "--ckpt_path" in refused("test", "--config", "ia.yaml", *BRIEF)
+    run(*IA)
+    fitted = summary(FIRST)["metrics"]
+    assert str(FIRST) in run("validate", "--config", "ia.yaml", *BRIEF, "--run_dir=v")
+    assert summary("v")["metrics"]["val/accuracy"] == fitted["val/accuracy"]
+    run("predict", "--config", FIRST / "config.yaml", "--run_dir=p")
+    for name in ("predictions.csv", "maps.npz"):
+        assert (Path("p") / name).read_bytes() == (FIRST / name).read_bytes()
+    run(
+        "test", "--config", "ia.yaml", *SMALL, "--ckpt_path", FIRST, "--data.limit=8", "--run_dir=t"
+    )
+    assert summary("t")["metrics"]["test/images_with_masks"] == 8
+
+
+@pytest.mark.usefixtures("stages_in_process")
+def test_the_command_line_beats_the_checkpoint_and_no_ia_is_needed(run):
+    run("fit", "--config", "pa.yaml", *EA[3:], "--run_dir=pa")
+    FIRST.rename("gone")
+    run("test", "--ckpt_path=pa", "--model.threshold=1", "--run_dir=all")
+    assert summary("pa")["metrics"]["test/masked_share"] < 1
+    assert summary("all")["metrics"]["test/masked_share"] == 1
+    run(
+        "fit",
+        "--config",
+        "ia.yaml",
+        *SMALL,
+        "--ckpt_path=gone",
+        "--model.label_smoothing=0.3",
+        "--run_dir=on",
+    )
+    assert (
+        torch.load("on/checkpoints/last.ckpt")["lightning_xai"]["settings"]["label_smoothing"]
+        == 0.3
+    )
+
+
+def test_resuming_gives_the_weights_and_the_log_of_an_unbroken_run(run, refused, monkeypatch):
+    args = [*IA, "--trainer.max_epochs=3", "--data.crop_scale=0.5"]
+    run(*args, "--run_dir=whole")
+
+    def crash(self):
+        if self.current_epoch == 2:
+            raise RuntimeError("power cut")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Module, "on_train_epoch_start", crash)
+        with pytest.raises(RuntimeError, match="power cut"):
+            run(*args)
+    assert "--resume" in refused("test", "--ckpt_path", FIRST)
+    assert "model.lr" in refused(*args, "--model.lr=0.1", "--run_dir", FIRST, "--resume")
+    assert "Resuming at step 4" in run(*args, "--resume")
+    assert same_weights("whole/checkpoints/last.ckpt", FIRST / "checkpoints/last.ckpt")
+    assert (FIRST / "metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+    before = contents(FIRST)
+    assert "already finished" in run("fit", "--run_dir", FIRST, "--resume")
+    assert contents(FIRST) == before
+
+
+def test_a_run_that_is_in_progress_is_left_alone(run, refused):
+    run(*IA)
+    with FileLock(FIRST / ".lock"):
+        assert "Another process" in refused(
+            *IA, "--resume", "--trainer.max_epochs=2", "--run_dir", FIRST
+        )
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--trainer.fast_dev_run=true", "--trainer.limit_val_batches=0", "--trainer.max_steps=1"],
+)
+def test_lightnings_shortcuts_still_end_in_a_whole_run(option, run):
+    run(*IA, option, "--run_dir=a")
+    assert "test/accuracy" in summary("a")["metrics"]
+    assert Module.load_from_checkpoint("a").image_size == 32
+
+
+def test_sigterm_exits_with_143_and_leaves_no_summary():
+    with subprocess.Popen(
+        [*COMMAND, *IA, "--trainer.max_epochs=9999"], stdout=subprocess.DEVNULL
+    ) as process:
+        try:
+            while process.poll() is None and not (FIRST / "checkpoints/last.ckpt").exists():
+                time.sleep(0.1)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(120) == 143
+        finally:
+            process.kill()
+    assert not (FIRST / "summary.json").exists()
+
+
+def test_two_processes_share_one_folder_and_score_each_image_once(run):
+    args = [*IA, "--data.limit=17", "--trainer.devices=2", "--trainer.strategy=ddp"]
+    subprocess.run([*COMMAND, *args], check=True, timeout=300)
+    assert list(Path("runs").iterdir()) == [FIRST]
+    run(
+        "test",
+        "--ckpt_path",
+        FIRST,
+        "--trainer.devices=1",
+        "--trainer.strategy=auto",
+        "--run_dir=one",
+    )
+    alone, shared = summary("one")["metrics"], summary(FIRST)["metrics"]
+    assert alone == pytest.approx({name: shared[name] for name in alone}, abs=1e-6)
+    assert len(pd.read_csv(FIRST / "predictions.csv")) == shared["test/images_with_masks"] == 17

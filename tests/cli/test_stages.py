@@ -1,0 +1,93 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cli.shorthand import BRIEF, COMMAND, EA, IA, summary
+from tests.data.layouts import write_my_images
+
+
+def trained_ias():
+    return sorted(path.name for path in Path("runs").glob("ia-*"))
+
+
+def test_two_calls_at_once_train_their_shared_stage_once():
+    calls = [subprocess.Popen([*COMMAND, *EA, f"--model.lr={lr}"]) for lr in (0.01, 0.02)]
+    assert [call.wait(300) for call in calls] == [0, 0]
+    assert trained_ias() == ["ia-synthetic-seed0"]
+    for folder in ("runs/ea-synthetic-seed0", "runs/ea-synthetic-seed0-2"):
+        config = yaml.safe_load(Path(folder, "config.yaml").read_text())
+        best = Path("runs/ia-synthetic-seed0/checkpoints/best.ckpt").resolve()
+        assert config["model"]["init_args"]["importance"] == str(best)
+
+
+@pytest.mark.usefixtures("stages_in_process")
+def test_a_stage_is_reused_only_with_the_same_settings(run):
+    run(*IA)
+    assert "Reusing runs/ia-synthetic-seed0" in run(*EA, "--trainer.enable_progress_bar=false")
+    run(*EA, "--seed_everything=1")
+    run(*EA, "--data.shortcut=true")
+    run(*EA, "--earlier_stage.model.patch_size=16")
+    assert len(trained_ias()) == 4
+    assert summary("runs/ia-synthetic-seed1")["seed"] == 1
+
+
+@pytest.mark.usefixtures("stages_in_process")
+def test_training_the_stage_first_changes_nothing_in_the_second(run):
+    run(*EA, "--run_dir=a")
+    run(*EA, "--run_dir=b")
+    run("fit", "--config=a/config.yaml", "--run_dir=c")
+    assert summary("a")["metrics"] == summary("b")["metrics"] == summary("c")["metrics"]
+    assert len(trained_ias()) == 1
+
+
+@pytest.mark.usefixtures("stages_in_process")
+def test_a_stage_is_trained_again_when_the_images_change(run, tmp_path):
+    write_my_images(tmp_path)
+    args = [
+        *EA[:3],
+        "--config=data/folder.yaml",
+        "--data.root=my-images",
+        *EA[3:],
+        "--data.limit=null",
+    ]
+    run(*args)
+    next(Path("my-images").rglob("*.jpg")).unlink()
+    assert "Reusing" not in run(*args)
+    assert all(summary(f"runs/{name}")["data"]["digest"] for name in trained_ias())
+    assert len(trained_ias()) == 2
+
+
+def test_a_stage_can_be_a_run_folder_or_a_checkpoint(run):
+    run(*IA, "--run_dir=first")
+    for source in ("first", "first/checkpoints/best.ckpt"):
+        run("fit", "--config=ea.yaml", *BRIEF, "--model.importance", source)
+    assert not trained_ias()
+    maps = {
+        summary(folder)["metrics"]["test/sparsity"] for folder in ("first", *Path("runs").iterdir())
+    }
+    assert len(maps) == 1
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--model.dropout=2", "dropout is 2"),
+        ("--model.importance=classifier.yaml", "does not train IA"),
+        ("--model.importance=iaa.yaml", "Did you mean 'ia.yaml'"),
+        ("--earlier_stage.data.limit=4", "share their data"),
+        ("--earlier_stage.model.patch_size=5", "do not divide"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_stage_is_trained(option, cause, refused):
+    assert cause in refused(*EA, option)
+    assert not Path("runs").exists()
+
+
+def test_under_an_outside_launcher_the_command_to_run_first_works(run, refused, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("lightning_xai.cli.stages.launched_outside", lambda: True)
+        command = refused(*EA).splitlines()[-1].split()
+    run(*command[1:])
+    assert "Reusing" in run(*EA)

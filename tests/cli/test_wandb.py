@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.cli.shorthand import IA, summary
+
+
+@pytest.fixture(autouse=True)
+def _stop_the_service():
+    yield
+    wandb.teardown()
+
+
+def records(path):
+    """Read an offline run: blocks of 32 KiB, holding chunks that each have a 7-byte header."""
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (room := 32768 - at % 32768) < 7:
+            at += room
+            continue
+        end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
+        pending += data[at + 7 : end]
+        if data[at + 6] in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+        at = end
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_each_run_is_mirrored_with_its_metrics_config_pictures_and_curves(run):
+    for seed in (0, 1):
+        run(*IA, "--config=wandb.yaml", "--trainer.max_epochs=2", f"--seed_everything={seed}")
+    wandb.teardown()
+    assert list(Path().iterdir()) == [Path("runs")]
+    for seed in (0, 1):
+        folder = Path(f"runs/ia-synthetic-seed{seed}")
+        (file,) = folder.glob("wandb/offline-run-*/run-*.wandb")
+        logged = list(records(file))
+        history = [values(record.history.item) for record in logged if record.HasField("history")]
+        config = {k: v for record in logged for k, v in values(record.config.update).items()}
+        assert config["resolved"]["seed_everything"] == seed
+        assert config["resolved"]["model"]["init_args"]["patch_size"] == 8
+        (tested,) = (row for row in history if "test/macro_iou" in row)
+        assert tested["test/macro_iou"] == summary(folder)["metrics"]["test/macro_iou"]
+        assert sum(any(key.startswith("importance") for key in row) for row in history) == 3
+        assert len(list(file.parent.glob("files/media/images/**/*.png"))) == 4
+        (table,) = file.parent.glob("files/media/table/**/*.json")
+        assert len(json.loads(table.read_text())["data"]) == 11
+        assert (folder / "metrics.csv").is_file()
+
+
+def test_a_missing_login_is_explained_before_training(refused, monkeypatch):
+    def no_login(**_):
+        raise wandb.UsageError("No API key configured.")
+
+    monkeypatch.setattr(wandb, "init", no_login)
+    assert "wandb login" in refused(*IA, "--config=wandb.yaml")
+    assert not list(Path("runs").iterdir())

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from lightning_xai.core import InputError
+from lightning_xai.data import Synthetic
+
+HUES = np.array([[0.9, 0.2, 0.2], [0.2, 0.8, 0.3], [0.25, 0.4, 1.0], [0.95, 0.85, 0.2]])
+
+
+def whole(split="test", count=48, **options):
+    data = Synthetic(train_size=count, val_size=count, test_size=count, **options)
+    return data.dataset(split).batch(range(count))
+
+
+def test_the_label_can_be_read_from_the_pixels_under_the_mask():
+    batch = whole()
+    for image, mask, label in zip(
+        batch.images.numpy(), batch.masks[:, 0].numpy(), batch.labels, strict=True
+    ):
+        discs, count = ndimage.label(mask)
+        assert count == 3
+        centres = {}
+        for disc in range(1, 4):
+            colour = image[:, discs == disc].mean(1)
+            texture = int((HUES @ colour / np.linalg.norm(HUES, axis=1)).argmax())
+            centres[texture] = np.array(ndimage.center_of_mass(discs == disc))
+        first, second, third = (centres[texture] for texture in sorted(centres))
+        (y1, x1), (y2, x2) = second - first, third - first
+        clockwise = x1 * y2 - y1 * x2 > 0
+        assert set(range(4)) - set(centres) == {int(label) // 2}
+        assert clockwise == (label % 2 == 0)
+
+
+def test_objects_reach_every_part_of_the_image():
+    coverage = whole(count=200).masks.float().mean((0, 1))
+    assert (coverage.view(4, 16, 4, 16).mean((1, 3)) > 0.02).all()
+    assert coverage.max() < 0.5
+
+
+def test_the_seed_fixes_the_images_and_splits_share_none():
+    assert torch.equal(whole(count=8).images, whole(count=8).images)
+    others = [whole(count=8, seed=1), whole("train", 8), whole("val", 8)]
+    for other in others:
+        assert not torch.isclose(other.images, whole(count=8).images).flatten(1).all(1).any()
+        assert not set(other.ids) & set(whole(count=8).ids)
+
+
+@pytest.mark.parametrize(
+    ("split", "low", "high"), [("train", 1, 1), ("val", 0, 0.3), ("test", 0, 0.3)]
+)
+def test_the_mark_gives_away_the_class_in_training_only(split, low, high):
+    marked, plain = whole(split, shortcut=True), whole(split)
+    read = (marked.images[:, :, 0, 0] * torch.tensor([1, 2, 4])).sum(1)
+    assert low <= (read == marked.labels).float().mean() <= high
+    changed = (marked.images != plain.images).any(1).any(0)
+    assert changed[:8, :8].all()
+    assert changed.sum() == 64
+    assert not marked.masks[..., :8, :8].any()
+
+
+def test_flipping_is_refused_because_it_changes_the_class():
+    with pytest.raises(InputError, match="mirror"):
+        Synthetic(flip=True)

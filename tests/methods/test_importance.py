@@ -1,0 +1,217 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_xai.core import InputError
+from lightning_xai.methods import EA, IA
+from lightning_xai.methods.importance.calibration import Calibration
+from lightning_xai.methods.importance.residual import Conv3x3, ResidualBlock
+from tests.methods.tiny import NARROW, changed, ea, fit, ia, pa, settled, state
+
+
+@pytest.fixture
+def images():
+    return torch.rand(3, 3, 32, 32)
+
+
+@pytest.mark.parametrize("make", [ia, ea])
+def test_a_patch_embedding_ignores_the_other_patches(make, images):
+    module = settled(make())
+    others = torch.rand_like(images)
+    others[1, :, 8:16, 24:32] = images[1, :, 8:16, 24:32]
+    same = torch.isclose(module.decompose(images)[1], module.decompose(others)[1], atol=1e-6)
+    assert same.all(3).nonzero().tolist() == [[1, 1, 3]]
+
+
+@pytest.mark.parametrize("head", ["pooled", "conv"])
+def test_ia_equals_the_formula_patch_by_patch(head, images):
+    module = settled(ia(head=head))
+    network, inputs = module.network, module.model.normalize(images)
+    importance = network.importance_net(inputs)
+    total = sum(
+        importance[:, r, c, None]
+        * network.component_net(inputs[..., 8 * r : 8 * r + 8, 8 * c : 8 * c + 8])
+        for r, c in itertools.product(range(4), repeat=2)
+    )
+    assert torch.allclose(module(images), network.context_net.head(total / 4), atol=1e-5)
+    assert 0 <= importance.min() < importance.max() <= 1
+
+
+@pytest.mark.parametrize("make", [ia, ea, lambda: ea(context="transformer")])
+def test_a_patch_of_no_importance_cannot_reach_the_logits(make, images):
+    module = settled(make())
+    importance, embeddings = module.decompose(images)
+    importance = importance.detach().clone()
+    importance[:, 2, 1] = 0
+    logits = module.combine(importance, embeddings)
+    reach = torch.autograd.grad(logits.square().sum(), embeddings)[0].abs().sum((0, 3))
+    assert reach[2, 1] == 0
+    assert reach.count_nonzero() > 8
+
+
+@pytest.mark.parametrize(
+    ("make", "sees_arrangement"),
+    [(ia, False), (ea, True), (lambda: ea(context="transformer"), True)],
+)
+def test_only_ea_sees_the_arrangement(make, sees_arrangement, images):
+    module = settled(make())
+    parts = module.decompose(images)
+    mirrored = module.combine(*(part.flip(2) for part in parts))
+    assert torch.allclose(module.combine(*parts), mirrored, atol=1e-6) != sees_arrangement
+
+
+def test_the_conv_head_moves_with_the_object():
+    module = settled(ia(image_size=96))
+    images = torch.full((2, 3, 96, 96), 0.5)
+    images[0, :, 32:40, 40:48] = images[1, :, 56:64, 48:56] = torch.rand(3, 8, 8)
+    first, second = module.decompose(images)[0]
+    assert torch.allclose(first[3:6, 4:7], second[6:9, 5:8], atol=1e-5)
+    assert not torch.allclose(first[3:6, 4:7], second[3:6, 4:7], atol=1e-3)
+
+
+@pytest.mark.parametrize("make", [ea, pa])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_stage_two_leaves_importance_as_it_was_and_trains_the_rest(make, optimizer):
+    first = settled(ia())
+    untouched = state(first)
+    module = make(first, optimizer=optimizer, weight_decay=0.5)
+    before = state(module)
+    fit(module)
+    moved = changed(before, module)
+    assert any("importance_net" in name and "running" in name for name in before)
+    assert not any("importance_net" in name for name in moved)
+    weights = {name for name, _ in module.named_parameters() if "importance_net" not in name}
+    assert {name for name in weights if name.endswith("weight")} <= moved
+    assert not changed(untouched, first)
+
+
+@pytest.mark.parametrize("make", [ea, pa, lambda first: pa(first, architecture="resnet10t")])
+def test_stage_two_has_the_maps_of_its_ia_whatever_its_normalisation(make, images):
+    first = settled(ia())
+    assert torch.allclose(
+        make(first).train().decompose(images)[0], first.decompose(images)[0], atol=1e-4
+    )
+
+
+def test_ea_starts_from_the_components_of_its_ia(images):
+    first = settled(ia())
+    assert torch.equal(ea(first).eval().decompose(images)[1], first.decompose(images)[1])
+
+
+def test_pa_at_threshold_zero_equals_its_backbone(images):
+    module = settled(pa(threshold=0))
+    expected = module.network.backbone(module.model.normalize(images))
+    assert torch.allclose(module(images), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("variant", ["original", "modified"])
+@pytest.mark.parametrize("colour", [None, (0.0, 0.2, 1.0)])
+def test_pa_blanks_exactly_the_patches_on_its_side(variant, colour, images):
+    module = pa(threshold=0.5, variant=variant, blank_colour=colour).eval()
+    module.network.backbone = nn.Identity()
+    seen = module.network(module.model.normalize(images)) * module.model.std + module.model.mean
+    importance = module.decompose(images)[0]
+    expected = images.clone()
+    for b, r, c in (importance < 0.5 if variant == "original" else importance > 0.5).nonzero():
+        fill = module.model.mean[0] if colour is None else torch.tensor(colour)[:, None, None]
+        expected[b, :, 8 * r : 8 * r + 8, 8 * c : 8 * c + 8] = fill
+    assert 0 < (importance < 0.5).float().mean() < 1
+    assert torch.allclose(seen, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("patch_size", [4, 8, 16, 32, 56, 112])
+@pytest.mark.parametrize("head", ["pooled", "conv"])
+def test_every_size_in_the_paper_builds_with_its_depths(patch_size, head):
+    for embedding_size in (16, 512):
+        with torch.device("meta"):
+            first = IA(patch_size, embedding_size, head, num_classes=5)
+            module = EA(first, num_classes=5)
+            importance, embeddings = module.decompose(torch.empty(2, 3, 224, 224))
+            assert module.combine(importance, embeddings).shape == (2, 5)
+        assert importance.shape == (2, 224 // patch_size, 224 // patch_size)
+    depths = [
+        sum(isinstance(m, ResidualBlock) for m in net.modules())
+        for net in module.network.children()
+    ]
+    assert depths == [8, 3, 3]
+
+
+@pytest.mark.parametrize(("size", "patch_size"), [(36, 12), (30, 5), (32, 32)])
+def test_patches_that_are_no_power_of_two_work(size, patch_size):
+    module = ia(image_size=size, patch_size=patch_size)
+    grid = size // patch_size
+    assert module.decompose(torch.rand(2, 3, size, size))[0].shape == (2, grid, grid)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 2), (2, 1), (3, 2)])
+def test_the_shortcut_for_small_maps_is_the_convolution(shape):
+    conv, features = Conv3x3(3, 5).double(), torch.randn(4, 3, *shape, dtype=torch.float64)
+    ours, plain = conv(features), F.conv2d(features, conv.weight, padding=1)
+    assert torch.allclose(ours, plain)
+    gradients = [torch.autograd.grad(y.square().sum(), conv.weight)[0] for y in (ours, plain)]
+    assert torch.allclose(*gradients)
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("share", [0.2, 0.5])
+def test_calibration_meets_its_share_whatever_the_tail(skewed, share):
+    calibration = Calibration(share, contrast=3)
+
+    def scores():
+        normal = 4 + 2 * torch.randn(64, 1, 8, 8)
+        return (normal / 2).exp() if skewed else normal
+
+    for _ in range(80):
+        calibration(scores())
+    result = calibration.eval()(scores())
+    assert (result > 0).float().mean() == pytest.approx(share, abs=0.02)
+    assert skewed or result.std() == pytest.approx(3, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: ia(patch_size=12), "image_size 24 or 36"),
+        (lambda: ia(patch_size=0), "patch_size is 0"),
+        (lambda: ia(component_strides=[1]), "same length"),
+        (lambda: ia(important_share=40), "important_share"),
+        (lambda: ia(head="mlp"), "'pooled' or 'conv'"),
+        (lambda: ia(importance_net="os.system"), "not a subclass of ImportanceNet"),
+        (lambda: ia()(torch.rand(2, 3, 32, 40)), "built for 32×32"),
+        (lambda: ea(image_size=64), "image_size 32"),
+        (lambda: ea(context="transformer", context_widths=[8, 16]), "one width"),
+        (lambda: ea("ia.yaml"), "is a config"),
+        (lambda: pa(threshold=10), "from 0 to 1"),
+        (lambda: pa(blank_colour=(255, 0, 0)), "not to 255"),
+    ],
+)
+def test_impossible_settings_are_refused(make, cause):
+    with pytest.raises(InputError, match=cause):
+        make()
+
+
+def test_a_loss_that_is_not_finite_stops_training():
+    module = IA(8, 8, num_classes=8, image_size=32, lr=1e30, **NARROW)
+    with pytest.raises(InputError, match=r"loss is nan.*--model\.lr"):
+        fit(module)
+
+
+@pytest.mark.parametrize("make", [ia, ea, pa])
+def test_mixed_precision_trains_and_keeps_importance_in_float32(make, images):
+    module = make()
+    fit(module, precision="bf16-mixed", limit_train_batches=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert module.eval().decompose(images)[0].dtype == torch.float32
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("make", [ia, ea, pa])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_training_on_a_gpu_changes_the_weights(make, precision):
+    module = make(optimizer="muon")
+    before = state(module)
+    fit(module, accelerator="cuda", devices=1, precision=precision)
+    assert changed(before, module.cpu())
