@@ -6,7 +6,8 @@ model:
     patch_size: 16
     embedding_size: 96
     head: conv
-    important_share: 0.38
+    important_share: 0.42
+    contrast: 5
     importance_widths: [16, 16, 16, 32, 32, 32, 32, 32, 32]
     importance_strides: [4, 2, 1, 2, 1, 1, 1, 1, 1]
     component_widths: [24, 32, 64, 128]

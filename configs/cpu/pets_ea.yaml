@@ -20,4 +20,4 @@ data:
     crop_scale: 0.35
     cache: true
 trainer:
-  max_epochs: 100
+  max_epochs: 75

@@ -8,9 +8,9 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.configs import SUFFIXES
 from lightning_xai.cli.console import EpochLines, say
 from lightning_xai.cli.folders import find_finished, fingerprint
@@ -56,7 +56,11 @@ class Command(LightningCLI):
             trainer_defaults={"inference_mode": False, "default_root_dir": "runs"},
             seed_everything_default=0,
             parser_class=Parser,
-            parser_kwargs={"prog": f"lightning_xai {name}", "description": COMMANDS[name]},
+            parser_kwargs={
+                "prog": f"lightning_xai {name}",
+                "description": COMMANDS[name],
+                "allow_abbrev": False,
+            },
             args=with_default_config(args),
             run=False,
             auto_configure_optimizers=False,
@@ -194,19 +198,7 @@ class Command(LightningCLI):
         if isinstance(model, IA | EA):
             callbacks.append(CurveLog(run))
         if self.name == "fit":
-            metric, mode = model.monitor
-            # save_last writes only when the best changes, so the last has a callback of its own.
-            callbacks += [
-                ModelCheckpoint(
-                    run.checkpoints, "best", metric, mode=mode, enable_version_counter=False
-                ),
-                ModelCheckpoint(
-                    run.checkpoints,
-                    "last",
-                    save_on_train_epoch_end=True,
-                    enable_version_counter=False,
-                ),
-            ]
+            callbacks += run_checkpoints(run, model.monitor)
         return callbacks
 
     def _build_model(self, config: Namespace, **extra: Any) -> Method:

@@ -19,7 +19,7 @@ _NOISE = (
     r".*module\(s\) in eval mode at the start of training",
     r".*Checkpoint directory .* exists and is not empty",
     r".*LeafSpec",
-    r"(?s).*(instantiate_classes|add_instantiator|skip_none)",
+    r".*could not find the monitored key",
     r".*Using `DistributedSampler` with the dataloaders",
 )
 

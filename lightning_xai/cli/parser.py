@@ -23,6 +23,11 @@ FROM_DATA = ("num_classes", "image_size", "class_names", "crop_fraction")
 _PER_CALL = ("run_dir", "resume")
 
 _MAX_LINES = 6
+# The lines of jsonargparse's messages that speak of its own types.
+_TYPE_REPORT = re.compile(
+    r"Does not validate against|Subtypes:|Errors:|Expected a <class 'NoneType'>|"
+    r"Given value type|Given value: (Namespace|NestedArg|OrderedDict|\{)|Problem with given class"
+)
 
 
 class Parser(LightningArgumentParser):
@@ -50,14 +55,19 @@ class Parser(LightningArgumentParser):
         for name in extra:
             spec.init_args.pop(name, None)
         spec.dict_kwargs = {**spec.get("dict_kwargs", {}), **extra}
-        return self.instantiate(Namespace({key: spec}))[key]
+        try:
+            return self.instantiate(Namespace({key: spec}))[key]
+        except ValueError as error:
+            # jsonargparse buries a constructor's error in a report on the option's type.
+            raise error.__cause__ or error from None
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise, because a union of types tries its members in turn and catches this."""
         raise ArgumentError(None, message) from ex
 
     def _explained(self, message: str) -> str:
-        lines = [line.strip(" -") for line in message.splitlines() if line.strip()]
+        lines = [line.strip(" -") for line in message.splitlines()]
+        lines = [line for line in lines if line and not _TYPE_REPORT.match(line)]
         shown = "\n  ".join(line[:300] for line in lines[:_MAX_LINES]).rstrip(".")
         if re.search(r"'(model|data)' is required|required: (model|data)", message):
             return f"{shown}. Name a config that sets it, such as --config ia.yaml."

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_xai.cli.checkpointing import RunCheckpoint
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import print_metrics, quiet_lightning, say
 from lightning_xai.cli.folders import (
@@ -125,6 +125,11 @@ def _claimed(
         os.environ[_RUN_VARIABLE] = str(run.folder)
         try:
             yield run
+        except InputError:
+            # A run that was refused before it did anything does not use up its folder.
+            if not resumed and list(run.folder.glob("[!.]*")) == [run.config]:
+                run.config.unlink()
+            raise
         finally:
             del os.environ[_RUN_VARIABLE]
 
@@ -153,7 +158,7 @@ def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:
     chooser = next(
         callback
         for callback in trainer.checkpoint_callbacks
-        if isinstance(callback, ModelCheckpoint) and callback.filename == "best"
+        if isinstance(callback, RunCheckpoint) and callback.monitor
     )
     for path in (run.last, run.best):
         if not trainer.strategy.broadcast(path.is_file()):

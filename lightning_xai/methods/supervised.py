@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 from torchmetrics import MeanMetric, Metric, MetricCollection
 
 from lightning_xai.core import Batch, CheckpointError, Classifier, InputError, require_positive
@@ -76,6 +77,7 @@ class Supervised(Method):
             )
         self.num_classes = num_classes
         self.image_size = image_size
+        self._decays: list[float] = []
         self.train_metrics = _metrics()
         self.eval_metrics = _metrics()
 
@@ -117,6 +119,18 @@ class Supervised(Method):
         """Return the predictions, and the method's maps."""
         return self.infer(batch._replace(objects=None, masks=None))[1]
 
+    def on_train_start(self) -> None:
+        """Put this module's rate and decay back, where a checkpoint has brought its own."""
+        if not self._decays:  # A subclass has configured its own optimiser.
+            return
+        groups, rate = self.trainer.optimizers[0].param_groups, self.hparams["lr"]
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(schedule := config.scheduler, LambdaLR):
+                schedule.base_lrs = [rate] * len(groups)
+                rate *= schedule.lr_lambdas[0](schedule.last_epoch)
+        for group, decay in zip(groups, self._decays, strict=True):
+            group.update(lr=rate, weight_decay=decay)
+
     def on_train_epoch_end(self) -> None:
         """Log the epoch's means."""
         self._log_metrics("train", self.train_metrics)
@@ -138,7 +152,7 @@ class Supervised(Method):
         self._log_metrics("test", self.eval_metrics)
 
     def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
-        """Also refuse a checkpoint whose outputs stand for other classes."""
+        """Also refuse a checkpoint of other classes, or of another kind of optimiser."""
         super().check_continues(checkpoint, source)
         stored, ours = checkpoint[HEADER]["settings"]["class_names"], self.hparams["class_names"]
         if stored and ours and stored != ours:
@@ -146,6 +160,11 @@ class Supervised(Method):
                 f"{source} was trained on other classes ({stored[0]!r}, …). Use the data of the "
                 "run that wrote it."
             )
+        for name in ("optimizer", "schedule"):
+            if (used := checkpoint[HEADER]["settings"][name]) != self.hparams[name]:
+                raise CheckpointError(
+                    f"{source} was trained with another {name}. Set --model.{name} {used}."
+                )
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Return the optimiser of every weight that is not frozen, and its schedule."""
@@ -156,6 +175,7 @@ class Supervised(Method):
             if self.hparams["optimizer"] == "muon"
             else torch.optim.AdamW(trained, **rates)
         )
+        self._decays = [group["weight_decay"] for group in optimizer.param_groups]
         if self.hparams["schedule"] == "constant":
             return optimizer
         steps = self.trainer.estimated_stepping_batches
@@ -165,9 +185,7 @@ class Supervised(Method):
                 "above 0, or use --model.schedule constant."
             )
         # A lambda, because the scheduler would put a partial's attributes in the checkpoint.
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda n: warm_cosine(n, int(steps))
-        )
+        schedule = LambdaLR(optimizer, lambda n: warm_cosine(n, int(steps)))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _log_metrics(self, stage: str, metrics: MetricCollection) -> None:

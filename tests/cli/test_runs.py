@@ -122,13 +122,21 @@ def test_the_command_line_beats_the_checkpoint_and_no_ia_is_needed(run):
         "ia.yaml",
         *SMALL,
         "--ckpt_path=gone",
-        "--model.label_smoothing=0.3",
+        "--model.lr=0.03",
+        "--trainer.max_epochs=3",
         "--run_dir=on",
     )
-    assert (
-        torch.load("on/checkpoints/last.ckpt")["lightning_xai"]["settings"]["label_smoothing"]
-        == 0.3
+    run(
+        "fit",
+        "--config=ia.yaml",
+        *SMALL,
+        "--model.lr=0.03",
+        "--trainer.max_epochs=3",
+        "--run_dir=new",
     )
+    continued, fresh = (torch.load(f"{name}/checkpoints/last.ckpt") for name in ("on", "new"))
+    assert continued["lr_schedulers"] == fresh["lr_schedulers"]
+    assert continued["lr_schedulers"][0]["base_lrs"][0] == 0.03
 
 
 def test_resuming_gives_the_weights_and_the_log_of_an_unbroken_run(run, refused, monkeypatch):

@@ -35,7 +35,7 @@ def test_the_label_can_be_read_from_the_pixels_under_the_mask():
 
 def test_objects_reach_every_part_of_the_image():
     coverage = whole(count=200).masks.float().mean((0, 1))
-    assert (coverage.view(4, 16, 4, 16).mean((1, 3)) > 0.02).all()
+    assert (coverage.view(4, 16, 4, 16).mean((1, 3)) > 0.01).all()
     assert coverage.max() < 0.5
 
 

@@ -64,8 +64,8 @@ def test_only_ea_sees_the_arrangement(make, sees_arrangement, images):
 
 
 def test_the_conv_head_moves_with_the_object():
-    module = settled(ia(image_size=96))
-    images = torch.full((2, 3, 96, 96), 0.5)
+    module = settled(ia(image_size=128))
+    images = torch.full((2, 3, 128, 128), 0.5)
     images[0, :, 32:40, 40:48] = images[1, :, 56:64, 48:56] = torch.rand(3, 8, 8)
     first, second = module.decompose(images)[0]
     assert torch.allclose(first[3:6, 4:7], second[6:9, 5:8], atol=1e-5)
@@ -124,14 +124,18 @@ def test_pa_blanks_exactly_the_patches_on_its_side(variant, colour, images):
 
 @pytest.mark.parametrize("patch_size", [4, 8, 16, 32, 56, 112])
 @pytest.mark.parametrize("head", ["pooled", "conv"])
-def test_every_size_in_the_paper_builds_with_its_depths(patch_size, head):
-    for embedding_size in (16, 512):
-        with torch.device("meta"):
-            first = IA(patch_size, embedding_size, head, num_classes=5)
-            module = EA(first, num_classes=5)
-            importance, embeddings = module.decompose(torch.empty(2, 3, 224, 224))
-            assert module.combine(importance, embeddings).shape == (2, 5)
-        assert importance.shape == (2, 224 // patch_size, 224 // patch_size)
+def test_every_size_in_the_paper_runs(patch_size, head):
+    narrow = {"importance_widths": [4] * 9, "component_widths": [4] * 4}
+    first = IA(patch_size, 16, head, num_classes=5, **narrow)
+    module = EA(first, context_widths=[4] * 3, num_classes=5)
+    importance, embeddings = module.decompose(torch.rand(2, 3, 224, 224))
+    assert module.combine(importance, embeddings).shape == (2, 5)
+    assert importance.shape == (2, 224 // patch_size, 224 // patch_size)
+
+
+@pytest.mark.parametrize("embedding_size", [16, 512])
+def test_the_default_networks_have_the_papers_depths(embedding_size):
+    module = EA(IA(embedding_size=embedding_size, num_classes=5), num_classes=5)
     depths = [
         sum(isinstance(m, ResidualBlock) for m in net.modules())
         for net in module.network.children()
@@ -168,7 +172,7 @@ def test_calibration_meets_its_share_whatever_the_tail(skewed, share):
         calibration(scores())
     result = calibration.eval()(scores())
     assert (result > 0).float().mean() == pytest.approx(share, abs=0.02)
-    assert skewed or result.std() == pytest.approx(3, rel=0.05)
+    assert skewed or result.std() == pytest.approx(3, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Fixing the level of importance, which cross-entropy leaves open."""
 
+from statistics import NormalDist
+
 import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import InputError, require_positive
 
 _MOMENTUM = 0.1
-_NORMAL_IQR = 1.349
+_NORMAL = NormalDist()
 # Each quantile is a mean over nearby ranks, or its whole gradient would fall on one patch.
 _RANK_WIDTH = 0.05
 
@@ -29,9 +31,11 @@ class Calibration(nn.Module):
         require_positive(contrast=contrast)
         if not 0 < share < 1:
             raise InputError(f"important_share is {share}. Give a share between 0 and 1, or null.")
-        self.share = share
-        self.contrast = contrast
-        self.register_buffer("running", torch.tensor([-_NORMAL_IQR / 2, _NORMAL_IQR / 2, 0.0]))
+        # The spread is measured around the level, or the network would crowd its scores there.
+        reach = min(share, 1 - share) / 2
+        self.ranks = (1 - share - reach, 1 - share + reach, 1 - share)
+        self.register_buffer("running", torch.tensor([_NORMAL.inv_cdf(r) for r in self.ranks]))
+        self.spread = contrast * (_NORMAL.inv_cdf(self.ranks[1]) - _NORMAL.inv_cdf(self.ranks[0]))
 
     def forward(self, scores: Tensor) -> Tensor:
         """Return the scores, shifted and scaled."""
@@ -40,10 +44,10 @@ class Calibration(nn.Module):
             quantiles = self._quantiles(scores.flatten())
             self.running.lerp_(quantiles.detach(), _MOMENTUM)
         lower, upper, level = quantiles
-        return (scores - level) * (self.contrast * _NORMAL_IQR / (upper - lower + 1e-3))
+        return (scores - level) * (self.spread / (upper - lower + 1e-3))
 
     def _quantiles(self, scores: Tensor) -> Tensor:
         ranks = (torch.arange(len(scores), device=scores.device) + 0.5) / len(scores)
-        wanted = ranks.new_tensor([0.25, 0.75, 1 - self.share])[:, None]
+        wanted = ranks.new_tensor(self.ranks)[:, None]
         weights = (-0.5 * ((ranks - wanted) / _RANK_WIDTH) ** 2).softmax(1)
         return weights.to(scores.dtype) @ scores.sort().values
