@@ -24,6 +24,11 @@ _NOISE = (
 )
 
 
+def is_first_rank() -> bool:
+    """Return whether this is the process that writes, which is known before there is a trainer."""
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
 @rank_zero_only
 def say(message: str) -> None:
     """Print a line, once however many processes there are."""

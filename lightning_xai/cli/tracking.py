@@ -6,8 +6,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_xai.cli.console import is_first_rank
 from lightning_xai.core import InputError
 from lightning_xai.evaluation.publishing import wandb_loggers
 from lightning_xai.results import Run
@@ -36,7 +36,7 @@ def tracked(trainer: Trainer, settings: dict[str, Any]) -> Iterator[None]:
     opened = []
     status = 1
     try:
-        for logger in wandb_loggers(trainer) if rank_zero_only.rank == 0 else ():
+        for logger in wandb_loggers(trainer) if is_first_rank() else ():
             import wandb
 
             try:

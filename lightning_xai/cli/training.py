@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_xai.cli.checkpointing import RunCheckpoint
 from lightning_xai.cli.command import Command
-from lightning_xai.cli.console import print_metrics, quiet_lightning, say
+from lightning_xai.cli.console import is_first_rank, print_metrics, quiet_lightning, say
 from lightning_xai.cli.folders import (
     changed_settings,
     find_to_resume,
@@ -57,7 +56,7 @@ def run_trainer(name: str, args: list[str]) -> int:
 def _fit(command: Command) -> None:
     config, folder = command.config, command.run_dir
     resumable = config.resume and folder is not None and Run(folder).config.is_file()
-    if folder is not None and not resumable and rank_zero_only.rank == 0:
+    if folder is not None and not resumable and is_first_rank():
         require_unused(folder)
     if config.ckpt_path:
         config.ckpt_path = str(checkpoint_file(config.ckpt_path).resolve())
@@ -97,7 +96,8 @@ def _evaluate(command: Command) -> None:
     model = command.trained_model()
     folder, parent = command.run_dir, command.parents[0]
     if folder is not None and Run(folder).best.is_file():
-        folder, parent = None, folder
+        parent = folder
+        folder = None
     with _claimed(command, folder, False, parent) as run:
         trainer = command.new_trainer(run, model)
         with _running(command, run, trainer) as metrics:
@@ -115,7 +115,7 @@ def _claimed(
     command: Command, folder: Path | None, resumed: bool, parent: Path | None = None
 ) -> Iterator[Run]:
     """Yield the run's folder: that which was asked for, or a new one in ``parent``."""
-    if rank_zero_only.rank != 0:
+    if not is_first_rank():
         yield Run(Path(os.environ.get(_RUN_VARIABLE) or command.config.run_dir).expanduser())
         return
     run = Run(folder) if folder else new_run(parent or command.parents[0], command.run_name)

@@ -104,14 +104,14 @@ class Supervised(Method):
         self.train_metrics["accuracy"].update(logits, batch.labels)
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:
+    def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Add a batch to the metrics."""
         logits, outcome = self.infer(batch)
         self.eval_metrics["loss"].update(F.cross_entropy(logits, batch.labels, reduction="none"))
         self.eval_metrics["accuracy"].update(logits, batch.labels)
         return outcome
 
-    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:
+    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Add a batch to the metrics."""
         return self.validation_step(batch, batch_idx)
 

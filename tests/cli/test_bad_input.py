@@ -57,7 +57,7 @@ def test_a_partial_dataset_is_counted(refused, tmp_path):
 def test_an_unreadable_image_is_named(workers, refused, tmp_path):
     write_my_images(tmp_path)
     image = next(Path("my-images").rglob("*.jpg"))
-    image.write_bytes(image.read_bytes()[:200])
+    image.write_bytes(image.read_bytes()[: image.stat().st_size // 2])
     options = [
         "--config=data/folder.yaml",
         "--data.root=my-images",

@@ -27,6 +27,12 @@ def runs(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+def patch_size(config):
+    own = config["model"]["init_args"]
+    given = own.get("patch_size") or config.get("earlier_stage", {}).get("model.patch_size")
+    return given or patch_size(read_config(PACKAGED / own["importance"]))
+
+
 @pytest.mark.parametrize("name", packaged_names())
 def test_every_shipped_config_runs(name, run, datasets, runs):
     config = read_config(PACKAGED / name)
@@ -37,6 +43,10 @@ def test_every_shipped_config_runs(name, run, datasets, runs):
         args += [f"--data.root={root}", "--data.download=false"]
     if "importance" in config.get("model", {}).get("init_args", {}):
         args += ["--earlier_stage.trainer.max_epochs=1"]
+    if name.startswith("paper/"):
+        # Full-width networks are slow on a CPU, so they get images of 2×2 patches.
+        assert config["data"]["init_args"]["image_size"] % patch_size(config) == 0
+        args += [f"--data.image_size={2 * patch_size(config)}"]
     args += ["--data.limit=2", "--data.num_workers=0", "--trainer.max_epochs=1"]
     run("fit", *args, f"--trainer.default_root_dir={runs}", "--run_dir=run")
     assert summary("run")["metrics"]["test/loss"] > 0
