@@ -33,7 +33,9 @@ class RunCheckpoint(ModelCheckpoint):
                 "dirpath": self.dirpath,
                 "best_model_path": path,
                 "kth_best_model_path": path,
-                "best_k_models": {path: score for score in state_dict["best_k_models"].values()},
+                "best_k_models": dict(
+                    zip([path], state_dict["best_k_models"].values(), strict=False)
+                ),
             }
             super().load_state_dict(state_dict | moved)
 

@@ -1,40 +1,34 @@
-"""The LightningCLI subclass: from a command line to a data module, a model and a trainer."""
+"""The LightningCLI subclass: from a command line to settings, data and a model."""
 
-import re
-import sys
+import hashlib
+import time
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_xai.cli.checkpointing import run_checkpoints
+from lightning_xai.cli.arguments import option_values, with_default_config
 from lightning_xai.cli.configs import SUFFIXES
-from lightning_xai.cli.console import EpochLines, say
-from lightning_xai.cli.folders import find_finished, fingerprint
+from lightning_xai.cli.console import say
+from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.main import COMMANDS
-from lightning_xai.cli.parser import FROM_DATA, Parser, option_values, with_default_config
+from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.stages import Stage
-from lightning_xai.cli.tracking import as_list, place_wandb
-from lightning_xai.core import CheckpointError, InputError
+from lightning_xai.cli.tracking import as_list
+from lightning_xai.core import InputError
 from lightning_xai.data import ImageDataModule
-from lightning_xai.evaluation import CurveLog, ImageRecords, ImportancePictures
-from lightning_xai.methods import EA, IA, Method
-from lightning_xai.methods.checkpoints import AtomicCheckpointIO, checkpoint_file
+from lightning_xai.methods import Method
+from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import import_modules, import_subclass
-from lightning_xai.methods.importance.base import ImportanceMethod
-from lightning_xai.results import CSVLog, Run
-
-_PREVIEW_IMAGES = 8
 
 
 class Command(LightningCLI):
     """One call of ``fit``, ``validate``, ``test`` or ``predict``.
 
-    Constructing it parses the options and builds the data. The model and the trainer are built on
-    request, because they depend on an earlier stage and on the run's folder.
+    Constructing it parses the options and builds the data. The model and the trainer come later,
+    because they depend on an earlier stage and on the run's folder.
 
     Args:
         name: The command.
@@ -47,6 +41,7 @@ class Command(LightningCLI):
     def __init__(self, name: str, args: list[str]) -> None:
         self.name = name
         self.args = args
+        self.started = time.monotonic()
         import_modules(option_values(args, "--imports"))
         super().__init__(
             Method,
@@ -61,7 +56,7 @@ class Command(LightningCLI):
                 "description": COMMANDS[name],
                 "allow_abbrev": False,
             },
-            args=with_default_config(args),
+            args=with_default_config(name, args),
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -142,134 +137,60 @@ class Command(LightningCLI):
         seeded = self.config.seed_everything is not False
         return "-".join([*parts, *[f"seed{self.config.seed_everything}"] * seeded]).lower()
 
-    def new_model(self) -> Method:
-        """Build the untrained model, training its earlier stage first if need be."""
-        self._resolve_stage(train=True)
-        return self._build_model(self.config)
-
-    def trained_model(self) -> Method:
-        """Load the model from its checkpoint. Options on the command line replace its settings."""
-        source = checkpoint_file(self.config.ckpt_path or self._trained_run().folder)
-        self.config.ckpt_path = str(source.resolve())
-        wanted = self.settings["model"].get("init_args", {})
+    @property
+    def fingerprint(self) -> str:
+        """A name for the settings, the images and the earlier stage's weights."""
+        contents = self.data_facts["digest"]
         if self.method.earlier_stage:
-            del wanted[self.method.earlier_stage]
-        flags = re.findall(r"^--model\.(?:init_args\.)?(\w+)", "\n".join(self.args), re.MULTILINE)
-        model = self.method.load_from_checkpoint(
-            source, **{k: wanted[k] for k in flags if k in wanted}
-        )
-        for name, value in wanted.items():
-            stored = model.hparams.get(name, value)
-            stored = list(stored) if isinstance(stored, tuple) else stored
-            if stored != value:
-                self.config.model.init_args[name] = stored
-                if name != "pretrained":
-                    say(f"Using the checkpoint's {name}, {stored}, where the config has {value}.")
-        self._require_same_data(model, source)
-        return model
+            weights = Path(self.config.model.init_args[self.method.earlier_stage])
+            if weights.is_file():
+                with weights.open("rb") as stream:
+                    contents += hashlib.file_digest(stream, "blake2b").hexdigest()
+        return fingerprint(self.settings, contents)
 
-    def new_trainer(self, run: Run, model: Method, resumed_step: int = 0) -> Trainer:
-        """Build a trainer that keeps everything in the run's folder."""
-        config = self.config.trainer.clone()
-        if config.enable_checkpointing is False and self.name == "fit":
-            raise InputError("fit ends by testing its best checkpoint. Leave checkpointing on.")
-        place_wandb(config, run)
-        try:
-            options = self.parser.instantiate(Namespace(trainer=config)).trainer.as_dict()
-            callbacks = [*as_list(options["callbacks"]), *self._callbacks(run, model)]
-            if options["enable_progress_bar"] is None and not sys.stdout.isatty():
-                options["enable_progress_bar"] = False
-                callbacks.append(EpochLines())
-            options |= {
-                "callbacks": callbacks,
-                "default_root_dir": run.folder,
-                "enable_model_summary": bool(options["enable_model_summary"]),
-                "logger": [CSVLog(run.folder, resumed_step), *as_list(options["logger"])],
-                "plugins": [*as_list(options["plugins"]), AtomicCheckpointIO()],
-            }
-            return Trainer(**options)
-        except (MisconfigurationException, ValueError, TypeError) as error:
-            raise InputError(f"The trainer's options cannot be used: {error}") from None
-
-    def _callbacks(self, run: Run, model: Method) -> list[Callback]:
-        callbacks: list[Callback] = [ImageRecords(run, self.datamodule.class_names)]
-        if isinstance(model, ImportanceMethod):
-            callbacks.append(ImportancePictures(run, self.datamodule.preview(_PREVIEW_IMAGES)))
-        if isinstance(model, IA | EA):
-            callbacks.append(CurveLog(run))
-        if self.name == "fit":
-            callbacks += run_checkpoints(run, model.monitor)
-        return callbacks
-
-    def _build_model(self, config: Namespace, **extra: Any) -> Method:
+    def new_model(self, config: Namespace | None = None, **extra: Any) -> Method:
+        """Build the untrained model of this config, or of another, for this data."""
         from_data = {name: getattr(self.datamodule, name) for name in FROM_DATA}
-        return self.parser.build(config, "model", **from_data, **extra)
+        return self.parser.build(config or self.config, "model", **from_data, **extra)
 
-    def _resolve_stage(self, train: bool) -> None:
-        """Replace the earlier stage's name by the path of its checkpoint, if it has one."""
+    def resolve_stage(self, train: bool) -> None:
+        """Replace the earlier stage's name by the path of its checkpoint.
+
+        Args:
+            train: Whether to train a stage that has no finished run, or leave its name as it is.
+        """
         argument = self.method.earlier_stage
-        source = self.config.model.init_args[argument] if argument else None
-        if argument and not isinstance(source, str):
+        source = self.config.model.init_args[argument] if argument else ""
+        if not isinstance(source, str):
             raise InputError(f"Give {argument} as a checkpoint, a run folder or a config.")
-        if argument and source and source.lower().endswith(SUFFIXES):
-            digest = self.data_facts["digest"]
-            stage = Stage.resolve(self.parser, source, self.settings, digest, self.parents)
-            needed = self.method.earlier_method
-            if not issubclass(import_subclass(stage.config.model.class_path, Method), needed):
+        if argument and source.lower().endswith(SUFFIXES):
+            source = self._stage_run(argument, source, train)
+        elif self.config.earlier_stage:
+            if any(arg.startswith("--earlier_stage") for arg in self.args):
                 raise InputError(
-                    f"{argument} is {source}, which does not train {needed.__name__}. Name a "
-                    "config that does."
+                    "earlier_stage changes a stage that is named by a config, and this run has "
+                    "none. Leave it out."
                 )
-            run = stage.finished()
-            if run is not None:
-                say(f"Reusing {run.folder}, a finished run with the settings of {source}.")
-            elif train:
-                # A wrong option of this stage should not wait for the earlier one to end.
-                self._build_model(self.config, **{argument: self._build_model(stage.config)})
-                run = stage.train_once()
-                self._set_seed()
-            else:
-                return
-            source, self.config.earlier_stage = str(run.folder), {}
-        if self.config.earlier_stage:
-            raise InputError(
-                "earlier_stage changes a stage that is named by a config, and this run has none. "
-                "Leave it out."
-            )
+            say("No stage is named by a config, so the config's earlier_stage does not apply.")
         if argument and source:
             self.config.model.init_args[argument] = str(checkpoint_file(source).resolve())
+        self.config.earlier_stage = {}
 
-    def _trained_run(self) -> Run:
-        """Return the run that the command line points at, or the one that has its settings."""
-        configs = option_values(self.args, "--config", "-c")
-        beside = [
-            Path(name).expanduser().parent for name in configs if name.endswith("config.yaml")
-        ]
-        for folder in (self.run_dir, *beside):
-            if folder is not None and Run(folder).best.is_file():
-                return Run(folder)
-        self._resolve_stage(train=False)
-        run = find_finished(fingerprint(self.settings, self.data_facts["digest"]), self.parents)
-        if run is None:
+    def _stage_run(self, argument: str, name: str, train: bool) -> Path | None:
+        digest = self.data_facts["digest"]
+        stage = Stage.resolve(self.parser, name, self.settings, digest, self.parents)
+        needed = self.method.earlier_method
+        if not issubclass(import_subclass(stage.config.model.class_path, Method), needed):
             raise InputError(
-                f"{self.name} needs trained weights, and no finished run in {self.parents[0]} has "
-                "these settings. Give a checkpoint or run folder with --ckpt_path, or run fit."
+                f"{argument} is {name}, which does not train {needed.__name__}. Name a config "
+                "that does."
             )
-        say(f"Using {run.folder}, a finished run with these settings.")
-        return run
-
-    def _require_same_data(self, model: Method, source: Path) -> None:
-        size, names = self.datamodule.image_size, model.model.class_names or ()
-        if model.model.image_size and model.model.image_size != (size, size):
-            trained = model.model.image_size[0]
-            raise CheckpointError(
-                f"{source} was trained on images of {trained} pixels, and these have {size}. Set "
-                f"--data.image_size {trained}."
-            )
-        unnamed = tuple(map(str, range(self.datamodule.num_classes)))
-        if names not in (tuple(self.datamodule.class_names), unnamed):
-            raise CheckpointError(
-                f"{source} was trained on other classes: {len(names)}, from {names[0]!r}, where "
-                f"the data has {len(unnamed)}, from {self.datamodule.class_names[0]!r}. Use the "
-                "config.yaml of the run that wrote it."
-            )
+        run = stage.finished()
+        if run is not None:
+            say(f"Reusing {run.folder}, a finished run with the settings of {name}.")
+        elif train:
+            # A wrong option of this stage should not wait for the earlier one to end.
+            self.new_model(self.config, **{argument: self.new_model(stage.config)})
+            run = stage.train_once()
+            self._set_seed()
+        return None if run is None else run.folder

@@ -22,6 +22,8 @@ _INCIDENTAL = {
         "default_root_dir",
         "enable_model_summary",
         "enable_progress_bar",
+        "limit_predict_batches",
+        "limit_test_batches",
         "log_every_n_steps",
         "logger",
         "profiler",
@@ -41,9 +43,9 @@ def essentials(settings: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def fingerprint(settings: dict[str, Any], data_digest: str) -> str:
-    """Return a name that is equal for runs with the same settings and the same images."""
-    text = json.dumps([essentials(settings), data_digest], sort_keys=True, default=str)
+def fingerprint(settings: dict[str, Any], contents: str) -> str:
+    """Return a name that is equal for runs with the same settings and the same inputs."""
+    text = json.dumps([essentials(settings), contents], sort_keys=True, default=str)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
@@ -56,16 +58,16 @@ def find_finished(wanted: str, parents: list[Path]) -> Run | None:
     return None
 
 
-def find_to_resume(settings: dict[str, Any], parent: Path) -> Run | None:
-    """Return the latest run in this folder that was started with these settings."""
+def find_to_resume(wanted: str, parent: Path) -> Run | None:
+    """Return the latest run in this folder that was started with this fingerprint."""
     for run in reversed(_runs([parent])):
         with suppress(InputError):
-            if essentials(read_config(run.config)) == essentials(settings):
+            if run.read_start()["fingerprint"] == wanted:
                 return run
     return None
 
 
-def changed_settings(run: Run, settings: dict[str, Any]) -> list[str]:
+def changed_settings(run: Run, settings: dict[str, Any], data_digest: str) -> list[str]:
     """Return how these settings differ from the run's, which may be only in the trainer's."""
     before, now = essentials(read_config(run.config)), essentials(settings)
     changed = [name for name in before | now if before.get(name) != now.get(name)]
@@ -75,6 +77,11 @@ def changed_settings(run: Run, settings: dict[str, Any]) -> list[str]:
                 f"{run.folder} was started with {name} = {before.get(name)}, not {now.get(name)}. "
                 f"To use its own settings: lightning_xai fit --run_dir {run.folder} --resume"
             )
+    if run.read_start()["data_digest"] != data_digest:
+        raise InputError(
+            f"The images or their labels have changed since {run.folder} was started, and so have "
+            "its splits. Restore them, or start a new run."
+        )
     return changed
 
 

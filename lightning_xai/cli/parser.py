@@ -1,6 +1,5 @@
 """The options of fit, validate, test and predict, and short messages when they are wrong."""
 
-import json
 import re
 from inspect import signature
 from pathlib import Path
@@ -10,12 +9,11 @@ import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_xai.cli.configs import find_config, read_config
+from lightning_xai.cli.arguments import with_configs_read
 from lightning_xai.core import InputError, near_names
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
 from lightning_xai.methods.class_paths import descendants
-from lightning_xai.results import Run
 
 #: The model's arguments that are attributes of the data module.
 FROM_DATA = ("num_classes", "image_size", "class_names", "crop_fraction")
@@ -36,9 +34,11 @@ class Parser(LightningArgumentParser):
     def parse(self, args: list[str]) -> Namespace:
         """Parse a command line."""
         try:
-            config = self.parse_args(_with_configs_read(args))
+            config = self.parse_args(with_configs_read(args))
         except ArgumentError as error:
             raise InputError(self._explained(str(error))) from None
+        if not 0 <= config.seed_everything < 2**32:
+            raise InputError(f"seed_everything is {config.seed_everything}. Give 0 to 2³² − 1.")
         data = config.data.get("init_args") or Namespace()
         if isinstance(data.get("root"), str):
             data.root = str(Path(data.root).expanduser().resolve())
@@ -60,6 +60,13 @@ class Parser(LightningArgumentParser):
         except ValueError as error:
             # jsonargparse buries a constructor's error in a report on the option's type.
             raise error.__cause__ or error from None
+
+    def build_trainer_options(self, trainer: Namespace) -> dict[str, Any]:
+        """Return the Trainer's arguments, with their callbacks and loggers instantiated."""
+        try:
+            return self.instantiate(Namespace(trainer=trainer)).trainer.as_dict()
+        except ValueError as error:
+            raise InputError(self._explained(str(error))) from None
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise, because a union of types tries its members in turn and catches this."""
@@ -89,40 +96,3 @@ class Parser(LightningArgumentParser):
         classes: list[type] = [*descendants(Method), ImageDataModule, *descendants(ImageDataModule)]
         names = {name for cls in classes for name in signature(cls).parameters}
         return names | {action.dest.rpartition(".")[2] for action in self._actions}
-
-
-def option_values(args: list[str], *options: str) -> list[str]:
-    """Return the values that a command line gives to these options, before it is parsed."""
-    words = _separated(args, options)
-    return [words[at + 1] for at, word in enumerate(words[:-1]) if word in options]
-
-
-def with_default_config(args: list[str]) -> list[str]:
-    """Start from a run's own config when the command line names the run and no config."""
-    if option_values(args, "--config", "-c"):
-        return args
-    for value in option_values(args, "--ckpt_path", "--run_dir"):
-        path = Path(value).expanduser()
-        run = Run(path if path.is_dir() else path.parent.parent)
-        if path.exists() and run.config.is_file():
-            return ["--config", str(run.config), *args]
-    return args
-
-
-def _with_configs_read(args: list[str]) -> list[str]:
-    """Replace each config's name by its settings as JSON, which is how a sweep passes its own."""
-    words = _separated(args, ("--config", "-c"))
-    for at, word in enumerate(words[:-1]):
-        if word in ("--config", "-c") and not words[at + 1].lstrip().startswith("{"):
-            settings = read_config(find_config(words[at + 1]))
-            words[at + 1] = json.dumps(settings, default=str, ensure_ascii=False)
-    return words
-
-
-def _separated(args: list[str], options: tuple[str, ...]) -> list[str]:
-    """Split ``--option=value`` in two, for these options."""
-    return [
-        word
-        for arg in args
-        for word in (arg.split("=", 1) if arg.split("=")[0] in options else [arg])
-    ]

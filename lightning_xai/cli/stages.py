@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from jsonargparse import Namespace
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
+from lightning_xai.cli.arguments import as_json
 from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import find_finished, fingerprint
 from lightning_xai.cli.parser import Parser
@@ -71,7 +72,7 @@ class Stage:
             "data": later["data"],
             "trainer": {key: later["trainer"][key] for key in _INHERITED},
         }
-        args = ["--config", name, "--config", json.dumps(inherited, ensure_ascii=False)]
+        args = ["--config", name, "--config", as_json(inherited)]
         for option, value in later["earlier_stage"].items():
             if option.split(".")[0] not in ("model", "trainer", "seed_everything"):
                 raise InputError(
@@ -100,7 +101,7 @@ class Stage:
             lock.acquire()
         try:
             if (run := self.finished()) is None:
-                config.write_text(json.dumps(self.settings, ensure_ascii=False), encoding="utf-8")
+                config.write_text(as_json(self.settings), encoding="utf-8")
                 self._fit(["fit", "--config", str(config), "--resume"])
                 run = self.finished()
         finally:

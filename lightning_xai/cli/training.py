@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_xai.cli.checkpointing import RunCheckpoint
@@ -18,13 +19,14 @@ from lightning_xai.cli.console import is_first_rank, print_metrics, quiet_lightn
 from lightning_xai.cli.folders import (
     changed_settings,
     find_to_resume,
-    fingerprint,
     new_run,
     occupied,
     require_unused,
 )
 from lightning_xai.cli.stages import launched_outside
 from lightning_xai.cli.tracking import tracked
+from lightning_xai.cli.trained import trained_model
+from lightning_xai.cli.trainers import lightning_refusals, new_trainer
 from lightning_xai.core import InputError
 from lightning_xai.methods import Method
 from lightning_xai.methods.checkpoints import checkpoint_file, read_checkpoint
@@ -38,15 +40,13 @@ _RUN_VARIABLE = "LIGHTNING_XAI_RUN_DIR"
 def run_trainer(name: str, args: list[str]) -> int:
     """Run one of the four commands, and return its exit status."""
     try:
-        with quiet_lightning():
+        with quiet_lightning(), lightning_refusals():
             command = Command(name, args)
             if launched_outside() and command.run_dir is None:
                 raise InputError("Under torchrun or SLURM, give all ranks one --run_dir.")
             (_fit if name == "fit" else _evaluate)(command)
     except SIGTERMException:
         return 143
-    except MisconfigurationException as error:
-        raise InputError(f"The trainer's options cannot be used: {error}") from None
     except SystemExit as stop:
         # Lightning turns Ctrl-C into status 1.
         return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
@@ -55,51 +55,81 @@ def run_trainer(name: str, args: list[str]) -> int:
 
 def _fit(command: Command) -> None:
     config, folder = command.config, command.run_dir
-    resumable = config.resume and folder is not None and Run(folder).config.is_file()
-    if folder is not None and not resumable and is_first_rank():
+    resumed = config.resume and folder is not None and Run(folder).config.is_file()
+    if folder is not None and not resumed and is_first_rank():
         require_unused(folder)
     if config.ckpt_path:
         config.ckpt_path = str(checkpoint_file(config.ckpt_path).resolve())
-    model = command.new_model()
-    settings = command.settings
-    if config.resume and folder is None:
-        found = find_to_resume(settings, command.parents[0])
-        folder, resumable = (found.folder, True) if found else (None, False)
+    command.resolve_stage(train=True)
+    command.started = time.monotonic()
+    key: str | None = command.fingerprint
+    if config.resume and folder is None and is_first_rank():
+        found = find_to_resume(command.fingerprint, command.parents[0])
+        folder, resumed = (found.folder, True) if found else (None, False)
+    digest = command.data_facts["digest"]
 
-    with _claimed(command, folder, resumable) as run:
-        altered = resumable and bool(changed_settings(run, settings))
-        if resumable and not altered and run.summary.is_file():
+    with _claimed(command, folder, resumed) as run:
+        if resumed and changed_settings(run, command.settings, digest):
+            key = None  # A run whose schedule changed half way stands for no config.
+        elif resumed and run.summary.is_file():
             say(f"{run.folder} is already finished.")
             print_metrics(run.read_summary()["metrics"])
             return
-        continues = resumable and run.last.is_file()
-        start = str(run.last) if continues else config.ckpt_path
-        step = _checked_start(model, start) if start else 0
-        if config.resume:
-            say(f"Resuming at step {step}." if continues else "No checkpoint yet: starting afresh.")
-        trainer = command.new_trainer(run, model, step if continues else 0)
+        elif resumed:
+            key = run.read_start()["fingerprint"]
+        model, start, step = _starting_point(command, run)
+
+        @cache
+        def begin() -> None:
+            if is_first_rank():
+                run.summary.unlink(missing_ok=True)
+                run.write_start(key, digest)
+                run.write_config(command.settings)
+
+        # Nothing is written, or replaced, until Lightning has accepted the options.
+        beginning = LambdaCallback(on_train_start=lambda *_: begin())
+        trainer = new_trainer(command, run, model, step, beginning)
         with _running(command, run, trainer) as metrics:
             trainer.fit(model, datamodule=command.datamodule, ckpt_path=start)
+            begin()
             metrics |= _keep_best(trainer, run)
             # Given a path, the trainer would also wind its step back to that checkpoint's.
             model.load_state_dict(read_checkpoint(run.best)["state_dict"])
             for result in trainer.test(model, datamodule=command.datamodule, verbose=False):
                 metrics |= result
-        # A run whose schedule changed half way stands for no config.
-        key = None if altered else fingerprint(settings, command.data_facts["digest"])
         _finish(command, run, trainer, metrics, fingerprint=key)
+
+
+def _starting_point(command: Command, run: Run) -> tuple[Method, str | None, int]:
+    """Return the model, the checkpoint to continue from, and the steps already in the run's log."""
+    if command.config.resume and run.last.is_file():
+        checkpoint = read_checkpoint(run.last)
+        done, epochs = checkpoint["epoch"] + 1, command.config.trainer.max_epochs
+        if epochs is not None and 0 <= epochs < done:
+            raise InputError(
+                f"{run.folder} has trained {done} epochs. Give max_epochs of that or more."
+            )
+        say(f"Resuming at step {checkpoint['global_step']}.")
+        model = command.method.restore(checkpoint, run.last)
+        return model, str(run.last), checkpoint["global_step"]
+    if command.config.resume:
+        say("No checkpoint yet: starting from the beginning.")
+    model, start = command.new_model(), command.config.ckpt_path
+    if start:
+        model.check_continues(read_checkpoint(start), start)
+    return model, start, 0
 
 
 def _evaluate(command: Command) -> None:
     if command.config.resume:
         raise InputError(f"{command.name} cannot be resumed. Leave out --resume.")
-    model = command.trained_model()
+    model = trained_model(command)
     folder, parent = command.run_dir, command.parents[0]
     if folder is not None and Run(folder).best.is_file():
         parent = folder
         folder = None
     with _claimed(command, folder, False, parent) as run:
-        trainer = command.new_trainer(run, model)
+        trainer = new_trainer(command, run, model)
         with _running(command, run, trainer) as metrics:
             if command.name == "predict":
                 trainer.predict(model, datamodule=command.datamodule, return_predictions=False)
@@ -107,6 +137,8 @@ def _evaluate(command: Command) -> None:
                 score = trainer.test if command.name == "test" else trainer.validate
                 for result in score(model, datamodule=command.datamodule, verbose=False):
                     metrics |= result
+        if trainer.is_global_zero:
+            run.write_config(command.settings)
         _finish(command, run, trainer, metrics)
 
 
@@ -125,32 +157,16 @@ def _claimed(
         os.environ[_RUN_VARIABLE] = str(run.folder)
         try:
             yield run
-        except InputError:
-            # A run that was refused before it did anything does not use up its folder.
-            if not resumed and list(run.folder.glob("[!.]*")) == [run.config]:
-                run.config.unlink()
-            raise
         finally:
             del os.environ[_RUN_VARIABLE]
 
 
 @contextmanager
 def _running(command: Command, run: Run, trainer: Trainer) -> Iterator[dict[str, float]]:
-    """Start the run's record, and yield the metrics that are to close it."""
-    settings = command.settings
-    with tracked(trainer, settings):
-        if trainer.is_global_zero:
-            run.summary.unlink(missing_ok=True)
-            run.write_config(settings)
+    """Open the loggers, and yield the metrics that are to close it."""
+    with tracked(trainer, command.settings):
         say(f"Running in {run.folder}, on {_hardware(trainer)}.")
         yield {}
-
-
-def _checked_start(model: Method, path: str) -> int:
-    """Refuse a checkpoint that this model cannot continue from, and return its step."""
-    checkpoint = read_checkpoint(path)
-    model.check_continues(checkpoint, path)
-    return checkpoint["global_step"]
 
 
 def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:
@@ -182,7 +198,7 @@ def _finish(
         seed=None if seed is False else seed,
         data=command.data_facts,
         hardware=_hardware(trainer),
-        seconds=round(time.time() - run.config.stat().st_mtime, 1),
+        seconds=round(time.monotonic() - command.started, 1),
         **facts,
     )
     if metrics:

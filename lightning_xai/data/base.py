@@ -147,10 +147,10 @@ class ImageDataModule(LightningDataModule, ABC):
             }
         return {**description, "digest": digest.hexdigest()}
 
-    def preview(self, count: int) -> Batch:
-        """Return up to ``count`` fixed validation images, across classes, masked ones first."""
+    def preview(self, count: int, split: Split = "val") -> Batch:
+        """Return up to ``count`` fixed images of a split, across classes, masked ones first."""
         require_positive(count=count)
-        dataset = self.dataset("val")
+        dataset = self.dataset(split)
         order: list[int] = []
         for bare in (False, True):
             group = [at for at, one in enumerate(dataset.samples) if (one.mask is None) == bare]

@@ -49,7 +49,14 @@ class Scene:
         x, y = self._coordinates()
         canvas = _clutter(x, y, random)
         for spot in _distractor_spots(discs, random):
-            _paint(canvas, x - spot[0], y - spot[1], _DISTRACTOR_RADIUS, int(random.integers(4)), random)
+            _paint(
+                canvas,
+                x - spot[0],
+                y - spot[1],
+                _DISTRACTOR_RADIUS,
+                int(random.integers(4)),
+                random,
+            )
         missing, anticlockwise = divmod(self.label, 2)
         textures = [texture for texture in range(len(TEXTURES)) if texture != missing]
         for disc, texture in zip(discs, textures[:: -1 if anticlockwise else 1], strict=True):

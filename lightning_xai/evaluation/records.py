@@ -34,7 +34,7 @@ class ImageRecords(Callback):
 
     def __init__(self, run: Run, class_names: list[str]) -> None:
         self.run = run
-        self.class_names = class_names
+        self.class_names = [_printable(name) for name in class_names]
         self._records: list[_Record] = []
         self._signed = False
 
@@ -53,7 +53,9 @@ class ImageRecords(Callback):
         for row, (name, label) in enumerate(zip(batch.ids, batch.labels.tolist(), strict=True)):
             known = {key: all_[row] for key, all_ in scores.items() if not math.isnan(all_[row])}
             values = None if maps is None else maps[row]
-            record = _Record(name, label, predictions[row], probabilities[row], values, known)
+            record = _Record(
+                _printable(name), label, predictions[row], probabilities[row], values, known
+            )
             self._records.append(record)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -99,3 +101,8 @@ class ImageRecords(Callback):
             names = ("id", "explainer", "target", "metric", "value")
             columns = {name: [row[at] for row in rows] for at, name in enumerate(names)}
             self.run.write_table("scores.parquet", columns)
+
+
+def _printable(name: str) -> str:
+    """Escape the bytes of a file name that are not UTF-8, which no table can store."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

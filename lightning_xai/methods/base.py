@@ -37,12 +37,14 @@ class Method(LightningModule):
         monitor: The metric that picks the best checkpoint, and ``"max"`` or ``"min"``.
         earlier_stage: The argument that names the stage trained before this one, if any.
         earlier_method: The method of that stage.
+        adjustable: The settings that can be changed once it is trained.
         model: The classifier that the method trains or explains.
     """
 
     monitor: ClassVar[tuple[str, str]]
     earlier_stage: ClassVar[str | None] = None
     earlier_method: ClassVar[type["Method"]]
+    adjustable: ClassVar[tuple[str, ...]] = ()
 
     model: Classifier
 

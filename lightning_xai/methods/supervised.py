@@ -65,7 +65,7 @@ class Supervised(Method):
             raise InputError(
                 f"num_classes is {num_classes}. Give two or more, and as many as the class names."
             )
-        if weight_decay < 0 or not 0 <= label_smoothing < 1:
+        if not (weight_decay >= 0 and 0 <= label_smoothing < 1):
             raise InputError(
                 f"Got weight_decay {weight_decay} and label_smoothing {label_smoothing}. Neither "
                 "can be negative, and label_smoothing must be under 1."
@@ -119,13 +119,20 @@ class Supervised(Method):
         """Return the predictions, and the method's maps."""
         return self.infer(batch._replace(objects=None, masks=None))[1]
 
-    def on_train_start(self) -> None:
-        """Put this module's rate and decay back, where a checkpoint has brought its own."""
+    def on_train_epoch_start(self) -> None:
+        """Set the rate and decay from this run's settings, where a checkpoint brought its own."""
+        super().on_train_epoch_start()
         if not self._decays:  # A subclass has configured its own optimiser.
             return
-        groups, rate = self.trainer.optimizers[0].param_groups, self.hparams["lr"]
-        for config in self.trainer.lr_scheduler_configs:
+        trainer, rate = self.trainer, self.hparams["lr"]
+        groups = trainer.optimizers[0].param_groups
+        for config in trainer.lr_scheduler_configs:
             if isinstance(schedule := config.scheduler, LambdaLR):
+                if trainer.max_steps == -1:
+                    steps = math.ceil(
+                        trainer.num_training_batches / trainer.accumulate_grad_batches
+                    )
+                    schedule.last_epoch = self.current_epoch * steps
                 schedule.base_lrs = [rate] * len(groups)
                 rate *= schedule.lr_lambdas[0](schedule.last_epoch)
         for group, decay in zip(groups, self._decays, strict=True):

@@ -26,11 +26,11 @@ class CSVLog(Logger):
         super().__init__()
         self._path = folder / "metrics.csv"
         self._rows: list[dict[str, Any]] = []
-        self._saved = 0
         if resumed_step and self._path.is_file():
             with self._path.open(newline="", encoding="utf-8") as stream:
                 rows = csv.DictReader(stream)
                 self._rows = [row for row in rows if int(row["step"]) < resumed_step]
+        self._saved = len(self._rows)
 
     @property
     def name(self) -> str:
@@ -64,7 +64,7 @@ class CSVLog(Logger):
     @rank_zero_only
     def finalize(self, status: str) -> None:
         """Write the file."""
-        if not self._rows:
+        if len(self._rows) == self._saved:
             return
         names = {name for row in self._rows for name in row}
         text = io.StringIO()

@@ -36,6 +36,11 @@ class Run:
         return self.folder / "config.yaml"
 
     @property
+    def start(self) -> Path:
+        """What a resumed run must still match."""
+        return self.folder / "start.json"
+
+    @property
     def checkpoints(self) -> Path:
         """The folder of checkpoints."""
         return self.folder / "checkpoints"
@@ -64,6 +69,23 @@ class Run:
         """Store the resolved config."""
         with atomic_write(self.config) as stream:
             yaml.safe_dump(config, stream, encoding="utf-8", allow_unicode=True, sort_keys=False)
+
+    def write_start(self, fingerprint: str | None, data_digest: str) -> None:
+        """Store the run's fingerprint, or ``None`` if no config stands for it, and its data's."""
+        with atomic_write(self.start) as stream:
+            start = {"fingerprint": fingerprint, "data_digest": data_digest}
+            stream.write(json.dumps(start).encode() + b"\n")
+
+    def read_start(self) -> dict[str, Any]:
+        """Return what :meth:`write_start` stored."""
+        try:
+            start = json.loads(self.start.read_bytes())
+            return {name: start[name] for name in ("fingerprint", "data_digest")}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.folder} is not a run of fit: it has no readable start.json. Give another "
+                "--run_dir."
+            ) from error
 
     def write_summary(self, metrics: dict[str, float], **facts: Any) -> None:
         """Finish the run. A metric that is not finite is stored as null."""

@@ -44,7 +44,7 @@ def overlay(
     defect = map_defect(values)
     if defect and (limit is None or not values.isfinite().all()):
         return _blank(picture.size, defect)
-    cells = values.detach().double().cpu().numpy()
+    cells = values.detach().cpu().double().numpy()
     scaled = cells / limit if limit else _own_scale(cells, signed)
     resample = Image.Resampling.NEAREST if limit else Image.Resampling.BILINEAR
     level = np.asarray(Image.fromarray(scaled.astype(np.float32)).resize(picture.size, resample))

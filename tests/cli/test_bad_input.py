@@ -27,6 +27,9 @@ from tests.data.layouts import write_my_images, write_pets
         (["--earlier_stage.trainer.max_epochs=1"], "has none"),
         (["--config=data/pet.yaml"], "Did you mean 'data/pets.yaml'"),
         (["--config=data/pets.yaml", "--data.download=false"], "--data.root"),
+        (["--trainer.val_check_interval=1000"], "val_check_interval"),
+        (["--trainer.accumulate_grad_batches=0"], "accumulate_grad_batches is 0"),
+        (["--seed_everything=-1"], "seed_everything is -1"),
         (["--ckpt_path=none.ckpt"], "none.ckpt"),
         (["--imports=no_such_module"], "PYTHONPATH"),
     ],
@@ -86,7 +89,9 @@ def test_a_folder_that_cannot_be_made_is_explained(refused):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from lightning_xai.cli.main import main; main(['--help']); print('torch' in sys.modules)"
+    code = (
+        "import sys, lightning_xai.cli.main as m; m.main(['--help']); print('torch' in sys.modules)"
+    )
     printed = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

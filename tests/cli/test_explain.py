@@ -228,6 +228,7 @@ def test_a_trained_run_explains_itself(fit, run, request):
         (["--method=var:rollout"], "class"),
         (["--method=gradcamm"], "Did you mean 'gradcam'"),
         (["--method=var"], "var:gradcam"),
+        (["--method=var,classes=given:ixg"], "two or more --target"),
         (["--method=ig,step=3"], "Did you mean 'steps'"),
         (["--method=ig,steps=many"], "steps=many"),
         (["--method=ig,steps=0"], "steps is 0"),
@@ -272,3 +273,20 @@ def test_memory_does_not_grow_with_the_number_of_images(run):
         tracemalloc.stop()
     # The page alone grows by 50 kB an image.
     assert peaks[2] - peaks[1] < 54 * 10_000
+
+
+def test_an_interrupted_call_keeps_the_index_of_what_it_wrote(monkeypatch):
+    calls = []
+
+    def attribute(self, model, images, targets):
+        calls.append(len(images))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return images[:, :1]
+
+    monkeypatch.setattr(Redness, "attribute", attribute)
+    for name in "abcd":
+        photo(f"in/{name}.png")
+    assert main(["explain", "in", *own_model(), REDNESS, "--chunk_size=1"]) == 130
+    assert [line["name"] for line in index()] == ["a.redness", "b.redness"]
+    assert "The command stopped after 2 of 4 images." in Page("out/index.html").text

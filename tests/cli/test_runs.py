@@ -1,17 +1,22 @@
+import os
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+import yaml
 from filelock import FileLock
 
-from lightning_xai.methods import IA as Module
+from lightning_xai import methods
 from lightning_xai.metrics import Reproducibility
 from lightning_xai.results import Run
 from tests.cli.shorthand import BRIEF, COMMAND, EA, IA, SMALL, contents, same_weights, summary
+from tests.data.layouts import write_my_images
 
 FIRST = Path("runs/ia-synthetic-seed0")
 
@@ -21,6 +26,7 @@ def test_a_run_is_one_folder_whose_files_agree(run):
     assert list(Path().iterdir()) == [Path("runs")]
     assert {path.relative_to(FIRST).as_posix() for path in contents("runs")} == {
         "config.yaml",
+        "start.json",
         "metrics.csv",
         "checkpoints/best.ckpt",
         "checkpoints/last.ckpt",
@@ -57,7 +63,7 @@ def test_a_run_is_one_folder_whose_files_agree(run):
 
 def test_the_best_checkpoint_is_tested_and_the_last_keeps_up(run, monkeypatch):
     # The epoch number, minimised, makes the first epoch the best.
-    monkeypatch.setattr(Module, "monitor", ("step", "min"))
+    monkeypatch.setattr(methods.IA, "monitor", ("step", "min"))
     run(*IA, "--trainer.max_epochs=3", "--run_dir=a")
     epochs = [torch.load(f"a/checkpoints/{name}.ckpt")["epoch"] for name in ("best", "last")]
     assert epochs == [0, 2]
@@ -117,6 +123,16 @@ def test_the_command_line_beats_the_checkpoint_and_no_ia_is_needed(run):
     assert summary("pa")["metrics"]["test/masked_share"] < 1
     assert summary("all")["metrics"]["test/masked_share"] == 1
     run(
+        "test",
+        "--ckpt_path=pa",
+        "--model.threshold=1",
+        "--model.blank_colour=[1,0,0]",
+        "--run_dir=red",
+    )
+    assert summary("red")["metrics"]["test/loss"] != summary("all")["metrics"]["test/loss"]
+    assert "checkpoint's contrast" in run("test", "--ckpt_path=gone", "--model.contrast=9")
+    assert "Resuming" in run("fit", "--run_dir=pa", "--resume", "--trainer.max_epochs=2")
+    run(
         "fit",
         "--config",
         "ia.yaml",
@@ -148,7 +164,7 @@ def test_resuming_gives_the_weights_and_the_log_of_an_unbroken_run(run, refused,
             raise RuntimeError("power cut")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Module, "on_train_epoch_start", crash)
+        patch.setattr(methods.IA, "on_train_epoch_start", crash)
         with pytest.raises(RuntimeError, match="power cut"):
             run(*args)
     assert "--resume" in refused("test", "--ckpt_path", FIRST)
@@ -176,7 +192,7 @@ def test_a_run_that_is_in_progress_is_left_alone(run, refused):
 def test_lightnings_shortcuts_still_end_in_a_whole_run(option, run):
     run(*IA, option, "--run_dir=a")
     assert "test/accuracy" in summary("a")["metrics"]
-    assert Module.load_from_checkpoint("a").image_size == 32
+    assert methods.IA.load_from_checkpoint("a").image_size == 32
 
 
 def test_sigterm_exits_with_143_and_leaves_no_summary():
@@ -208,3 +224,75 @@ def test_two_processes_share_one_folder_and_score_each_image_once(run):
     alone, shared = summary("one")["metrics"], summary(FIRST)["metrics"]
     assert alone == pytest.approx({name: shared[name] for name in alone}, abs=1e-6)
     assert len(pd.read_csv(FIRST / "predictions.csv")) == shared["test/images_with_masks"] == 17
+
+
+def test_a_continued_run_is_tested_with_its_own_weights_and_really_trains(run):
+    run(*IA, "--trainer.max_epochs=2", "--run_dir=a")
+    options = [
+        "--ckpt_path=a/checkpoints/last.ckpt",
+        "--data.batch_size=16",
+        "--trainer.max_epochs=4",
+    ]
+    run(*IA, *options, "--run_dir=b")
+    first, second = (
+        methods.IA.load_from_checkpoint(f"{name}/checkpoints/last.ckpt") for name in "ab"
+    )
+    assert not torch.equal(next(first.parameters()), next(second.parameters()))
+    run("test", "--config=b/config.yaml", "--run_dir=t")
+    assert summary("t")["metrics"]["test/loss"] == summary("b")["metrics"]["test/loss"]
+
+
+def test_a_refused_resume_harms_nothing_and_an_extended_run_stands_for_no_config(run, refused):
+    run(*IA, "--trainer.max_epochs=2", "--run_dir=a")
+    before = contents("a")
+    assert "max_epochs" in refused("fit", "--run_dir=a", "--resume", "--trainer.max_epochs=1")
+    assert "cosine" in refused("fit", "--run_dir=a", "--resume", "--trainer.max_epochs=-1")
+    assert contents("a") == before
+    run("fit", "--run_dir=a", "--resume", "--trainer.max_epochs=3")
+    Path("a/summary.json").unlink()
+    run("fit", "--run_dir=a", "--resume")
+    assert summary("a")["fingerprint"] is None
+    assert pd.read_csv("a/metrics.csv")["train/loss"].count() == 3
+
+
+def test_a_run_tuned_without_testing_can_be_tested_later(run, refused):
+    run(*IA, "--trainer.limit_test_batches=0", "--run_dir=a")
+    assert "test/accuracy" not in summary("a")["metrics"]
+    assert "would do nothing" in refused("test", "--config=a/config.yaml")
+    run("test", "--ckpt_path=a", "--run_dir=t")
+    assert "test/accuracy" in summary("t")["metrics"]
+
+
+def test_the_config_beside_a_checkpoint_imports_nothing(run, refused, monkeypatch, tmp_path):
+    run(*IA, "--run_dir=a")
+    Path("beside.py").write_text("class Thing: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = yaml.safe_load(Path("a/config.yaml").read_text())
+    config["imports"] = "beside"
+    config["trainer"]["callbacks"] = [{"class_path": "beside.Thing"}]
+    Path("a/config.yaml").write_text(yaml.safe_dump(config))
+    run("test", "--ckpt_path=a/checkpoints/best.ckpt")
+    config["data"]["class_path"] = "beside.Thing"
+    Path("a/config.yaml").write_text(yaml.safe_dump(config))
+    assert "--imports beside" in refused("test", "--ckpt_path=a")
+    assert "beside" not in sys.modules
+
+
+def test_own_images_with_any_names_train_and_are_tested_on_a_test_folder_alone(run, refused):
+    write_my_images(Path())
+    for number, image in enumerate(sorted(Path("my-images/ant").iterdir())):
+        image.rename(image.with_name(os.fsdecode(b"caf\xe9%d.jpg" % number)))
+    run(
+        "fit",
+        "--config=ia.yaml",
+        "--config=data/folder.yaml",
+        *BRIEF,
+        "--data.root=my-images",
+        "--run_dir=a",
+    )
+    assert pd.read_csv("a/predictions.csv").id.str.contains("caf").any()
+    shutil.copytree("my-images", "more/test")
+    run("test", "--ckpt_path=a", "--data.root=more", "--run_dir=t")
+    assert summary("t")["data"]["test"]["images"] == 16
+    shutil.rmtree("my-images/bee")
+    assert "have changed" in refused("fit", "--run_dir=a", "--resume")

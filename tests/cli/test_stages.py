@@ -91,3 +91,13 @@ def test_under_an_outside_launcher_the_command_to_run_first_works(run, refused, 
         command = refused(*EA).splitlines()[-1].split()
     run(*command[1:])
     assert "Reusing" in run(*EA)
+
+
+def test_a_second_stage_is_known_by_the_weights_of_its_first(run, refused):
+    run(*IA, "--run_dir=first")
+    second = ["--config=ea.yaml", *BRIEF, "--model.importance=first"]
+    run("fit", *second)
+    Path("first").rename("old")
+    run(*IA, "--run_dir=first", "--model.lr=0.1")
+    assert "no finished run" in refused("test", *second)
+    assert "another IA" in refused("fit", *second, "--ckpt_path=runs/ea-synthetic-seed0")

@@ -15,6 +15,7 @@ from lightning_xai.cli.explain.methods import (
     Choice,
     default_name,
     fitting_names,
+    learned_choice,
     parse_method,
     require_fit,
 )
@@ -42,6 +43,8 @@ def explain(args: list[str]) -> int:
     with Progress(*columns, console=Console(stderr=True)) as progress, atomic_write(index) as lines:
         task = progress.add_task("Explaining", total=len(job.images) * len(job.choices))
         write_gallery(page, facts, job.run(lines, partial(progress.advance, task)), job.skipped)
+    if job.stop is not None:
+        raise job.stop
 
     for reason in job.skipped:
         print(f"lightning_xai: skipped: {reason}", file=sys.stderr)
@@ -75,16 +78,19 @@ def _plan(options: argparse.Namespace) -> Job:
     if "all" in options.method:
         given = {choice.name for choice in choices}
         choices += [parse(name) for name in fitting_names(model) if name not in given]
-    if not choices:
-        own = isinstance(trained, SelfExplaining)
-        choices = [parse(options.model if own else default_name(model))]
+    if not choices and isinstance(trained, SelfExplaining):
+        choices = [learned_choice(options.model, options.chunk_size)]
+    choices = choices or [parse(default_name(model))]
+    targets = list(dict.fromkeys(_target(text, model) for text in options.target))
     for choice in choices:
         require_fit(choice, model)
+        if getattr(choice.explainer, "classes", None) == "given" and len(targets) < 2:
+            raise InputError(f"{choice.title} contrasts the targets. Give two or more --target.")
     return Job(
         model=model,
         size=model.image_size,
         choices=choices,
-        targets=list(dict.fromkeys(_target(text, model) for text in options.target)),
+        targets=targets,
         images=images,
         out=options.out,
         crop=options.resize == "crop",

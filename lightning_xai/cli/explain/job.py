@@ -38,6 +38,7 @@ class Job:
         chunk_size: How many files to hold at once.
         skipped: Why files were left out, so far.
         defects: How many maps show nothing, so far.
+        stop: What ended the job early, to be raised once its indexes are complete.
     """
 
     model: Classifier
@@ -51,6 +52,7 @@ class Job:
     chunk_size: int
     skipped: list[str] = field(default_factory=list)
     defects: int = 0
+    stop: BaseException | None = None
 
     def __post_init__(self) -> None:
         self._stems = image_stems(self.images)
@@ -70,6 +72,18 @@ class Job:
             index: Takes a line of JSON for each map.
             advance: Told whenever so many more pairs of image and method are done.
         """
+        done = 0
+        try:
+            for entry in self._entries(index, advance):
+                done += 1
+                yield entry
+        except (Exception, KeyboardInterrupt) as stop:
+            if not done:
+                raise
+            self.stop = stop
+            self.skipped.append(f"The command stopped after {done} of {len(self.images)} images.")
+
+    def _entries(self, index: BinaryIO, advance: Callable[[int], None]) -> Iterator[Entry]:
         files = iter(zip(self.images, self._stems, strict=True))
         while chunk := list(itertools.islice(files, self.chunk_size)):
             views = {file: view for file in chunk if (view := self._read(file[0]))}

@@ -65,8 +65,7 @@ def parse_method(text: str, chunk_size: int) -> Choice:
     name, *options = _split(text)
     cls = _SPELLINGS.get(re.sub(r"[-_]", "", name.lower()))
     if cls is None and Path(text).expanduser().exists():
-        learned = Learned(text, chunk_size=chunk_size)
-        return Choice(type(learned.method).__name__.lower(), text, learned)
+        return learned_choice(text, chunk_size)
     if cls is None and re.fullmatch(r"\w+(\.\w+)*\.[A-Z]\w*", name):
         cls = import_subclass(name, Explainer)
         name = cls.__name__
@@ -79,6 +78,12 @@ def parse_method(text: str, chunk_size: int) -> Choice:
             f"{', '.join(EXPLAINERS)}."
         )
     return Choice(name.lower(), text, cls(**_settings(cls, options, chunk_size)))
+
+
+def learned_choice(source: str, chunk_size: int) -> Choice:
+    """Return the maps of a trained run, named after its method."""
+    learned = Learned(source, chunk_size=chunk_size)
+    return Choice(type(learned.method).__name__.lower(), source, learned)
 
 
 def fitting_names(model: Classifier) -> list[str]:
@@ -124,6 +129,10 @@ def _settings(cls: type[Explainer], options: list[str], chunk_size: int) -> dict
                 f"{option!r} is not an option of {cls.__name__}.{near_names(name, known - {name})} "
                 f"Give option=value, with one of: {', '.join(sorted(known))}."
             )
+    for name in known - set(names):
+        parameter = inspect.signature(cls).parameters[name]
+        if parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD:
+            raise InputError(f"{cls.__name__} needs {name}. Add ,{name}=VALUE to the method.")
     settings = _PAGE_SETTINGS.get(cls, {}) | {"chunk_size": chunk_size}
     if options:
         parser = ArgumentParser(exit_on_error=False)

@@ -36,10 +36,11 @@ class View:
         """Read a file, and squash all of it to (H, W) or take the model's centre crop."""
         picture = Image.fromarray(read_image(path, max(MAX_SIDE, *size)))
         width = height = 1.0
-        if crop:
+        if crop and model.crop_mode == "center":
             scale = min(picture.height / size[0], picture.width / size[1])
-            scale *= min(model.crop_fraction, 1)
             width, height = scale * size[1] / picture.width, scale * size[0] / picture.height
+        if crop:
+            width, height = (side * min(model.crop_fraction, 1) for side in (width, height))
         left, top = max(1 - width, 0) / 2, max(1 - height, 0) / 2
         box = (left, top, 1 - left, 1 - top)
         resample = Image.Resampling[model.interpolation.upper()]

@@ -62,7 +62,8 @@ class PixelNetwork(nn.Module):
 
     scale: Tensor
     shift: Tensor
-    blank: Tensor
+    mean: Tensor
+    std: Tensor
 
     def __init__(
         self,
@@ -79,10 +80,11 @@ class PixelNetwork(nn.Module):
         self.threshold = threshold
         self.variant = variant
         self.image_size = importance_model.image_size
-        blank = backbone.mean if blank_colour is None else torch.tensor(blank_colour)[:, None, None]
+        self.blank_colour = blank_colour
         self.register_buffer("scale", backbone.std / importance_model.std)
         self.register_buffer("shift", importance_model.normalize(backbone.mean))
-        self.register_buffer("blank", backbone.normalize(blank))
+        self.register_buffer("mean", backbone.mean.clone())
+        self.register_buffer("std", backbone.std.clone())
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits."""
@@ -108,7 +110,10 @@ class PixelNetwork(nn.Module):
         """Return the backbone's logits for the inputs with their patches blanked."""
         size = inputs.shape[-1] // importance.shape[-1]
         pixels = self.blanked(importance).repeat_interleave(size, 1).repeat_interleave(size, 2)
-        inputs = torch.where(pixels[:, None], self.blank, inputs)
+        colour = self.mean
+        if self.blank_colour is not None:
+            colour = colour.new_tensor(self.blank_colour).view_as(colour)
+        inputs = torch.where(pixels[:, None], (colour - self.mean) / self.std, inputs)
         return self.backbone(inputs.contiguous(memory_format=torch.channels_last))
 
 

@@ -39,6 +39,8 @@ class PA(SecondStage):
         blank_colour: RGB in [0, 1]. By default the backbone's mean, which it sees as zero.
     """
 
+    adjustable = ("threshold", "variant", "blank_colour")
+
     def __init__(
         self,
         importance: str | Path | IA,

@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any, Self
 
-from lightning_xai.core import InputError
+from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.methods.importance.ia import IA
 
@@ -34,6 +34,16 @@ class SecondStage(ImportanceMethod):
             )
         self.first_settings = copy.deepcopy(first.settings())
         return first.train()
+
+    def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
+        """Also refuse a checkpoint that was trained on the importance of another IA."""
+        super().check_continues(checkpoint, source)
+        frozen = {k: v for k, v in self.state_dict().items() if ".importance_net." in k}
+        if not all(checkpoint["state_dict"][k].equal(v.cpu()) for k, v in frozen.items()):
+            raise CheckpointError(
+                f"{source} was trained with another IA. Give that one as importance, or train "
+                "without the checkpoint."
+            )
 
     def settings(self) -> dict[str, Any]:
         """Return the settings, with the IA's in place of its path."""

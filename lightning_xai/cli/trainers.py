@@ -1,0 +1,85 @@
+"""A Trainer that keeps everything in a run's folder."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import lightning
+from jsonargparse import Namespace
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+
+from lightning_xai.cli.checkpointing import run_checkpoints
+from lightning_xai.cli.command import Command
+from lightning_xai.cli.console import EpochLines
+from lightning_xai.cli.tracking import as_list, place_wandb
+from lightning_xai.core import InputError, require_positive
+from lightning_xai.evaluation import CurveLog, ImageRecords, ImportancePictures
+from lightning_xai.methods import EA, IA, Method
+from lightning_xai.methods.checkpoints import AtomicCheckpointIO
+from lightning_xai.methods.importance.base import ImportanceMethod
+from lightning_xai.results import CSVLog, Run
+
+_PREVIEW_IMAGES = 8
+_LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
+
+
+def new_trainer(
+    command: Command, run: Run, model: Method, resumed_step: int = 0, *extra: Callback
+) -> Trainer:
+    """Build the user's trainer, with the run's logger, checkpoints and records added."""
+    config = command.config.trainer.clone()
+    _check(command.name, config)
+    place_wandb(config, run)
+    options = command.parser.build_trainer_options(config)
+    callbacks = [*as_list(options["callbacks"]), *_callbacks(command, run, model), *extra]
+    if options["enable_progress_bar"] is None and not sys.stdout.isatty():
+        options["enable_progress_bar"] = False
+        callbacks.append(EpochLines())
+    options |= {
+        "callbacks": callbacks,
+        "default_root_dir": run.folder,
+        "enable_model_summary": bool(options["enable_model_summary"]),
+        "logger": [CSVLog(run.folder, resumed_step), *as_list(options["logger"])],
+        "plugins": [*as_list(options["plugins"]), AtomicCheckpointIO()],
+    }
+    return Trainer(**options)
+
+
+@contextmanager
+def lightning_refusals() -> Iterator[None]:
+    """Report the errors with which Lightning itself refuses an option as bad input."""
+    try:
+        yield
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        in_lightning = Path(last.filename).is_relative_to(Path(lightning.__file__).parent)
+        if not (in_lightning and (last.line or "").startswith("raise")):
+            raise
+        reason = " ".join(str(error).split())[:600]
+        raise InputError(f"Lightning cannot use these options: {reason}") from None
+
+
+def _check(name: str, config: Namespace) -> None:
+    if name == "fit" and config.enable_checkpointing is False:
+        raise InputError("fit ends by testing its best checkpoint. Leave checkpointing on.")
+    if name in _LIMITS and config[limit := f"limit_{_LIMITS[name]}_batches"] == 0:
+        raise InputError(f"{limit} is 0, so {name} would do nothing. Set --trainer.{limit} 1.0.")
+    counts = ("accumulate_grad_batches", "check_val_every_n_epoch")
+    require_positive(**{count: config[count] for count in counts if config[count] is not None})
+
+
+def _callbacks(command: Command, run: Run, model: Method) -> list[Callback]:
+    data = command.datamodule
+    callbacks: list[Callback] = [ImageRecords(run, data.class_names)]
+    if isinstance(model, ImportanceMethod):
+        tests_only = command.name in ("test", "predict")
+        preview = data.preview(_PREVIEW_IMAGES, "test" if tests_only else "val")
+        callbacks.append(ImportancePictures(run, preview))
+    if isinstance(model, IA | EA):
+        callbacks.append(CurveLog(run))
+    if command.name == "fit":
+        callbacks += run_checkpoints(run, model.monitor)
+    return callbacks
