@@ -23,6 +23,9 @@ class Classifier(nn.Module):
         class_names: A name for each class, if known.
         crop_fraction: The share of the short side that its centre crop keeps at test time.
         interpolation: The filter with which its images are resized.
+        crop_mode: How an image gets its shape before that crop. ``"center"`` keeps its proportions
+            and fits the short side, ``"squash"`` stretches it, and ``"border"`` fits the long
+            side and pads the other.
 
     Example:
         >>> network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
@@ -43,6 +46,7 @@ class Classifier(nn.Module):
         class_names: Sequence[str] | None = None,
         crop_fraction: float = 1.0,
         interpolation: str = "bilinear",
+        crop_mode: str = "center",
     ) -> None:
         super().__init__()
         if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
@@ -50,11 +54,14 @@ class Classifier(nn.Module):
                 f"Got mean {list(mean)} and std {list(std)}. Give three numbers for each, for "
                 "pixels in [0, 1], with std above 0."
             )
+        if crop_mode not in ("center", "squash", "border"):
+            raise InputError(f"crop_mode is {crop_mode!r}. Give 'center', 'squash' or 'border'.")
         self.network = network
         self.image_size = image_size
         self.class_names = None if class_names is None else tuple(class_names)
         self.crop_fraction = crop_fraction
         self.interpolation = interpolation
+        self.crop_mode = crop_mode
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, 3, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, 3, 1, 1))
         self.training = network.training

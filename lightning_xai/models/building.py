@@ -101,6 +101,7 @@ def preprocessing(config: Mapping[str, Any], size: tuple[int, int] | None = None
         "image_size": size or tuple(config["input_size"][-2:]),
         "crop_fraction": config["crop_pct"],
         "interpolation": config["interpolation"],
+        "crop_mode": config["crop_mode"] or "center",
     }
 
 

@@ -99,7 +99,10 @@ def convert_preprocessing(
         return [v / scale for v in (values if isinstance(values, list | tuple) else [values] * 3)]
 
     trained = _sides(config.get("image_size", 224))
-    resize = _sides(processor.get("size") or trained)
+    size = processor.get("size") or trained
+    # A bare number is both sides to a ViT's processor, and the short side to DINOv2's.
+    squashes = not size.get("shortest_edge") if isinstance(size, dict) else is_vit
+    resize = _sides(size)
     crops = processor.get("do_center_crop", not is_vit) and processor.get("crop_size")
     crop = _sides(crops) if crops else resize
     return {
@@ -107,6 +110,7 @@ def convert_preprocessing(
         "std": per_channel(std),
         "input_size": (3, *(trained if is_vit else crop)),
         "crop_pct": min(1.0, min(crop) / min(resize)),
+        "crop_mode": "squash" if squashes else "center",
         "interpolation": _FILTERS[processor.get("resample", 2 if is_vit else 3)],
     }
 

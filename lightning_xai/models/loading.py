@@ -119,7 +119,7 @@ def _from_file(path: str | Path, architecture: str | None, size: tuple[int, int]
 
 def _from_module(module: nn.Module, given: dict[str, Any]) -> _Loaded:
     if isinstance(module, Classifier):
-        kept = ("image_size", "class_names", "crop_fraction", "interpolation")
+        kept = ("image_size", "class_names", "crop_fraction", "interpolation", "crop_mode")
         settings = {name: getattr(module, name) for name in kept}
         settings |= {name: getattr(module, name).flatten().tolist() for name in ("mean", "std")}
         return module.network, settings

@@ -135,3 +135,17 @@ def test_what_cannot_be_converted_exactly_is_refused(tmp_path, change, kind, mes
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(kind, match=message):
         load_network(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "mode"),
+    [
+        (VIT, 32, "squash"),
+        (VIT, {"height": 32, "width": 32}, "squash"),
+        (DINO, 32, "center"),
+        (DINO, {"shortest_edge": 32}, "center"),
+    ],
+)
+def test_the_crop_mode_is_the_processors(tmp_path, kind, size, mode):
+    save(tmp_path, kind, {"size": size})
+    assert load_network(tmp_path).crop_mode == mode

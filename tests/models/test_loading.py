@@ -196,3 +196,16 @@ def test_bad_input_names_its_cause(tmp_path, monkeypatch, source, settings, mess
     torch.save(trained().state_dict(), "weights.pt")
     with pytest.raises(InputError, match=message):
         load_network(source, **settings)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+def test_the_crop_mode_comes_from_the_source_and_survives_other_settings(tmp_path, mode):
+    network = trained(pretrained_cfg_overlay={"crop_mode": mode})
+    timm.models._hub.save_for_hf(network, tmp_path, safe_serialization=True)
+    for model in load_network(network), load_network(tmp_path):
+        assert model.crop_mode == load_network(model, image_size=32).crop_mode == mode
+
+
+def test_an_unknown_crop_mode_is_refused():
+    with pytest.raises(InputError, match="'squash'"):
+        load_network(trained(pretrained_cfg_overlay={"crop_mode": "stretch"}))
