@@ -5,8 +5,7 @@ model:
   init_args:
     importance: ia.yaml
     threshold: 0.1
-    architecture: resnet10t
-    architecture_options: {stem_type: deep, stem_width: 8, channels: [16, 32, 48, 64]}
+    architecture: test_resnet
     optimizer: muon
     lr: 0.005
     schedule: cosine

@@ -13,6 +13,9 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 SUFFIXES = (".yaml", ".yml")
 
+# In an indent, or after a key.
+_ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -72,10 +75,11 @@ def read_config(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from None
-    if indent := re.search(r"^ *[\t\xa0][\t \xa0]*[^\s#]", text, re.MULTILINE):
-        line = text.count("\n", 0, indent.start()) + 1
+    if odd := _ODD_SPACE.search(text):
+        line = text.count("\n", 0, odd.start()) + 1
         raise InputError(
-            f"{path}, line {line}, is indented with a tab or a no-break space. Use plain spaces."
+            f"{path}, line {line}, has a tab or a no-break space where YAML needs a plain space. "
+            "Replace it."
         )
     try:
         _check_expanded_size(yaml.compose(text, _Loader), path)

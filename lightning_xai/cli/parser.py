@@ -1,7 +1,7 @@
 """The options of fit, validate, test and predict, and short messages when they are wrong."""
 
 import re
-from inspect import signature
+from inspect import isabstract, signature
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_xai import data, methods
 from lightning_xai.cli.arguments import with_configs_read
 from lightning_xai.core import InputError, near_names
 from lightning_xai.data import ImageDataModule
@@ -39,9 +40,9 @@ class Parser(LightningArgumentParser):
             raise InputError(self._explained(str(error))) from None
         if not 0 <= config.seed_everything < 2**32:
             raise InputError(f"seed_everything is {config.seed_everything}. Give 0 to 2³² − 1.")
-        data = config.data.get("init_args") or Namespace()
-        if isinstance(data.get("root"), str):
-            data.root = str(Path(data.root).expanduser().resolve())
+        source = config.data.get("init_args") or Namespace()
+        if isinstance(source.get("root"), str):
+            source.root = str(Path(source.root).expanduser().resolve())
         return config
 
     def resolved(self, config: Namespace) -> dict[str, Any]:
@@ -87,6 +88,10 @@ class Parser(LightningArgumentParser):
             hint = near_names(name, self._option_names() - {name})
             if name in FROM_DATA:
                 hint = " The model takes it from the data: set it there."
+        group = re.match(r'Parser key "(model|data)"', message)
+        if group and not hint and re.search(r"import path|not iterable|not accepted", message):
+            names = ", ".join(_public_classes(group[1]))
+            hint = f" Check {group[1]}.class_path, which is one of {names}, or a full import path."
         return (
             f"{shown}.{hint}\nList the options with '{self.prog} --help', and those of a class "
             "with '--model.help IA' or '--data.help Pets'."
@@ -96,3 +101,9 @@ class Parser(LightningArgumentParser):
         classes: list[type] = [*descendants(Method), ImageDataModule, *descendants(ImageDataModule)]
         names = {name for cls in classes for name in signature(cls).parameters}
         return names | {action.dest.rpartition(".")[2] for action in self._actions}
+
+
+def _public_classes(group: str) -> list[str]:
+    package, base = (methods, Method) if group == "model" else (data, ImageDataModule)
+    concrete = {cls.__name__ for cls in descendants(base) if not isabstract(cls)}
+    return sorted(concrete & set(package.__all__))

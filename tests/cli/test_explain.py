@@ -169,7 +169,7 @@ def test_an_empty_map_is_flagged(run):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "default"), [("test_resnet", "gradcam"), ("test_vit", "libra")]
+    ("architecture", "default"), [("test_resnet", "gradcam"), ("test_vit", "inflow")]
 )
 def test_the_default_suits_the_architecture_and_all_runs_whatever_fits(architecture, default, run):
     photo("a.png")
@@ -183,10 +183,10 @@ def test_the_default_suits_the_architecture_and_all_runs_whatever_fits(architect
         "--overwrite",
         "--method=all",
         "--method=rise,masks=8",
-        "--method=tis,masks=8" if default == "libra" else "--method=lrp",
+        "--method=tis,masks=8" if default == "inflow" else "--method=lrp",
     )
     methods = {line["name"].removeprefix("a.") for line in index()}
-    assert ("rollout" in methods, "lrp" in methods) == (default == "libra", default != "libra")
+    assert ("rollout" in methods, "lrp" in methods) == (default == "inflow", default != "inflow")
     assert len(methods) == len(index()) > 10
 
 

@@ -44,7 +44,7 @@ _SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.value
 _SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
 # The page draws positive values as evidence for the class, whatever the sign of its logit.
 _PAGE_SETTINGS: dict[type[Explainer], dict[str, Any]] = {explainers.LRP: {"oriented": True}}
-_DEFAULTS = ("libra", "gradcam", "ig")
+_DEFAULTS = ("inflow", "libra", "gradcam", "ig")
 
 
 class Choice(NamedTuple):
@@ -92,7 +92,7 @@ def fitting_names(model: Classifier) -> list[str]:
 
 
 def default_name(model: Classifier) -> str:
-    """Return Libra FullGrad+ for a ViT, else Grad-CAM, else Integrated Gradients."""
+    """Return the first of the default methods that fits the model."""
     return next(name for name in _DEFAULTS if _refusal(EXPLAINERS[name](), model) is None)
 
 
