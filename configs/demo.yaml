@@ -16,4 +16,4 @@ data:
     test_size: 256
     batch_size: 32
 trainer:
-  max_epochs: 2
+  max_epochs: 3

@@ -6,7 +6,7 @@ model:
   class_path: PA
   init_args:
     importance: cpu/pets_ia.yaml
-    threshold: 0.05
+    threshold: 0.02
     architecture: resnet10t
     architecture_options: {stem_type: deep, stem_width: 8, channels: [32, 64, 96, 128]}
     optimizer: muon
@@ -22,4 +22,4 @@ data:
     crop_scale: 0.35
     cache: true
 trainer:
-  max_epochs: 30
+  max_epochs: 24
