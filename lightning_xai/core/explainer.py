@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lightning_xai.core.attribution import Attribution
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
+from lightning_xai.core.outputs import require_logits
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
 
@@ -22,6 +23,10 @@ Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | No
 _PIXEL_TOLERANCE = 0.01
 # torch and timm have no exception type for an input of the wrong size.
 _ABOUT_SIZE = re.compile("size|shape|height|width|divisible", re.IGNORECASE)
+_ABOUT_CHANNELS = re.compile(r"to have \d+ channels, but got 3 channels")
+_FAILURES = (AssertionError, RuntimeError, ValueError)
+# The switches for gradient checkpointing in timm and torchvision.
+_CHECKPOINTING = ("grad_checkpointing", "memory_efficient")
 
 
 @dataclass(kw_only=True)
@@ -58,7 +63,10 @@ class Explainer(ABC):
         require_positive(chunk_size=self.chunk_size)
 
     def check(self, model: Classifier) -> None:  # noqa: B027
-        """Raise ``UnsupportedModelError`` if the method cannot be right for this model."""
+        """Raise ``UnsupportedModelError`` if the method cannot be right for this model.
+
+        ``model.image_size`` is the size of the images to be explained, or ``None`` if unknown.
+        """
 
     @abstractmethod
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
@@ -87,7 +95,8 @@ class Explainer(ABC):
             )
         check_images(images)
         with borrowed(model) as ready, explaining_size_errors(ready, images):
-            self.check(ready)
+            require_logits(ready, next(self._chunks(ready, images[:1])), model.network)
+            self.check(_sized_for(ready, images))
             chosen = self._targets(ready, images, targets)
             pairs = zip(self._chunks(ready, images), chosen.split(self.chunk_size), strict=True)
             maps = [self.checked_maps(ready, *pair).to(images.device) for pair in pairs]
@@ -127,6 +136,16 @@ class Explainer(ABC):
                 f"give 0 to {classes - 1}."
             )
         return chosen.to(model.device, copy=True)
+
+
+def _sized_for(model: Classifier, images: Tensor) -> Classifier:
+    """Many networks take other sizes than their own, so a call is checked at the images' size."""
+    height, width = images.shape[-2:]
+    if model.image_size is None or tuple(model.image_size) == (height, width):
+        return model
+    sized = copy.copy(model)
+    sized.image_size = (height, width)
+    return sized
 
 
 def _as_table(targets: Targets, count: int) -> Tensor:
@@ -170,26 +189,42 @@ def check_images(images: Tensor, name: str = "images") -> None:
 
 @contextmanager
 def explaining_size_errors(model: Classifier, images: Tensor) -> Iterator[None]:
-    """Blame the images' size for a failure, if it also stops a plain forward pass."""
+    """Blame the images' size or channels for a failure, if it also stops a plain forward pass."""
     height, width = images.shape[-2:]
     try:
         yield
     except (InputError, torch.OutOfMemoryError):
         raise
-    except (AssertionError, RuntimeError, ValueError):
-        if model.image_size is not None and tuple(model.image_size) == (height, width):
+    except _FAILURES:
+        inputs = model.normalize(images[:1].to(model.device, model.dtype))
+        complaint = _complaint(model, inputs)
+        if complaint is None:
             raise
-        try:
-            with torch.no_grad():
-                model(images[:1].to(model.device, model.dtype))
-        except (AssertionError, RuntimeError, ValueError) as error:
-            if _ABOUT_SIZE.search(str(error)) and not isinstance(error, torch.OutOfMemoryError):
-                size = "×".join(map(str, model.image_size or ())) or "the size it was trained on"
-                raise InputError(
-                    f"The model cannot take images of {height}×{width}. Resize them to {size}. "
-                    f"It says: {str(error).splitlines()[0]}"
-                ) from None
+        if _ABOUT_CHANNELS.search(complaint) or _complaint(model, inputs[:, :1]) is None:
+            raise UnsupportedModelError(
+                "The network does not take three channels, and only RGB images are supported. If "
+                "it takes one, pass nn.Sequential(torchvision.transforms.Grayscale(), network), "
+                "with its mean and std each repeated three times."
+            ) from None
+        if tuple(model.image_size or ()) == (height, width) or not _ABOUT_SIZE.search(complaint):
+            raise
+        size = "×".join(map(str, model.image_size or ())) or "the size it was trained on"
+        raise InputError(
+            f"The model cannot take images of {height}×{width}. Resize them to {size}. "
+            f"It says: {complaint.splitlines()[0]}"
+        ) from None
+
+
+def _complaint(model: Classifier, inputs: Tensor) -> str | None:
+    """Return the error with which the network rejects these inputs, if it does."""
+    try:
+        with torch.no_grad():
+            model.network(inputs)
+    except torch.OutOfMemoryError:
         raise
+    except _FAILURES as error:
+        return str(error)
+    return None
 
 
 @contextmanager
@@ -204,11 +239,22 @@ def borrowed(model: Classifier) -> Iterator[Classifier]:
             model = copy.deepcopy(model)
         modes = [(module, module.training) for module in model.modules()]
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # Checkpointing runs layers again in the backward pass, after a method's hooks have gone.
+        switches = [
+            (m, name) for m, _ in modes for name in _CHECKPOINTING if vars(m).get(name) is True
+        ]
         try:
             model.eval().requires_grad_(False)
-            with torch.autocast(model.device.type, enabled=False):
+            for module, name in switches:
+                setattr(module, name, False)
+            with (
+                torch.autocast(model.device.type, enabled=False),
+                torch.compiler.set_stance("force_eager"),  # Compiled code would skip new hooks.
+            ):
                 yield model
         finally:
+            for module, name in switches:
+                setattr(module, name, True)
             for module, training in modes:
                 module.training = training
             for parameter in trainable:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.explainer import Explainer, borrowed
+from lightning_xai.core.explainer import Explainer
 from lightning_xai.models.features import check_layer, find_layer, forward_from
+from lightning_xai.models.probing import trial_pass
 
 
 @dataclass
@@ -34,11 +35,10 @@ class GradCAM(Explainer):
     signed = False
 
     def check(self, model: Classifier) -> None:
-        """Refuse an unknown layer and, if the image size is known, a network with no map."""
+        """Refuse an unknown layer and, if the image size is known, one that gives no map."""
         check_layer(model, self.layer)
-        if model.image_size is not None and self.layer is None:
-            with borrowed(model) as ready:
-                find_layer(ready, model.image_size)
+        if model.image_size is not None:
+            trial_pass(model, lambda ready, blank: find_layer(ready, blank.shape[2:], self.layer))
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps from one forward pass and K backward passes to the layer."""

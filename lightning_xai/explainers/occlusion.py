@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.explainers.settings import Colour, check_colour, normalized_colour
 
@@ -41,15 +41,16 @@ class Occlusion(Explainer):
                 f"stride of at most {self.window}."
             )
 
+    def check(self, model: Classifier) -> None:
+        """Refuse a window that is larger than the images, if their size is known."""
+        if model.image_size is not None:
+            self._require_fit(*model.image_size)
+
     @torch.no_grad()
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, H, W) mean falls."""
         height, width = images.shape[-2:]
-        if self.window > min(height, width):
-            raise InputError(
-                f"A window of {self.window} does not fit in images of {height}×{width}. Give a "
-                "smaller window and stride."
-            )
+        self._require_fit(height, width)
         inputs = model.normalize(images)
         baseline = normalized_colour(model, self.baseline)
         clean = model(images).gather(1, targets)
@@ -62,6 +63,13 @@ class Occlusion(Explainer):
                 falls = logits - model.logits(covered)[:, classes]
                 total += torch.einsum("nk,nhw->khw", falls, windows.to(falls))
         return totals / counts
+
+    def _require_fit(self, height: int, width: int) -> None:
+        if self.window > min(height, width):
+            raise UnsupportedModelError(
+                f"A window of {self.window} does not fit in images of {height}×{width}. Give a "
+                "smaller window and stride."
+            )
 
     def _windows(self, height: int, width: int, device: torch.device) -> Iterator[Tensor]:
         """Yield boolean (n, H, W) windows, at most ``chunk_size`` at a time."""

@@ -11,8 +11,9 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.explainers.gradients import ChannelExplainer
+from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
 from lightning_xai.explainers.settings import check_choice
+from lightning_xai.models.probing import has_one_logit, trial_pass
 
 
 class _Preset(NamedTuple):
@@ -51,6 +52,8 @@ def refine(
     count = len(maps)
     if count < 2:
         raise InputError(f"Got maps for {count} class. VAR needs at least two to contrast.")
+    if maps.is_mps:  # Apple's GPUs have no float64.
+        return refine(maps.cpu(), sharpness, threshold, magnitude).to(maps.device)
     scores = maps.double().abs() if magnitude else maps.double()
     gaps = scores - scores.amax(0)
     # Through expm1, q − 1/K is exactly 0 for equal maps and keeps its sign for very faint ones.
@@ -85,8 +88,8 @@ class VAR(Explainer):
             the code does, with the paper's three temperatures as multipliers.
         sharpness: The values of β, in place of the preset's.
         threshold: τ, in place of the preset's.
-        magnitude: Whether classes compete by |H|, in place of the preset's choice. A network with
-            one logit competes by H unless this is set, since its two maps can be mirror images.
+        magnitude: Whether classes compete by |H|, in place of the preset's choice. The classes of a
+            two-class model compete by H unless this is set, since their maps can be mirror images.
         chunk_size: A bound on each pass that is tighter than the base method's own.
 
     Example:
@@ -133,8 +136,15 @@ class VAR(Explainer):
         self.signed = self.explainer.signed
 
     def check(self, model: Classifier) -> None:
-        """Refuse what the base method refuses."""
+        """Refuse what the base method refuses, and ``Saliency`` on a network with one logit."""
+
+        def refuse_one_logit(ready: Classifier, inputs: Tensor) -> None:
+            if has_one_logit(ready, inputs):
+                raise self._same_maps()
+
         self.explainer.check(model)
+        if isinstance(self.explainer, Saliency) and model.image_size is not None:
+            trial_pass(model, refuse_one_logit)
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) refined maps, at the base method's resolution."""
@@ -146,14 +156,11 @@ class VAR(Explainer):
         table = targets.new_tensor([union + union[:1] * (width - len(union)) for union in unions])
         maps = self._base_maps(model, images, table)
 
-        magnitude = _PRESETS[self.preset].magnitude
-        if logits.shape[1] == 2 and logits.any() and not logits.sum(1).any():
-            magnitude = False
-            if maps.any() and torch.equal(maps[:, 0], maps[:, 1]):
-                raise UnsupportedModelError(
-                    f"{type(self.explainer).__name__} gives both classes of a one-logit network "
-                    "the same map, so VAR would leave nothing. Refine InputXGradient or GradCAM."
-                )
+        two_classes = logits.shape[1] == 2
+        one_logit = two_classes and logits.any() and not logits.sum(1).any()
+        if one_logit and maps.any() and torch.equal(maps[:, 0], maps[:, 1]):
+            raise self._same_maps()
+        magnitude = _PRESETS[self.preset].magnitude and not two_classes
         settings = (
             self._sharpness,
             self._threshold,
@@ -165,6 +172,12 @@ class VAR(Explainer):
             pairs = zip(sets, wanted, strict=True)
             rows.append(torch.stack([refined[s][s.index(target)] for s, target in pairs]))
         return torch.stack(rows).sum(2)
+
+    def _same_maps(self) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"{type(self.explainer).__name__} gives both classes of a one-logit network the same "
+            "map, so VAR would leave nothing. Refine InputXGradient or GradCAM."
+        )
 
     @property
     def _sharpness(self) -> Sequence[float]:

@@ -1,11 +1,8 @@
 """Finding a network's last feature map, and reading it as (B, D, h, w)."""
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +10,9 @@ from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+from lightning_xai.core.outputs import fingerprint
 from lightning_xai.models.boxes import Layout, find_layout
+from lightning_xai.models.interception import Site, intercept, is_attention_pool
 from lightning_xai.models.tracing import Tracer
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
@@ -22,17 +21,25 @@ _LAYERS_PER_PASS = 8
 
 @dataclass(frozen=True, eq=False)
 class FeatureLayer:
-    """A module whose output is a grid of features, for images of one size.
+    """A tensor that is a grid of features, for images of one size.
 
     Attributes:
-        name: As in ``network.named_modules()``.
-        call: Which of its calls in one forward pass, from 0.
-        layout: Where its output holds each cell.
+        site: Where the forward pass makes it.
+        layout: Where it holds each cell.
     """
 
-    name: str
-    call: int
+    site: Site
     layout: Layout
+
+    @property
+    def name(self) -> str:
+        """The module that returns it, or else the last one that returns before it is made."""
+        return self.site.name
+
+    @property
+    def call(self) -> int:
+        """Which of that module's calls in one forward pass, from 0."""
+        return self.site.call
 
 
 _found: weakref.WeakKeyDictionary[nn.Module, tuple[int, dict[Any, FeatureLayer]]]
@@ -58,6 +65,7 @@ def check_layer(model: Classifier, name: str | None) -> None:
 def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) -> FeatureLayer:
     """Return the named layer, or else the last feature map that all of the prediction comes from.
 
+    It need not be a module's output: a sum or an activation written in ``forward`` counts too.
     Where only a class token is read, the patches leaving the last block reach nothing, so the
     layer is that block's first norm. The answer comes from passes over one synthetic image, and
     is remembered for each network and size.
@@ -75,7 +83,7 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
         ('layer4', torch.Size([2, 3]))
     """
     check_layer(model, name)
-    structure = _fingerprint(model.network)
+    structure = fingerprint(model.network)
     if _found.get(model.network, (None,))[0] != structure:
         _found[model.network] = structure, {}
     known, key = _found[model.network][1], (*size, name)
@@ -98,8 +106,9 @@ def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tupl
 
 def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
     layers, unavoidable, lost_at = _survey(model, image)
+    modules = [layer for layer in layers if not layer.site.operation]
     if lost_at:
-        example = f", such as layer={layers[-1].name!r}" if layers else ""
+        example = f", such as layer={modules[-1].name!r}" if modules else ""
         raise UnsupportedModelError(
             f"Cannot follow the image's layout through the operation {lost_at!r}, so the last "
             f"feature map is unknown. Name a layer before it{example}, or use occlusion or RISE."
@@ -110,15 +119,15 @@ def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
             f"{image.shape[2]}×{image.shape[3]}. Use a pixel method such as Integrated Gradients."
         )
     if last := _last_reaching(model, image, unavoidable):
-        later = layers[layers.index(last) + 1 :]
+        later = [layer for layer in layers[layers.index(last) + 1 :] if layer in modules]
         norm = next((layer for layer in later if _is_norm(model, layer)), None)
         # A class token's residual bypasses the last block's norm, but no patch does.
         if norm and not _reaching(model, image, [last], blocked=norm):
             return norm
         # A stem that feeds parallel branches is on every path too, but knows little of classes.
-        if len(later) <= 0.75 * len(layers):
+        if len(later) <= 0.75 * len(modules):
             return last
-    if branch := _last_reaching(model, image, layers):
+    if branch := _last_reaching(model, image, modules):
         raise UnsupportedModelError(
             "The network has parallel branches, so no late feature map carries the whole "
             f"prediction. Name a layer to explain one branch, such as layer={branch.name!r}, or "
@@ -149,35 +158,52 @@ def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
 def _survey(
     model: Classifier, image: Tensor, name: str | None = None
 ) -> tuple[list[FeatureLayer], list[FeatureLayer], str | None]:
-    """Return the feature maps in order, those that no path avoids, and where tracing failed."""
-    tracer = Tracer(image)
-    outputs: list[tuple[str, int, Tensor]] = []
+    """Return the feature maps in order, those that no path avoids, and where tracing failed.
 
-    def mark(path: str, call: int, output: Tensor) -> Tensor:
+    A tensor that no module returns is listed only if no path avoids it.
+    """
+    tracer = Tracer(image)
+    outputs: list[tuple[Site, Tensor]] = []
+
+    def mark(site: Site, output: Tensor) -> Tensor:
         if output not in tracer.traces:
             return output
         trace, output = tracer.traces[output], output.clone()
         tracer.traces[output] = replace(trace, through=trace.through | 1 << len(outputs))
-        outputs.append((path, call, trace.boxes))
+        outputs.append((site, trace.boxes))
         return output
 
     names = [name] if name else _candidates(model.network)
-    with _intercept(model, names, mark), torch.no_grad(), tracer:
+    with torch.enable_grad(), intercept(model.network, names, mark, name is None), tracer:
         logits = model(image)
-    layers = {
-        bit: FeatureLayer(path, call, layout)
-        for bit, (path, call, boxes) in enumerate(outputs)
-        if (layout := find_layout(boxes))
-    }
     final = tracer.traces.get(logits)
-    unavoidable = [layer for bit, layer in layers.items() if final and final.through >> bit & 1]
-    return list(layers.values()), unavoidable, final.lost_at if final else None
+    layers: list[FeatureLayer] = []
+    unavoidable: list[FeatureLayer] = []
+    for bit, (site, boxes) in enumerate(outputs):
+        on_every_path = final and final.through >> bit & 1
+        if site.operation and not (on_every_path and layers):
+            continue
+        # What is pooled matters only if paths have met out of sight, as in TorchScript.
+        if site.is_input and layers[-1] in unavoidable:
+            continue
+        layout = find_layout(boxes)
+        # An operation that leaves a single row or column is the first half of a pooling.
+        if layout is None or (site.operation and _lines(layout) > _lines(layers[-1].layout)):
+            continue
+        layers.append(FeatureLayer(site, layout))
+        if on_every_path:
+            unavoidable.append(layers[-1])
+    return layers, unavoidable, final.lost_at if final else None
+
+
+def _lines(layout: Layout) -> int:
+    return layout.cells.shape.count(1)
 
 
 def _candidates(parent: nn.Module, prefix: str = "") -> Iterator[str]:
     """Yield the names of the modules that compute something and are no part of the pooling."""
     for name, module in parent.named_children():
-        if isinstance(module, torch.jit.ScriptModule) or "AttentionPool" in type(module).__name__:
+        if isinstance(module, torch.jit.ScriptModule) or is_attention_pool(module):
             continue
         yield from _candidates(module, f"{prefix}{name}.")
         leaves = [type(part).__name__ for part in module.modules() if not list(part.children())]
@@ -222,59 +248,28 @@ def _reaching(
 def _capture(
     model: Classifier, images: Tensor, layers: list[FeatureLayer]
 ) -> tuple[list[Tensor], Tensor]:
-    outputs: dict[tuple[str, int], Tensor] = {}
-    wanted = {(layer.name, layer.call) for layer in layers}
+    outputs: dict[Site, Tensor] = {}
+    wanted = {layer.site for layer in layers}
 
-    def keep(name: str, call: int, output: Tensor) -> Tensor:
-        if (name, call) not in wanted:
+    def keep(site: Site, output: Tensor) -> Tensor:
+        if site not in wanted:
             return output
         kept = output if output.requires_grad else output.detach().requires_grad_()
-        outputs[name, call] = kept
+        outputs[site] = kept
         # The network goes on with a copy, which it may change in place.
         return kept.clone()
 
-    with _intercept(model, {layer.name for layer in layers}, keep), torch.enable_grad():
+    names, operations = {site.name for site in wanted}, any(site.operation for site in wanted)
+    with torch.enable_grad(), intercept(model.network, names, keep, operations):
         logits = model(images.detach())
     for layer in layers:
-        if (layer.name, layer.call) not in outputs:
+        if layer.site not in outputs:
             raise _changing_path(layer)
-    return [outputs[layer.name, layer.call] for layer in layers], logits
-
-
-@contextmanager
-def _intercept(
-    model: Classifier, names: Iterable[str], change: Callable[[str, int, Tensor], Tensor]
-) -> Iterator[None]:
-    """Replace each named module's output, or the first of several, by ``change``'s result."""
-    calls: Counter[str] = Counter()
-
-    def hook(name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        call = calls[name]
-        calls[name] += 1
-        if type(output) is tuple and output and isinstance(output[0], Tensor):
-            return change(name, call, output[0]), *output[1:]
-        return change(name, call, output) if isinstance(output, Tensor) else output
-
-    # Code that is already compiled would skip new hooks.
-    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
-        for name in names:
-            module = model.network.get_submodule(name)
-            stack.enter_context(module.register_forward_hook(partial(hook, name)))
-        yield
+    return [outputs[layer.site] for layer in layers], logits
 
 
 def _changing_path(layer: FeatureLayer) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"The network does not use the layer {layer.name!r} in the same way for every batch. Name "
         "another layer, or use occlusion or RISE."
-    )
-
-
-def _fingerprint(network: nn.Module) -> int:
-    """Changes when a module is replaced or a switch such as ``global_pool`` is set."""
-    return hash(
-        tuple(
-            (id(module), *(v for v in vars(module).values() if isinstance(v, str | bool)))
-            for module in network.modules()
-        )
     )

@@ -164,7 +164,12 @@ def _class_count(network: Any) -> int | None:
         return None
     if not hasattr(network, "get_classifier"):
         return 0 if hasattr(network, "feature_info") else None
-    head = network.get_classifier()
+    try:
+        head = network.get_classifier()
+    except (AttributeError, TypeError):
+        # It looks inside a head that has been replaced by one of another shape.
+        replacement = getattr(network, "head", None)
+        return 0 if isinstance(replacement, nn.Identity) else None
     parameters = list((head[0] if isinstance(head, tuple | list) else head).parameters())
     return len(parameters[-1]) if parameters else 0
 

@@ -16,7 +16,15 @@ from lightning_xai.models.repository import Repository
 from lightning_xai.models.state_dicts import load_strictly
 
 # All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
-_DESCRIPTIVE = ("mean", "std", "input_size", "crop_pct", "crop_mode", "interpolation", "num_classes")
+_DESCRIPTIVE = (
+    "mean",
+    "std",
+    "input_size",
+    "crop_pct",
+    "crop_mode",
+    "interpolation",
+    "num_classes",
+)
 _LABELS = ("label_names", "label_descriptions")
 
 

@@ -74,7 +74,9 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__.removesuffix("_")
         given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
         given |= kwargs or {}
-        sources = [self.traces[t] for t in _tensors(given) if t in self.traces]
+        # A copy overwrites its destination, so no path leads through what was there.
+        read = given["src"] if name == "copy" and given["src"] in self.traces else given
+        sources = [self.traces[t] for t in _tensors(read) if t in self.traces]
         result = func(*args, **(kwargs or {}))
         outputs = _tensors(result)
         if not sources or not outputs or name.endswith("_like") or name.startswith("new_"):

@@ -166,11 +166,9 @@ class ViT:
     def opened(self, start: int = 0) -> Iterator[ExitStack]:
         """Make attention explicit from block ``start`` on, and yield a stack for further changes.
 
-        Fused attention never forms its matrix, and gradient checkpointing runs blocks again after
-        the hooks have gone. Both are switched off inside the ``with`` block.
+        Fused attention never forms its matrix, so it is switched off inside the ``with`` block.
         """
         with ExitStack() as stack:
-            override(stack, self.network, "grad_checkpointing", False)
             for block in self.blocks[start:]:
                 override(stack, block.attn, "fused_attn", False)
             yield stack

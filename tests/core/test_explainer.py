@@ -3,9 +3,10 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch import nn
 
-from lightning_xai.core import Explainer, InputError
+from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError
 from tests.explainers.subjects import convnet, linear, pass_sizes, resnet, vit
 
 
@@ -163,3 +164,13 @@ def test_the_chunk_size_bounds_every_pass_and_no_graph_is_kept(images):
     assert not attribution.values.requires_grad
     with pytest.raises(InputError, match="chunk_size is 0"):
         Gradient(chunk_size=0)
+
+
+@pytest.mark.parametrize("image_size", [None, (8, 12), (28, 28)])
+@pytest.mark.parametrize("first", [lambda: nn.Conv2d(1, 1, 1), nn.Identity])
+def test_a_grey_network_is_refused_with_a_remedy_that_works(images, first, image_size):
+    network = nn.Sequential(first(), nn.Flatten(), nn.Linear(96, 3))
+    with pytest.raises(UnsupportedModelError, match=r"only RGB.*Grayscale\(\), network"):
+        Gradient()(Classifier(network, image_size=image_size), images)
+    wrapped = nn.Sequential(torchvision.transforms.Grayscale(), network)
+    assert Gradient()(Classifier(wrapped), images).values.any()

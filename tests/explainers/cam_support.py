@@ -26,7 +26,7 @@ CLASSES = 6
 class Family:
     title: str
     architecture: str
-    layer: str | None = None
+    layer: str
     layout: str = "NCHW"
     prefix: int = 0
     stride: int = 32
@@ -85,7 +85,7 @@ FAMILIES = [
     windowed("Swin", "swin_tiny_patch4_window7_224", "norm", "NHWC", **SWIN),
     windowed("Swin V2", "swinv2_tiny_window8_256", "norm", "NHWC", **SWIN),
     windowed("MaxViT", "maxvit_pico_rw_256", "norm", "NCHW", depths=[1, 1, 1, 1]),
-    tokens("TNT", "tnt_s_patch16_224", None, 1, depth=2),
+    tokens("TNT", "tnt_s_patch16_224", "blocks.1.norm_out", 1, depth=2),
 ]
 
 
@@ -196,8 +196,7 @@ def support_table():
     for family in FAMILIES:
         verdicts = [_verdict(outcome) for outcome in check(family)]
         layout = family.layout + (f", after {family.prefix}" if family.prefix else "")
-        layer = [f"`{family.layer}`", layout] if family.layer else ["–", "–"]
-        cells = [family.title, f"`{family.architecture}`", *layer, *verdicts]
+        cells = [family.title, f"`{family.architecture}`", f"`{family.layer}`", layout, *verdicts]
         rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows) + "\n"
 

@@ -161,12 +161,14 @@ def test_the_layout_is_resolved_when_channels_rows_and_columns_are_equally_many(
     assert error(maps, captum_maps(Classifier(plain), "3", images)) < 1e-4
 
 
-def test_densenet_features_are_read_before_the_relu_that_overwrites_them():
+def test_densenet_features_are_read_after_its_functional_relu_unless_they_are_named():
     network = torchvision.models.DenseNet(4, (1, 1), 8, num_classes=5).eval()
     images = torch.rand(2, 3, 32, 48)
     twin = nn.Sequential(network.features, nn.ReLU(), *small_cnn()[4:6], network.classifier)
     maps = GradCAM()(Classifier(network), images, every_class(images)).values
-    assert error(maps, captum_maps(Classifier(twin), "0", images)) < 1e-4
+    assert error(maps, captum_maps(Classifier(twin), "1", images)) < 1e-4
+    named = GradCAM("features")(Classifier(network), images, every_class(images)).values
+    assert error(named, captum_maps(Classifier(twin), "0", images)) < 1e-4
 
 
 @pytest.mark.parametrize("layer", [None, "1"])
@@ -287,3 +289,100 @@ def test_a_size_that_the_model_cannot_take_names_one_that_it_can(targets):
     model = Classifier(small_vit(), image_size=(32, 48), class_names="abcde")
     with pytest.raises(InputError, match=r"40×40.*32×48"):
         GradCAM()(model, torch.rand(1, 3, 40, 40), targets)
+
+
+class HiddenSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, left, right):
+        return left + right
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient
+
+
+def add_and_rectify_in_place(x, branch):
+    branch += x
+    F.relu(branch, inplace=True)
+    return branch
+
+
+class HandWritten(nn.Module):
+    """Its blocks are joined in ``forward``. Only ``tap``, if it is used, returns the features."""
+
+    def __init__(self, join, depth, pool=lambda x: x.mean((2, 3))):
+        super().__init__()
+        self.stem, self.head, self.tap = nn.Conv2d(3, 8, 3, 2, 1), nn.Linear(8, 5), None
+        self.blocks = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(depth))
+        self.join, self.pool = join, pool
+
+    def forward(self, images):
+        x = self.stem(images)
+        for block in self.blocks:
+            x = self.join(x, block(x))
+        return self.head(self.pool(self.tap(x) if self.tap else x))
+
+
+def assert_reads_what_is_pooled(network):
+    model, images = Classifier(network).eval(), torch.rand(2, 3, 16, 24)
+    maps = GradCAM()(model, images, every_class(images)).values
+    network.tap = Apply(torch.clone)
+    assert error(maps, captum_maps(model, "tap", images)) < 1e-4
+
+
+JOINS = {
+    "residual": lambda x, branch: x + branch.relu(),
+    "functional activation": lambda x, branch: F.relu(branch),
+    "functional pooling": lambda x, branch: F.max_pool2d(branch.tanh(), 3, 1, 1),
+    "in place": add_and_rectify_in_place,
+    "gated": lambda x, branch: torch.lerp(x, branch, branch.sigmoid()),
+    "stacked": lambda x, branch: torch.stack([x, branch]).sum(0),
+    "custom function": HiddenSum.apply,
+}
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+@pytest.mark.parametrize("join", JOINS)
+def test_features_that_no_module_returns_are_found(join, depth):
+    assert_reads_what_is_pooled(HandWritten(JOINS[join], depth))
+
+
+POOLS = {
+    "rows first": lambda x: x.mean(3).mean(2),
+    "a kernel over rows first": lambda x: F.avg_pool2d(x, (1, 12)).mean((2, 3)),
+    "mean and max": lambda x: x.mean((2, 3)) + x.amax((2, 3)),
+    "generalised mean": lambda x: x.clamp(min=1e-6).pow(torch.tensor(3.0)).mean((2, 3)) ** (1 / 3),
+    "flattened": lambda x: x.view(len(x), -1).unflatten(1, (8, -1)).mean(2),
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_no_step_of_a_hand_written_pooling_is_taken_for_the_features(pool):
+    assert_reads_what_is_pooled(HandWritten(JOINS["residual"], 2, POOLS[pool]))
+
+
+def test_a_resnet9_gets_its_last_block():
+    def block(inputs=8):
+        return nn.Sequential(nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True))
+
+    network = HandWritten(torch.add, 0, nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten()))
+    network.stem = nn.Sequential(block(3), block(), nn.MaxPool2d(2))
+    network.blocks.extend(nn.Sequential(block(), block()) for _ in range(2))
+    assert_reads_what_is_pooled(network)
+
+
+def test_the_positions_that_an_attention_pool_adds_are_not_features():
+    plain, images = small_cnn(), torch.rand(2, 3, 16, 16)
+    pool = timm.layers.AttentionPool2d(8, 4, out_features=5, num_heads=2)
+    model = Classifier(nn.Sequential(*plain[:4], pool)).eval()
+    maps = GradCAM()(model, images, every_class(images)).values
+    assert error(maps, captum_maps(model, "3", images)) < 1e-4
+
+
+def test_a_named_layer_is_checked_at_the_models_size_but_a_call_at_its_own():
+    model = Classifier(small_resnet(), image_size=(32, 32))
+    for layer in "fc", "layer4":
+        with pytest.raises(UnsupportedModelError, match="grid"):
+            GradCAM(layer).check(model)
+    assert GradCAM("layer4")(model, torch.rand(1, 3, 64, 64)).values.shape == (1, 1, 2, 2)
+    assert model.image_size == (32, 32)

@@ -2,33 +2,22 @@ import pytest
 
 from tests.explainers.cam_support import FAMILIES, PAGE, TABLE, TOLERANCE, check, support_table
 
-SUPPORTED = [family for family in FAMILIES if family.layer]
-REFUSED = [family for family in FAMILIES if not family.layer]
+every_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.title)
 
 
-def each(families):
-    return pytest.mark.parametrize("family", families, ids=lambda family: family.title)
-
-
-@each(SUPPORTED)
+@every_family
 def test_the_map_is_right_at_square_and_non_square_sizes(family):
     assert [height == width for height, width in family.sizes] == [True, False]
     for outcome in check(family):
         assert outcome.is_right, outcome
 
 
-@each(SUPPORTED)
+@every_family
 def test_wrong_axes_would_fail_the_check(family):
     for outcome in check(family):
         mistakes = {name: error for name, error in outcome.errors.items() if name != "right"}
         assert len(mistakes) == (3 if family.prefix else 2)
         assert min(mistakes.values()) > 100 * TOLERANCE, mistakes
-
-
-@each(REFUSED)
-def test_a_family_with_parallel_branches_is_refused(family):
-    for refusal in check(family):
-        assert "parallel branches" in str(refusal)
 
 
 def test_the_support_table_is_current():

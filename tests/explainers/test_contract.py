@@ -201,6 +201,36 @@ def test_a_bfloat16_model_is_explained_in_float32(name):
         assert_same(maps, explainer(model.float(), images[:1]).values)
 
 
+@every_explainer
+@pytest.mark.filterwarnings("ignore:.*torch.jit")  # torch.compile imports deprecated code.
+def test_a_network_compiled_in_place_runs_eagerly(name):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for explainer, model, images, expected in cases(name):
+        graphs = []
+        model.network.compile(backend=backend)
+        assert_same(explainer(model, images[:1], TARGETS[:1]).values, expected[:1])
+        assert not graphs
+
+
+@every_explainer
+def test_gradient_checkpointing_changes_nothing_and_stays_on(name):
+    for explainer, model, images, expected in cases(name):
+        model.network.set_grad_checkpointing()
+        assert_same(explainer(model, images[:1], TARGETS[:1]).values, expected[:1])
+        assert model.network.grad_checkpointing
+
+
+@every_explainer
+def test_probabilities_are_refused(name):
+    for explainer, model, images, _ in cases(name):
+        model.network.register_forward_hook(lambda _module, _inputs, logits: logits.softmax(1))
+        with pytest.raises(UnsupportedModelError, match="ends in a softmax"):
+            explainer(model, images, TARGETS)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_explainer
 def test_a_gpu_gives_the_maps_of_a_cpu_on_the_images_device(name):

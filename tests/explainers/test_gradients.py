@@ -107,6 +107,7 @@ def test_gradient_shap_follows_its_seed_and_not_the_chunk_size():
 def test_targets_share_the_forward_passes(explainer, passes):
     model = convnet()
     model.class_names = tuple("abcde")
+    explainer(model, torch.rand(1, 3, 8, 8))  # A first call also inspects the output.
     with pass_sizes(model) as sizes:
         explainer(model, torch.rand(2, 3, 8, 8), TARGETS)
     assert sum(sizes) == passes

@@ -29,6 +29,7 @@ def test_disjoint_windows_on_a_linear_model_get_their_sum_of_contributions():
 def test_targets_share_the_occluded_images():
     model = convnet()
     model.class_names = tuple("abcde")
+    Occlusion(window=8)(model, torch.rand(1, 3, 8, 8))  # A first call also inspects the output.
     with pass_sizes(model) as sizes:
         Occlusion(window=4, stride=4)(model, torch.rand(1, 3, 8, 12), [[0, 1, 2]])
     assert sum(sizes) == 1 + 2 * 3
@@ -41,3 +42,11 @@ def test_targets_share_the_occluded_images():
 def test_bad_windows_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         Occlusion(**settings)(convnet(), torch.rand(1, 3, 8, 12))
+
+
+def test_a_window_is_checked_at_the_models_size_but_a_call_at_its_own():
+    model, occlusion = convnet(), Occlusion(window=12)
+    model.image_size = (8, 8)
+    with pytest.raises(InputError, match="does not fit in images of 8×8"):
+        occlusion.check(model)
+    assert occlusion(model, torch.rand(1, 3, 12, 16)).values.any()

@@ -34,6 +34,7 @@ def test_the_map_peaks_at_the_pixel_that_decides():
 def test_the_map_restates_from_the_smooth_masks_that_the_network_saw():
     model, images = convnet().double(), 0.6 + 0.4 * torch.rand(2, 3, 12, 20).double()
     model.class_names = tuple("abcde")
+    RISE(masks=1)(model, images)  # A first call also inspects the output.
     seen = []
     with model.network.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         maps = RISE(masks=30, cells=4, chunk_size=30)(model, images, [[1, 3], [0, 2]]).values

@@ -138,7 +138,7 @@ def test_the_code_preset_lets_classes_compete_in_each_colour_channel():
 @pytest.mark.parametrize("classes", ["top", "extremes"])
 def test_two_classes_meet_each_other(classes):
     maps = VAR(Lookup(), classes=classes)(*ranked([1, 0])).values
-    torch.testing.assert_close(maps[0, 0], by_the_formula(TABLE[[1, 0]]))
+    torch.testing.assert_close(maps[0, 0], by_the_formula(TABLE[[1, 0]], magnitude=False))
 
 
 def test_one_logit_gives_each_class_its_own_evidence():
@@ -190,3 +190,34 @@ def test_the_base_decides_the_sign_and_which_models_fit():
 def test_bad_input_is_refused(base, settings, targets, message):
     with pytest.raises(InputError, match=message):
         VAR(base, **settings)(*ranked([0, 1, 2]), targets)
+
+
+def test_two_logits_that_nearly_mirror_each_other_keep_their_own_evidence():
+    (model, weights), images = linear((8, 12), classes=2), torch.rand(1, 3, 8, 12)
+    weights[1] = -weights[0] * (1 + 0.01 * torch.randn(8, 12))
+    base = InputXGradient()(model, images, 0).values
+    assert torch.equal(VAR(InputXGradient())(model, images, 0).values != 0, base > 0)
+    assert (VAR(InputXGradient(), magnitude=True)(model, images, 0).values < 0).any()
+
+
+def test_saliency_on_one_logit_is_refused_before_any_work():
+    one, two = convnet(classes=1), convnet(classes=2)
+    one.image_size = two.image_size = (8, 8)
+    VAR(Saliency()).check(two)
+    with pytest.raises(UnsupportedModelError, match="same map"):
+        VAR(Saliency()).check(one)
+
+
+def test_maps_on_a_device_without_float64_are_refined_on_the_cpu():
+    class OnMPS(torch.Tensor):
+        is_mps = True
+
+        def double(self):
+            raise TypeError("MPS has no float64")
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    assert torch.equal(
+        refine(TABLE.as_subclass(OnMPS), [2], 0.1, False), refine(TABLE, [2], 0.1, False)
+    )

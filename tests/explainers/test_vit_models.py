@@ -117,6 +117,7 @@ def test_in_place_layers_change_nothing(explainer):
 @each(ALL)
 def test_passes_are_bounded_by_the_chunk_size_and_shared_by_targets(explainer):
     model, sizes = tiny_vit(), []
+    explainer(model, pictures(1), 1)  # A first call also inspects the output.
     model.network.blocks[0].register_forward_hook(lambda _m, _a, out: sizes.append(len(out)))
     chunked = replace(explainer, chunk_size=2)
     one = chunked(model, pictures(3), 1).values

@@ -209,3 +209,16 @@ def test_the_crop_mode_comes_from_the_source_and_survives_other_settings(tmp_pat
 def test_an_unknown_crop_mode_is_refused():
     with pytest.raises(InputError, match="'squash'"):
         load_network(trained(pretrained_cfg_overlay={"crop_mode": "stretch"}))
+
+
+@pytest.mark.parametrize("classes", [3, 1000])
+def test_a_head_that_timm_can_no_longer_read_loads_without_imagenet_names(classes):
+    network = trained("test_convnext", num_classes=1000)
+    assert load_network(network).class_name(207) == "golden retriever"
+    linear = nn.Linear(network.num_features, classes)
+    network.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), linear)
+    assert load_network(network).class_names is None
+    assert_computes(load_network(network), network)
+    network.head = nn.Identity()
+    with pytest.raises(UnsupportedModelError, match="no classifier"):
+        load_network(network)

@@ -1,0 +1,133 @@
+"""Reading and replacing the tensors inside a forward pass, whether or not a module returns them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_xai.models.activations import ACTIVATIONS, operation_name
+
+# These make new features from one tensor. Any operation on several tensors does so too.
+_LAYER_LIKE = ACTIVATIONS | {"sigmoid", "tanh", "avg_pool2d", "max_pool2d"}
+_POOLS = frozenset(
+    {"amax", "max", "mean", "sum"}
+    | {"adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "max_pool2d"}
+)
+_RESHAPES = frozenset({"flatten", "reshape", "view"})
+_AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv"})
+
+
+class Site(NamedTuple):
+    """Where a tensor is found in every forward pass.
+
+    Attributes:
+        name: A module, as in ``network.named_modules()``.
+        call: Which of its calls, from 0.
+        operation: If given, the tensor is not the module's output but belongs to an operation
+            that follows it, before any other module returns.
+        occurrence: Which operation of that name, from 0.
+        is_input: Whether the tensor is what that operation pools or flattens, and not its result.
+    """
+
+    name: str
+    call: int
+    operation: str | None = None
+    occurrence: int = 0
+    is_input: bool = False
+
+
+def is_attention_pool(module: nn.Module) -> bool:
+    """Return whether a module pools by attention, so that its own tokens are not features."""
+    return "AttentionPool" in type(module).__name__
+
+
+@contextmanager
+def intercept(
+    network: nn.Module,
+    names: Iterable[str],
+    change: Callable[[Site, Tensor], Tensor],
+    operations: bool,
+) -> Iterator[None]:
+    """Replace tensors by ``change``'s result.
+
+    Args:
+        network: It is left as it was.
+        names: The modules whose output, or the first of several, is replaced.
+        change: Receives each tensor with its site.
+        operations: Whether the operations that follow those modules are intercepted too.
+    """
+    interceptor = _Interceptor(change)
+    with ExitStack() as stack:
+        for name in names:
+            hook = partial(interceptor.leave_module, name)
+            stack.enter_context(network.get_submodule(name).register_forward_hook(hook))
+        if operations:
+            for pool in filter(is_attention_pool, network.modules()):
+                if not isinstance(pool, torch.jit.ScriptModule):
+                    stack.enter_context(pool.register_forward_pre_hook(interceptor.pause))
+            stack.enter_context(interceptor)
+        yield
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self, change: Callable[[Site, Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+        self._calls: Counter[str] = Counter()
+        # Counting from the latest module keeps a site valid if earlier work is cached or skipped.
+        self._latest: Site | None = None
+        self._operations: Counter[str] = Counter()
+
+    def pause(self, *_: Any) -> None:
+        self._latest = None
+
+    def leave_module(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        site = self._latest = Site(name, self._calls[name])
+        self._calls[name] += 1
+        self._operations.clear()
+        if type(output) is tuple and output and isinstance(output[0], Tensor):
+            return self._change(site, output[0]), *output[1:]
+        return self._change(site, output) if isinstance(output, Tensor) else output
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        # No graph can start where gradients are off, as inside a custom autograd function.
+        if self._latest is None or not args or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        name, (first, *rest) = operation_name(func), args
+        site = self._latest._replace(operation=name, occurrence=self._operations[name])
+        self._operations[name] += 1
+        if name in _POOLS or (name in _RESHAPES and func(*args, **kwargs).ndim == 2):
+            first = self._change(site._replace(is_input=True), first)
+        if not _makes_features(name, [*args, *kwargs.values()]):
+            return func(first, *rest, **kwargs)
+        if _is_in_place(func, kwargs) and isinstance(first, Tensor):
+            # The network may ignore the result and go on with the tensor that it passed.
+            return first.copy_(self._change(site, func(first.clone(), *rest, **kwargs)))
+        output = func(first, *rest, **kwargs)
+        return self._change(site, output) if isinstance(output, Tensor) else output
+
+
+def _makes_features(name: str, arguments: list[Any]) -> bool:
+    # A power is part of generalised-mean pooling; the others only move values.
+    if name in ("pow", "copy", "getitem", "setitem", "to") or name.endswith("_as"):
+        return False
+    return name in _LAYER_LIKE or sum(isinstance(x, Tensor) for x in tree_leaves(arguments)) > 1
+
+
+def _is_in_place(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    name = operation_name(func)
+    suffixed = getattr(func, "__name__", "") == f"{name}_"
+    return suffixed or name in _AUGMENTED or bool(kwargs.get("inplace"))
