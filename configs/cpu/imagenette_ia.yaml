@@ -23,6 +23,7 @@ data:
     image_size: 96
     batch_size: 48
     crop_scale: 0.35
+    crop_fraction: 0.875
     cache: true
 trainer:
   max_epochs: 10

@@ -1,5 +1,7 @@
 # EA on Oxford Pets, sized for a laptop. Trains cpu/pets_ia.yaml first, or reuses its run.
 seed_everything: 0
+earlier_stage:
+  data.crop_fraction: 1.0 # IA's maps are scored on whole images.
 model:
   class_path: EA
   init_args:
@@ -18,6 +20,7 @@ data:
     image_size: 112
     batch_size: 48
     crop_scale: 0.35
+    crop_fraction: 0.8 # The scale of an average training crop.
     cache: true
 trainer:
   max_epochs: 75

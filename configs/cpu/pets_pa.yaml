@@ -2,6 +2,8 @@
 # --model.threshold 0 gives its baseline. With another architecture, also pass
 # --model.architecture_options null.
 seed_everything: 0
+earlier_stage:
+  data.crop_fraction: 1.0 # IA's maps are scored on whole images.
 model:
   class_path: PA
   init_args:
@@ -20,6 +22,7 @@ data:
     image_size: 112
     batch_size: 48
     crop_scale: 0.35
+    crop_fraction: 0.8 # The scale of an average training crop.
     cache: true
 trainer:
-  max_epochs: 24
+  max_epochs: 20

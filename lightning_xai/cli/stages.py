@@ -32,6 +32,8 @@ _INHERITED = (
     "enable_progress_bar",
     "logger",
 )
+# How evaluation frames an image changes neither the splits nor the training.
+_OWN_VIEW = ("data.crop_fraction", "data.resize")
 # A sweep agent sets these for its trial, and the stage is a W&B run of its own.
 _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
@@ -74,10 +76,11 @@ class Stage:
         }
         args = ["--config", name, "--config", as_json(inherited)]
         for option, value in later["earlier_stage"].items():
-            if option.split(".")[0] not in ("model", "trainer", "seed_everything"):
+            group = option.split(".")[0]
+            if group not in ("model", "trainer", "seed_everything") and option not in _OWN_VIEW:
                 raise InputError(
                     f"earlier_stage sets {option!r}. Both stages share their data; set only the "
-                    "earlier stage's model.*, trainer.* or seed_everything."
+                    f"earlier stage's model.*, trainer.*, seed_everything, {' or '.join(_OWN_VIEW)}."
                 )
             args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
         config = parser.parse(args)

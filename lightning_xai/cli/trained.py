@@ -30,7 +30,8 @@ def trained_model(command: Command) -> Method:
         stored = list(stored) if isinstance(stored, tuple) else stored
         if stored != value and name != "pretrained":
             config.model.init_args[name] = stored
-            say(f"Using the checkpoint's {name}, {stored}, and not {value}.")
+            if name in flags or option_values(command.args, "--config", "-c"):
+                say(f"Using the checkpoint's {name}, {stored}, and not {value}.")
     _require_same_data(model, command.datamodule, source)
     return model
 

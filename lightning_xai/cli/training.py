@@ -89,10 +89,10 @@ def _fit(command: Command) -> None:
         # Nothing is written, or replaced, until Lightning has accepted the options.
         beginning = LambdaCallback(on_train_start=lambda *_: begin())
         trainer = new_trainer(command, run, model, step, beginning)
-        with _running(command, run, trainer) as metrics:
+        with _running(command, run, trainer):
             trainer.fit(model, datamodule=command.datamodule, ckpt_path=start)
             begin()
-            metrics |= _keep_best(trainer, run)
+            metrics = _keep_best(trainer, run)
             # Given a path, the trainer would also wind its step back to that checkpoint's.
             model.load_state_dict(read_checkpoint(run.best)["state_dict"])
             for result in trainer.test(model, datamodule=command.datamodule, verbose=False):
@@ -130,7 +130,8 @@ def _evaluate(command: Command) -> None:
         folder = None
     with _claimed(command, folder, False, parent) as run:
         trainer = new_trainer(command, run, model)
-        with _running(command, run, trainer) as metrics:
+        metrics: dict[str, float] = {}
+        with _running(command, run, trainer):
             if command.name == "predict":
                 trainer.predict(model, datamodule=command.datamodule, return_predictions=False)
             else:
@@ -162,11 +163,11 @@ def _claimed(
 
 
 @contextmanager
-def _running(command: Command, run: Run, trainer: Trainer) -> Iterator[dict[str, float]]:
-    """Open the loggers, and yield the metrics that are to close it."""
+def _running(command: Command, run: Run, trainer: Trainer) -> Iterator[None]:
+    """Keep the loggers open, and say where the run is."""
     with tracked(trainer, command.settings):
         say(f"Running in {run.folder}, on {_hardware(trainer)}.")
-        yield {}
+        yield
 
 
 def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:

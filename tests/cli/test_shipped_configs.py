@@ -61,9 +61,11 @@ def test_every_shipped_config_runs(name, run, datasets, runs):
 )
 def test_a_second_stage_has_the_data_of_its_first_so_that_a_run_of_that_is_reused(name):
     second = read_config(PACKAGED / name)
-    assert (
-        second["data"] == read_config(PACKAGED / second["model"]["init_args"]["importance"])["data"]
-    )
+    first = read_config(PACKAGED / second["model"]["init_args"]["importance"])
+    if "data.crop_fraction" in second.get("earlier_stage", {}):
+        second["data"]["init_args"]["crop_fraction"] = second["earlier_stage"]["data.crop_fraction"]
+        first["data"]["init_args"].setdefault("crop_fraction", 1)
+    assert second["data"] == first["data"]
 
 
 def test_the_wheel_holds_every_config_and_finds_them_from_anywhere(tmp_path):

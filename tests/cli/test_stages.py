@@ -26,6 +26,7 @@ def test_two_calls_at_once_train_their_shared_stage_once():
 def test_a_stage_is_reused_only_with_the_same_settings(run):
     run(*IA)
     assert "Reusing runs/ia-synthetic-seed0" in run(*EA, "--trainer.enable_progress_bar=false")
+    assert "Reusing" in run(*EA, "--data.crop_fraction=0.8", "--earlier_stage.data.crop_fraction=1")
     run(*EA, "--seed_everything=1")
     run(*EA, "--data.shortcut=true")
     run(*EA, "--earlier_stage.model.patch_size=16")
