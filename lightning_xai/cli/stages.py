@@ -80,7 +80,7 @@ class Stage:
             if group not in ("model", "trainer", "seed_everything") and option not in _OWN_VIEW:
                 raise InputError(
                     f"earlier_stage sets {option!r}. Both stages share their data; set only the "
-                    f"earlier stage's model.*, trainer.*, seed_everything, {' or '.join(_OWN_VIEW)}."
+                    f"earlier one's model.*, trainer.*, seed_everything, {' or '.join(_OWN_VIEW)}."
                 )
             args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
         config = parser.parse(args)
