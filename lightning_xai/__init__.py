@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_xai.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
     from lightning_xai.methods.loading import load_classifier
 
-__version__ = "0.1.0"
 __all__ = ["Attribution", "Batch", "Classifier", "Explainer", "InputError", "load_classifier"]
 
 

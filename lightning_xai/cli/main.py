@@ -5,7 +5,7 @@ import errno
 import sys
 from collections.abc import Sequence
 
-from lightning_xai import __version__
+from lightning_xai.version import __version__
 
 COMMANDS = {
     "fit": "Train a method, and its earlier stage if needed; then test the best checkpoint.",

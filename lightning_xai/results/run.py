@@ -12,9 +12,9 @@ import numpy as np
 import torch
 import yaml
 
-from lightning_xai import __version__
 from lightning_xai.core import Attribution, InputError
 from lightning_xai.core.files import atomic_write
+from lightning_xai.version import __version__
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "torchvision", "lightning", "torchmetrics", "timm", "albumentations")
