@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,15 @@ def launched_outside() -> bool:
     return SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1
 
 
+def _dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield ``{"model": {"lr": 1}}`` and ``{"model.lr": 1}`` alike."""
+    for name, value in options.items():
+        if name in ("model", "data", "trainer") and isinstance(value, dict):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+        else:
+            yield name, value
+
+
 @dataclass(frozen=True)
 class Stage:
     """An earlier stage, resolved.
@@ -75,7 +85,7 @@ class Stage:
             "trainer": {key: later["trainer"][key] for key in _INHERITED},
         }
         args = ["--config", name, "--config", as_json(inherited)]
-        for option, value in later["earlier_stage"].items():
+        for option, value in _dotted(later["earlier_stage"]):
             group = option.split(".")[0]
             if group not in ("model", "trainer", "seed_everything") and option not in _OWN_VIEW:
                 raise InputError(

@@ -27,7 +27,7 @@ def place_wandb(trainer_config: Namespace, run: Run) -> None:
             options = logger.init_args
             options.name = options.name or run.folder.resolve().name
             if str(options.save_dir) == ".":
-                options.save_dir = str(run.folder)
+                options.save_dir = str(run.folder.resolve())
 
 
 @contextmanager

@@ -102,3 +102,12 @@ def test_a_second_stage_is_known_by_the_weights_of_its_first(run, refused):
     run(*IA, "--run_dir=first", "--model.lr=0.1")
     assert "no finished run" in refused("test", *second)
     assert "another IA" in refused("fit", *second, "--ckpt_path=runs/ea-synthetic-seed0")
+
+
+@pytest.mark.usefixtures("stages_in_process")
+def test_options_for_the_stage_add_to_those_of_the_recipe(run):
+    Path("recipe.yaml").write_text("earlier_stage: {model.patch_size: 16, model.lr: 0.1}")
+    run("fit", "--config=recipe.yaml", *EA[1:], "--earlier_stage.model.lr=0.02")
+    config = yaml.safe_load(Path("runs/ia-synthetic-seed0/config.yaml").read_text())
+    model = config["model"]["init_args"]
+    assert (model["patch_size"], model["lr"], config["trainer"]["max_epochs"]) == (16, 0.02, 1)

@@ -3,8 +3,10 @@ import pytest
 import torch
 from scipy import ndimage
 
-from lightning_xai.core import InputError
+from lightning_xai.core import Attribution, InputError
 from lightning_xai.data import Synthetic
+from lightning_xai.explainers.controls import centre_maps
+from lightning_xai.metrics import macro_iou
 
 HUES = np.array([[0.9, 0.2, 0.2], [0.2, 0.8, 0.3], [0.25, 0.4, 1.0], [0.95, 0.85, 0.2]])
 
@@ -34,9 +36,11 @@ def test_the_label_can_be_read_from_the_pixels_under_the_mask():
 
 
 def test_objects_reach_every_part_of_the_image():
-    coverage = whole(count=200).masks.float().mean((0, 1))
+    batch = whole(count=200)
+    coverage = batch.masks.float().mean((0, 1))
     assert (coverage.view(4, 16, 4, 16).mean((1, 3)) > 0.01).all()
-    assert coverage.max() < 0.5
+    centre = Attribution(centre_maps(batch.images, (8, 8)), batch.objects)
+    assert macro_iou(centre, batch.masks).mean() < 0.5
 
 
 def test_the_seed_fixes_the_images_and_splits_share_none():
