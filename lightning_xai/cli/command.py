@@ -20,7 +20,6 @@ from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import InputError
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
-from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import import_modules, import_subclass
 
 
@@ -173,7 +172,7 @@ class Command(LightningCLI):
                 )
             say("No stage is named by a config, so the config's earlier_stage does not apply.")
         if argument and source:
-            self.config.model.init_args[argument] = str(checkpoint_file(source).resolve())
+            self.config.model.init_args[argument] = self.method.stage_source(source)
         self.config.earlier_stage = {}
 
     def _stage_run(self, argument: str, name: str, train: bool) -> Path | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+from lightning_xai.core.sharing import count_passes
 
 
 class Classifier(nn.Module):
@@ -86,6 +87,7 @@ class Classifier(nn.Module):
 
     def logits(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits for inputs that are already normalised."""
+        count_passes(len(inputs))
         return self.as_logits(self.network(inputs.to(self.dtype)))
 
     def as_logits(self, output: Tensor) -> Tensor:

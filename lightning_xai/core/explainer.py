@@ -16,6 +16,7 @@ from lightning_xai.core.attribution import Attribution
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.outputs import require_logits
+from lightning_xai.core.sharing import digest, is_shared, shared
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
 
@@ -68,6 +69,13 @@ class Explainer(ABC):
         ``model.image_size`` is the size of the images to be explained, or ``None`` if unknown.
         """
 
+    def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> "Explainer":
+        """Return this method with all that it would choose by the model's prediction held fixed.
+
+        The randomisation test calls it, so that a map changes only because the weights do.
+        """
+        return self
+
     @abstractmethod
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps; a method that is not class-specific may return (B, 1, h, w).
@@ -109,7 +117,12 @@ class Explainer(ABC):
 
     def checked_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return :meth:`attribute`'s maps, detached and known to be (B, K, h, w)."""
-        maps = self.attribute(model, images, targets).detach()
+        if is_shared(model):
+            # The result holds on to the explainer, so that its id cannot go to another.
+            key = (id(self), digest(images, targets))
+            maps, _ = shared(model, key, lambda: (self._own_maps(model, images, targets), self))
+        else:
+            maps = self.attribute(model, images, targets).detach()
         if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
             maps = maps.expand(-1, targets.shape[1], -1, -1)
         if maps.ndim != 4 or maps.shape[:2] != targets.shape:
@@ -118,6 +131,9 @@ class Explainer(ABC):
                 f"of shape {tuple(targets.shape)}. It must return (B, K, h, w)."
             )
         return maps.to(model.dtype)
+
+    def _own_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        return self.attribute(model, images.detach().clone(), targets.clone()).detach()
 
     @torch.no_grad()
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.sharing import digest, shared
 from lightning_xai.explainers.attention import last_gradients
 from lightning_xai.explainers.rollout import check_start_block, gradient_rows, sum_to_one
 from lightning_xai.explainers.settings import check_choice
@@ -25,13 +26,17 @@ def path_weights(vit: ViT, inputs: Tensor, targets: Tensor, steps: int, chunk_si
     W is the last attention's gradient, averaged over ``steps`` evenly spaced multiples of the
     normalised inputs from 0 to 1 inclusive, clipped at 0, and then averaged over heads.
     """
-    scales = torch.linspace(0, 1, steps, dtype=inputs.dtype, device=inputs.device)
-    total = inputs.new_zeros(())
-    for chunk in scales.split(max(chunk_size // len(inputs), 1)):
-        scaled = (chunk.view(-1, 1, 1, 1, 1) * inputs).flatten(0, 1)
-        gradients = last_gradients(vit, scaled, targets.repeat(len(chunk), 1))[1]
-        total = total + gradients.unflatten(0, (len(chunk), -1)).sum(0)
-    return (total / steps).relu().mean(2)
+
+    def integrate() -> Tensor:
+        scales = torch.linspace(0, 1, steps, dtype=inputs.dtype, device=inputs.device)
+        total = inputs.new_zeros(())
+        for chunk in scales.split(max(chunk_size // len(inputs), 1)):
+            scaled = (chunk.view(-1, 1, 1, 1, 1) * inputs).flatten(0, 1)
+            gradients = last_gradients(vit, scaled, targets.repeat(len(chunk), 1))[1]
+            total = total + gradients.unflatten(0, (len(chunk), -1)).sum(0)
+        return (total / steps).relu().mean(2)
+
+    return shared(vit.model, (path_weights, steps, chunk_size, digest(inputs, targets)), integrate)
 
 
 def weighted_heads(attention: Tensor, gradient: Tensor) -> Tensor:

@@ -4,5 +4,16 @@ from lightning_xai.methods.base import Method, Outcome, SelfExplaining
 from lightning_xai.methods.classification import Classification
 from lightning_xai.methods.importance import EA, IA, PA
 from lightning_xai.methods.learned import Learned
+from lightning_xai.methods.posthoc import PostHoc
 
-__all__ = ["EA", "IA", "PA", "Classification", "Learned", "Method", "Outcome", "SelfExplaining"]
+__all__ = [
+    "EA",
+    "IA",
+    "PA",
+    "Classification",
+    "Learned",
+    "Method",
+    "Outcome",
+    "PostHoc",
+    "SelfExplaining",
+]

@@ -11,7 +11,13 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
-from lightning_xai.methods.checkpoints import FORMAT_VERSION, HEADER, checked, read_checkpoint
+from lightning_xai.methods.checkpoints import (
+    FORMAT_VERSION,
+    HEADER,
+    checked,
+    checkpoint_file,
+    read_checkpoint,
+)
 from lightning_xai.methods.class_paths import class_path, loaded_subclass
 
 
@@ -52,6 +58,11 @@ class Method(LightningModule):
         """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
         return self.model(images)
 
+    @classmethod
+    def stage_source(cls, source: str | Path) -> str:
+        """Return the name under which a run stores its earlier stage: its checkpoint's path."""
+        return str(checkpoint_file(source).resolve())
+
     def settings(self) -> dict[str, Any]:
         """Return the plain values from which :meth:`from_settings` builds this module again."""
         return dict(self.hparams)
@@ -71,9 +82,11 @@ class Method(LightningModule):
         method = loaded_subclass(header["method"], Method)
         if not issubclass(method, cls):
             raise CheckpointError(_other_method(source, header["method"], cls))
+        if method is not cls:
+            return method.restore(checkpoint, source, **overrides)
         try:
             with torch.random.fork_rng(devices=[]):
-                module = method.from_settings(header["settings"] | overrides)
+                module = cls.from_settings(header["settings"] | overrides)
         except (TypeError, KeyError) as error:
             raise CheckpointError(
                 f"The settings in {source} do not describe a {header['method']} ({error}). If a "

@@ -1,48 +1,100 @@
 """A trained method as an explainer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.core import CheckpointError, Classifier, Explainer
+from lightning_xai.core import (
+    CheckpointError,
+    Classifier,
+    Explainer,
+    InputError,
+    UnsupportedModelError,
+    near_names,
+)
+from lightning_xai.core.sharing import count_passes
 from lightning_xai.methods.base import Method, SelfExplaining
+from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
+from lightning_xai.methods.class_paths import loaded_subclass
+from lightning_xai.methods.posthoc import PostHoc
+from lightning_xai.models.identity import weights_digest
 
 
 @dataclass
 class Learned(Explainer):
     """The maps of a trained method, on the same contract as every other explainer.
 
-    IA, EA and PA show what *they* rely on, whichever model comes with the call. Images of another
-    size are resized to the method's own, so a map still covers its whole image.
+    IA, EA and PA show what *they* rely on, whichever model comes with the call. DiffMask and AHA
+    explain the classifier that they were trained for, and refuse any other. Images of another size
+    are resized to the method's own, so a map still covers its whole image.
 
     Args:
         source: A run folder or checkpoint.
+        settings: Changes to what can be adjusted after training, such as AHA's ``refine_steps``,
+            or the ``classifier`` of DiffMask or AHA if it has moved.
 
     Attributes:
         method: The trained module.
     """
 
     source: str | Path
+    settings: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         with torch.inference_mode(False):
-            method = Method.load_from_checkpoint(self.source)
-        if not isinstance(method, SelfExplaining):
-            raise CheckpointError(
-                f"{self.source} is a run of {type(method).__name__}, which makes no maps of its "
-                "own. Give it as the model, with a method such as gradcam."
-            )
-        self.method = method
-        self.class_specific, self.signed = method.class_specific, method.signed
+            checkpoint = read_checkpoint(self.source)
+            cls = loaded_subclass(checkpoint[HEADER]["method"], Method)
+            if not issubclass(cls, SelfExplaining):
+                raise CheckpointError(
+                    f"{self.source} is a run of {cls.__name__}, which makes no maps of its own. "
+                    "Give it as the model, with a method such as gradcam."
+                )
+            _check_adjustable(cls, self.settings)
+            self.method = cls.restore(checkpoint, self.source, **self.settings)
+        self.class_specific, self.signed = cls.class_specific, cls.signed
+        self._accepted: list[tuple[int, int]] | None = None
 
-    @torch.no_grad()
+    def check(self, model: Classifier) -> None:
+        """Refuse a classifier for which DiffMask or AHA was not trained."""
+        if not isinstance(self.method, PostHoc):
+            return
+        # Reading all weights takes longer than a map, so it is done again only if they change.
+        stamp = [(t.data_ptr(), t._version) for t in model.state_dict(keep_vars=True).values()]
+        if stamp != self._accepted and weights_digest(model) != self.method.digests["model"]:
+            raise UnsupportedModelError(
+                f"The {type(self.method).__name__} in {self.source} was trained for another "
+                f"classifier, {self.method.source or 'a module'}. Give that one as the model, or "
+                "train an explainer for this one."
+            )
+        self._accepted = stamp
+
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the method's maps."""
+        images = self.at_own_size(images)
+        if isinstance(self.method, PostHoc):
+            return self.method.to(images.device, images.dtype).explain(model, images, targets)
+        count_passes(len(images))
+        with torch.no_grad():
+            return self.method.to(images.device).attribute(images.float(), targets)
+
+    def at_own_size(self, images: Tensor) -> Tensor:
+        """Return the images at the size on which the method was trained."""
         size = self.method.model.image_size
-        if size is not None and images.shape[-2:] != size:
-            images = F.interpolate(images, size, mode="bilinear", antialias=True)
-        return self.method.to(images.device).attribute(images.float(), targets)
+        if size is None or images.shape[-2:] == size:
+            return images
+        return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def _check_adjustable(method: type[Method], settings: dict[str, Any]) -> None:
+    allowed = [*method.adjustable, *["classifier"] * issubclass(method, PostHoc)]
+    for name in settings.keys() - allowed:
+        remedy = f"Give one of: {', '.join(allowed)}." if allowed else "Leave it out."
+        raise InputError(
+            f"{name!r} cannot be changed in a trained {method.__name__}."
+            f"{near_names(name, allowed)} {remedy}"
+        )

@@ -61,12 +61,16 @@ def trained_method(source: object) -> Method | None:
     """Return the method in one of our run folders or checkpoints, or ``None`` for anything else."""
     if not isinstance(source, str | Path):
         return None
-    run = Run(Path(source).expanduser())
-    if run.folder.is_file():
+    path = Path(source).expanduser()
+    if path.is_file():
         contents = read_tensor_file(source)
         return Method.restore(checked(contents, source), source) if has_header(contents) else None
-    is_run = run.checkpoints.is_dir() or run.config.is_file()
+    return Method.load_from_checkpoint(source) if is_run_folder(path) else None
+
+
+def is_run_folder(path: Path) -> bool:
+    """Return whether this is the folder of one of our runs, finished or not."""
+    run = Run(path)
     # A Hugging Face folder may hold training leftovers of the same names.
-    if is_run and not (run.folder / "config.json").is_file():
-        return Method.load_from_checkpoint(source)
-    return None
+    foreign = (path / "config.json").is_file()
+    return (run.checkpoints.is_dir() or run.config.is_file()) and not foreign

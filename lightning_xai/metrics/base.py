@@ -1,13 +1,18 @@
 """The state and the checks that metrics share."""
 
+import inspect
+from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_xai.core import Attribution, InputError
+from lightning_xai.core import Attribution, Classifier, Explainer, InputError
 
+#: The names of the arguments that a metric may take.
+VOCABULARY = ("attribution", "masks", "model", "images", "labels", "explainer")
 # Integer sums do not depend on their order, so batch size and process count change nothing.
 _STEPS_PER_UNIT = 2**30
 
@@ -38,6 +43,51 @@ class ImageMean(Metric):
     def compute(self) -> Tensor:
         """Return the mean."""
         return self.total / self.count / _STEPS_PER_UNIT
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """A metric's result for each image and target.
+
+    Attributes:
+        values: (B, K), NaN where the metric does not apply.
+        curves: (B, K, P), if each value sums up a curve.
+        points: (P,) positions of the curves' points.
+    """
+
+    values: Tensor
+    curves: Tensor | None = None
+    points: Tensor | None = None
+
+
+class ImageMetric(ImageMean):
+    """A score for each image and target, and their mean: one column of a comparison.
+
+    A subclass writes :meth:`scores`, declares ``higher_is_better``, and keeps each setting in an
+    attribute of its argument's name, from which the protocol is stored.
+
+    Example:
+        >>> class Peak(ImageMetric):
+        ...     higher_is_better = True
+        ...
+        ...     def scores(self, attribution):
+        ...         return Scores(attribution.values.amax((2, 3)))
+        >>> Peak()(attribution=Attribution(torch.eye(2)[None, None], torch.tensor([[0]])))
+        tensor(1.)
+    """
+
+    @abstractmethod
+    def scores(self, *args: Any, **inputs: Any) -> Scores:
+        """Score a batch, taking arguments by the names in ``VOCABULARY``."""
+
+    def check(self, model: Classifier, explainer: Explainer) -> None:
+        """Raise ``InputError`` if the score would be meaningless for this pairing."""
+
+    def update(self, *args: Any, **inputs: Any) -> None:
+        """Add the scores that apply. Inputs that only other metrics take are passed over."""
+        unused = set(VOCABULARY) - inspect.signature(self.scores).parameters.keys()
+        values = self.scores(*args, **{k: v for k, v in inputs.items() if k not in unused}).values
+        self.add(values[values.isfinite()].to(self.total.device))
 
 
 def unit_values(attribution: Attribution) -> Tensor:

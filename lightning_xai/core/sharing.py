@@ -1,0 +1,129 @@
+"""Doing a piece of work once for all who need it, and knowing what it cost."""
+
+import hashlib
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning_xai.core.classifier import Classifier
+
+T = TypeVar("T")
+
+
+@dataclass
+class Cost:
+    """What some work took.
+
+    Attributes:
+        seconds: By the clock, with any accelerator's queue emptied.
+        passes: Images that went forward through a classifier, perturbed copies included.
+    """
+
+    seconds: float = 0.0
+    passes: int = 0
+
+
+@dataclass
+class _Scope:
+    model: "Classifier"
+    results: dict[Hashable, tuple[Any, Cost]] = field(default_factory=dict)
+
+    def covers(self, model: "Classifier") -> bool:
+        return model.network is self.model.network and model.mean is self.model.mean
+
+
+_SCOPE: ContextVar[_Scope | None] = ContextVar("scope", default=None)
+_METERS: ContextVar[tuple[Cost, ...]] = ContextVar("meters", default=())
+
+
+@contextmanager
+def sharing(model: "Classifier") -> Iterator[None]:
+    """Let explainers and metrics reuse each other's passes through this model.
+
+    Results are kept until the block ends, so open one for each image or batch. Do not change the
+    model, or an explainer's settings, inside it.
+
+    Example:
+        >>> from lightning_xai.core import Classifier
+        >>> model = Classifier(torch.nn.Identity())
+        >>> with sharing(model):
+        ...     shared(model, "key", lambda: "first"), shared(model, "key", lambda: "second")
+        ('first', 'first')
+    """
+    token = _SCOPE.set(_Scope(model))
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
+
+
+def shared(model: "Classifier", key: Hashable, compute: Callable[[], T]) -> T:
+    """Return ``compute()``, which runs once for each key while this model is being shared.
+
+    The result must not be changed in place. Each reuse is billed at the first cost, so that a
+    method's cost does not depend on what ran before it.
+    """
+    scope = _SCOPE.get()
+    if scope is None or not scope.covers(model):
+        return compute()
+    if key in scope.results:
+        result, cost = scope.results[key]
+        for meter in _METERS.get():
+            meter.seconds += cost.seconds
+            meter.passes += cost.passes
+        return result
+    with metered() as cost:
+        result = compute()
+    scope.results[key] = result, cost
+    return result
+
+
+def is_shared(model: "Classifier") -> bool:
+    """Return whether results for this model are being kept, and so whether a key is needed."""
+    scope = _SCOPE.get()
+    return scope is not None and scope.covers(model)
+
+
+def digest(*tensors: Tensor) -> bytes:
+    """Return a key that is equal for tensors of the same shapes, types and values."""
+    state = hashlib.sha256()
+    for tensor in tensors:
+        state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
+        state.update(flat.view(torch.uint8).numpy().data)
+    return state.digest()
+
+
+@contextmanager
+def metered() -> Iterator[Cost]:
+    """Yield a cost that is complete when the block ends."""
+    cost = Cost()
+    token = _METERS.set((*_METERS.get(), cost))
+    started = _clock()
+    try:
+        yield cost
+    finally:
+        cost.seconds += _clock() - started
+        _METERS.reset(token)
+
+
+def count_passes(images: int) -> None:
+    """Bill forward passes. ``Classifier.logits`` does so itself."""
+    if not torch.compiler.is_compiling():
+        for meter in _METERS.get():
+            meter.passes += images
+
+
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,166 @@
+"""A method that is trained to explain a classifier which it never changes."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from torch import Tensor, nn
+
+from lightning_xai.core import CheckpointError, Classifier, InputError
+from lightning_xai.methods.base import Method, SelfExplaining
+from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
+from lightning_xai.methods.loading import is_run_folder, load_classifier, trained_method
+from lightning_xai.methods.supervised import Supervised
+from lightning_xai.models.identity import weights_digest
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class PostHoc(SelfExplaining, ABC):
+    """Holds frozen networks outside the module tree, and so outside training and the checkpoint.
+
+    The checkpoint stores where the classifier came from and a digest of its weights. Loading
+    fetches it again, from there or from ``classifier=...``, and refuses any other.
+
+    Args:
+        classifier: The model to explain: a timm name, a Hugging Face ViT, a run folder, a
+            checkpoint or a module, which is copied. On the command line, also a config.
+        classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
+            ``load_classifier`` takes them.
+        num_classes: How many classes the data has. The command line takes it from the data.
+        image_size: The side of the images, in pixels; by default the classifier's own. The
+            command line takes it from the data.
+        class_names: A name for each of the data's classes. The command line takes them from there.
+        crop_fraction: The centre crop at test time. The command line takes it from the data.
+
+    Attributes:
+        digests: A digest of each held network's weights.
+    """
+
+    earlier_stage = "classifier"
+    earlier_method = Supervised
+
+    def __init__(
+        self,
+        classifier: str | Path | nn.Module,
+        classifier_options: dict[str, Any] | None = None,
+        num_classes: int | None = None,
+        image_size: int | None = None,
+        class_names: list[str] | None = None,
+        crop_fraction: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore="classifier", logger=False)
+        self.digests: dict[str, str] = {}
+        self.source = None if isinstance(classifier, nn.Module) else self.stage_source(classifier)
+        self.hold("model", explained_classifier(classifier, image_size, classifier_options))
+
+    @abstractmethod
+    def explain(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return maps as ``Explainer.attribute`` does, reading this copy of the classifier."""
+
+    def attribute(self, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the maps of the classifier that is held."""
+        return self.explain(self.model, images, targets)
+
+    def hold(self, name: str, network: Network) -> Network:
+        """Freeze a network and keep it as this attribute. It follows the module's device."""
+        vars(self)[name] = network.eval().requires_grad_(False)
+        self.digests[name] = weights_digest(network)
+        return network
+
+    def require_same_classes(self) -> None:
+        """Refuse data whose labels are not the classifier's outputs. Call it if labels are used."""
+        data = getattr(self.trainer, "datamodule", None)
+        outputs = data.pair_with(self.model) if data and hasattr(data, "pair_with") else []
+        if any(group != (label,) for label, group in enumerate(outputs)):
+            raise InputError(
+                f"{type(self).__name__} uses the labels here, and those of {type(data).__name__} "
+                "are not the classifier's outputs. Train on its predictions, or use data that is "
+                "labelled by its outputs."
+            )
+
+    @classmethod
+    def stage_source(cls, source: str | Path) -> str:
+        """Return a path that holds from any folder, or a model's name as it is."""
+        path = Path(source).expanduser()
+        if is_run_folder(path):
+            path = checkpoint_file(path)
+        return str(path.resolve() if path.exists() else source)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings, with what identifies the frozen networks."""
+        return super().settings() | {"classifier": self.source, "digests": self.digests}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build the module around the frozen networks that it was trained with."""
+        arguments = dict(settings)
+        digests = arguments.pop("digests")
+        if arguments["classifier"] is None:
+            raise CheckpointError(
+                f"This {cls.__name__} was trained for a module, which its checkpoint does not "
+                "hold. Load it with classifier=model."
+            )
+        module = cls(**arguments)
+        module.require_digests(digests)
+        return module
+
+    @classmethod
+    def restore(cls, checkpoint: dict[str, Any], source: str | Path, **overrides: Any) -> Self:
+        """Also find a classifier whose run was moved together with this one."""
+        stored = Path(str(checkpoint[HEADER]["settings"].get("classifier")))
+        if "classifier" not in overrides and stored.is_absolute() and not stored.exists():
+            here = checkpoint_file(source).resolve().parents
+            beside = Path(here[min(2, len(here) - 1)], *stored.parts[-3:])
+            if not beside.exists():
+                raise CheckpointError(
+                    f"{source} explains the classifier {stored}, which is no longer there. Give "
+                    "its new place as the classifier, or put its run folder beside this one."
+                )
+            overrides["classifier"] = beside
+        return super().restore(checkpoint, source, **overrides)
+
+    def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
+        """Also refuse a checkpoint that was trained with other frozen networks."""
+        super().check_continues(checkpoint, source)
+        self.require_digests(checkpoint[HEADER]["settings"]["digests"])
+
+    def require_digests(self, stored: dict[str, str]) -> None:
+        """Refuse to go on if a held network is not the one with the stored digest."""
+        for name in stored | self.digests:
+            if stored.get(name) != self.digests.get(name):
+                role = "classifier" if name == "model" else name
+                raise CheckpointError(
+                    f"This {type(self).__name__} was trained with another {role}: its weights had "
+                    f"the digest {stored.get(name)}, and these have {self.digests.get(name)}. Give "
+                    f"the {role} that it was trained with, or train it again."
+                )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name in self.digests:
+            getattr(self, name)._apply(fn, recurse)
+        return super()._apply(fn, recurse)
+
+
+def explained_classifier(
+    source: str | Path | nn.Module, image_size: int | None, options: dict[str, Any] | None
+) -> Classifier:
+    """Return a private copy of a classifier, for images of this size if one is given."""
+    allowed = ("architecture", "class_names", "mean", "std")
+    for name in options or {}:
+        if name not in allowed:
+            raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(allowed)}.")
+    if isinstance(source, str | Path) and Path(source).suffix in (".yaml", ".yml"):
+        raise InputError(
+            f"{source} is a config, which only the command line trains. In Python, give a trained "
+            "classifier, its checkpoint or its run folder."
+        )
+    method = source if isinstance(source, Method) else trained_method(source)
+    if isinstance(source, nn.Module):
+        source = copy.deepcopy(source if method is None else method.model)
+    elif method is not None:
+        source = method
+    return load_classifier(source, image_size=image_size, **options or {})
