@@ -9,13 +9,16 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from lightning_xai.core.batch import Batch
+from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, near_names, require_positive
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
+from lightning_xai.data.pairing import match_classes, with_names
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import SPLITS, Split, carve, spread
 from lightning_xai.data.transforms import Resize, evaluation_transform, training_transform
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
+    "fit": SPLITS,
     "validate": ("val",),
     "test": ("test",),
     "predict": ("test",),
@@ -48,6 +51,12 @@ class ImageDataModule(LightningDataModule, ABC):
     """
 
     default_val_fraction: ClassVar[float] = 0.1
+    #: The splits that it has. A benchmark has no ``train``.
+    splits: ClassVar[tuple[Split, ...]] = SPLITS
+    #: Whether an image holds several objects, each of which is to be explained.
+    several_objects: bool = False
+    #: Objects to which the model gives a lower probability are not worth explaining.
+    min_probability: float = 0.0
 
     def __init__(
         self,
@@ -106,9 +115,21 @@ class ImageDataModule(LightningDataModule, ABC):
         """The number of labels. Known before ``setup``."""
         return len(self.class_names)
 
+    def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
+        """Return, for each class, the model's outputs that stand for it. Call before ``setup``.
+
+        Classes are found by name, so the model may have more of them, or another order. A model
+        without names must have as many outputs as there are classes.
+
+        Raises:
+            InputError: The model's classes are not the data's.
+        """
+        outputs = with_names(model, self.image_size).class_names or ()
+        return [(index,) for index in match_classes(self.class_names, outputs)]
+
     def setup(self, stage: str | None = None) -> None:
         """List the images, once, and refuse splits that are too small for the stage."""
-        for split in _STAGE_SPLITS.get(stage, SPLITS):
+        for split in _STAGE_SPLITS.get(stage, self.splits):
             self.dataset(split)
 
     def dataset(self, split: Split) -> ImageDataset:
@@ -116,6 +137,11 @@ class ImageDataModule(LightningDataModule, ABC):
         if split not in SPLITS:
             raise InputError(
                 f"There is no split {split!r}. Give train, val or test.{near_names(split, SPLITS)}"
+            )
+        if split not in self.splits:
+            raise InputError(
+                f"{type(self).__name__} is a benchmark, and has no {split} split. Train on other "
+                "data, and use this with 'lightning_xai evaluate'."
             )
         dataset = self._all_datasets()[split]
         processes = self.trainer.world_size if self.trainer else 1
@@ -134,12 +160,13 @@ class ImageDataModule(LightningDataModule, ABC):
         """Return plain values to store with a run.
 
         For each split: the ``images`` in use, how many have ``masks``, and how many listed files
-        are ``missing``. The ``digest`` changes with any split's ids or labels.
+        are ``missing``. The ``digest`` changes with any split's ids, labels or objects.
         """
-        digest = hashlib.blake2b(digest_size=8)
+        digest = hashlib.blake2b(self._variant().encode(), digest_size=8)
         description: dict[str, Any] = {}
         for split, dataset in self._all_datasets().items():
-            digest.update(ascii([(sample.id, sample.label) for sample in dataset.samples]).encode())
+            truth = [(sample.id, sample.label, *sample.objects) for sample in dataset.samples]
+            digest.update(ascii(truth).encode())
             description[split] = {
                 "images": len(dataset),
                 "masks": dataset.mask_count,
@@ -147,10 +174,13 @@ class ImageDataModule(LightningDataModule, ABC):
             }
         return {**description, "digest": digest.hexdigest()}
 
-    def preview(self, count: int, split: Split = "val") -> Batch:
-        """Return up to ``count`` fixed images of a split, across classes, masked ones first."""
+    def preview(self, count: int, split: Split | None = None) -> Batch:
+        """Return up to ``count`` fixed images of a split, across classes, masked ones first.
+
+        The split is by default ``val``, or ``test`` in a dataset that has no other.
+        """
         require_positive(count=count)
-        dataset = self.dataset(split)
+        dataset = self.dataset(split or ("val" if "val" in self.splits else "test"))
         order: list[int] = []
         for bare in (False, True):
             group = [at for at, one in enumerate(dataset.samples) if (one.mask is None) == bare]
@@ -177,6 +207,10 @@ class ImageDataModule(LightningDataModule, ABC):
     def predict_dataloader(self) -> Loader:
         """Return each test image once."""
         return self._loader("test")
+
+    def _variant(self) -> str:
+        """Name a choice of regions, so that the digest tells it from the others."""
+        return ""
 
     def _usable_samples(self) -> dict[Split, list[Sample]]:
         return self.list_samples()

@@ -2,7 +2,7 @@
 
 import csv
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,19 +11,11 @@ from scipy.io import loadmat
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.class_folders import class_folder_samples, subfolders, with_flat_ids
 from lightning_xai.data.disk import DiskDataModule, read_rows
+from lightning_xai.data.pairing import imagenet_classes
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
-
-
-@cache
-def imagenet_classes() -> dict[str, str]:
-    """Return each WordNet id with its name, in the order of a 1000-class model's outputs."""
-    from timm.data import ImageNetInfo  # timm takes seconds to import.
-
-    info = ImageNetInfo()
-    return {wnid: info.label_name_to_description(wnid) for wnid in info.label_names()}
 
 
 class ImageNet(DiskDataModule):

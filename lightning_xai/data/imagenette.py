@@ -7,7 +7,7 @@ from typing import Any
 from lightning_xai.data.class_folders import class_folder_samples, require_every_class
 from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.download import Archive
-from lightning_xai.data.imagenet import imagenet_classes
+from lightning_xai.data.pairing import imagenet_classes
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import Split
 

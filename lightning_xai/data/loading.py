@@ -28,12 +28,16 @@ class Draw(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A transformed sample: (H, W, 3) uint8 pixels, and an (H, W) 0/1 mask if it has one."""
+    """A transformed sample: (H, W, 3) uint8 pixels, and a 0/1 mask if it has one.
+
+    The mask is (H, W), or (H, W, K) with a layer for each of the ``objects``.
+    """
 
     image: np.ndarray
     label: int
     id: str
     mask: np.ndarray | None
+    objects: tuple[int, ...] = ()
 
 
 class ImageDataset(Dataset[Item]):
@@ -62,7 +66,7 @@ class ImageDataset(Dataset[Item]):
         image, mask = self._prepared(position)
         if self.transform.is_random:
             image, mask = self.transform(image, mask, derive_seed(seed, "augment", epoch, position))
-        return Item(image, sample.label, sample.id, mask)
+        return Item(image, sample.label, sample.id, mask, sample.objects)
 
     def __getitems__(self, keys: Iterable[int | Draw]) -> list[Item] | DataError:
         # Raised in a worker, the error would come back with a traceback pasted into its message.
@@ -109,12 +113,15 @@ class ImageDataset(Dataset[Item]):
         ids = tuple(item.id for item in items)
         if not self.mask_count:
             return Batch(images, labels, ids)
-        masks = np.zeros((len(items), 1, *images.shape[2:]), bool)
-        for row, item in enumerate(items):
+        classes = [item.objects or (item.label,) for item in items]
+        objects = np.full((len(items), max(map(len, classes))), -1, np.int64)
+        masks = np.zeros((*objects.shape, *images.shape[2:]), bool)
+        for row, (item, own) in enumerate(zip(items, classes, strict=True)):
             if item.mask is not None:
-                masks[row, 0] = item.mask
-        objects = torch.where(torch.from_numpy(masks.any(axis=(2, 3))), labels[:, None], -1)
-        return Batch(images, labels, ids, objects, torch.from_numpy(masks))
+                objects[row, : len(own)] = own
+                masks[row, : len(own)] = np.atleast_3d(item.mask).transpose(2, 0, 1)
+        objects[~masks.any(axis=(2, 3))] = -1
+        return Batch(images, labels, ids, torch.from_numpy(objects), torch.from_numpy(masks))
 
 
 class Shard(DistributedSampler[Draw]):

@@ -47,12 +47,15 @@ class Sample:
         image: A file, (H, W, 3) uint8 pixels, or a callable that returns them.
         mask: Where the object is, if known: a file, an (H, W) array that is not zero inside,
             a callable that returns one, or boxes.
+        objects: For an image of several objects, their different classes. The mask is then
+            (H, W, K), with a layer for each.
     """
 
     id: str
     label: int
     image: Source
     mask: Source | Boxes | None = None
+    objects: tuple[int, ...] = ()
 
     def read(self, min_side: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the pixels, perhaps decoded smaller, and a 0/1 uint8 mask of the same size."""
@@ -69,7 +72,7 @@ class Sample:
             mask = read_mask(self.mask)
         else:
             mask = self.mask() if callable(self.mask) else self.mask
-        if mask.shape != frame.shape:
+        if (mask.shape[:2] if self.objects else mask.shape) != frame.shape:
             name = self.image if isinstance(self.image, Path) else self.id
             file = f" {self.mask}" if isinstance(self.mask, Path) else ""
             raise DataError(

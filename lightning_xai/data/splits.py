@@ -1,9 +1,11 @@
 """Fixed subsets of samples, chosen by id so that the order of a listing changes nothing."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Literal
+
+import numpy as np
 
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.data.sample import Sample
@@ -50,6 +52,35 @@ def spread(samples: Sequence[Sample], seed: int) -> list[int]:
     classes = _shuffled_classes(samples, derive_seed(seed, "spread"))
     queue = [entry for members in classes for entry in enumerate(members)]
     return [index for _, index in sorted(queue, key=lambda entry: entry[0])]
+
+
+def mixed_groups(samples: Sequence[Sample], size: int, seed: int) -> list[list[int]]:
+    """Deal the shuffled samples' indices into as many groups of ``size`` labels as there can be."""
+    counts = np.array(list(Counter(sample.label for sample in samples).values()))
+    total = len(samples) // size
+    # A class gives each group one image at most.
+    while (possible := int(np.minimum(counts, total).sum()) // size) < total:
+        total = possible
+    order = sorted(range(len(samples)), key=lambda at: derive_seed(seed, "deal", samples[at].id))
+    places: dict[int, list[int]] = defaultdict(list)
+    wanted = total * size
+    for place, index in enumerate(order):
+        if wanted and len(queue := places[samples[index].label]) < total:
+            queue.append(place)
+            wanted -= 1
+    queues = [queue[::-1] for queue in places.values()]
+    lengths = np.array([len(queue) for queue in queues])
+    heads = np.array([queue[-1] for queue in queues])
+    groups = []
+    for left in range(total, 0, -1):
+        # A class with an image for every group that is left cannot wait for its turn.
+        chosen = np.argpartition(np.where(lengths == left, -1, heads), size - 1)[:size]
+        members = [order[queues[at].pop()] for at in chosen]
+        lengths[chosen] -= 1
+        heads[chosen] = [queues[at][-1] if queues[at] else len(order) for at in chosen]
+        # Shuffled anew, or a frequent class would keep to the first place.
+        groups.append(sorted(members, key=lambda at: derive_seed(seed, "place", samples[at].id)))
+    return groups
 
 
 def _shuffled_classes(samples: Sequence[Sample], seed: int) -> list[list[int]]:

@@ -31,7 +31,9 @@ def resize_image(image: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def resize_mask(mask: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resize an (H, W) uint8 mask by its pixels' centres, so that it stays on its image."""
+    """Resize an (H, W) or (H, W, K) uint8 mask by its pixels' centres, to stay on its image."""
+    if mask.ndim == 3:
+        return np.dstack([resize_mask(layer, height, width) for layer in mask.transpose(2, 0, 1)])
     return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
@@ -75,7 +77,7 @@ class Transform:
     def __call__(
         self, image: np.ndarray, mask: np.ndarray | None, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Transform (H, W, 3) uint8 pixels and an optional (H, W) uint8 mask."""
+        """Transform (H, W, 3) uint8 pixels and an optional (H, W) or (H, W, K) uint8 mask."""
         if self.is_random:
             # set_random_seed would hand each step the same stream, tying flips to crops.
             self.steps.set_random_state(np.random.default_rng(seed), random.Random(seed))

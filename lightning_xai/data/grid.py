@@ -1,0 +1,221 @@
+"""Grids of images of different classes, in which each class's place is known."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import DataError, InputError
+from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.data.base import ImageDataModule
+from lightning_xai.data.loading import ImageDataset
+from lightning_xai.data.pairing import with_names
+from lightning_xai.data.sample import Sample
+from lightning_xai.data.splits import Split, mixed_groups
+
+GridRegions = Literal["cells", "masks"]
+
+_CHUNK_SIZE = 16
+
+
+class Grid(ImageDataModule):
+    """Another dataset's evaluation images, tiled row by row, with a different class in each cell.
+
+    Over ImageNet squashed to 112 pixels, this is VAR's Quad-ImageNet ("Hidden in Plain Sight"),
+    except that no class repeats in a grid. With ``confidence=0.99`` and cells of 224 pixels, it
+    is the grid pointing game of "Towards Better Understanding Attribution Methods".
+
+    No image is used twice, and as few as possible are left over. A grid's id is its members' ids
+    joined by ``+``, and its label is that of its first cell. There is no training split.
+
+    Args:
+        source: Gives the images as it evaluates them, the classes, the batch size and the workers.
+        side: Cells in a row, and in a column.
+        regions: Where a class counts as being: its whole cell (``cells``), or the source's mask
+            in that cell (``masks``), which leaves out images that have none.
+        count: Use at most this many grids of each split. Fewer are the start of more.
+        confidence: Use only images that the model classifies correctly, alone, with at least
+            this probability. The grids then depend on the model.
+        seed: Decides which images share a grid. The training seed does not.
+
+    Example:
+        >>> from lightning_xai.data import Synthetic
+        >>> batch = Grid(Synthetic(test_size=16, image_size=32)).preview(3, "test")
+        >>> batch.images.shape, batch.masks.shape
+        (torch.Size([3, 3, 64, 64]), torch.Size([3, 4, 64, 64]))
+    """
+
+    splits = ("val", "test")
+    several_objects = True
+
+    def __init__(
+        self,
+        source: ImageDataModule,
+        side: int = 2,
+        regions: GridRegions = "cells",
+        count: int | None = None,
+        confidence: float | None = None,
+        seed: int = 42,
+    ) -> None:
+        for name, value, valid, wanted in (
+            ("side", side, side >= 2, "2 or more"),
+            ("regions", regions, regions in get_args(GridRegions), "'cells' or 'masks'"),
+            ("count", count, count is None or count > 0, "a number above 0, or null"),
+            ("confidence", confidence, 0 <= (confidence or 0) <= 1, "0 to 1, or null"),
+        ):
+            if not valid:
+                raise InputError(f"The grid's {name} is {value!r}. Give {wanted}.")
+        if source.several_objects:
+            raise InputError(
+                f"A cell of a grid holds one class, and {type(source).__name__}'s images hold "
+                "several. Evaluate on it without a grid."
+            )
+        super().__init__(side * source.image_size, source.batch_size, source.num_workers)
+        self.source = source
+        self.side = side
+        self.regions = regions
+        self.count = count
+        self.confidence = confidence
+        self.seed = seed
+        self._confident: dict[Split, list[int]] | None = None
+
+    @property
+    def class_names(self) -> list[str]:
+        """The source's."""
+        return self.source.class_names
+
+    def prepare_data(self) -> None:
+        """Find or download the source."""
+        self.source.prepare_data()
+
+    def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
+        """Pair the source's classes with the model's outputs, and apply ``confidence``."""
+        outputs = self.source.pair_with(with_names(model, self.image_size))
+        if self.confidence is not None:
+            self._confident = {
+                split: self._recognised(split, model, outputs, self.confidence)
+                for split in self.splits
+            }
+            self._datasets = {}
+        return outputs
+
+    def list_samples(self) -> dict[Split, list[Sample]]:
+        """List the grids. Each is tiled when it is read."""
+        splits: dict[Split, list[Sample]] = {"train": []}
+        for split in self.splits:
+            view, usable = self._view(split), self._usable(split)
+            groups = mixed_groups([view.samples[at] for at in usable], self.side**2, self.seed)
+            splits[split] = [
+                self._sample(view, [usable[at] for at in members])
+                for members in groups[: self.count]
+            ]
+            self.missing[split] = self.source.missing[split]
+        return splits
+
+    def dataset(self, split: Split) -> ImageDataset:
+        """Return the grids of the ``val`` or ``test`` split."""
+        if split in self.splits and not self._all_datasets()[split]:
+            raise DataError(self._why_empty(split))
+        return super().dataset(split)
+
+    def describe(self) -> dict[str, Any]:
+        """Add, for each split, how many of the source's images are ``unused``."""
+        description = super().describe()
+        for split in self.splits:
+            used = description[split]["images"] * self.side**2
+            description[split]["unused"] = len(self._view(split)) - used
+        return description
+
+    def _variant(self) -> str:
+        return self.regions + (self.source._variant() if self.regions == "masks" else "")
+
+    def _view(self, split: Split) -> ImageDataset:
+        # Not source.dataset, which refuses an empty validation split that nobody asked for.
+        return self.source._all_datasets()[split]
+
+    def _candidates(self, split: Split) -> list[int]:
+        samples = enumerate(self._view(split).samples)
+        return [at for at, one in samples if self.regions == "cells" or one.mask is not None]
+
+    def _recognised(
+        self, split: Split, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
+    ) -> list[int]:
+        candidates, kept = self._candidates(split), []
+        with borrowed(model) as ready, torch.no_grad():
+            for start in range(0, len(candidates), _CHUNK_SIZE):
+                chunk = candidates[start : start + _CHUNK_SIZE]
+                batch = self._view(split).batch(chunk)
+                images = batch.images.to(ready.device, ready.dtype)
+                with explaining_size_errors(ready, images):
+                    chances, predictions = ready(images).softmax(1).max(1)
+                rows = zip(chunk, batch.labels, predictions.tolist(), chances.tolist(), strict=True)
+                kept += [
+                    at
+                    for at, label, prediction, chance in rows
+                    if prediction in outputs[label] and chance >= confidence
+                ]
+        return kept
+
+    def _usable(self, split: Split) -> list[int]:
+        if self.confidence is None:
+            return self._candidates(split)
+        if self._confident is None:
+            raise InputError(
+                "A grid with a confidence depends on the model. Call pair_with(model) first."
+            )
+        return self._confident[split]
+
+    def _sample(self, view: ImageDataset, positions: list[int]) -> Sample:
+        members = [view.samples[at] for at in positions]
+        tiles = _Tiles(view, tuple(positions), self.regions)
+        labels = tuple(member.label for member in members)
+        name = "+".join(member.id for member in members)
+        return Sample(name, labels[0], tiles.image, tiles.masks, labels)
+
+    def _why_empty(self, split: Split) -> str:
+        view, usable, cells = self._view(split), self._usable(split), self.side**2
+        where = f"{type(self.source).__name__}'s {split} split"
+        if self.regions == "masks" and not view.mask_count:
+            return f"{where} has no masks. Set the grid's regions to cells, or use data with masks."
+        kept, remedies = f"{len(usable)} images", ["add images or classes"]
+        if self.regions == "masks":
+            kept += " with masks"
+        if self.confidence is not None:
+            kept += f" that the model gets right with a probability of {self.confidence} or more"
+            remedies.insert(0, "lower the grid's confidence")
+        if len(view) == self.source.limit:
+            remedies.insert(0, "raise the data's limit")
+        if self.side > 2:
+            remedies.insert(0, "lower the grid's side")
+        classes = len({view.samples[at].label for at in usable})
+        return (
+            f"A {self.side}×{self.side} grid needs {cells} different classes, and {where} has "
+            f"{classes}, in {kept}. {', or '.join(remedies).capitalize()}."
+        )
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    """The members of one grid, by their positions in the source's split."""
+
+    view: ImageDataset
+    positions: tuple[int, ...]
+    regions: GridRegions
+
+    def image(self) -> np.ndarray:
+        return _tiled([self.view[at].image for at in self.positions])
+
+    def masks(self) -> np.ndarray:
+        size, cells = self.view.transform.size, len(self.positions)
+        layers = np.zeros((cells, size, size, cells), np.uint8)
+        for cell, at in enumerate(self.positions):
+            layers[cell, ..., cell] = 1 if self.regions == "cells" else self.view[at].mask
+        return _tiled(list(layers))
+
+
+def _tiled(cells: list[np.ndarray]) -> np.ndarray:
+    side = math.isqrt(len(cells))
+    return np.vstack([np.hstack(cells[at : at + side]) for at in range(0, len(cells), side)])

@@ -1,0 +1,143 @@
+"""Which of a model's outputs stand for each class of a dataset."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+import torch
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, near_names
+from lightning_xai.core.explainer import borrowed, explaining_size_errors
+
+_REMEDY = (
+    "Evaluate a model that was trained on these classes, or give it class names that match the "
+    "data's, in the order of its outputs."
+)
+
+
+@cache
+def imagenet_classes() -> dict[str, str]:
+    """Return each WordNet id with its name, in the order of a 1000-class model's outputs."""
+    from timm.data import ImageNetInfo  # timm takes seconds to import.
+
+    info = ImageNetInfo()
+    return {wnid: info.label_name_to_description(wnid) for wnid in info.label_names()}
+
+
+def with_names(model: Classifier, image_size: int) -> Classifier:
+    """Return the model or, if it has no class names, a view of it that has numbers for names."""
+    if model.class_names is not None:
+        return model
+    with borrowed(model) as ready, torch.no_grad():
+        size = ready.image_size or (image_size, image_size)
+        blank = torch.zeros(1, 3, *size, device=ready.device, dtype=ready.dtype)
+        with explaining_size_errors(ready, blank):
+            count = ready(blank).shape[1]
+    named = copy.copy(model)
+    named.class_names = tuple(map(str, range(count)))
+    return named
+
+
+def are_numbers(names: Sequence[str]) -> bool:
+    """Say whether a model's class names tell nothing but how many there are."""
+    return all(name.removeprefix("-").isdecimal() for name in names)
+
+
+def are_imagenets(names: Sequence[str]) -> bool:
+    """Say whether these are ImageNet's classes in their usual order, however they are spelled."""
+    if len(names) != 1000:
+        return False
+    # Some lists extend a name to tell it from its double: "crane bird", "maillot tank suit".
+    return all(
+        name == wnid or _plain(name).startswith(tuple(map(_plain, _synonyms(known))))
+        for name, (wnid, known) in zip(names, imagenet_classes().items(), strict=True)
+    )
+
+
+def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
+    """Return the output for each class, by name, or by position if the outputs have only numbers.
+
+    A name is found as it is, or among comma-separated synonyms, or else whatever its case and
+    underscores. A WordNet id stands for its ImageNet class.
+
+    Args:
+        classes: The data's class names.
+        outputs: The model's.
+
+    Example:
+        >>> match_classes(["sea_lion", "cat"], ["cat, true cat", "dog", "Sea lion"])
+        [2, 0]
+    """
+    if list(classes) == list(outputs) or (are_imagenets(classes) and are_imagenets(outputs)):
+        return list(range(len(classes)))
+    if are_numbers(outputs) and set(classes) != set(outputs):
+        if len(classes) != len(outputs):
+            raise InputError(
+                f"The data has {len(classes)} classes, from {classes[0]!r}, and the model has "
+                f"{len(outputs)} outputs with no names to find them by. {_REMEDY}"
+            )
+        return list(range(len(classes)))
+    find = _finder(outputs)
+    owners: dict[int, str] = {}
+    for name in classes:
+        found = find(name)
+        if not found:
+            synonyms = [part for output in outputs for part in _synonyms(output)]
+            raise InputError(
+                f"The data's class {name!r} is not among the model's {len(outputs)} classes, "
+                f"which start with {outputs[0]!r}.{near_names(name, synonyms)} {_REMEDY}"
+            )
+        if len(found) > 1:
+            choices = " or ".join(f"{index} ({outputs[index]!r})" for index in found)
+            raise InputError(
+                f"The data's class {name!r} could be the model's output {choices}. Give the class "
+                "a name that only one of them has, such as its WordNet id."
+            )
+        if found[0] in owners:
+            raise InputError(
+                f"The data's classes {owners[found[0]]!r} and {name!r} are both the model's "
+                f"{outputs[found[0]]!r}. Merge them, or rename one."
+            )
+        owners[found[0]] = name
+    return list(owners)
+
+
+def _finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
+    """Return a search for the outputs that match a name under the strictest reading with any."""
+    readings: tuple[Callable[[str], Iterable[str]], ...] = (
+        lambda name: [name],
+        lambda name: [_described(name)],
+        lambda name: _synonyms(_described(name))[:1],
+        lambda name: [_plain(_described(name))],
+        lambda name: map(_plain, _synonyms(_described(name))),
+    )
+    tables: list[dict[str, set[int]]] = [defaultdict(set) for _ in readings]
+    for index, output in enumerate(outputs):
+        for table, read in zip(tables, readings, strict=True):
+            for key in read(output):
+                table[key].add(index)
+    if are_imagenets(outputs):
+        tables[0] |= {wnid: {index} for index, wnid in enumerate(imagenet_classes())}
+
+    def find(name: str) -> list[int]:
+        for table, read in zip(tables, readings, strict=True):
+            if found := {index for key in read(name) for index in table.get(key, ())}:
+                return sorted(found)
+        return []
+
+    return find
+
+
+def _described(name: str) -> str:
+    is_wnid = name.startswith("n") and name[1:].isdecimal()
+    return imagenet_classes().get(name, name) if is_wnid else name
+
+
+def _synonyms(name: str) -> list[str]:
+    return [part.strip() for part in name.split(",") if part.strip()]
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
