@@ -1,6 +1,5 @@
 """Choosing a run's folder, and finding the runs that already exist."""
 
-import copy
 import hashlib
 import itertools
 import json
@@ -14,33 +13,9 @@ from filelock import FileLock, Timeout
 from lightning_xai.cli.configs import read_config
 from lightning_xai.core import InputError
 from lightning_xai.results import Run
+from lightning_xai.results.settings import essentials
 
 _LOCK = ".lock"
-# Settings that cannot change what a run learns.
-_INCIDENTAL = {
-    "trainer": (
-        "default_root_dir",
-        "enable_model_summary",
-        "enable_progress_bar",
-        "limit_predict_batches",
-        "limit_test_batches",
-        "log_every_n_steps",
-        "logger",
-        "profiler",
-    ),
-    "data": ("download", "num_workers"),
-}
-
-
-def essentials(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that decide a run's result, under dotted names."""
-    flat = {name: settings.get(name) for name in ("seed_everything", "ckpt_path")}
-    for group in ("model", "data", "trainer"):
-        values = copy.copy(settings.get(group) or {})
-        values |= values.pop("init_args", {})
-        skipped = _INCIDENTAL.get(group, ())
-        flat |= {f"{group}.{name}": value for name, value in values.items() if name not in skipped}
-    return flat
 
 
 def fingerprint(settings: dict[str, Any], contents: str) -> str:

@@ -2,23 +2,16 @@
 
 import argparse
 from pathlib import Path
-from typing import NoReturn
 
 from lightning_xai.cli.explain.methods import EXPLAINERS
 from lightning_xai.cli.main import COMMANDS
-from lightning_xai.core import InputError, near_names, require_positive
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        unknown = message.partition("unrecognized arguments: ")[2].split()
-        hint = near_names(unknown[0], self._option_string_actions) if unknown else ""
-        raise InputError(f"{message}.{hint} '{self.prog} --help' lists the options.")
+from lightning_xai.cli.plain_parser import PlainParser
+from lightning_xai.core import require_positive
 
 
 def parse_options(args: list[str]) -> argparse.Namespace:
     """Parse the command line."""
-    parser = _Parser(
+    parser = PlainParser(
         prog="lightning_xai explain",
         description=COMMANDS["explain"],
         epilog=f"Methods: {', '.join(EXPLAINERS)}.",

@@ -1,0 +1,30 @@
+"""Which of a config's settings matter to its result."""
+
+import copy
+from typing import Any
+
+# Settings that cannot change what a run learns.
+_INCIDENTAL = {
+    "trainer": (
+        "default_root_dir",
+        "enable_model_summary",
+        "enable_progress_bar",
+        "limit_predict_batches",
+        "limit_test_batches",
+        "log_every_n_steps",
+        "logger",
+        "profiler",
+    ),
+    "data": ("download", "num_workers"),
+}
+
+
+def essentials(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that decide a run's result, under dotted names."""
+    flat = {name: settings.get(name) for name in ("seed_everything", "ckpt_path")}
+    for group in ("model", "data", "trainer"):
+        values = copy.copy(settings.get(group) or {})
+        values |= values.pop("init_args", {})
+        skipped = _INCIDENTAL.get(group, ())
+        flat |= {f"{group}.{name}": value for name, value in values.items() if name not in skipped}
+    return flat
