@@ -1,6 +1,40 @@
 """Explanation metrics: plain functions under thin torchmetrics classes."""
 
-from lightning_xai.metrics.base import ImageMean
+from lightning_xai.metrics.base import ImageMean, ImageMetric, Scores
+from lightning_xai.metrics.confidence import (
+    AverageDrop,
+    AverageIncrease,
+    average_drop,
+    average_increase,
+)
+from lightning_xai.metrics.deletion import (
+    Deletion,
+    Insertion,
+    InsertionMinusDeletion,
+    deletion,
+    insertion,
+    insertion_minus_deletion,
+)
+from lightning_xai.metrics.localisation import (
+    PointingGame,
+    RegionAttribution,
+    RegionF1,
+    RegionIoU,
+    RegionPrecision,
+    RegionRecall,
+    pointing_game,
+    region_attribution,
+    region_f1,
+    region_iou,
+    region_precision,
+    region_recall,
+)
+from lightning_xai.metrics.perturbation import (
+    NegativePerturbation,
+    PositivePerturbation,
+    negative_perturbation,
+    positive_perturbation,
+)
 from lightning_xai.metrics.reproducibility import Reproducibility, reproducibility
 from lightning_xai.metrics.segmentation import (
     MacroIoU,
@@ -12,13 +46,41 @@ from lightning_xai.metrics.sparsity import Sparsity, sparsity
 from lightning_xai.metrics.thresholds import ThresholdCurves, threshold_outcomes, unimportant
 
 __all__ = [
+    "AverageDrop",
+    "AverageIncrease",
+    "Deletion",
     "ImageMean",
+    "ImageMetric",
+    "Insertion",
+    "InsertionMinusDeletion",
     "MacroIoU",
+    "NegativePerturbation",
+    "PointingGame",
+    "PositivePerturbation",
+    "RegionAttribution",
+    "RegionF1",
+    "RegionIoU",
+    "RegionPrecision",
+    "RegionRecall",
     "Reproducibility",
+    "Scores",
     "SegmentationDifference",
     "Sparsity",
     "ThresholdCurves",
+    "average_drop",
+    "average_increase",
+    "deletion",
+    "insertion",
+    "insertion_minus_deletion",
     "macro_iou",
+    "negative_perturbation",
+    "pointing_game",
+    "positive_perturbation",
+    "region_attribution",
+    "region_f1",
+    "region_iou",
+    "region_precision",
+    "region_recall",
     "reproducibility",
     "segmentation_difference",
     "sparsity",

@@ -1,0 +1,92 @@
+"""How a metric reads a raw map: its negative values, its size, and the masks beside it."""
+
+from typing import Any, Literal, TypeAlias, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.core import Attribution, InputError
+
+#: What becomes of negative values before anything else: they stay, become 0, or lose their sign.
+Negatives: TypeAlias = Literal["keep", "clip", "abs"]
+
+
+def chosen(name: str, value: Any, choices: Any) -> Any:
+    """Return a setting, if it is among the values of the ``Literal`` type ``choices``."""
+    if value not in get_args(choices):
+        listed = ", ".join(map(repr, get_args(choices)))
+        raise InputError(f"{name} is {value!r}. Give one of {listed}.")
+    return value
+
+
+def whole(name: str, value: int, least: int = 1) -> int:
+    """Return a setting, if it is a whole number from ``least``."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least}.")
+    return value
+
+
+def raw_maps(attribution: Attribution, images: Tensor | None = None) -> Tensor:
+    """Return the (B, K, h, w) values, detached and in float32 or float64."""
+    if not isinstance(attribution, Attribution):
+        raise InputError(
+            f"Got a {type(attribution).__name__} as the attribution. Give an explainer's result, "
+            "or Attribution(values, targets) with shapes (B, K, h, w) and (B, K)."
+        )
+    values = attribution.values.detach()
+    if images is not None and len(images) != len(values):
+        raise InputError(
+            f"Got maps of {len(values)} images for {len(images)} images. Give the attribution of "
+            "these very images."
+        )
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def viewed(maps: Tensor, negatives: Negatives, size: tuple[int, ...] | None = None) -> Tensor:
+    """Return (..., h, w) maps with their negative values treated, then resized to (H, W).
+
+    Resizing is that of ``Attribution.resized``, but in float64. In float32 its rounding would put
+    the pixels of a flat region in an order that depends on their position.
+
+    Example:
+        >>> viewed(torch.tensor([[-1.0, 0.3]]), "clip", (1, 4))
+        tensor([[0.0000, 0.0750, 0.2250, 0.3000]])
+    """
+    if negatives != "keep":
+        maps = maps.abs() if negatives == "abs" else maps.clamp(min=0)
+    height, width = maps.shape[-2:]
+    if size is None or (height, width) == tuple(size):
+        return maps
+    wide = (maps.cpu() if maps.is_mps else maps).double().reshape(-1, 1, height, width)
+    wide = F.interpolate(wide, size, mode="bilinear", antialias=size[0] < height or size[1] < width)
+    return wide.float().reshape(*maps.shape[:-2], *size).to(maps)
+
+
+def unit_peak(maps: Tensor) -> Tensor:
+    """Divide each (..., h, w) map by its largest magnitude. An empty map stays as it is."""
+    peak = maps.abs().amax((-2, -1), keepdim=True)
+    return maps / peak.where(peak > 0, 1)
+
+
+def if_finite(scores: Tensor, maps: Tensor) -> Tensor:
+    """Return the (B, K) scores, with NaN for each map that holds a NaN or an infinity."""
+    return scores.where(maps.isfinite().flatten(2).all(2), torch.nan)
+
+
+def regions(masks: Tensor, maps: Tensor) -> Tensor:
+    """Return (B, K, H, W) or (B, 1, H, W) booleans on the maps' device, refusing other masks."""
+    count, targets = maps.shape[:2]
+    if not isinstance(masks, Tensor):
+        raise InputError(
+            f"Got {type(masks).__name__} as masks. This metric needs data with masks or boxes, as "
+            f"a tensor of shape ({count}, {targets}, H, W)."
+        )
+    if masks.ndim != 4 or len(masks) != count or masks.shape[1] not in (1, targets):
+        raise InputError(
+            f"Got masks of shape {tuple(masks.shape)} for maps of shape {tuple(maps.shape)}. "
+            f"Give ({count}, {targets}, H, W) or ({count}, 1, H, W)."
+        )
+    if masks.dtype != torch.bool and not ((masks == 0) | (masks == 1)).all():
+        raise InputError("The masks hold values other than 0 and 1. Pass a boolean tensor.")
+    return masks.to(maps.device, torch.bool)
