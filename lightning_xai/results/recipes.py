@@ -1,0 +1,110 @@
+"""What decides a training run's result, apart from its seed and where its files lie."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import yaml
+
+from lightning_xai.core import InputError
+from lightning_xai.results.run import Run
+from lightning_xai.results.settings import essentials
+
+_SEED, _WEIGHTS = "seed_everything", "ckpt_path"
+_TESTED = "trainer.limit_test_batches"
+_OF_A_TEST = ("model.", "data.", "trainer.precision", _TESTED)
+
+
+class Lineage(NamedTuple):
+    """A run's settings, with those of its earlier stages in place of their paths.
+
+    Attributes:
+        settings: Under dotted names, without seeds.
+        seeds: Its own, then its earlier stages'.
+        lost: Checkpoints whose runs were not found, and which stay in ``settings`` as paths.
+    """
+
+    settings: dict[str, Any]
+    seeds: list[Any]
+    lost: list[str]
+
+
+def training_recipe(run: Run) -> str:
+    """Return a digest that is equal for finished runs that differ only in their seeds."""
+    summary = run.read_summary()
+    settings = lineage(run, summary.get("command") == "fit").settings
+    learned = {name: value for name, value in settings.items() if name != _TESTED}
+    data = (summary.get("data") or {}).get("digest")
+    text = json.dumps([learned, data], sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def stored_settings(run: Run) -> dict[str, Any]:
+    """Return the settings in a run's config that bear on its scores, under dotted names."""
+    try:
+        config = yaml.load(run.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        tested = config["trainer"].get("limit_test_batches")
+        return essentials(config) | {_TESTED: tested}
+    except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{run.config} is not the readable config of a run. Restore it, or give another run."
+        ) from error
+
+
+def lineage(run: Run, fitted: bool, others: Sequence[Path] = ()) -> Lineage:
+    """Follow the checkpoints that a run names.
+
+    Args:
+        run: The run.
+        fitted: Whether it trained its weights, and did not only score another run's.
+        others: Run folders among which to look for a stage that has moved.
+    """
+    settings, nearby = stored_settings(run), [run.folder.resolve().parent, *others]
+    if not fitted and (tested := _owner(settings[_WEIGHTS], nearby)):
+        name = PureWindowsPath(settings[_WEIGHTS]).name
+        # The test's own config holds the trainer's defaults, and not how the weights were trained.
+        settings = tested[1] | {k: v for k, v in settings.items() if k.startswith(_OF_A_TEST)}
+        if name != run.best.name:
+            settings["checkpoint"] = name
+    return _follow(settings, nearby, (run.folder.resolve(),))
+
+
+def _follow(settings: dict[str, Any], nearby: list[Path], later: tuple[Path, ...]) -> Lineage:
+    result = Lineage({}, [settings[_SEED]], [])
+    for name, value in settings.items():
+        owner = _owner(value, nearby)
+        if owner and owner[0] not in later:
+            earlier = _follow(owner[1], nearby, (*later, owner[0]))
+            earlier.settings.pop(_TESTED)
+            result.settings[name] = PureWindowsPath(value).name
+            result.settings.update({f"{name}.{k}": v for k, v in earlier.settings.items()})
+            result.seeds.extend(earlier.seeds)
+            result.lost.extend(earlier.lost)
+        elif name != _SEED:
+            result.settings[name] = value
+            result.lost.extend([value] * _is_checkpoint(value))
+    return result
+
+
+def _is_checkpoint(value: Any) -> bool:
+    return isinstance(value, str) and value.endswith(".ckpt")
+
+
+def _owner(value: Any, nearby: list[Path]) -> tuple[Path, dict[str, Any]] | None:
+    """Return the run of a checkpoint and its settings: where it was, or else by its name."""
+    if not _is_checkpoint(value):
+        return None
+    inside = PureWindowsPath(value).parent  # Splits at either kind of slash.
+    if inside.name != Run(Path()).checkpoints.name:
+        return None
+    beside, *others = nearby
+    folders = [Path(value).parent.parent, beside / inside.parent.name]
+    namesakes = [folder for folder in others if folder.name == inside.parent.name]
+    for folder in folders + namesakes * (len(namesakes) == 1):
+        try:
+            return folder.resolve(), stored_settings(Run(folder))
+        except InputError:
+            continue
+    return None
