@@ -57,6 +57,17 @@ def embedded(picture: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
+def html_templates() -> Environment:
+    """Return the templates of this package, which escape all that they are given."""
+    return Environment(
+        loader=PackageLoader("lightning_xai.results", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
 def write_gallery(
     path: Path, facts: dict[str, str], entries: Iterable[Entry], skipped: list[str]
 ) -> None:
@@ -68,14 +79,7 @@ def write_gallery(
         entries: Read once.
         skipped: Why files were left out. Read after ``entries``, which may add to it.
     """
-    environment = Environment(
-        loader=PackageLoader("lightning_xai.results", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    template = environment.get_template("gallery.html")
+    template = html_templates().get_template("gallery.html")
     with atomic_write(path) as stream:
         for text in template.generate(facts=facts, entries=entries, skipped=skipped):
             # A file name need not be valid Unicode.

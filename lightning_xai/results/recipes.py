@@ -46,11 +46,16 @@ def stored_settings(run: Run) -> dict[str, Any]:
     try:
         config = yaml.load(run.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         tested = config["trainer"].get("limit_test_batches")
-        return essentials(config) | {_TESTED: tested}
+        settings = essentials(config) | {_TESTED: tested}
     except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{run.config} is not the readable config of a run. Restore it, or give another run."
         ) from error
+    for name, value in settings.items():
+        # One class is stored under its package's path or its module's, as the user named it.
+        if name.endswith("class_path") and str(value).startswith("lightning_xai."):
+            settings[name] = value.rpartition(".")[2]
+    return settings
 
 
 def lineage(run: Run, fitted: bool, others: Sequence[Path] = ()) -> Lineage:

@@ -1,0 +1,42 @@
+"""The ``report`` command."""
+
+import sys
+from pathlib import Path
+
+from lightning_xai.cli.main import COMMANDS
+from lightning_xai.cli.plain_parser import PlainParser
+from lightning_xai.results.report import write_report
+from lightning_xai.results.report.labels import counted
+
+
+def report(args: list[str]) -> int:
+    """Run the command. A run that is left out is named, and is no failure."""
+    parser = PlainParser(
+        prog="lightning_xai report", description=COMMANDS.get("report"), allow_abbrev=False
+    )
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="RUN_OR_PARENT_FOLDER",
+        help="Runs of evaluate, fit or test, or folders to search for them.",
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="Where report.html, table.csv, table.tex and table.md go.",
+    )
+    options = parser.parse_intermixed_args(args)
+    folders = [folder.expanduser() for folder in options.folders]
+    written = write_report(folders, options.out.expanduser())
+
+    for reason in written.left_out:
+        print(f"lightning_xai: left out: {reason}", file=sys.stderr)
+    for line in (*written.notes, *written.verdicts):
+        print(line)
+    page, *tables = written.files
+    names = ", ".join(table.name for table in tables)
+    print(f"Reported on {counted(len(written.runs), 'run')}, with {names}. Open {page}")
+    return 0

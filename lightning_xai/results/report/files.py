@@ -1,0 +1,87 @@
+"""Reading a run's files, any of which may be missing, cut short or from elsewhere."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow
+
+from lightning_xai.core import InputError
+from lightning_xai.results.recipes import stored_settings
+from lightning_xai.results.run import FORMAT_VERSION, Run
+
+SCORES = {"id": str, "explainer": str, "target": int, "metric": str, "value": float}
+PREDICTIONS = {"id": str, "label": int, "prediction": int}
+
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    pyarrow.ArrowException,
+)
+
+
+class UnusableRunError(Exception):
+    """Why a run is left out of the report."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Blame this file for what goes wrong while it is read and checked."""
+    try:
+        yield path
+    except FileNotFoundError:
+        raise UnusableRunError(f"{path.name} is missing") from None
+    except _DAMAGE as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        cause = cause.strip().partition("\n")[0].partition(". ")[0].rstrip(".")[:120]
+        raise UnusableRunError(f"{path.name} is damaged ({cause})") from error
+
+
+def require(holds: Any, otherwise: str) -> None:
+    """Call the file that is being read damaged, unless this holds."""
+    if not holds:
+        raise ValueError(otherwise)
+
+
+def require_known_format(path: Path, content: Mapping[str, Any]) -> None:
+    """Refuse a file that a later release wrote."""
+    if (found := int(content["format_version"])) > FORMAT_VERSION:
+        raise UnusableRunError(
+            f"{path.name} has format {found}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade lightning_xai"
+        )
+
+
+def read_frame(path: Path, columns: Mapping[str, type]) -> pd.DataFrame:
+    """Return these columns of a CSV or Parquet file. Text such as ``NA`` stays text."""
+    if path.suffix == ".parquet":
+        frame = pd.read_parquet(path)
+    else:
+        content = path.read_bytes()
+        require(content.endswith(b"\n"), "it is cut short")
+        blanks = {name: [""] for name, kind in columns.items() if kind is float}
+        frame = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False, na_values=blanks)
+    missing = [name for name in columns if name not in frame]
+    require(not missing, f"it has no column {', '.join(missing)}")
+    return frame[list(columns)].astype(columns)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings in a run's config that bear on its scores."""
+    run = Run(folder)
+    try:
+        return stored_settings(run)
+    except InputError as error:
+        problem = "damaged" if run.config.exists() else "missing"
+        raise UnusableRunError(f"{run.config.name} is {problem}") from error

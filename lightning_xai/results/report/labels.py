@@ -1,0 +1,88 @@
+"""Names that say how things differ."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Settings = Mapping[str, Any]
+
+_SHOWN = 3
+
+
+def canonical(value: Any) -> str:
+    """Return a text that is equal for equal plain values."""
+    return json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)
+
+
+def flattened(settings: Settings, prefix: str = "") -> dict[str, Any]:
+    """Return nested settings under dotted names."""
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flattened(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def differing(all_settings: Sequence[Settings]) -> list[str]:
+    """Return the names whose value is not the same everywhere."""
+    names = dict.fromkeys(name for settings in all_settings for name in settings)
+    return [name for name in names if _kinds(all_settings, [name]) > 1]
+
+
+def spelled(settings: Settings, names: Sequence[str] | None = None) -> str:
+    """Return some or all of the settings as ``name=value``."""
+    wanted = settings if names is None else names
+    values = {name: settings[name] for name in wanted if name in settings}
+    return ", ".join(
+        f"{name}={value if isinstance(value, str) else canonical(value)}"
+        for name, value in values.items()
+    )
+
+
+def distinct_names(names: Sequence[str], all_settings: Sequence[Settings]) -> list[str]:
+    """Add to each name that is used twice the settings that differ, or else a number.
+
+    Example:
+        >>> distinct_names(["ig", "ig", "cam"], [{"steps": 8, "a": 1}, {"steps": 64, "a": 1}, {}])
+        ['ig (steps=8)', 'ig (steps=64)', 'cam']
+    """
+    telling = {
+        name: _telling([s for n, s in zip(names, all_settings, strict=True) if n == name])
+        for name in set(names)
+    }
+    labels = []
+    for name, settings in zip(names, all_settings, strict=True):
+        shown, more = telling[name]
+        detail = spelled(settings, shown)
+        labels.append(f"{name} ({detail}{', …' * more})" if detail else name)
+    uses = Counter(labels)
+    return [label if uses[label] == 1 else f"{label} #{at + 1}" for at, label in enumerate(labels)]
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as ``1 image`` or ``2,000 images``."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(words: Sequence[str]) -> str:
+    """Return ``a, b and c``."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _telling(all_settings: Sequence[Settings]) -> tuple[list[str], bool]:
+    """Return enough differing names to tell the settings apart, and whether others differ too."""
+    names = differing(all_settings)
+    if len(names) <= _SHOWN:
+        return names, False
+    needed: list[str] = []
+    for name in names:
+        if _kinds(all_settings, [*needed, name]) > _kinds(all_settings, needed):
+            needed.append(name)
+    return needed, len(needed) < len(names)
+
+
+def _kinds(all_settings: Sequence[Settings], names: Sequence[str]) -> int:
+    return len({canonical([settings.get(name) for name in names]) for settings in all_settings})

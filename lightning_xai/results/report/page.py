@@ -1,0 +1,69 @@
+"""report.html: one page that needs no other file and no network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from lightning_xai.results.gallery import html_templates
+from lightning_xai.results.report import figures, pictures, wording
+from lightning_xai.results.report.evidence import Evidence, weigh_evidence
+from lightning_xai.results.report.labels import counted, listed, spelled
+from lightning_xai.results.report.pooling import Pool, described
+from lightning_xai.results.report.tables import BEST, Row
+from lightning_xai.results.report.training import Study
+from lightning_xai.results.report.verdict import Verdict, verdict
+from lightning_xai.version import __version__
+
+SIGNATURE = '<meta name="generator" content="lightning_xai report">'
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A pool of ``evaluate`` runs, with what it shows of the classifier."""
+
+    pool: Pool
+    evidence: Evidence
+    verdict: Verdict | None
+
+    @classmethod
+    def of(cls, pool: Pool) -> "Findings":
+        """Weigh the pool's evidence."""
+        evidence = weigh_evidence(pool)
+        return cls(pool, evidence, verdict(evidence))
+
+    @property
+    def accuracy(self) -> float | None:
+        """The mean over the classifiers. Images with several objects have no one right class."""
+        if self.pool.runs[0].setting["targets"] == "objects":
+            return None
+        by_weights = {run.weights: run.accuracy for run in self.pool.runs}
+        return sum(by_weights.values()) / len(by_weights)
+
+    def defects(self, row: Row) -> tuple[int, dict[str, int]]:
+        """Return how many maps a method made over all seeds, and how many have each defect."""
+        seeds = self.pool.explained(row)
+        found = pd.concat([run.defects[run.defects["explainer"] == name] for run, name in seeds])
+        return sum(len(run.targets) for run, _ in seeds), found["defect"].value_counts().to_dict()
+
+
+def as_page(findings: Sequence[Findings], studies: Sequence[Study], left_out: list[str]) -> str:
+    """Return the page."""
+    templates = html_templates()
+    templates.globals.update(
+        BEST=BEST,
+        counted=counted,
+        described=described,
+        figures=figures,
+        listed=listed,
+        pictures=pictures,
+        spelled=spelled,
+        wording=wording,
+    )
+    return templates.get_template("report/templates/page.html").render(
+        findings=findings,
+        studies=studies,
+        left_out=left_out,
+        signature=SIGNATURE,
+        version=__version__,
+    )

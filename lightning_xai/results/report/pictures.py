@@ -1,0 +1,88 @@
+"""The heatmaps of a report: single images, worst first, and the means over all."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+
+from lightning_xai.results.gallery import embedded
+from lightning_xai.results.report.evaluated import Evaluated
+from lightning_xai.results.report.evidence import Evidence
+from lightning_xai.results.report.pooling import Pool
+from lightning_xai.viz import overlay
+from lightning_xai.viz.regions import outlined, share_picture
+
+_SIDE = 192
+
+
+class Tile(NamedTuple):
+    """A picture as a data URL, with its name and a remark."""
+
+    name: str
+    remark: str
+    picture: str
+
+
+class Case(NamedTuple):
+    """One explained image: its id, what was explained, and the image followed by its maps."""
+
+    id: str
+    subject: str
+    tiles: list[Tile]
+
+
+class Gallery(NamedTuple):
+    """The examples of one run."""
+
+    run: Evaluated
+    worst: list[Case]
+    typical: list[Case]
+
+
+def mean_tiles(evidence: Evidence) -> list[Tile]:
+    """Return the mean mask, if there is one, and each method's mean map."""
+    tiles = []
+    if evidence.mean_mask.any():
+        picture = share_picture(evidence.mean_mask, _SIDE)
+        tiles.append(Tile("The object", "mean mask", embedded(picture)))
+    for row, mean_map in evidence.mean_maps.items():
+        spot = evidence.hotspots.get(row)
+        remark = f"{spot.share:.0%} in the box" if spot else ""
+        picture = share_picture(mean_map, _SIDE, spot.box if spot else None)
+        tiles.append(Tile(row.name, remark, embedded(picture)))
+    return tiles
+
+
+def galleries(pool: Pool) -> Iterator[Gallery]:
+    """Yield the examples of the first run of each method. Runs choose their own worst cases."""
+    labels: dict[Evaluated, dict[str, str]] = {}
+    for row in pool.table.rows:
+        for run, name in pool.explained(row)[:1]:
+            if not row.control and name in run.examples.maps:
+                labels.setdefault(run, {})[name] = row.name
+    for run, names in labels.items():
+        cases = [_case(run, names, at) for at in range(len(run.examples.keys))]
+        if cases:
+            yield Gallery(run, cases[: run.examples.worst], cases[run.examples.worst :])
+
+
+def _case(run: Evaluated, labels: dict[str, str], at: int) -> Case:
+    examples = run.examples
+    key = (run.weights, *examples.keys[at])
+    target, scores = run.targets.loc[key], run.scores.loc[key]
+    picture = Image.fromarray(examples.images[at])
+    scale = _SIDE / max(picture.size)
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    picture = picture.resize((width, height))
+    tiles = [Tile("Image", "", embedded(outlined(picture, examples.masks[at])))]
+    for name, label in labels.items():
+        score = scores.get((name, examples.ranked_by), math.nan)
+        values = torch.from_numpy(examples.maps[name][at])
+        drawn = overlay(picture, values, run.explainers[name].signed)
+        tiles.append(Tile(label, "" if math.isnan(score) else f"{score:.3f}", embedded(drawn)))
+    subject = f"Explains “{target['target_name']}” ({target['probability']:.0%})"
+    if isinstance(truth := target["label_name"], str) and truth != target["target_name"]:
+        subject += f"; the label is “{truth}”"
+    return Case(examples.keys[at][0], subject, tiles)

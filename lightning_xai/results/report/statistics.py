@@ -1,0 +1,127 @@
+"""Intervals and tests in which the image is the unit, however many scores it has."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+ALPHA = 0.05
+RESAMPLES = 2000
+_SEED = 0
+_DRAWS_AT_ONCE = 2**21
+
+Floats = NDArray[np.float64]
+
+
+class Sample(NamedTuple):
+    """Scores, added up for each image that has any.
+
+    Attributes:
+        sums: (N,) weighted sums of scores.
+        weights: (N,) sums of their weights.
+    """
+
+    sums: Floats
+    weights: Floats
+
+    @classmethod
+    def of(cls, values: ArrayLike, images: ArrayLike, weights: ArrayLike = 1.0) -> "Sample":
+        """Add up the finite values by image, which is an index from 0."""
+        values, images, weights = np.broadcast_arrays(np.asarray(values, float), images, weights)
+        known = np.isfinite(values)
+        sums = np.bincount(images[known], values[known] * weights[known])
+        totals = np.bincount(images[known], weights[known])
+        return cls(sums[totals > 0], totals[totals > 0])
+
+    @property
+    def images(self) -> int:
+        """How many images have a score."""
+        return len(self.sums)
+
+    @property
+    def mean(self) -> float:
+        """The weighted mean of all scores; NaN if there are none."""
+        return float(self.sums.sum() / self.weights.sum()) if self.images else math.nan
+
+
+class Estimate(NamedTuple):
+    """A mean, its 95% interval over images (NaN with fewer than two), and their number."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+    images: int = 0
+
+
+def estimates(samples: Sequence[Sample]) -> list[Estimate]:
+    """Return each mean with a seeded percentile bootstrap interval.
+
+    The plain percentile interval is too narrow on few images, so its tails are taken further out,
+    by as much as Student's t exceeds the normal: the "expanded" interval. No sample's interval
+    depends on the others; those of one size only share the work of drawing.
+
+    Example:
+        >>> (estimate,) = estimates([Sample.of([0.0, 1.0] * 50, range(100))])
+        >>> round(estimate.low, 1), estimate.mean, round(estimate.high, 1)
+        (0.4, 0.5, 0.6)
+    """
+    results = [Estimate(sample.mean, images=sample.images) for sample in samples]
+    by_size = defaultdict(list)
+    for at, sample in enumerate(samples):
+        if sample.images > 1:
+            by_size[sample.images].append(at)
+    for size, members in by_size.items():
+        tail = special.ndtr(special.stdtrit(size - 1, ALPHA / 2) * math.sqrt(size / (size - 1)))
+        means = _resampled_means([samples[at] for at in members])
+        for at, (low, high) in zip(members, np.quantile(means, [tail, 1 - tail], 0).T, strict=True):
+            results[at] = results[at]._replace(low=float(low), high=float(high))
+    return results
+
+
+def _resampled_means(samples: list[Sample]) -> Floats:
+    """Return (resamples, samples) means, drawing a few resamples at a time to bound memory."""
+    sums, weights = (np.stack(part, axis=1) for part in zip(*samples, strict=True))
+    size = len(sums)
+    random = np.random.default_rng(_SEED)
+    step = max(1, _DRAWS_AT_ONCE // size)
+    means = []
+    for start in range(0, RESAMPLES, step):
+        rows = min(step, RESAMPLES - start)
+        drawn = random.integers(size, size=(rows, size)) + size * np.arange(rows)[:, None]
+        times = np.bincount(drawn.ravel(), minlength=rows * size).reshape(rows, size).astype(float)
+        means.append(times @ sums / (times @ weights))
+    return np.concatenate(means)
+
+
+def p_value(differences: Sample) -> float:
+    """Return the two-sided p of a paired t-test, or NaN with fewer than two images.
+
+    The standard error is clustered by image; with one difference for each, this is the usual test.
+    Where every image differs by the same amount t is undefined, and the sign test stands in.
+    """
+    size, mean = differences.images, differences.mean
+    if size < 2:
+        return math.nan
+    residuals = differences.sums - mean * differences.weights
+    error = math.sqrt(size / (size - 1) * (residuals @ residuals)) / differences.weights.sum()
+    if error <= 1e-9 * abs(mean):
+        return 2.0 ** (1 - size) if mean else 1.0
+    return float(2 * special.stdtr(size - 1, -abs(mean) / error))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Correct a family of p-values by Holm's step-down method. NaN is no test, and stays NaN.
+
+    Example:
+        >>> holm([0.01, 0.04, 0.03])
+        [0.03, 0.06, 0.06]
+    """
+    values = np.array(p_values, float)
+    order = np.argsort(values)[: np.isfinite(values).sum()]
+    scaled = values[order] * np.arange(len(order), 0, -1)
+    values[order] = np.maximum.accumulate(scaled).clip(max=1)
+    return values.tolist()

@@ -1,0 +1,124 @@
+"""A methods × metrics table, before it takes the form of a page or a file."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_xai.results.report.statistics import ALPHA, Estimate
+
+BEST = "best"
+_ARROWS = {True: "↑", False: "↓", None: ""}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A method with its settings.
+
+    Attributes:
+        name: Unique in its table.
+        control: Which control it is, if it is one.
+        scope: A method is tested against the controls that have the same scope.
+    """
+
+    name: str
+    control: str | None = None
+    scope: str = ""
+
+
+@dataclass(frozen=True)
+class Column:
+    """A metric with its protocol.
+
+    Attributes:
+        name: Unique in its table.
+        higher_is_better: ``None`` if neither direction is better.
+        cost: Whether it is a cost, on which no method is expected to beat a control.
+    """
+
+    name: str
+    higher_is_better: bool | None = None
+    cost: bool = False
+
+    @property
+    def arrow(self) -> str:
+        """The better direction."""
+        return _ARROWS[self.higher_is_better]
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes higher better, or 0."""
+        return {True: 1, False: -1, None: 0}[self.higher_is_better]
+
+
+class Contrast(NamedTuple):
+    """A method minus a reference, on the images that both scored, with its corrected p."""
+
+    reference: str
+    difference: Estimate
+    p: float
+
+    @property
+    def significant(self) -> bool:
+        """Whether the two are shown to differ."""
+        return self.p < ALPHA
+
+
+@dataclass
+class Cell:
+    """One method's score on one metric.
+
+    Attributes:
+        estimate: The mean over seeds, with its interval over images.
+        seeds: How many seeds it pools.
+        spread: The standard deviation of their means; NaN for one seed.
+        best: Whether no other method has a better mean.
+        contrasts: Against ``BEST`` and against each kind of control.
+        tied: Whether it is not shown to differ from the best.
+        weak: Whether it is not shown to beat every control.
+    """
+
+    estimate: Estimate
+    seeds: int
+    spread: float
+    best: bool = False
+    contrasts: dict[str, Contrast] = field(default_factory=dict)
+    tied: bool = False
+    weak: bool = False
+
+    @property
+    def marks(self) -> str:
+        """The signs that follow its mean."""
+        return "†" * self.tied + "‡" * self.weak
+
+
+@dataclass(frozen=True)
+class Table:
+    """Scores on one set of images.
+
+    Attributes:
+        title: Unique in the report.
+        description: The images, and what sets this table apart from the others.
+        images: How many images there are, scored or not; 0 if unknown.
+        rows: Methods, then controls.
+        columns: Metrics.
+        cells: Only where a metric was measured.
+    """
+
+    title: str
+    description: str
+    images: int
+    rows: list[Row]
+    columns: list[Column]
+    cells: dict[tuple[Row, Column], Cell]
+
+    def column_cells(self, column: Column) -> dict[Row, Cell]:
+        """Return the cells of a column, in the order of the rows."""
+        return {row: self.cells[row, column] for row in self.rows if (row, column) in self.cells}
+
+    def images_in(self, column: Column) -> int:
+        """Return the largest n in a column. A cell with fewer images states its own."""
+        return max((cell.estimate.images for cell in self.column_cells(column).values()), default=0)
+
+    def seeds_in(self, row: Row) -> int:
+        """Return the most seeds in a row. A cell with fewer states its own."""
+        cells = (self.cells.get((row, column)) for column in self.columns)
+        return max((cell.seeds for cell in cells if cell), default=0)

@@ -1,0 +1,209 @@
+"""Grouping training runs by all their settings but the seed."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_xai.results.recipes import lineage
+from lightning_xai.results.report.comparison import UNIT, Measurement, compare
+from lightning_xai.results.report.labels import (
+    canonical,
+    counted,
+    differing,
+    distinct_names,
+    listed,
+    spelled,
+)
+from lightning_xai.results.report.tables import Column, Row, Table
+from lightning_xai.results.report.trained import CONTROLS, Trained
+from lightning_xai.results.run import Run
+
+# In the order of the columns. Losses of different methods do not compare, so loss is not ranked.
+_HIGHER_IS_BETTER = {
+    "accuracy": True,
+    "faithful": True,
+    "agreement": True,
+    "sparsity": False,
+    "segmentation_difference": False,
+    "macro_iou": True,
+    "reproducibility": False,
+}
+_VIEW = ("data.image_size", "data.resize", "data.crop_fraction", "trainer.limit_test_batches")
+_SPLITS = {"test": "test", "val": "validation"}
+
+
+@dataclass
+class Group:
+    """Runs that differ only in their seeds.
+
+    Attributes:
+        settings: What they share, under short names.
+        runs: One for each seed.
+        stage_seeds: The seeds of each run's earlier stages.
+    """
+
+    settings: dict[str, Any]
+    runs: list[Trained] = field(default_factory=list)
+    stage_seeds: list[str] = field(default_factory=list)
+
+    @property
+    def grid(self) -> str:
+        """The size of the maps, which the controls share."""
+        maps = self.runs[0].maps
+        return "" if maps is None else "{} × {}".format(*maps[1].shape[1:])
+
+
+@dataclass(frozen=True)
+class Study:
+    """Training runs that were scored on the same images.
+
+    Attributes:
+        table: Their scores.
+        groups: The runs of each row that is not a control.
+        notes: What was not pooled, and why.
+    """
+
+    table: Table
+    groups: dict[Row, Group]
+    notes: list[str]
+
+    def differences(self, row: Row) -> str:
+        """Return all of a row's settings that differ among the rows of its method."""
+        own = self.groups[row]
+        kin = [g.settings for g in self.groups.values() if g.runs[0].method == own.runs[0].method]
+        return spelled(own.settings, differing(kin))
+
+
+def group_runs(runs: Sequence[Trained]) -> list[Study]:
+    """Return a study for each set of images."""
+    by_images = defaultdict(list)
+    for run in runs:
+        by_images[canonical([_images(run), run.digest])].append(run)
+    firsts = [members[0] for members in by_images.values()]
+    names = [
+        f"Trained on {str(run.settings.get('data.class_path')).rpartition('.')[2]}"
+        for run in firsts
+    ]
+    data = [{k: v for k, v in run.settings.items() if k.startswith("data.")} for run in firsts]
+    titles = distinct_names(
+        names, [_images(run) | own for run, own in zip(firsts, data, strict=True)]
+    )
+    apart = " The tables are kept apart because they differ in their images." * (len(firsts) > 1)
+    return [
+        _study(members, title, apart, runs)
+        for members, title in zip(by_images.values(), titles, strict=True)
+    ]
+
+
+def _images(run: Trained) -> dict[str, Any]:
+    return {"split": run.split} | {
+        name: run.settings.get(name) for name in ("data.class_path", *_VIEW)
+    }
+
+
+def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Trained]) -> Study:
+    groups, notes = _groups(runs, everything)
+    names = distinct_names(
+        [group.runs[0].method for group in groups], [group.settings for group in groups]
+    )
+    rows = {Row(name, scope=group.grid): group for name, group in zip(names, groups, strict=True)}
+    measured: dict[str, dict[Row, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+    for row, group in rows.items():
+        for run in group.runs:
+            for metric, measurement in run.measured[None].items():
+                measured[metric][row].append(measurement)
+        if spread := _reproducibility(group.runs):
+            measured["reproducibility"][row].append(spread)
+        if len(set(group.stage_seeds)) < len(group.stage_seeds):
+            notes.append(
+                f"Some seeds of {row.name} share an earlier stage, so its spread and "
+                "reproducibility leave out part of that stage's variation."
+            )
+    controls = _controls(rows)
+    for row, measurements in controls.items():
+        for metric, measurement in measurements.items():
+            measured[metric][row].append(measurement)
+
+    known = [metric for metric in _HIGHER_IS_BETTER if metric in measured]
+    columns = [
+        Column(name, _HIGHER_IS_BETTER.get(name)) for name in dict.fromkeys([*known, *measured])
+    ]
+    cells = {
+        (row, column): cell
+        for column in columns
+        for row, cell in compare(column, measured[column.name]).items()
+    }
+    images, split = max(run.images for run in runs), _SPLITS[runs[0].split]
+    scored = counted(images, f"{split} image") if images else f"The {split} split"
+    table = Table(title, f"{scored}.{apart}", images, [*rows, *controls], columns, cells)
+    return Study(table, rows, notes)
+
+
+def _groups(runs: list[Trained], everything: Sequence[Trained]) -> tuple[list[Group], list[str]]:
+    groups: dict[str, Group] = {}
+    seen: dict[tuple[str, str], Trained] = {}
+    notes, lost, folders = [], [], [run.folder for run in everything]
+    for run in sorted(runs, key=lambda run: run.command != "fit"):
+        settings, seeds, missing = lineage(Run(run.folder), run.command == "fit", folders)
+        lost += missing
+        key = canonical(settings)
+        unseeded = run.seed is None and run.command == "fit"
+        first = run if unseeded else seen.setdefault((key, canonical(seeds)), run)
+        if first is not run:
+            notes.append(
+                f"{run.folder} repeats seed {run.seed} of {first.folder}. A repeat is not a second "
+                "seed, so only the first is used."
+            )
+            continue
+        group = groups.setdefault(
+            key, Group({k.replace("model.", ""): v for k, v in settings.items()})
+        )
+        group.runs.append(run)
+        group.stage_seeds += [canonical(seeds[1:])] * (len(seeds) > 1)
+    if lost:
+        notes.append(
+            f"The runs that wrote {listed(sorted(set(lost)))} were not found, so the runs that "
+            "start from different ones are not pooled. To pool them, add those folders."
+        )
+    order = list(dict.fromkeys(run.method for run in runs))
+    ranked = sorted(
+        groups.values(), key=lambda g: (order.index(g.runs[0].method), patch_size(g.settings) or 0)
+    )
+    return ranked, notes
+
+
+def patch_size(settings: Mapping[str, Any]) -> int | None:
+    """Return the patch size of a run, or else that of its earlier stage."""
+    names = sorted((name for name in settings if name.rpartition(".")[2] == "patch_size"), key=len)
+    return next((settings[name] for name in names if isinstance(settings[name], int)), None)
+
+
+def _controls(rows: Mapping[Row, Group]) -> dict[Row, dict[str, Measurement]]:
+    """Return each control once for each grid: it depends on no model and on no seed."""
+    found: dict[tuple[str, str], dict[str, Measurement]] = defaultdict(dict)
+    for control in CONTROLS:
+        for row, group in rows.items():
+            for metric, measurement in group.runs[0].measured.get(control, {}).items():
+                found[control, row.scope].setdefault(metric, measurement._replace(is_seed=False))
+    several = len({grid for _, grid in found}) > 1
+    return {
+        Row(f"{control}, {grid} grid" if several and grid else control, control, grid): measurements
+        for (control, grid), measurements in found.items()
+    }
+
+
+def _reproducibility(runs: Sequence[Trained]) -> Measurement | None:
+    """Return what ``metrics.reproducibility`` does, if the runs have such maps."""
+    maps = [run.maps for run in runs if run.maps is not None]
+    if len(maps) < 2 or any(ids != maps[0][0] or m.shape != maps[0][1].shape for ids, m in maps):
+        return None
+    values = np.stack([values for _, values in maps])
+    if not (values.min() >= 0 and values.max() <= 1):
+        return None
+    index = pd.MultiIndex.from_product([[""], maps[0][0], [0]], names=UNIT)
+    spread = pd.Series(values.std(0, ddof=1).mean((1, 2)), index, dtype=float)
+    return Measurement.of(spread)._replace(is_seed=False)

@@ -1,0 +1,123 @@
+"""Line charts as SVG, sized for one column of a paper."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from numpy.typing import ArrayLike
+
+_COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
+    *("#56b4e9", "#332288", "#882255", "#999933"),
+)
+_MARKERS = "osD^vPX"
+_DASHES = ("--", ":", "-.")
+_MOST_MARKERS = 12
+_LEGEND_CHARACTERS = 54
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
+    # Names stay text: they are not read as formulas, and the viewer's fonts draw them.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "lightning_xai",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One series.
+
+    Attributes:
+        name: Its entry in the legend.
+        x: (P,) positions.
+        y: (P,) values.
+        style: Lines with the same number look the same in every chart.
+        control: Whether to draw it grey and dashed.
+        spread: (P,) half heights of error bars.
+        labels: A text beside each point.
+    """
+
+    name: str
+    x: ArrayLike
+    y: ArrayLike
+    style: int
+    control: bool = False
+    spread: ArrayLike | None = None
+    labels: Sequence[str] = ()
+
+
+def line_chart(
+    lines: Sequence[Line], xlabel: str, ylabel: str, xticks: Sequence[int] | None = None
+) -> bytes:
+    """Return an SVG chart with its legend below. ``xticks`` puts them on a logarithmic axis."""
+    from matplotlib.figure import Figure  # Slow to import, and needed only for a report.
+
+    width = min(max(len(line.name) for line in lines), _LEGEND_CHARACTERS)
+    names = [textwrap.fill(_printable(line.name), max(width, 1)) for line in lines]
+    columns = min(len(lines), max(1, _LEGEND_CHARACTERS // (width + 6)))
+    tallest = np.array_split([name.count("\n") + 1 for name in names], columns)
+    below = 0.55 + 0.175 * max(column.sum() for column in tallest)
+    height = below + 2.3
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        warnings.filterwarnings("ignore", "Matplotlib currently does not support")
+        figure = Figure(figsize=(3.9, height))
+        axes = figure.add_axes((0.15, below / height, 0.81, 2.2 / height))
+        handles = [_draw(axes, line) for line in lines]
+        axes.set(xlabel=_printable(xlabel), ylabel=textwrap.fill(_printable(ylabel), 42))
+        if xticks:
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(xticks, [str(tick) for tick in xticks])
+            axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#e6e6e6", linewidth=0.6)
+        legend = figure.legend(
+            handles,
+            ["name"] * len(lines),
+            loc="lower center",
+            ncols=columns,
+            frameon=False,
+            fontsize=8.5,
+            columnspacing=1.2,
+        )
+        # Set afterwards, because a legend may drop a name that starts with an underscore.
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(name)
+        drawn = io.BytesIO()
+        figure.savefig(drawn, format="svg", metadata={"Date": None, "Creator": None})
+    return drawn.getvalue()
+
+
+def _draw(axes: Any, line: Line) -> Any:
+    x, y = np.asarray(line.x, float), np.asarray(line.y, float)
+    colour = "#6b6b6b" if line.control else _COLOURS[line.style % len(_COLOURS)]
+    (handle,) = axes.plot(
+        x,
+        y,
+        color=colour,
+        linewidth=1.3,
+        linestyle=_DASHES[line.style % len(_DASHES)] if line.control else "-",
+        marker="" if line.control and len(x) > 1 else _MARKERS[line.style % len(_MARKERS)],
+        markersize=3.5,
+        markevery=1 + len(x) // _MOST_MARKERS,
+    )
+    if line.spread is not None and np.isfinite(line.spread).any():
+        axes.errorbar(x, y, np.nan_to_num(line.spread), fmt="none", ecolor=colour, elinewidth=0.8)
+    for label, *point in zip(line.labels, x, y, strict=False):
+        axes.annotate(label, point, (4, 4), textcoords="offset points", color=colour, fontsize=8)
+    if line.labels:
+        axes.margins(0.12)
+    return handle
+
+
+def _printable(text: str) -> str:
+    """Replace what XML cannot hold."""
+    return "".join(character if character.isprintable() else " " for character in text)
