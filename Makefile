@@ -5,8 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint format
 
 demo: $(VENV)/.installed
-	$(BIN)/lightning_xai fit --config demo.yaml
-	@echo "Look at figures/importance.png and figures/curves.png in that folder."
+	$(BIN)/lightning_xai evaluate --config demo.yaml
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile

@@ -1,4 +1,5 @@
-# A short tour, offline: IA and then EA, on half of the built-in data.
+# A short tour, offline, on half of the built-in data. fit trains IA and then EA. evaluate also
+# trains a small ResNet, and compares methods that explain it with EA's own maps.
 seed_everything: 0
 model:
   class_path: EA
@@ -15,5 +16,16 @@ data:
     train_size: 2048
     test_size: 256
     batch_size: 32
+evaluation:
+  classifier: classifier.yaml
+  explainers: [gradcam, "var:gradcam", gbp, "var:gbp", ixg, "ig,steps=16"]
+  metrics:
+    - region_attribution
+    - pointing_game
+    - deletion
+    - insertion
+    - insertion_minus_deletion
+    - passes
+  images: 64
 trainer:
   max_epochs: 3

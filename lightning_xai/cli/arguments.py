@@ -36,14 +36,15 @@ def as_json(settings: dict[str, Any]) -> str:
 
 def with_default_config(command: str, args: list[str]) -> list[str]:
     """Start from a run's own config when the command line names the run and no config."""
-    if option_values(args, *_CONFIG) or (command == "fit" and "--resume" not in args):
+    resumable = command in ("fit", "evaluate")
+    if option_values(args, *_CONFIG) or (resumable and "--resume" not in args):
         return args
-    options = ("--run_dir",) if command == "fit" else ("--ckpt_path", "--run_dir")
+    options = ("--run_dir",) if resumable else ("--ckpt_path", "--run_dir")
     for value in (value for option in options for value in option_values(args, option)):
         path = Path(value).expanduser().absolute()
         run = Run(path if path.is_dir() else path.parent.parent)
         if (path.is_dir() or path.parent == run.checkpoints) and run.config.is_file():
-            config = str(run.config) if command == "fit" else as_json(_inert_settings(run))
+            config = str(run.config) if resumable else as_json(_inert_settings(run))
             return ["--config", config, *args]
     return args
 

@@ -15,7 +15,7 @@ from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.parser import FROM_DATA, Parser
-from lightning_xai.cli.stages import Stage
+from lightning_xai.cli.stages import Stage, launched_outside
 from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import InputError
 from lightning_xai.data import ImageDataModule
@@ -24,7 +24,7 @@ from lightning_xai.methods.class_paths import import_modules, import_subclass
 
 
 class Command(LightningCLI):
-    """One call of ``fit``, ``validate``, ``test`` or ``predict``.
+    """One call of ``fit``, ``validate``, ``test`` or ``predict``, and the base of ``evaluate``.
 
     Constructing it parses the options and builds the data. The model and the trainer come later,
     because they depend on an earlier stage and on the run's folder.
@@ -32,13 +32,17 @@ class Command(LightningCLI):
     Args:
         name: The command.
         args: Its options.
+        is_stage: Whether it only describes a run that another command needs.
     """
+
+    needs_model = True
 
     parser: Parser
     datamodule: ImageDataModule
 
-    def __init__(self, name: str, args: list[str]) -> None:
+    def __init__(self, name: str, args: list[str], is_stage: bool = False) -> None:
         self.name = name
+        self.is_stage = is_stage
         self.args = args
         self.started = time.monotonic()
         import_modules(option_values(args, "--imports"))
@@ -63,7 +67,9 @@ class Command(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Add the trainer, the data, and the model without what it takes from the data."""
-        parser.add_subclass_arguments(Method, "model", required=True, skip=set(FROM_DATA))
+        parser.add_subclass_arguments(
+            Method, "model", required=self.needs_model, skip=set(FROM_DATA)
+        )
         parser.add_subclass_arguments(ImageDataModule, "data", required=True)
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{k}": v for k, v in self.trainer_defaults.items()})
@@ -95,11 +101,18 @@ class Command(LightningCLI):
             type=str | list[str] | None,
             help="Modules of your own whose classes a checkpoint names.",
         )
+        self.add_evaluation_arguments(parser)
+
+    def add_evaluation_arguments(self, parser: LightningArgumentParser) -> None:
+        """Accept the key that only ``evaluate`` reads, so that one config serves both."""
+        parser.add_argument("--evaluation", type=dict[str, Any], help="Only evaluate reads it.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """Parse, with configs found by name."""
         self.config = self.parser.parse(args)
         import_modules(as_list(self.config.imports))
+        if launched_outside() and self.run_dir is None and not self.is_stage:
+            raise InputError("Under torchrun or SLURM, give all ranks one --run_dir.")
 
     def _parse_ckpt_path(self) -> None:
         """Do nothing. Lightning lets a checkpoint overrule the command line and import classes."""
@@ -115,7 +128,7 @@ class Command(LightningCLI):
     @property
     def settings(self) -> dict[str, Any]:
         """The resolved config."""
-        return self.parser.resolved(self.config)
+        return {k: v for k, v in self.parser.resolved(self.config).items() if k != "evaluation"}
 
     @property
     def run_dir(self) -> Path | None:

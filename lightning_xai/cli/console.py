@@ -1,10 +1,14 @@
-"""What the training commands print."""
+"""What the commands that use a Trainer print."""
 
 import logging
+import math
+import re
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
@@ -22,6 +26,7 @@ _NOISE = (
     r".*could not find the monitored key",
     r".*Using `DistributedSampler` with the dataloaders",
 )
+_EPOCH_METRICS = ("val/accuracy", "val/loss", "val/macro_iou", "val/kl", "val/kept")
 
 
 def is_first_rank() -> bool:
@@ -52,6 +57,48 @@ def print_metrics(metrics: Mapping[str, float | None]) -> None:
     Console().print(table)
 
 
+@rank_zero_only
+def print_comparison(
+    metrics: Mapping[str, float],
+    split: str,
+    explainers: list[str],
+    higher_is_better: Mapping[str, bool | None],
+) -> None:
+    """Print an evaluation's means, with a row for each explainer."""
+    table = Table(caption=f"Means over {metrics[f'{split}/images']:.0f} images")
+    table.add_column("explainer", overflow="fold")
+    for name, direction in higher_is_better.items():
+        title = re.sub("[_,]", " ", name) + {True: " ↑", False: " ↓", None: ""}[direction]
+        table.add_column(Text(title), justify="right", overflow="fold")
+    for explainer in explainers:
+        means = (metrics[f"{split}/{explainer}/{name}"] for name in higher_is_better)
+        table.add_row(Text(explainer), *("" if math.isnan(m) else f"{m:.3f}" for m in means))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+class ImageLines(Callback):
+    """Prints a line for each tenth of an evaluation, where a progress bar cannot be drawn."""
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start the clock."""
+        self._started = time.monotonic()
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        module: Any,
+        outputs: Any,
+        batch: Any,
+        index: int,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        """Print how far the first process has come."""
+        total = int(trainer.num_test_batches[0])
+        if total >= 20 and 10 * (index + 1) // total > 10 * index // total:
+            say(f"Image {index + 1}/{total}  {time.monotonic() - self._started:.0f} s")
+
+
 class EpochLines(Callback):
     """Prints a line for each epoch, where a progress bar cannot be drawn."""
 
@@ -59,12 +106,12 @@ class EpochLines(Callback):
         """Start the clock."""
         self._started = time.monotonic()
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         """Print the epoch's validation metrics."""
         scores = "".join(
             f"  {name} {float(value):.4f}"
             for name, value in sorted(trainer.callback_metrics.items())
-            if name in ("val/accuracy", "val/loss", "val/macro_iou")
+            if name in _EPOCH_METRICS or name == pl_module.monitor[0]
         )
         seconds = time.monotonic() - self._started
         say(f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {seconds:.0f} s{scores}")

@@ -4,6 +4,7 @@ import difflib
 import errno
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from lightning_xai.version import __version__
 
@@ -12,8 +13,13 @@ COMMANDS = {
     "validate": "Score a trained run on the validation split.",
     "test": "Score a trained run on the test split.",
     "predict": "Write a trained run's predictions and maps for the test split.",
+    "evaluate": "Score explainers by metrics, training what that needs; then write a report.",
+    "report": "Write a page and tables that compare finished runs.",
     "explain": "Draw heatmaps for image files, with any model and method.",
 }
+
+# Each is a function of that name, in a module of that name.
+_OWN_MODULES = ("evaluate", "explain", "report")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]
@@ -26,6 +32,7 @@ commands:
 examples:
   lightning_xai fit --config ia.yaml
   lightning_xai fit --config ea.yaml --config data/pets.yaml --data.root ~/data
+  lightning_xai evaluate --config evaluate.yaml --evaluation.explainers+=rise
   lightning_xai explain photos/ --model resnet50.a1_in1k --method var:gradcam --out maps
 
 'lightning_xai COMMAND --help' lists a command's options.
@@ -59,10 +66,8 @@ def _run(command: str, options: list[str]) -> int:
     from lightning_xai.core import InputError
 
     try:
-        if command == "explain":
-            from lightning_xai.cli.explain import explain
-
-            return explain(options)
+        if command in _OWN_MODULES:
+            return getattr(import_module(f"lightning_xai.cli.{command}"), command)(options)
         from lightning_xai.cli.training import run_trainer
 
         return run_trainer(command, options)

@@ -20,6 +20,7 @@ from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import find_finished, fingerprint
 from lightning_xai.cli.parser import Parser
 from lightning_xai.core import InputError
+from lightning_xai.core.files import atomic_write
 from lightning_xai.results import Run
 
 _INHERITED = (
@@ -46,13 +47,33 @@ def launched_outside() -> bool:
     return SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1
 
 
-def _dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield ``{"model": {"lr": 1}}`` and ``{"model.lr": 1}`` alike."""
     for name, value in options.items():
         if name in ("model", "data", "trainer") and isinstance(value, dict):
             yield from ((f"{name}.{key}", inner) for key, inner in value.items())
         else:
             yield name, value
+
+
+def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:
+    """Give a config the later run's seed, data, hardware and loggers, then its overrides."""
+    inherited = {
+        "seed_everything": later["seed_everything"],
+        "imports": later["imports"],
+        "data": later["data"],
+        "trainer": {key: later["trainer"][key] for key in _INHERITED},
+    }
+    args = ["--config", name, "--config", as_json(inherited)]
+    for option, value in dotted(later["earlier_stage"]):
+        group = option.split(".")[0]
+        if group not in ("model", "trainer", "seed_everything") and option not in _OWN_VIEW:
+            raise InputError(
+                f"earlier_stage sets {option!r}. Both stages share their data; set only the "
+                f"earlier one's model.*, trainer.*, seed_everything, {' or '.join(_OWN_VIEW)}."
+            )
+        args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
+    return args
 
 
 @dataclass(frozen=True)
@@ -77,23 +98,8 @@ class Stage:
     def resolve(
         cls, parser: Parser, name: str, later: dict[str, Any], digest: str, parents: list[Path]
     ) -> "Stage":
-        """Give the config the later run's seed, data, hardware and loggers, then its overrides."""
-        inherited = {
-            "seed_everything": later["seed_everything"],
-            "imports": later["imports"],
-            "data": later["data"],
-            "trainer": {key: later["trainer"][key] for key in _INHERITED},
-        }
-        args = ["--config", name, "--config", as_json(inherited)]
-        for option, value in _dotted(later["earlier_stage"]):
-            group = option.split(".")[0]
-            if group not in ("model", "trainer", "seed_everything") and option not in _OWN_VIEW:
-                raise InputError(
-                    f"earlier_stage sets {option!r}. Both stages share their data; set only the "
-                    f"earlier one's model.*, trainer.*, seed_everything, {' or '.join(_OWN_VIEW)}."
-                )
-            args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
-        config = parser.parse(args)
+        """Resolve a config that a run with the settings ``later`` names."""
+        config = parser.parse(stage_arguments(name, later))
         settings = parser.resolved(config)
         return cls(name, config, settings, fingerprint(settings, digest), parents)
 
@@ -114,7 +120,8 @@ class Stage:
             lock.acquire()
         try:
             if (run := self.finished()) is None:
-                config.write_text(as_json(self.settings), encoding="utf-8")
+                with atomic_write(config) as stream:
+                    stream.write(as_json(self.settings).encode())
                 self._fit(["fit", "--config", str(config), "--resume"])
                 run = self.finished()
         finally:

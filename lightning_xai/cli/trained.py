@@ -9,8 +9,9 @@ from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import find_finished
 from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.data import ImageDataModule
-from lightning_xai.methods import Method
+from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.checkpoints import checkpoint_file
+from lightning_xai.methods.learned import adjustable_settings
 from lightning_xai.results import Run
 
 
@@ -21,9 +22,11 @@ def trained_model(command: Command) -> Method:
     config.ckpt_path = str(source.resolve())
     wanted = command.settings["model"].get("init_args", {})
     flags = re.findall(r"^--model\.(?:init_args\.)?(\w+)", "\n".join(command.args), re.MULTILINE)
-    changes = {name: wanted[name] for name in flags if name in method.adjustable}
+    changes = {name: wanted[name] for name in flags if name in adjustable_settings(method)}
     model = method.load_from_checkpoint(source, **changes)
-    if method.earlier_stage in flags:
+    if isinstance(model, PostHoc):
+        config.model.init_args.classifier = model.source
+    elif method.earlier_stage in flags:
         say(f"Using the {method.earlier_stage} that is inside the checkpoint.")
     for name, value in wanted.items():
         stored = model.hparams.get(name, value)
@@ -66,6 +69,8 @@ def _require_same_data(model: Method, data: ImageDataModule, source: Path) -> No
             f"{source} was trained on images of {size[0]} pixels, and these have "
             f"{data.image_size}. Set --data.image_size {size[0]}."
         )
+    if isinstance(model, PostHoc):  # It explains predictions, on images of any classes.
+        return
     if names not in (tuple(data.class_names), tuple(map(str, range(data.num_classes)))):
         raise CheckpointError(
             f"{source} was trained on other classes: {len(names)}, from {names[0]!r}, where the "

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,14 +15,18 @@ from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import EpochLines
 from lightning_xai.cli.tracking import as_list, place_wandb
-from lightning_xai.core import InputError, require_positive
-from lightning_xai.evaluation import CurveLog, ImageRecords, ImportancePictures
-from lightning_xai.methods import EA, IA, Method
+from lightning_xai.core import Batch, InputError, require_positive
+from lightning_xai.evaluation import CurveLog, DepthPictures, ImageRecords, ImportancePictures
+from lightning_xai.methods import EA, IA, DiffMask, Method
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.results import CSVLog, Run
 
 _PREVIEW_IMAGES = 8
+_PICTURES: tuple[tuple[type, Callable[[Run, Batch], Callback]], ...] = (
+    (ImportanceMethod, ImportancePictures),
+    (DiffMask, DepthPictures),
+)
 _LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
 
 
@@ -32,12 +36,25 @@ def new_trainer(
     """Build the user's trainer, with the run's logger, checkpoints and records added."""
     config = command.config.trainer.clone()
     _check(command.name, config)
+    callbacks = [*_callbacks(command, run, model), *extra]
+    return trainer_in_run(command, config, run, callbacks, EpochLines(), resumed_step)
+
+
+def trainer_in_run(
+    command: Command,
+    config: Namespace,
+    run: Run,
+    callbacks: list[Callback],
+    lines: Callback,
+    resumed_step: int = 0,
+) -> Trainer:
+    """Build a trainer that writes to the run, with ``lines`` where no progress bar can be drawn."""
     place_wandb(config, run)
     options = command.parser.build_trainer_options(config)
-    callbacks = [*as_list(options["callbacks"]), *_callbacks(command, run, model), *extra]
+    callbacks = [*as_list(options["callbacks"]), *callbacks]
     if options["enable_progress_bar"] is None and not sys.stdout.isatty():
         options["enable_progress_bar"] = False
-        callbacks.append(EpochLines())
+        callbacks.append(lines)
     options |= {
         "callbacks": callbacks,
         "default_root_dir": run.folder,
@@ -74,10 +91,11 @@ def _check(name: str, config: Namespace) -> None:
 def _callbacks(command: Command, run: Run, model: Method) -> list[Callback]:
     data = command.datamodule
     callbacks: list[Callback] = [ImageRecords(run, data.class_names)]
-    if isinstance(model, ImportanceMethod):
-        tests_only = command.name in ("test", "predict")
-        preview = data.preview(_PREVIEW_IMAGES, "test" if tests_only else "val")
-        callbacks.append(ImportancePictures(run, preview))
+    for kind, pictures in _PICTURES:
+        if isinstance(model, kind):
+            tests_only = command.name in ("test", "predict")
+            preview = data.preview(_PREVIEW_IMAGES, "test" if tests_only else "val")
+            callbacks.append(pictures(run, preview))
     if isinstance(model, IA | EA):
         callbacks.append(CurveLog(run))
     if command.name == "fit":

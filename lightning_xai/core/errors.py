@@ -1,7 +1,7 @@
 """Errors that the user can mend. The command line prints them and exits with status 2."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -32,6 +32,12 @@ def near_names(name: str, choices: Iterable[str]) -> str:
     containing = sorted((key for key in by_key if len(wanted) > 2 and wanted in key), key=len)
     close = list(dict.fromkeys(containing[:3] + difflib.get_close_matches(wanted, by_key)))[:4]
     return f" Did you mean {' or '.join(repr(by_key[key]) for key in close)}?" if close else ""
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a value that is not among the choices."""
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Give one of {', '.join(map(repr, choices))}.")
 
 
 def require_positive(**values: float) -> None:

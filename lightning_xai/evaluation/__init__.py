@@ -1,7 +1,9 @@
-"""Callbacks that record what a method does: pictures, curves and per-image results."""
+"""The module that scores explainers, and callbacks that record what a trained method does."""
 
 from lightning_xai.evaluation.curves import CurveLog
+from lightning_xai.evaluation.depth_pictures import DepthPictures
+from lightning_xai.evaluation.module import Evaluation
 from lightning_xai.evaluation.pictures import ImportancePictures
 from lightning_xai.evaluation.records import ImageRecords
 
-__all__ = ["CurveLog", "ImageRecords", "ImportancePictures"]
+__all__ = ["CurveLog", "DepthPictures", "Evaluation", "ImageRecords", "ImportancePictures"]

@@ -1,4 +1,6 @@
-"""Sending a picture to the run's folder and to W&B."""
+"""Sending pictures and tables to the run's folder and to W&B."""
+
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -6,6 +8,9 @@ from PIL import Image
 
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def wandb_loggers(trainer: Trainer) -> list[WandbLogger]:
@@ -19,3 +24,30 @@ def publish_picture(trainer: Trainer, run: Run, key: str, name: str, picture: Im
         picture.save(stream, "png")
     for logger in wandb_loggers(trainer):
         logger.log_image(key, [picture], step=trainer.global_step, caption=[name])
+
+
+def publish_comparison(
+    trainer: Trainer, run: Run, values: "pd.DataFrame", curves: "pd.DataFrame", sheet: Image.Image
+) -> None:
+    """Save the sheet of examples, and log it to W&B with the table of means and the curves.
+
+    Args:
+        trainer: Has the loggers.
+        run: Where the picture goes.
+        values: A row for each map, and a column for each explainer and metric.
+        curves: The rows of score_curves.csv.
+        sheet: The examples.
+    """
+    publish_picture(trainer, run, "examples", "examples", sheet)
+    for logger in wandb_loggers(trainer):
+        import wandb
+
+        table = values.agg(["mean", "std", "count"]).T.rename_axis(["explainer", "metric"])
+        logger.log_table("scores", dataframe=table.reset_index(), step=trainer.global_step)
+        for metric, rows in curves.groupby("metric", sort=False):
+            lines = dict(list(rows.groupby("explainer", sort=False)))
+            xs, ys = (
+                [line[axis].tolist() for line in lines.values()] for axis in ("point", "value")
+            )
+            chart = wandb.plot.line_series(xs, ys, list(lines), str(metric), "point")
+            logger.experiment.log({f"curves/{metric}": chart})

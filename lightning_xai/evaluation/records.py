@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_xai.core import Attribution, Batch
 from lightning_xai.methods import Outcome
 from lightning_xai.results import Run
+from lightning_xai.results.run import printable
 
 
 class _Record(NamedTuple):
@@ -34,7 +35,7 @@ class ImageRecords(Callback):
 
     def __init__(self, run: Run, class_names: list[str]) -> None:
         self.run = run
-        self.class_names = [_printable(name) for name in class_names]
+        self.class_names = [printable(name) for name in class_names]
         self._records: list[_Record] = []
         self._signed = False
 
@@ -54,7 +55,7 @@ class ImageRecords(Callback):
             known = {key: all_[row] for key, all_ in scores.items() if not math.isnan(all_[row])}
             values = None if maps is None else maps[row]
             record = _Record(
-                _printable(name), label, predictions[row], probabilities[row], values, known
+                printable(name), label, predictions[row], probabilities[row], values, known
             )
             self._records.append(record)
 
@@ -101,8 +102,3 @@ class ImageRecords(Callback):
             names = ("id", "explainer", "target", "metric", "value")
             columns = {name: [row[at] for row in rows] for at, name in enumerate(names)}
             self.run.write_table("scores.parquet", columns)
-
-
-def _printable(name: str) -> str:
-    """Escape the bytes of a file name that are not UTF-8, which no table can store."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -1,6 +1,5 @@
 """Kinds of setting that several explainers take: a choice by name, and a baseline colour."""
 
-from collections.abc import Collection
 from typing import TypeAlias
 
 import torch
@@ -8,14 +7,9 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
+from lightning_xai.core.errors import check_choice as check_choice
 
 Colour: TypeAlias = float | tuple[float, float, float] | None
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    """Refuse a value that is not among the choices."""
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}. Give one of {', '.join(map(repr, choices))}.")
 
 
 def check_colour(colour: Colour) -> None:

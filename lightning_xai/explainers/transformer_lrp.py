@@ -48,13 +48,15 @@ class TransformerLRP(Explainer):
         vit = ViT(model, self)
         start = vit.start_block(self.start_block, paper=1)
         trace = Trace(vit, model.normalize(images), start, gradients=True, every_layer=True)
-        return trace.read_out(torch.stack([_row(trace, target) for target in targets.T], dim=1))
+        groups = targets.T.split(max(self.chunk_size // len(images), 1))
+        return trace.read_out(torch.cat([_rows(trace, group) for group in groups]).transpose(0, 1))
 
 
-def _row(trace: Trace, targets: Tensor) -> Tensor:
-    backwards = zip(reversed(trace.gradients(targets)), propagate(trace, targets), strict=True)
+def _rows(trace: Trace, targets: Tensor) -> Tensor:
+    """Return the (K, B, readers, N) rows for (K, B) targets."""
+    by_block = list(zip(*(trace.gradients(target) for target in targets), strict=True))
     matrices = [
-        trace.identity + (gradient * relevance).relu().mean(1)
-        for gradient, (relevance, _) in backwards
+        trace.identity + (torch.stack(gradients) * relevance).relu().mean(-3)
+        for gradients, (relevance, _) in zip(by_block[::-1], propagate(trace, targets), strict=True)
     ]
     return trace.chain(matrices[::-1])

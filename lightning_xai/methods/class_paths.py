@@ -1,6 +1,7 @@
 """Finding a class by name, with and without trust."""
 
 import importlib
+import inspect
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -56,6 +57,20 @@ def loaded_subclass(path: str, base: type[T]) -> type[T]:
         f"The checkpoint needs the {base.__name__} {path!r}, which is not loaded, and a checkpoint "
         f"never imports code. {remedy}"
     )
+
+
+def constructor_arguments(cls: type) -> dict[str, inspect.Parameter]:
+    """Return a constructor's named arguments, with those that it passes on to its parents'."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__[:-1]:
+        if "__init__" not in vars(base):
+            continue
+        _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        found = {parameter.name: parameter for parameter in named} | found
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return found
 
 
 def descendants(base: type[T]) -> Iterator[type[T]]:

@@ -90,8 +90,13 @@ class Learned(Explainer):
         return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
+def adjustable_settings(method: type[Method]) -> list[str]:
+    """Name what can be given anew when a trained method is loaded."""
+    return [*method.adjustable, *["classifier"] * issubclass(method, PostHoc)]
+
+
 def _check_adjustable(method: type[Method], settings: dict[str, Any]) -> None:
-    allowed = [*method.adjustable, *["classifier"] * issubclass(method, PostHoc)]
+    allowed = adjustable_settings(method)
     for name in settings.keys() - allowed:
         remedy = f"Give one of: {', '.join(allowed)}." if allowed else "Leave it out."
         raise InputError(

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, Classifier, InputError
+from lightning_xai.core.explainer import borrowed, explaining_size_errors
 from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.loading import is_run_folder, load_classifier, trained_method
@@ -162,5 +164,12 @@ def explained_classifier(
     if isinstance(source, nn.Module):
         source = copy.deepcopy(source if method is None else method.model)
     elif method is not None:
-        source = method
+        source = method.model
+    if isinstance(source, nn.Module) and image_size is not None:
+        # A network that is already built may be tied to its own size.
+        source = load_classifier(source, **options or {})
+        with borrowed(source) as ready, torch.no_grad():
+            probe = torch.zeros(1, 3, image_size, image_size, device=ready.device)
+            with explaining_size_errors(ready, probe):
+                ready(probe)
     return load_classifier(source, image_size=image_size, **options or {})

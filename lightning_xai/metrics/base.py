@@ -1,6 +1,7 @@
 """The state and the checks that metrics share."""
 
 import inspect
+import itertools
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from lightning_xai.core import Attribution, Classifier, Explainer, InputError
 VOCABULARY = ("attribution", "masks", "model", "images", "labels", "explainer")
 # Integer sums do not depend on their order, so batch size and process count change nothing.
 _STEPS_PER_UNIT = 2**30
+_SERIAL_NUMBERS = itertools.count()
 
 
 class ImageMean(Metric):
@@ -34,6 +36,8 @@ class ImageMean(Metric):
         super().__init__(**options)
         self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+        # A MetricCollection takes metrics whose states agree after one batch for the same metric.
+        self.add_state("serial", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
 
     def add(self, scores: Tensor) -> None:
         """Count each of these finite scores once."""
@@ -79,6 +83,11 @@ class ImageMetric(ImageMean):
     @abstractmethod
     def scores(self, *args: Any, **inputs: Any) -> Scores:
         """Score a batch, taking arguments by the names in ``VOCABULARY``."""
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The optional arguments of :meth:`scores` that these settings cannot do without."""
+        return ()
 
     def check(self, model: Classifier, explainer: Explainer) -> None:
         """Raise ``InputError`` if the score would be meaningless for this pairing."""

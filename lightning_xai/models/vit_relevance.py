@@ -31,9 +31,13 @@ def require_relevance_rules(vit: ViT) -> None:
 def propagate(trace: Trace, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Pass a relevance of 1 on each image's target back through a trace of every layer.
 
+    Args:
+        trace: The forward pass.
+        targets: (B,), or (K, B) for several at once, which share the rules' denominators.
+
     Yields:
         From the last block to the first, the (B, heads, N, N) relevance of its attention and the
-        (B, N, D) relevance of its input, which sums to 1 for each image.
+        (B, N, D) relevance of its input, which sums to 1 for each image; both after any K.
     """
     relevance = _through_head(trace, targets)
     for block in reversed(trace.blocks):
@@ -59,9 +63,9 @@ def _through_head(trace: Trace, targets: Tensor) -> Tensor:
     heads = _heads(trace.vit)
     features = torch.stack([trace.recording.inputs[head] for head in heads], dim=1)
     weights = [trace.vit.model.as_logits(head.weight.T).T[targets] for head in heads]
-    shares = (features * torch.stack(weights, dim=1)).relu()
-    relevance = torch.zeros_like(trace.blocks[-1].output)
-    relevance[:, : len(heads)] = _divide(shares, shares.sum((1, 2), keepdim=True))
+    shares = (features * torch.stack(weights, dim=-2)).relu()
+    relevance = shares.new_zeros(*targets.shape, *trace.blocks[-1].output.shape[1:])
+    relevance[..., : len(heads), :] = _divide(shares, shares.sum((-2, -1), keepdim=True))
     return relevance
 
 
@@ -81,14 +85,14 @@ def _through_attention(block: BlockTrace, relevance: Tensor) -> tuple[Tensor, Te
     layer = block.module.attn
 
     def by_head(tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (layer.num_heads, -1)).transpose(1, 2)
+        return tokens.unflatten(-1, (layer.num_heads, -1)).transpose(-3, -2)
 
     queries, keys = block.output_of(layer.q_norm), block.output_of(layer.k_norm)
     values = by_head(block.output_of(layer.qkv).chunk(3, dim=-1)[2])
     mixed = by_head(_through_linear(block, layer.proj, relevance))
     of_attention, of_values = _through_product(block.attention, values, mixed)
     of_queries, of_keys = _through_product(queries, keys.mT, of_attention)
-    parts = [part.transpose(1, 2).flatten(2) for part in (of_queries, of_keys.mT, of_values)]
+    parts = [part.transpose(-3, -2).flatten(-2) for part in (of_queries, of_keys.mT, of_values)]
     return of_attention, _through_linear(block, layer.qkv, torch.cat(parts, dim=-1))
 
 
@@ -110,7 +114,7 @@ def _through_sum(skip: Tensor, branch: Tensor, relevance: Tensor) -> tuple[Tenso
     """Share by contribution, then rescale so that both totals are positive shares of the whole."""
 
     def total(values: Tensor) -> Tensor:
-        return values.sum((1, 2), keepdim=True)
+        return values.sum((-2, -1), keepdim=True)
 
     ratio = _divide(relevance, skip + branch)
     parts = skip * ratio, branch * ratio

@@ -23,12 +23,14 @@ class Panel:
         subject: What it explains.
         picture: From :func:`embedded`.
         defect: Why it shows nothing, if so.
+        wide: Whether it takes a whole row.
     """
 
     method: str
     subject: str
     picture: str
     defect: str | None
+    wide: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ class Entry:
     panels: list[Panel]
 
 
-def embedded(picture: Image.Image) -> str:
+def embedded(picture: Image.Image, size: tuple[int, int] = _THUMBNAIL) -> str:
     """Return a small copy of a picture as a data URL."""
     small = picture.copy()
-    small.thumbnail(_THUMBNAIL)
+    small.thumbnail(size)
     stream = io.BytesIO()
     small.save(stream, "jpeg", quality=85, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()

@@ -65,6 +65,11 @@ class Run:
         """Written last, so a run that has it is finished."""
         return self.folder / "summary.json"
 
+    @property
+    def protocol(self) -> Path:
+        """How an evaluation's scores were made."""
+        return self.folder / "protocol.json"
+
     def write_config(self, config: dict[str, Any]) -> None:
         """Store the resolved config."""
         with atomic_write(self.config) as stream:
@@ -108,19 +113,36 @@ class Run:
             summary = json.loads(self.summary.read_bytes())
             found = int(summary["format_version"])
         except (OSError, ValueError, KeyError, TypeError) as error:
+            command = "evaluate" if self.protocol.exists() else "fit"
             raise InputError(
                 f"{self.folder} is not a finished run: it has no readable summary.json. If it was "
-                f"interrupted, finish it with: lightning_xai fit --run_dir {self.folder} --resume"
+                f"interrupted, finish it with: lightning_xai {command} --run_dir {self.folder} "
+                "--resume"
             ) from error
-        if found > FORMAT_VERSION:
-            raise InputError(
-                f"{self.summary} has format {found}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade lightning_xai."
-            )
+        _require_known_format(self.summary, found)
         return summary
 
-    def write_table(self, name: str, columns: dict[str, list[Any]]) -> None:
-        """Store a table as ``name``, which ends in .csv or .parquet."""
+    def write_protocol(self, protocol: dict[str, Any]) -> None:
+        """Store an evaluation's protocol."""
+        text = json.dumps({"format_version": FORMAT_VERSION, **protocol}, indent=2)
+        with atomic_write(self.protocol) as stream:
+            stream.write(text.encode() + b"\n")
+
+    def read_protocol(self) -> dict[str, Any]:
+        """Return what :meth:`write_protocol` stored."""
+        try:
+            protocol = json.loads(self.protocol.read_bytes())
+            found = int(protocol["format_version"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.folder} is not a whole run of evaluate: it has no readable protocol.json. "
+                "Restore that file, or evaluate again in another folder."
+            ) from error
+        _require_known_format(self.protocol, found)
+        return protocol
+
+    def write_table(self, name: str, columns: Any) -> None:
+        """Store a DataFrame, or named columns, as ``name``, which ends in .csv or .parquet."""
         import pandas as pd  # Slow to import, and needed only when a run ends.
 
         with atomic_write(self.folder / name) as stream:
@@ -148,3 +170,16 @@ class Run:
         with np.load(path) as stored:
             values, targets = (torch.from_numpy(stored[key]) for key in ("values", "targets"))
             return stored["ids"].tolist(), Attribution(values, targets, bool(stored["signed"]))
+
+
+def printable(name: str) -> str:
+    """Escape the bytes of a file name that are not UTF-8, which no table can store."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _require_known_format(path: Path, found: int) -> None:
+    if found > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {found}, and this release reads up to {FORMAT_VERSION}. Upgrade "
+            "lightning_xai."
+        )

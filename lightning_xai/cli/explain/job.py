@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -15,11 +15,11 @@ from lightning_xai.cli.explain.files import distinct, image_stems, result_stem
 from lightning_xai.cli.explain.methods import Choice
 from lightning_xai.cli.explain.views import View
 from lightning_xai.core import Attribution, Classifier, DataError
-from lightning_xai.core.explainer import explaining_size_errors
+from lightning_xai.core.explainer import borrowed, explaining_size_errors
 from lightning_xai.core.files import atomic_write
-from lightning_xai.methods import Learned
+from lightning_xai.methods import DiffMask, Learned, PostHoc
 from lightning_xai.results.gallery import Entry, Panel, embedded
-from lightning_xai.viz import map_defect
+from lightning_xai.viz import depth_sheet, map_defect
 
 
 @dataclass
@@ -64,6 +64,8 @@ class Job:
         for image, choice in itertools.product(self._stems, self.choices):
             for name in self._result_names(image, choice):
                 yield from (self.out / f"{name}.png", self.out / f"{name}.npy")
+                if _has_depths(choice):
+                    yield self.out / f"{name}.depths.png"
 
     def run(self, index: BinaryIO, advance: Callable[[int], None]) -> Iterator[Entry]:
         """Yield each image's entry once its files, and its lines of the index, are written.
@@ -149,14 +151,32 @@ class Job:
                 self.defects += defect is not None
                 subject = self._subject(choice, target, float(probabilities[target]))
                 panels.append(Panel(choice.title, subject, embedded(picture), defect))
+                if _has_depths(choice):
+                    panels.append(self._write_depths(choice, view, name))
         best = probabilities.topk(min(self.top, len(probabilities)))
         names = [self.model.class_name(target) for target in best.indices.tolist()]
         top = list(zip(names, best.values.tolist(), strict=True))
         return Entry(str(path), embedded(view.picture), top, panels)
 
+    def _write_depths(self, choice: Choice, view: View, name: str) -> Panel:
+        learned: Any = choice.explainer
+        with borrowed(self.model) as ready:
+            image = learned.at_own_size(view.image[None].to(ready.device, ready.dtype))
+            sheet = depth_sheet(view.image[None], learned.method.depth_maps(ready, image))
+        with atomic_write(self.out / f"{name}.depths.png") as stream:
+            sheet.save(stream, "png")
+        subject = "the mask at each depth, with the share of patches kept"
+        return Panel(choice.title, subject, embedded(sheet, sheet.size), None, wide=True)
+
     def _subject(self, choice: Choice, target: int, probability: float) -> str:
         if choice.explainer.class_specific:
             return f"{self.model.class_name(target)} ({probability:.1%})"
-        if isinstance(choice.explainer, Learned):
+        if isinstance(choice.explainer, Learned) and not isinstance(
+            choice.explainer.method, PostHoc
+        ):
             return f"what this {type(choice.explainer.method).__name__} relies on, for any class"
         return "the same for every class"
+
+
+def _has_depths(choice: Choice) -> bool:
+    return isinstance(choice.explainer, Learned) and isinstance(choice.explainer.method, DiffMask)

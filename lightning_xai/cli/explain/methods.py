@@ -1,17 +1,24 @@
 """From the names on the command line to explainers that fit the model."""
 
-import inspect
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsonargparse import ArgumentError, ArgumentParser
-
 from lightning_xai import explainers
+from lightning_xai.cli.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
 from lightning_xai.core.explainer import borrowed
-from lightning_xai.methods import Learned
-from lightning_xai.methods.class_paths import import_subclass
+from lightning_xai.methods import Learned, Method
+from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
+from lightning_xai.methods.class_paths import (
+    constructor_arguments,
+    import_subclass,
+    loaded_subclass,
+)
+from lightning_xai.methods.learned import adjustable_settings
+
+Defaults = dict[type[Explainer], dict[str, Any]]
 
 EXPLAINERS: dict[str, type[Explainer]] = {
     "gradcam": explainers.GradCAM,
@@ -42,8 +49,8 @@ EXPLAINERS: dict[str, type[Explainer]] = {
 }
 _SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
 _SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
-# The page draws positive values as evidence for the class, whatever the sign of its logit.
-_PAGE_SETTINGS: dict[type[Explainer], dict[str, Any]] = {explainers.LRP: {"oriented": True}}
+# Pages and metrics read positive values as evidence for the class, whatever its logit's sign.
+_USUAL_SETTINGS: Defaults = {explainers.LRP: {"oriented": True}}
 _DEFAULTS = ("inflow", "libra", "gradcam", "ig")
 
 
@@ -55,21 +62,42 @@ class Choice(NamedTuple):
     explainer: Explainer
 
 
-def parse_method(text: str, chunk_size: int) -> Choice:
-    """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path."""
+def parse_method(
+    text: str,
+    chunk_size: int,
+    defaults: Defaults | None = None,
+    init_args: dict[str, Any] | None = None,
+) -> Choice:
+    """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path.
+
+    Args:
+        text: What the user typed. A run's path may also have options.
+        chunk_size: For every explainer that is not given its own.
+        defaults: For each class, settings that it and its subclasses get unless told otherwise.
+        init_args: Options from a config, in place of those in the text.
+    """
+
+    def settings(cls: type[Explainer], options: list[str] | dict[str, Any]) -> dict[str, Any]:
+        usual = {"chunk_size": chunk_size}
+        for base, values in (_USUAL_SETTINGS | (defaults or {})).items():
+            usual |= values if issubclass(cls, base) else {}
+        return typed_options(cls, options, usual, ["explainer"] * (cls is explainers.VAR))
+
     if refined := re.fullmatch(r"(var(?:,[^:]*)?):(.+)", text, re.IGNORECASE):
-        base = parse_method(refined[2], chunk_size)
-        settings = _settings(explainers.VAR, _split(refined[1])[1:], chunk_size)
-        var = explainers.VAR(base.explainer, **settings)
+        base = parse_method(refined[2], chunk_size, defaults, init_args)
+        var = explainers.VAR(
+            base.explainer, **settings(explainers.VAR, split_options(refined[1])[1:])
+        )
         return Choice(f"var:{base.name}", f"{refined[1]}:{base.title}", var)
-    name, *options = _split(text)
-    cls = _SPELLINGS.get(re.sub(r"[-_]", "", name.lower()))
-    if cls is None and Path(text).expanduser().exists():
-        return learned_choice(text, chunk_size)
-    if cls is None and re.fullmatch(r"\w+(\.\w+)*\.[A-Z]\w*", name):
+    name, *options = split_options(text)
+    cls = _SPELLINGS.get(spelling(name))
+    for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
+        if cls is None and os.path.exists(Path(source).expanduser()):  # noqa: PTH110 (long names)
+            return learned_choice(source, chunk_size, init_args or changes)._replace(title=text)
+    if cls is None and CLASS_PATH.fullmatch(name):
         cls = import_subclass(name, Explainer)
         name = cls.__name__
-    if cls is None:
+    if cls is None or cls is explainers.VAR:
         hint = near_names(name, EXPLAINERS)
         if name.lower() == "var":
             hint = " VAR refines another method, as in var:gradcam."
@@ -77,12 +105,22 @@ def parse_method(text: str, chunk_size: int) -> Choice:
             f"There is no method or run folder called {name!r}.{hint} The methods are: "
             f"{', '.join(EXPLAINERS)}."
         )
-    return Choice(name.lower(), text, cls(**_settings(cls, options, chunk_size)))
+    return Choice(name.lower(), text, cls(**settings(cls, init_args or options)))
 
 
-def learned_choice(source: str, chunk_size: int) -> Choice:
-    """Return the maps of a trained run, named after its method."""
-    learned = Learned(source, chunk_size=chunk_size)
+def learned_choice(
+    source: str, chunk_size: int, options: list[str] | dict[str, Any] | None = None
+) -> Choice:
+    """Return the maps of a trained run, named after its method, with these settings changed."""
+    changes = {}
+    if options:
+        method = loaded_subclass(read_checkpoint(source)[HEADER]["method"], Method)
+        fixed = constructor_arguments(method).keys() - adjustable_settings(method)
+        changes = typed_options(method, options, {"classifier": None}, fixed)
+    given = {
+        name: value for name, value in changes.items() if (name, value) != ("classifier", None)
+    }
+    learned = Learned(source, settings=given, chunk_size=chunk_size)
     return Choice(type(learned.method).__name__.lower(), source, learned)
 
 
@@ -112,35 +150,3 @@ def _refusal(explainer: Explainer, model: Classifier) -> str | None:
     except UnsupportedModelError as error:
         return str(error)
     return None
-
-
-def _split(text: str) -> list[str]:
-    """Split at the commas that are not inside a list."""
-    return re.split(r",(?![^\[]*\])", text)
-
-
-def _settings(cls: type[Explainer], options: list[str], chunk_size: int) -> dict[str, Any]:
-    """Read ``option=value`` words by the types that the explainer declares."""
-    known = inspect.signature(cls).parameters.keys() - {"explainer"}
-    names = [option.partition("=")[0] for option in options]
-    for name, option in zip(names, options, strict=True):
-        if name not in known or "=" not in option:
-            raise InputError(
-                f"{option!r} is not an option of {cls.__name__}.{near_names(name, known - {name})} "
-                f"Give option=value, with one of: {', '.join(sorted(known))}."
-            )
-    for name in known - set(names):
-        parameter = inspect.signature(cls).parameters[name]
-        if parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD:
-            raise InputError(f"{cls.__name__} needs {name}. Add ,{name}=VALUE to the method.")
-    settings = _PAGE_SETTINGS.get(cls, {}) | {"chunk_size": chunk_size}
-    if options:
-        parser = ArgumentParser(exit_on_error=False)
-        skipped = set(inspect.signature(cls).parameters) - set(names)
-        parser.add_class_arguments(cls, skip=skipped, fail_untyped=False)
-        try:
-            settings |= parser.parse_args([f"--{option}" for option in options]).as_dict()
-        except ArgumentError as error:
-            reason = " ".join(str(error).split())[:300]
-            raise InputError(f"{cls.__name__} cannot take {','.join(options)}. {reason}") from None
-    return {name: value for name, value in settings.items() if name in known}

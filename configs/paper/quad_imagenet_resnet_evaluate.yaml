@@ -1,0 +1,26 @@
+# VAR's localisation table on Quad-ImageNet: each of a grid's four classes, with and without VAR.
+seed_everything: 0
+evaluation:
+  classifier: resnet50.tv_in1k
+  explainers:
+    - gradcam
+    - var:gradcam
+    - gbp
+    - var:gbp
+    - guidedgradcam
+    - var:guidedgradcam
+    - ixg
+    - var:ixg
+    - ig,steps=128,quadrature=even
+    - var:ig,steps=128,quadrature=even
+    - lrp
+    - var:lrp
+  metrics: [region_attribution, region_iou, region_precision, region_recall, region_f1]
+  grid: {side: 2}
+  keep_maps: false
+data:
+  class_path: ImageNet
+  init_args:
+    image_size: 112
+    resize: squash
+    num_workers: 4

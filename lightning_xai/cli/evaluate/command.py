@@ -1,0 +1,124 @@
+"""The options of ``evaluate``: those of a training config, and its ``evaluation`` key."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_xai.cli.command import Command
+from lightning_xai.cli.folders import fingerprint
+from lightning_xai.cli.options import typed_options
+from lightning_xai.core import InputError
+from lightning_xai.data import Grid
+from lightning_xai.results.settings import essentials
+
+#: What a resumed evaluation may change: what is in the table, and how many images.
+_GROWING = ("explainers", "metrics", "images", "keep_maps", "count", "limit", "batch_size")
+
+
+@dataclass
+class Plan:
+    """What to compare, and on what.
+
+    Args:
+        classifier: The model to explain: a timm name, a Hugging Face ViT, a run folder, a
+            checkpoint, or a config to train. By default, this config's own model.
+        classifier_options: Its architecture, class_names, mean and std, if its source lacks them.
+        explainers: Names as explain takes them (gradcam, var:gradcam, "ig,steps=32"), class
+            paths, run folders or configs to train. By default, one that fits the model.
+        metrics: Names (deletion, "insertion,protocol=rise") or class paths. By default deletion,
+            insertion, their difference and, with masks, region_attribution.
+        targets: What is explained. By default the objects where an image has several, and
+            otherwise the predicted class.
+        split: The test images, or the validation images for tuning.
+        images: Score only a fixed, class-balanced subset of this size.
+        only_with_masks: Leave out images that have no mask.
+        grid: Tile the images into grids, with these of Grid's options, such as side: 2.
+        keep_maps: Store the maps, so that a metric added later need not make them again.
+    """
+
+    classifier: str | None = None
+    classifier_options: dict[str, Any] | None = None
+    explainers: list[str | dict[str, Any]] = field(default_factory=list)
+    metrics: list[str | dict[str, Any]] = field(default_factory=list)
+    targets: Literal["predicted", "label", "objects"] | None = None
+    split: Literal["test", "val"] = "test"
+    images: int | None = None
+    only_with_masks: bool = False
+    grid: dict[str, Any] | None = None
+    keep_maps: bool = True
+
+
+class EvaluateCommand(Command):
+    """One call of ``evaluate``.
+
+    Attributes:
+        datamodule: The images that are scored, which may be grids of the config's data.
+    """
+
+    needs_model = False
+
+    @property
+    def plan(self) -> Any:
+        """The ``evaluation`` key, with the fields of :class:`Plan`. Changes to it are stored."""
+        return self.config.evaluation
+
+    @property
+    def seed(self) -> int:
+        """The seed of whatever is random in explainers and metrics."""
+        return int(self.config.seed_everything)
+
+    def add_evaluation_arguments(self, parser: LightningArgumentParser) -> None:
+        """Add the plan."""
+        parser.add_class_arguments(Plan, "evaluation")
+
+    def instantiate_classes(self) -> None:
+        """Build the data."""
+        if self.config.ckpt_path:
+            raise InputError("evaluate takes no ckpt_path. Give it as --evaluation.classifier.")
+        if not (self.plan.classifier or self.config.get("model")):
+            raise InputError(
+                "Nothing names the model to explain. Give --evaluation.classifier, or a config "
+                "such as evaluate.yaml."
+            )
+        self.datamodule = self.parser.build(self.config, "data")
+        if self.plan.grid is not None:
+            options = typed_options(Grid, dict(self.plan.grid), {}, supplied=["source"])
+            self.datamodule = Grid(self.datamodule, **options)
+        self.datamodule.prepare_data()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The resolved config, with its ``evaluation``."""
+        return self.parser.resolved(self.config)
+
+    @property
+    def run_name(self) -> str:
+        """A name for a new run's folder."""
+        data = self.config.data.class_path.rpartition(".")[2]
+        kind = "-grids" * (self.plan.grid is not None)
+        return f"evaluate-{data}{kind}-seed{self.seed}".lower()
+
+    @property
+    def fingerprint(self) -> str:
+        """A name for all that a resumed evaluation must leave as it is."""
+        return fingerprint({}, repr(sorted(fixed_settings(self.settings).items())))
+
+
+def fixed_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return, under dotted names, the settings that say what an evaluation is of."""
+    plan = dict(settings.get("evaluation") or {})
+    grid = plan.pop("grid", None)
+    flat = {
+        name: v for name, v in essentials(settings).items() if name.startswith(("data", "seed"))
+    }
+    flat |= {f"evaluation.{name}": value for name, value in plan.items()}
+    flat |= {f"evaluation.grid.{name}": value for name, value in (grid or {}).items()}
+    flat["evaluation.grid"] = grid is not None
+    return {name: v for name, v in flat.items() if name.rpartition(".")[2] not in _GROWING}
+
+
+def is_config(source: str) -> bool:
+    """Return whether a source names a config."""
+    return Path(source).suffix.lower() in (".yaml", ".yml")

@@ -1,0 +1,109 @@
+"""Training what an evaluation names by config, or finding the runs that already did."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_xai.cli.arguments import as_json
+from lightning_xai.cli.command import Command
+from lightning_xai.cli.console import say
+from lightning_xai.cli.evaluate.command import EvaluateCommand, is_config
+from lightning_xai.cli.evaluate.entries import Entry
+from lightning_xai.cli.stages import Stage, dotted, stage_arguments
+from lightning_xai.core import Classifier, InputError
+from lightning_xai.methods import PostHoc, SelfExplaining
+
+
+@dataclass
+class Sources:
+    """Replaces each config in an evaluation's plan by the checkpoint that it gives.
+
+    Attributes:
+        command: The evaluation.
+        rehearse: Shown the untrained classifier, to refuse it before time is spent on training.
+    """
+
+    command: EvaluateCommand
+    rehearse: Callable[[Classifier], None]
+
+    def resolve(self, entries: list[Entry]) -> list[Entry]:
+        """Settle the plan's classifier, and return the explainers with the config's own first."""
+        plan, config = self.command.plan, self.command.config
+        stages = {e.config: self._explainer_stage(e.config) for e in entries if e.config}
+        own = []
+        if config.get("model"):
+            own = self._own_model()
+            config.earlier_stage = self._shared_options()
+        if is_config(plan.classifier):
+            stage = Command(
+                "fit", stage_arguments(plan.classifier, self.command.settings), is_stage=True
+            )
+            plan.classifier = self._trained(plan.classifier, stage, explained=True)
+        plan.classifier = PostHoc.stage_source(plan.classifier)
+        checkpoints = {}
+        for name, stage in stages.items():
+            if issubclass(stage.method, PostHoc):
+                self._point_at_classifier(stage)
+            checkpoints[name] = self._trained(name, stage)
+        config.model, config.earlier_stage = None, {}
+        return own + [e.trained_as(checkpoints[e.config]) if e.config else e for e in entries]
+
+    def _own_model(self) -> list[Entry]:
+        """Train the config's own model, which is the classifier unless another is named."""
+        plan, settings = self.command.plan, self.command.settings
+        stage = Command("fit", ["--config", as_json(settings | {"evaluation": {}})], is_stage=True)
+        posthoc, has_maps = (issubclass(stage.method, kind) for kind in (PostHoc, SelfExplaining))
+        if plan.classifier is not None and not has_maps:
+            raise InputError(
+                f"The config trains a {stage.method.__name__} to explain, and "
+                f"evaluation.classifier names another model, {plan.classifier}. Give only one, or "
+                "start from evaluate.yaml."
+            )
+        if plan.classifier is not None and posthoc:
+            self._point_at_classifier(stage)
+        explained = posthoc or plan.classifier is None
+        checkpoint = self._trained("this config's model", stage, explained)
+        plan.classifier = plan.classifier or checkpoint
+        if posthoc:
+            plan.classifier = stage.config.model.init_args.classifier
+            plan.classifier_options = stage.config.model.init_args.get("classifier_options")
+        return [Entry(checkpoint)] * has_maps
+
+    def _shared_options(self) -> dict[str, Any]:
+        """Return what ``earlier_stage`` sets for every stage; its model's options fit only one."""
+        options = dotted(self.command.settings["earlier_stage"])
+        return {name: value for name, value in options if not name.startswith("model")}
+
+    def _explainer_stage(self, name: str) -> Command:
+        shared = self._shared_options()
+        args = stage_arguments(name, self.command.settings | {"earlier_stage": shared})
+        stage = Command("fit", args, is_stage=True)
+        if not issubclass(stage.method, SelfExplaining):
+            raise InputError(
+                f"{name} trains a {stage.method.__name__}, which makes no maps. Give it as the "
+                "classifier."
+            )
+        if stage.method.earlier_stage and not issubclass(stage.method, PostHoc):
+            stage.config.earlier_stage = {**stage.config.earlier_stage, **shared}
+        return stage
+
+    def _point_at_classifier(self, stage: Command) -> None:
+        plan, arguments = self.command.plan, stage.config.model.init_args
+        arguments.classifier, arguments.classifier_options = (
+            plan.classifier,
+            plan.classifier_options,
+        )
+        if not is_config(plan.classifier):
+            stage.config.earlier_stage = {}
+
+    def _trained(self, name: str, command: Command, explained: bool = False) -> str:
+        command.resolve_stage(train=True)
+        parents = self.command.parents
+        stage = Stage(name, command.config, command.settings, command.fingerprint, parents)
+        if (run := stage.finished()) is not None:
+            say(f"Reusing {run.folder}, a finished run with the settings of {name}.")
+        else:
+            if explained:
+                self.rehearse(command.new_model().model)
+            run = stage.train_once()
+        return str(run.best.resolve())

@@ -1,0 +1,87 @@
+"""A command's run from start to end: its folder, its loggers, its summary and its exit status."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_xai.cli.command import Command
+from lightning_xai.cli.console import is_first_rank, quiet_lightning, say
+from lightning_xai.cli.folders import new_run, occupied, require_unused
+from lightning_xai.cli.tracking import tracked
+from lightning_xai.cli.trainers import lightning_refusals
+from lightning_xai.results import Run
+
+# DDP runs the whole command again for each further rank, which must find the same folder.
+_RUN_VARIABLE = "LIGHTNING_XAI_RUN_DIR"
+
+
+def exit_status(work: Callable[[], None]) -> int:
+    """Do a command's work, and return 0, or the status of the signal that stopped it."""
+    try:
+        with quiet_lightning(), lightning_refusals():
+            work()
+    except SIGTERMException:
+        return 143
+    except SystemExit as stop:
+        # Lightning turns Ctrl-C into status 1.
+        return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
+    return 0
+
+
+@contextmanager
+def claimed(
+    command: Command, folder: Path | None, resumed: bool, parent: Path | None = None
+) -> Iterator[Run]:
+    """Yield the run's folder: that which was asked for, or a new one in ``parent``."""
+    if not is_first_rank():
+        yield Run(Path(os.environ.get(_RUN_VARIABLE) or command.config.run_dir).expanduser())
+        return
+    run = Run(folder) if folder else new_run(parent or command.parents[0], command.run_name)
+    with occupied(run):
+        if not resumed:
+            require_unused(run.folder)
+        os.environ[_RUN_VARIABLE] = str(run.folder)
+        try:
+            yield run
+        finally:
+            del os.environ[_RUN_VARIABLE]
+
+
+@contextmanager
+def running(command: Command, run: Run, trainer: Trainer) -> Iterator[None]:
+    """Keep the loggers open, and say where the run is."""
+    with tracked(trainer, command.settings):
+        say(f"Running in {run.folder}, on {_hardware(trainer)}.")
+        yield
+
+
+def write_summary(
+    command: Command, run: Run, trainer: Trainer, metrics: dict[str, float], **facts: Any
+) -> None:
+    """Mark the run as finished."""
+    seed = command.config.seed_everything
+    run.write_summary(
+        metrics,
+        command=command.name,
+        **facts,
+        seed=None if seed is False else seed,
+        data=command.data_facts,
+        hardware=_hardware(trainer),
+        seconds=round(time.monotonic() - command.started, 1),
+    )
+
+
+def _hardware(trainer: Trainer) -> str:
+    device = trainer.strategy.root_device
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+    return f"{trainer.world_size} × {kind}, precision {trainer.precision}"

@@ -1,0 +1,67 @@
+"""A class's options as people type them after its name: ``name,option=value,...``."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from lightning_xai.core import InputError, near_names
+from lightning_xai.methods.class_paths import constructor_arguments
+
+CLASS_PATH = re.compile(r"\w+(\.\w+)*\.[A-Z]\w*")
+
+
+def split_options(text: str) -> list[str]:
+    """Split at the commas that are not inside a list."""
+    return re.split(r",(?![^\[]*\])", text)
+
+
+def spelling(name: str) -> str:
+    """Return a name without what people write in several ways: case, hyphens and underscores."""
+    return re.sub(r"[-_]", "", name.lower())
+
+
+def typed_options(
+    cls: type,
+    options: list[str] | dict[str, Any],
+    defaults: Mapping[str, Any],
+    supplied: Collection[str] = (),
+) -> dict[str, Any]:
+    """Return a class's arguments, read by the types that it declares.
+
+    Args:
+        cls: The class.
+        options: ``option=value`` words, or values from a config.
+        defaults: Used where the class takes them and the options do not give them.
+        supplied: Arguments that the caller passes itself.
+    """
+    arguments = constructor_arguments(cls)
+    known = arguments.keys() - supplied
+    words = [f"{k}={v}" for k, v in options.items()] if isinstance(options, dict) else options
+    names = [word.partition("=")[0] for word in words]
+    for name, word in zip(names, words, strict=True):
+        if name not in known or "=" not in word:
+            choices = f"Give option=value, with one of: {', '.join(sorted(known))}."
+            raise InputError(
+                f"{word!r} is not an option of {cls.__name__}.{near_names(name, known - {name})} "
+                f"{choices if known else 'It has none.'}"
+            )
+    for name in known - set(names) - defaults.keys():
+        if arguments[name].default is arguments[name].empty:
+            raise InputError(f"{cls.__name__} needs {name}. Add ,{name}=VALUE after its name.")
+    settings = {name: value for name, value in defaults.items() if name in known}
+    if not options:
+        return settings
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(cls, skip=set(arguments) - set(names), fail_untyped=False)
+    try:
+        if isinstance(options, dict):
+            parsed = parser.parse_object(options)
+        else:
+            parsed = parser.parse_args([f"--{word}" for word in words])
+    except ArgumentError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"{cls.__name__} cannot take {','.join(words)}. {reason}") from None
+    built = parser.instantiate(parsed)
+    return settings | {name: built[name] for name in names}

@@ -1,0 +1,113 @@
+"""The few images that a report shows: the worst cases, and some typical ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lightning_xai.core import Batch, Classifier
+from lightning_xai.core.files import atomic_write
+from lightning_xai.core.sharing import sharing
+from lightning_xai.evaluation.comparison import CONTROLS, Comparison
+from lightning_xai.evaluation.tally import Tally
+from lightning_xai.metrics import InsertionMinusDeletion, RegionAttribution
+from lightning_xai.results import Run
+from lightning_xai.results.image_store import ImageStore
+from lightning_xai.results.run import printable
+from lightning_xai.viz import contact_sheet, overlay
+
+_WORST = 8
+_TYPICAL = 4
+_TILE = (160, 160)
+# The metrics that say most about a single map, in that order.
+_TELLING = (RegionAttribution, InsertionMinusDeletion)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The arrays of examples.npz, and whether each explainer's maps are signed."""
+
+    arrays: dict[str, Any]
+    signed: list[bool]
+
+    @classmethod
+    def gather(
+        cls, model: Classifier, tally: Tally, store: ImageStore, load: Callable[[str], Batch]
+    ) -> "Examples":
+        """Choose the examples, and fetch their maps from the store or make them again."""
+        comparison = tally.comparison
+        metric, rows, worst = _chosen(tally)
+        images, masks, targets = [], [], []
+        maps: dict[str, list[np.ndarray | None]] = {name: [] for name in comparison.explainers}
+        for image, column in (tally.places[row] for row in rows):
+            record = store.read(image)
+            with sharing(model):
+                subject, _ = comparison.subject(model, load(image))
+                for name, found in maps.items():
+                    own = comparison.maps(model, subject, name, record)
+                    found.append(None if own is None else own[0, column].float().cpu().numpy())
+            pixels = (subject.images[0].permute(1, 2, 0) * 255).round().to("cpu", torch.uint8)
+            images.append(pixels.numpy())
+            bare = np.zeros(pixels.shape[:2], bool)
+            masks.append(bare if subject.masks is None else subject.masks[0, column].cpu().numpy())
+            targets.append(int(subject.targets[0, column]))
+        arrays = {
+            "ids": np.array([printable(tally.places[row][0]) for row in rows]),
+            "targets": np.array(targets),
+            "images": np.stack(images),
+            "masks": np.stack(masks),
+            "explainers": np.array(list(maps)),
+            **{f"maps_{at}": _stacked(found) for at, found in enumerate(maps.values())},
+            "mean_maps": np.stack([tally.layout(name) for name in maps]),
+            "mean_mask": tally.layout(None),
+            "ranked_by": metric,
+            "worst": worst,
+        }
+        return cls(arrays, [explainer.signed for explainer in comparison.explainers.values()])
+
+    def write(self, run: Run) -> None:
+        """Write examples.npz."""
+        with atomic_write(run.folder / "examples.npz") as stream:
+            np.savez_compressed(stream, **self.arrays)
+
+    def sheet(self) -> Image.Image:
+        """Draw the images, worst on the left, above each explainer's maps."""
+        pictures = [Image.fromarray(image).resize(_TILE) for image in self.arrays["images"]]
+        rows = {"": pictures}
+        for at, name in enumerate(self.arrays["explainers"].tolist()):
+            pairs = zip(pictures, torch.from_numpy(self.arrays[f"maps_{at}"]), strict=True)
+            rows[name] = [overlay(picture, values, self.signed[at]) for picture, values in pairs]
+        return contact_sheet(rows)
+
+
+def _chosen(tally: Tally) -> tuple[str, list[int], int]:
+    """Return the metric that ranks, the rows to show, and how many of them are the worst."""
+    comparison, values = tally.comparison, tally.values()
+    metric = _ranking_metric(comparison)
+    methods = [name for name, e in comparison.explainers.items() if not isinstance(e, CONTROLS)]
+    means = values.xs(metric, axis=1, level=1)[methods or list(comparison.explainers)].mean(axis=1)
+    rising = comparison.metrics[metric].higher_is_better is not False
+    ranked = means.dropna().sort_values(ascending=rising, kind="stable").index.tolist()
+    worst = min(_WORST, (2 * len(ranked) + 2) // 3)
+    rest = ranked[worst:] if ranked else means.index.tolist()
+    places = np.linspace(len(rest) - 1, 0, min(_TYPICAL, len(rest)), endpoint=False)[::-1]
+    return (
+        metric,
+        ranked[:worst] + [rest[at] for at in dict.fromkeys(places.round().astype(int))],
+        worst,
+    )
+
+
+def _ranking_metric(comparison: Comparison) -> str:
+    metrics = comparison.metrics
+    telling = (name for kind in _TELLING for name in metrics if isinstance(metrics[name], kind))
+    return next(telling, next(iter(metrics)))
+
+
+def _stacked(maps: list[np.ndarray | None]) -> np.ndarray:
+    """Stack maps, with an empty one where an explainer had nothing to explain."""
+    shape = next((one.shape for one in maps if one is not None), (1, 1))
+    return np.stack([np.zeros(shape, np.float32) if one is None else one for one in maps])

@@ -1,0 +1,264 @@
+"""The LightningModule that scores explainers by metrics."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+from torchmetrics import Metric
+
+from lightning_xai.core import Batch, DataError, Explainer, InputError
+from lightning_xai.core.errors import check_choice
+from lightning_xai.core.explainer import borrowed
+from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data.loading import Loader
+from lightning_xai.evaluation.comparison import CONTROLS, Comparison
+from lightning_xai.evaluation.examples import Examples
+from lightning_xai.evaluation.pairing import check_data, check_model
+from lightning_xai.evaluation.protocol import recipe_of
+from lightning_xai.evaluation.publishing import publish_comparison
+from lightning_xai.evaluation.selection import Selection
+from lightning_xai.evaluation.subjects import Chooser, TargetRule
+from lightning_xai.evaluation.tally import Tally
+from lightning_xai.explainers import Centre, Random
+from lightning_xai.methods.posthoc import explained_classifier
+from lightning_xai.models.identity import weights_digest
+from lightning_xai.results import Run
+from lightning_xai.results.image_store import ImageStore
+
+
+class Evaluation(LightningModule):
+    """Scores explainers by metrics, with ``Trainer.test``, and writes the results to a folder.
+
+    Every pairing is checked on construction. Images are explained and scored one at a time, so no
+    score depends on the batch size or the number of processes, and each is stored as it is done.
+    Given a folder that holds earlier work, only what is missing is computed.
+
+    Args:
+        classifier: What ``load_classifier`` takes. A module is copied.
+        data: The images.
+        explainers: By their names in the table. ``random`` and ``centre`` are added.
+        metrics: By their names in the table: any Metric whose ``update`` takes named arguments
+            from ``attribution``, ``masks``, ``model``, ``images``, ``labels`` and ``explainer``.
+        folder: Where the results go.
+        targets: What is explained: the ``predicted`` class, the ``label``, or all ``objects``. By
+            default the objects where an image has several, and otherwise the prediction.
+        split: ``test``, or ``val`` for tuning.
+        images: Score only a fixed, class-balanced subset of this size.
+        only_with_masks: Leave out images that have no mask.
+        keep_maps: Store the maps, so that a metric added later need not make them again.
+        seed: Of the random control.
+        classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
+            ``load_classifier`` takes them.
+
+    Example:
+        >>> from tempfile import mkdtemp
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_xai.data import Synthetic
+        >>> from lightning_xai.explainers import Saliency
+        >>> from lightning_xai.metrics import RegionAttribution
+        >>> model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 8))
+        >>> evaluation = Evaluation(
+        ...     model,
+        ...     Synthetic(test_size=4, image_size=16),
+        ...     {"saliency": Saliency()},
+        ...     {"inside": RegionAttribution()},
+        ...     mkdtemp(),
+        ... )
+        >>> trainer = Trainer(logger=False, enable_progress_bar=False)
+        >>> sorted(trainer.test(evaluation, verbose=False)[0])[1:3]
+        ['test/centre/inside', 'test/images']
+    """
+
+    def __init__(
+        self,
+        classifier: str | Path | nn.Module,
+        data: ImageDataModule,
+        explainers: Mapping[str, Explainer],
+        metrics: Mapping[str, Metric],
+        folder: str | Path,
+        *,
+        targets: TargetRule | None = None,
+        split: Literal["test", "val"] = "test",
+        images: int | None = None,
+        only_with_masks: bool = False,
+        keep_maps: bool = True,
+        seed: int = 0,
+        classifier_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        rule = target_rule(targets, data)
+        explainers = _with_controls(explainers, seed)
+        _check_kinds("metrics", metrics, Metric)
+        self.run, self.seed = Run(Path(folder).expanduser()), seed
+        self.store = ImageStore(self.run.folder / "images")
+        self.selection = Selection(data, split, images, only_with_masks)
+        self.model = explained_classifier(classifier, data.image_size, classifier_options).eval()
+        self.metrics = nn.ModuleList(metrics.values())
+        data.prepare_data()
+        outputs = data.pair_with(self.model)
+        check_data(metrics, data, self.selection.has_masks, rule)
+        check_model(self.model, explainers, metrics, rule)
+        chooser = Chooser(rule, outputs, data.several_objects, data.min_probability)
+        self.comparison = Comparison(explainers, metrics, chooser, keep_maps)
+        weights = weights_digest(self.model)
+        self.identity = {
+            "name": _classifier_name(classifier),
+            "weights": weights,
+            "recipe": recipe_of(classifier) or weights,
+        }
+        self._require_same_subject()
+        self._seen: list[str] = []
+
+    def test_dataloader(self) -> Loader:
+        """Return the images, one at a time."""
+        return self.selection.loader()
+
+    def on_test_start(self) -> None:
+        """Store the protocol before the first score."""
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise InputError(
+                f"precision is {self.trainer.precision}. Half precision makes ties in maps and "
+                "turns gradients, so give 32-true or 64-true."
+            )
+        self._seen = []
+        if self.trainer.is_global_zero:
+            self._write_protocol(len(self.selection.positions), None)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Compute and store what the image's record lacks."""
+        (image,) = batch.ids
+        record = self.store.read(image)
+        with borrowed(self.model) as ready:
+            # Only a copy of an inference tensor can take part in autograd.
+            private = Batch(*(p.clone() if isinstance(p, torch.Tensor) else p for p in batch))  # type: ignore[arg-type]
+            if self.comparison.complete(ready, private, record):
+                self.store.write(image, record)
+        self._seen.append(image)
+
+    def on_test_epoch_end(self) -> None:
+        """Write the tables from all processes' records, and log the means."""
+        shares: list[Any] = [self._seen] * self.trainer.world_size
+        if self.trainer.world_size > 1:
+            torch.distributed.all_gather_object(shares, self._seen)
+        means = None
+        if self.trainer.is_global_zero:
+            # The sampler repeats some images to even out the shares.
+            means = self._collect(sorted({image for share in shares for image in share}))
+        # The others do not wait: a large table could outlast a collective's timeout.
+        self.log_dict(means or {}, rank_zero_only=True, batch_size=1)
+
+    def _collect(self, images: list[str]) -> dict[str, float]:
+        data = self.selection.data
+        tally = Tally(self.comparison, data.class_names, self.model.class_name)
+        for image in images:
+            if not (record := self.store.read(image, maps=False)):
+                raise InputError(
+                    f"The scores of {image} are not in {self.store.folder}. All processes must "
+                    "write to one shared folder."
+                )
+            tally.add(image, record)
+        if not tally.places:
+            raise DataError(
+                f"None of the {len(images)} images holds an object that the model has a class for "
+                "and finds likely enough. Use a model for these objects, or more images."
+            )
+        tally.write(self.run)
+        with borrowed(self.model) as ready:
+            examples = Examples.gather(ready, tally, self.store, self._load)
+        examples.write(self.run)
+        self._write_protocol(len(images), tally.inputs.hexdigest())
+        values = tally.values()
+        publish_comparison(self.trainer, self.run, values, tally.curves(), examples.sheet())
+        means = {"/".join(cell): mean for cell, mean in values.mean().items()}
+        means["images"] = len(images)
+        if not data.several_objects:
+            means["accuracy"] = tally.correct / len(images)
+        return {f"{self.selection.split}/{name}": float(mean) for name, mean in means.items()}
+
+    def _load(self, image: str) -> Batch:
+        return self.transfer_batch_to_device(self.selection.load(image), self.device, 0)
+
+    def _require_same_subject(self) -> None:
+        """Refuse a folder whose scores are of another classifier, or for other targets."""
+        if not self.run.protocol.is_file():
+            return
+        stored = self.run.read_protocol()
+        for name, before, now in (
+            ("classifier", stored["classifier"]["weights"], self.identity["weights"]),
+            ("choice of targets", stored["targets"], self.comparison.choose.rule),
+        ):
+            if before != now:
+                raise InputError(
+                    f"{self.run.folder} holds scores for another {name} ({before}, not {now}). "
+                    "Give the same one, or another folder."
+                )
+
+    def _write_protocol(self, images: int, inputs: str | None) -> None:
+        comparison, data = self.comparison, self.selection.data
+        explainers = {
+            name: comparison.rows[name].stored()
+            | {
+                "control": isinstance(explainer, CONTROLS),
+                "signed": explainer.signed,
+                "class_specific": explainer.class_specific,
+            }
+            for name, explainer in comparison.explainers.items()
+        }
+        metrics = {
+            name: comparison.columns[name].stored() | {"higher_is_better": metric.higher_is_better}
+            for name, metric in comparison.metrics.items()
+        }
+        protocol = {
+            "seed": self.seed,
+            "targets": comparison.choose.rule,
+            "classifier": self.identity,
+            "data": {
+                "name": _data_name(data),
+                "split": self.selection.split,
+                "images": images,
+                "image_size": data.image_size,
+                "digest": inputs,
+            },
+            "explainers": explainers,
+            "metrics": metrics,
+        }
+        self.run.write_protocol(protocol)
+
+
+def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:
+    """Return the rule that was given, or else the one that suits the data."""
+    check_choice("targets", given, (*get_args(TargetRule), None))
+    return given or ("objects" if data.several_objects else "predicted")
+
+
+def _with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, Explainer]:
+    _check_kinds("explainers", explainers, Explainer)
+    table = dict(explainers)
+    for name, control in {"random": Random(seed=seed), "centre": Centre()}.items():
+        if not isinstance(table.setdefault(name, control), type(control)):
+            raise InputError(f"{name} is the name of a control. Give your explainer another.")
+    return table
+
+
+def _check_kinds(argument: str, named: object, kind: type) -> None:
+    fits = isinstance(named, Mapping) and named
+    if not (fits and all(isinstance(k, str) and isinstance(v, kind) for k, v in named.items())):  # type: ignore[attr-defined]
+        raise InputError(f"Give {argument} as a dict from names to {kind.__name__} objects.")
+
+
+def _classifier_name(source: str | Path | nn.Module) -> str:
+    if isinstance(source, nn.Module):
+        return type(getattr(source, "network", source)).__name__
+    path = Path(source)
+    if path.parent.name == "checkpoints":
+        return path.resolve().parents[1].name
+    return path.name if path.is_absolute() else str(source)
+
+
+def _data_name(data: ImageDataModule) -> str:
+    if isinstance(data, Grid):
+        return f"{data.side}×{data.side} grids of {type(data.source).__name__}"
+    return type(data).__name__

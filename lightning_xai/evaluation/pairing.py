@@ -1,0 +1,90 @@
+"""Refusing, before any work, the pairings of model, explainer, metric and data that cannot work."""
+
+from collections.abc import Mapping
+
+import torch
+from torchmetrics import Metric
+
+from lightning_xai.core import Classifier, Explainer, InputError
+from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.outputs import require_logits
+from lightning_xai.data import ImageDataModule
+from lightning_xai.evaluation.scoring import arguments
+from lightning_xai.evaluation.subjects import TargetRule
+from lightning_xai.explainers import VAR
+from lightning_xai.methods import Learned
+from lightning_xai.metrics.base import ImageMetric
+
+_MAX_SHOWN = 4
+
+
+def contrasts_targets(explainer: Explainer) -> bool:
+    """Return whether an explainer needs two or more targets in an image."""
+    return isinstance(explainer, VAR) and explainer.classes == "given"
+
+
+def check_data(
+    metrics: Mapping[str, Metric], data: ImageDataModule, has_masks: bool, rule: TargetRule
+) -> None:
+    """Refuse metrics and targets for which the images lack masks or labels."""
+    name, problems = type(data).__name__, []
+    if rule == "objects" and not has_masks:
+        problems.append(f"{name} has no masks here, so no objects. Set targets to label.")
+    if rule == "label" and data.several_objects:
+        problems.append(f"An image of {name} has several labels. Set targets to objects.")
+    for title, metric in metrics.items():
+        needed = arguments(metric)
+        if needed.get("masks") and not has_masks:
+            problems.append(
+                f"{title} needs masks, and these images of {name} have none. Leave it out, use "
+                "data with masks or boxes, or score a grid."
+            )
+        if needed.get("labels") and data.several_objects:
+            problems.append(
+                f"{title} needs one label for each image, and those of {name} have several. Leave "
+                "it out."
+            )
+    _refuse(problems)
+
+
+def check_model(
+    model: Classifier,
+    explainers: Mapping[str, Explainer],
+    metrics: Mapping[str, Metric],
+    rule: TargetRule,
+    own_weights: bool = True,
+) -> None:
+    """Refuse explainers that do not fit the model, and metrics that do not fit an explainer.
+
+    Without ``own_weights`` the model is not trained yet, and only its structure is checked.
+    """
+    problems = []
+    with borrowed(model) as ready:
+        image = torch.full((1, 3, *(model.image_size or ())), 0.5).to(ready.device, ready.dtype)
+        with explaining_size_errors(ready, image), torch.no_grad():
+            require_logits(ready, image, model.network)
+        for title, explainer in explainers.items():
+            if contrasts_targets(explainer) and rule != "objects":
+                problems.append(
+                    f"{title} contrasts an image's targets, and there is one. Use classes=top, or "
+                    "set targets to objects."
+                )
+            if not own_weights and isinstance(getattr(explainer, "explainer", explainer), Learned):
+                continue
+            where = title
+            try:
+                explainer.check(ready)
+                for name, metric in metrics.items():
+                    where = f"{name} on {title}"
+                    if isinstance(metric, ImageMetric):
+                        metric.check(ready, explainer)
+            except InputError as error:
+                problems.append(f"{where}: {error}")
+    _refuse(problems)
+
+
+def _refuse(problems: list[str]) -> None:
+    if len(problems) > _MAX_SHOWN:
+        problems[_MAX_SHOWN:] = [f"There are {len(problems) - _MAX_SHOWN} more such problems."]
+    if problems:
+        raise InputError("\n".join(problems))

@@ -1,0 +1,115 @@
+"""Describing explainers and metrics, so that a stored score says how it was made."""
+
+import hashlib
+import inspect
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_xai.core import Explainer
+from lightning_xai.core.sharing import digest
+from lightning_xai.methods import Learned
+from lightning_xai.methods.checkpoints import checkpoint_file
+from lightning_xai.methods.class_paths import class_path, constructor_arguments
+from lightning_xai.metrics import ImageMean
+from lightning_xai.models.identity import weights_digest
+from lightning_xai.results import Run
+from lightning_xai.results.recipes import training_recipe
+
+# They bound memory, and change a result by rounding at most.
+_INCIDENTAL = ("chunk_size",)
+
+
+@dataclass(frozen=True)
+class Description:
+    """An explainer or a metric in plain values.
+
+    Attributes:
+        name: Its class.
+        settings: All that decides its results.
+    """
+
+    name: str
+    settings: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        """A name that is equal wherever the results are."""
+        return short_digest([self.name, self.settings])
+
+    def stored(self) -> dict[str, Any]:
+        """Return its entry in protocol.json, whose ``recipe`` is the same for every seed."""
+        recipe = short_digest([self.name, _unseeded(self.settings)])
+        return {"class": self.name, "settings": self.settings, "recipe": recipe}
+
+
+def describe(subject: Explainer | Metric) -> Description:
+    """Read an explainer's or a metric's settings from its attributes, before it is first used."""
+    if isinstance(subject, Learned):
+        method, weights = subject.method, weights_digest(subject.method)
+        settings = {name: method.hparams.get(name) for name in method.adjustable}
+        settings |= {"weights": weights, "training": recipe_of(subject.source) or weights}
+        return Description(class_path(type(method)), _plain(settings))
+    cls, attributes = type(subject), vars(subject)
+    if cls.__module__.startswith("lightning_xai."):
+        names = [name for name in constructor_arguments(cls) if name in attributes]
+    else:
+        # Nothing says under which names another's class keeps its arguments.
+        inherited = vars(ImageMean()) if isinstance(subject, Metric) else {}
+        states = subject.metric_state if isinstance(subject, Metric) else {}
+        names = [name for name in attributes if name not in inherited and name not in states]
+    settings = {name: attributes[name] for name in names if name not in _INCIDENTAL}
+    return Description(class_path(cls), _plain(settings))
+
+
+def recipe_of(source: object) -> str | None:
+    """Return what a trained run has in common with its other seeds, if this is part of one."""
+    if not isinstance(source, str | Path):
+        return None
+    path = Path(source).expanduser().resolve()
+    run = Run(path if path.is_dir() else path.parent.parent)
+    if run.config.is_file() and run.best.is_file() and checkpoint_file(path) == run.best:
+        return training_recipe(run)
+    return None
+
+
+def short_digest(values: Any) -> str:
+    """Return a name for plain values."""
+    text = json.dumps(values, sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case dict():
+            return {str(name): _plain(inner) for name, inner in value.items()}
+        case list() | tuple():
+            return [_plain(inner) for inner in value]
+        case Explainer():
+            inner = describe(value)
+            return {"class": inner.name, **inner.settings}
+        case Tensor():
+            return digest(value).hex()[:16]
+        case np.ndarray():
+            return _plain(torch.tensor(value))
+        case nn.Module():
+            return weights_digest(value)
+    if inspect.isfunction(value) and "<" not in value.__qualname__:
+        return f"{value.__module__}.{value.__qualname__}"
+    return repr(value)
+
+
+def _unseeded(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    # A trained method's weights differ between seeds too, and its "training" stands for them.
+    skipped = ("seed", "weights") if "training" in settings else ("seed",)
+    return {name: _unseeded(value) for name, value in settings.items() if name not in skipped}

@@ -1,0 +1,81 @@
+"""Which images an evaluation scores, and their loader."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from lightning_xai.core import Batch, DataError, require_positive
+from lightning_xai.core.errors import check_choice
+from lightning_xai.data import ImageDataModule
+from lightning_xai.data.loading import ImageDataset, Loader, start_worker
+from lightning_xai.data.splits import spread
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A fixed part of a split.
+
+    Args:
+        data: The data module.
+        split: ``test``, or ``val`` for tuning.
+        count: Score only a class-balanced subset of this size. Fewer are the start of more.
+        only_with_masks: Leave out images that have no mask.
+    """
+
+    data: ImageDataModule
+    split: Literal["test", "val"] = "test"
+    count: int | None = None
+    only_with_masks: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("split", self.split, ("test", "val"))
+        if self.count is not None:
+            require_positive(images=self.count)
+
+    @property
+    def dataset(self) -> ImageDataset:
+        """The whole split."""
+        return self.data.dataset(self.split)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Where each chosen image, by its id, is in the split."""
+        samples = self.dataset.samples
+        usable = [
+            at for at, s in enumerate(samples) if s.mask is not None or not self.only_with_masks
+        ]
+        if not usable:
+            raise DataError(
+                f"No image in the {self.split} split of {type(self.data).__name__} has a mask. "
+                "Leave out only_with_masks."
+            )
+        if self.count is not None:
+            order = spread([samples[at] for at in usable], self.data.split_seed)
+            usable = [usable[at] for at in order[: self.count]]
+        return {samples[at].id: at for at in usable}
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether any chosen image has a mask."""
+        return any(self.dataset.samples[at].mask is not None for at in self.positions.values())
+
+    def load(self, image: str) -> Batch:
+        """Return the image with this id as a batch of one."""
+        return self.dataset.batch([self.positions[image]])
+
+    def loader(self) -> Loader:
+        """Return batches of one image. Lightning deals them out among processes."""
+        return Loader(
+            list(self.positions.values()),  # type: ignore[arg-type]
+            collate_fn=_Reader(self.dataset),
+            num_workers=self.data.num_workers,
+            worker_init_fn=start_worker,
+        )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    dataset: ImageDataset
+
+    def __call__(self, positions: list[int]) -> Batch | DataError:
+        return self.dataset.collate(self.dataset.__getitems__(positions))

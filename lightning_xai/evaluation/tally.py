@@ -1,0 +1,140 @@
+"""From the records of single images to an evaluation's tables."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_xai.evaluation.comparison import DEFECTS, LAYOUT, Comparison
+from lightning_xai.results import Run
+from lightning_xai.results.image_store import Record
+from lightning_xai.results.run import printable
+
+
+class _Mean:
+    """The running mean of rows, passing over those that hold a NaN."""
+
+    def __init__(self) -> None:
+        self.total: Any = 0.0
+        self.count = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        rows = rows[np.isfinite(rows).all(axis=tuple(range(1, rows.ndim)))]
+        self.total = self.total + rows.sum(0, dtype=np.float64)
+        self.count += len(rows)
+
+    def value(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.broadcast_to(self.total / max(self.count, 1), shape).astype(np.float32)
+
+
+class Tally:
+    """Adds up records, and holds only a few numbers for each. docs/evaluate.md gives the files.
+
+    Args:
+        comparison: What was scored.
+        class_names: The data's.
+        output_name: Names one of the model's outputs.
+    """
+
+    def __init__(
+        self, comparison: Comparison, class_names: Sequence[str], output_name: Callable[[int], str]
+    ) -> None:
+        self.comparison = comparison
+        self.class_names = class_names
+        self.output_name = output_name
+        self.cells = {
+            (explainer, metric): f"{row}/{column}"
+            for explainer, row in comparison.row_keys.items()
+            for metric, column in comparison.column_keys.items()
+        }
+        self.inputs = hashlib.blake2b(digest_size=8)
+        #: The image's id and the target's column in its record, for each row of :meth:`values`.
+        self.places: list[tuple[str, int]] = []
+        self.correct = 0
+        self._values: list[np.ndarray] = []
+        self._predictions: list[tuple[Any, ...]] = []
+        self._targets: list[tuple[Any, ...]] = []
+        self._defects: list[tuple[Any, ...]] = []
+        self._layouts: dict[str | None, _Mean] = defaultdict(_Mean)
+        self._curves: dict[tuple[str, str], _Mean] = defaultdict(_Mean)
+        self._points: dict[tuple[str, str], np.ndarray] = {}
+
+    def add(self, image: str, record: Record) -> None:
+        """Take in one image. The order of images must not depend on how the work was split."""
+        name, targets = printable(image), record["targets"].tolist()
+        label, prediction = int(record["label"][0]), int(record["prediction"][0])
+        self.inputs.update(name.encode() + record["inputs"].tobytes())
+        self.correct += prediction in self.comparison.choose.outputs[label]
+        self._predictions.append(
+            (name, label, prediction, self._named(prediction), record["confidence"][0])
+        )
+        facts = zip(
+            targets, record["objects"], record["probability"], record["chance"], strict=True
+        )
+        for column, (target, owner, probability, chance) in enumerate(facts):
+            self.places.append((image, column))
+            names = self._named(target), printable(self.class_names[owner])
+            self._targets.append((name, target, *names, probability, chance))
+        self._values.append(np.stack([record[f"{c}/values"] for c in self.cells.values()], axis=1))
+        if "layout" in record:
+            self._layouts[None].add(record["layout"])
+        for explainer, row in self.comparison.row_keys.items():
+            if f"{row}/layout" in record:
+                self._layouts[explainer].add(record[f"{row}/layout"])
+                found = zip(targets, record[f"{row}/defects"], strict=True)
+                self._defects += [(name, explainer, t, DEFECTS[code]) for t, code in found if code]
+        for pair, cell in self.cells.items():
+            if f"{cell}/curves" in record:
+                scored = np.isfinite(record[f"{cell}/values"])
+                self._curves[pair].add(record[f"{cell}/curves"][scored])
+                self._points[pair] = record[f"{cell}/points"]
+
+    def values(self) -> pd.DataFrame:
+        """Return a row for each image and target, and a column for each explainer and metric."""
+        columns = pd.MultiIndex.from_tuples(self.cells)
+        return pd.DataFrame(np.concatenate(self._values), columns=columns, dtype=np.float64)
+
+    def layout(self, explainer: str | None) -> np.ndarray:
+        """Return an explainer's mean share of attribution in each cell, or else the mean mask."""
+        return self._layouts[explainer].value(LAYOUT)
+
+    def curves(self) -> pd.DataFrame:
+        """Return the mean curves."""
+        rows = [
+            (*pair, point, value)
+            for pair, points in self._points.items()
+            if self._curves[pair].count
+            for point, value in zip(points, self._curves[pair].value(points.shape), strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["explainer", "metric", "point", "value"])
+
+    def write(self, run: Run) -> None:
+        """Write the tables."""
+        columns = ["id", "target", "target_name", "label_name", "probability", "chance"]
+        targets = pd.DataFrame(self._targets, columns=columns)
+        explainers, metrics = (np.array(names, object) for names in zip(*self.cells, strict=True))
+        scores = {
+            "id": np.repeat(targets["id"].to_numpy(), len(self.cells)),
+            "explainer": np.tile(explainers, len(targets)),
+            "target": np.repeat(targets["target"].to_numpy(), len(self.cells)),
+            "metric": np.tile(metrics, len(targets)),
+            "value": self.values().to_numpy().ravel(),
+        }
+        columns = ["id", "label", "prediction", "prediction_name", "probability"]
+        tables = {
+            "scores.parquet": scores,
+            "targets.parquet": targets,
+            "defects.parquet": pd.DataFrame(
+                self._defects, columns=["id", "explainer", "target", "defect"]
+            ),
+            "predictions.csv": pd.DataFrame(self._predictions, columns=columns),
+            "score_curves.csv": self.curves(),
+        }
+        for name, table in tables.items():
+            run.write_table(name, table)
+
+    def _named(self, output: int) -> str:
+        return printable(self.output_name(output))
