@@ -12,7 +12,7 @@ from lightning_xai.results.report.labels import counted
 def report(args: list[str]) -> int:
     """Run the command. A run that is left out is named, and is no failure."""
     parser = PlainParser(
-        prog="lightning_xai report", description=COMMANDS.get("report"), allow_abbrev=False
+        prog="lightning_xai report", description=COMMANDS["report"], allow_abbrev=False
     )
     parser.add_argument(
         "folders",

@@ -55,6 +55,8 @@ def stored_settings(run: Run) -> dict[str, Any]:
         # One class is stored under its package's path or its module's, as the user named it.
         if name.endswith("class_path") and str(value).startswith("lightning_xai."):
             settings[name] = value.rpartition(".")[2]
+        elif value == {}:  # A checkpoint hands back options that were not given like this.
+            settings[name] = None
     return settings
 
 

@@ -55,9 +55,21 @@ class Line:
 
 
 def line_chart(
-    lines: Sequence[Line], xlabel: str, ylabel: str, xticks: Sequence[int] | None = None
+    lines: Sequence[Line],
+    xlabel: str,
+    ylabel: str,
+    xticks: Sequence[int] = (),
+    shares: bool = False,
 ) -> bytes:
-    """Return an SVG chart with its legend below. ``xticks`` puts them on a logarithmic axis."""
+    """Return an SVG chart with its legend below.
+
+    Args:
+        lines: One or more.
+        xlabel: The name of the x axis.
+        ylabel: The name of the y axis.
+        xticks: If given, the x axis is logarithmic and has these ticks.
+        shares: Whether the y axis runs from 0 to 1 whatever the values.
+    """
     from matplotlib.figure import Figure  # Slow to import, and needed only for a report.
 
     width = min(max(len(line.name) for line in lines), _LEGEND_CHARACTERS)
@@ -73,6 +85,8 @@ def line_chart(
         axes = figure.add_axes((0.15, below / height, 0.81, 2.2 / height))
         handles = [_draw(axes, line) for line in lines]
         axes.set(xlabel=_printable(xlabel), ylabel=textwrap.fill(_printable(ylabel), 42))
+        if shares:
+            axes.set_ylim(-0.03, 1.03)
         if xticks:
             axes.set_xscale("log", base=2)
             axes.set_xticks(xticks, [str(tick) for tick in xticks])

@@ -1,10 +1,11 @@
-"""Pictures of where things lie: an outline on an image, and a grid of shares."""
+"""Pictures of where things lie: outlines on an image, and a grid of shares."""
 
 import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 _OUTLINE = (0, 255, 255)
+_FRAME = (230, 30, 30)
 
 
 def outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
@@ -14,29 +15,22 @@ def outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
     return Image.composite(Image.new("RGB", picture.size, _OUTLINE), picture, edge)
 
 
-def share_picture(
-    shares: np.ndarray, side: int, box: tuple[int, int, int] | None = None
-) -> Image.Image:
+def boxed(picture: Image.Image, box: tuple[int, int, int], grid: tuple[int, ...]) -> Image.Image:
+    """Return a copy with a frame around a square of an (h, w) grid: its top, left and side."""
+    top, left, side = box
+    height, width = picture.height / grid[0], picture.width / grid[1]
+    corners = (left * width, top * height, (left + side) * width + 2, (top + side) * height + 2)
+    framed = picture.copy()
+    ImageDraw.Draw(framed).rectangle(corners, outline=_FRAME, width=4)
+    ImageDraw.Draw(framed).rectangle(corners, outline="white", width=1)
+    return framed
+
+
+def share_picture(shares: np.ndarray, side: int) -> Image.Image:
     """Draw (h, w) shares as sharp cells, from dark at zero to yellow at their maximum.
 
     The scale reaches at least three times the mean, so that an even spread looks faint and even.
-
-    Args:
-        shares: At least 0.
-        side: Of the picture, in pixels.
-        box: The top row, left column and side of a square of cells to outline.
     """
     level = shares / (max(shares.max(), 3 * shares.mean()) or 1)
     colours = colormaps["inferno"](level * 0.95, bytes=True)[..., :3]
-    picture = Image.fromarray(colours).resize((side, side), Image.Resampling.NEAREST)
-    if box is not None:
-        top, left, cells = box
-        height, width = (side / count for count in shares.shape)
-        corners = (
-            left * width,
-            top * height,
-            (left + cells) * width - 1,
-            (top + cells) * height - 1,
-        )
-        ImageDraw.Draw(picture).rectangle(corners, outline=_OUTLINE, width=2)
-    return picture
+    return Image.fromarray(colours).resize((side, side), Image.Resampling.NEAREST)

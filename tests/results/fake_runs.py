@@ -128,7 +128,14 @@ def evaluated(
         worst=examples // 2,
         **{f"maps_{at}": random.random((examples, 4, 4), np.float32) for at in range(len(scores))},
     )
-    run.write_summary({}, command="evaluate", seed=seed, hardware=hardware)
+    means = {
+        f"test/{name}/{metric}": pd.Series(values).mean()
+        for name, own in scores.items()
+        for metric, values in own.items()
+    }
+    run.write_summary(
+        means | {"test/accuracy": 0.5}, command="evaluate", seed=seed, hardware=hardware
+    )
     return folder
 
 

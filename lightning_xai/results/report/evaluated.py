@@ -17,6 +17,7 @@ from lightning_xai.results.report.files import (
     reading,
     require,
     require_known_format,
+    require_mean,
 )
 
 _TARGETS = {
@@ -108,7 +109,7 @@ class Evaluated:
         scores: The same rows, and a column for each explainer and metric.
         defects: A row for each map that shows nothing.
         curves: The mean curves.
-        accuracy: The classifier's, on these images.
+        accuracy: The classifier's on these images, if the summary has it.
         examples: The pictures.
     """
 
@@ -123,7 +124,7 @@ class Evaluated:
     scores: pd.DataFrame
     defects: pd.DataFrame
     curves: pd.DataFrame
-    accuracy: float
+    accuracy: float | None
     examples: Examples
 
 
@@ -150,6 +151,12 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         }
     setting |= {k: v for k, v in read_settings(folder).items() if k.startswith("data.")}
 
+    with reading(folder / "summary.json"):
+        means = {
+            name.removeprefix(f"{setting['split']}/"): float(mean)
+            for name, mean in summary["metrics"].items()
+            if mean is not None
+        }
     with reading(folder / "predictions.csv") as path:
         predictions = read_frame(path, PREDICTIONS)
         require(len(predictions) == setting["images"], _OTHER_RUN)
@@ -163,6 +170,8 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         expected = {(explainer, metric) for explainer in explainers for metric in metrics}
         require(set(scores.columns) == expected, _OTHER_RUN)
         require(scores.index.symmetric_difference(targets.index).empty, _OTHER_RUN)
+        for cell, mean in scores.mean().items():
+            require_mean(cell[1], mean, means.get("/".join(cell), mean))
     with reading(folder / "defects.parquet") as path:
         defects = read_frame(path, _DEFECTS)
         require(set(defects["explainer"]) <= set(explainers), _OTHER_RUN)
@@ -176,7 +185,6 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         require(set(examples.maps) <= set(explainers), _OTHER_RUN)
         require(all((weights, *key) in targets.index for key in examples.keys), _OTHER_RUN)
 
-    accuracy = float((predictions["label"] == predictions["prediction"]).mean())
     return Evaluated(
         folder=folder,
         seed=seed,
@@ -189,7 +197,7 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         scores=scores,
         defects=defects,
         curves=curves,
-        accuracy=accuracy,
+        accuracy=means.get("accuracy"),
         examples=examples,
     )
 

@@ -68,6 +68,14 @@ class Evidence:
     mean_mask: np.ndarray
     hotspots: dict[Row, Hotspot]
 
+    @property
+    def agreeing(self) -> list[Row]:
+        """The most witnesses whose hotspots overlap one of theirs, the strongest first."""
+        spots = {row: self.hotspots[row] for row in self.witnesses if row in self.hotspots}
+        rows = sorted(spots, key=lambda row: -spots[row].share)
+        groups = ([row for row in rows if spots[row].overlaps(spot)] for spot in spots.values())
+        return max(groups, key=len, default=[])
+
 
 def weigh_evidence(pool: Pool) -> Evidence:
     """Compare every method's maps with the masks."""
@@ -101,7 +109,7 @@ def weigh_evidence(pool: Pool) -> Evidence:
 
 def _shares(pool: Pool, targets: pd.DataFrame) -> dict[Row, pd.Series]:
     """Return each row's region attribution, where the object's size is known."""
-    columns = [column for column in pool.table.columns if pool.specs[column].kind == _HEADLINE]
+    columns = [column for column in pool.table.columns if column.kind == _HEADLINE]
     shares = {}
     for row in pool.table.rows:
         if columns and (sources := pool.sources.get((row, columns[0]))):

@@ -8,20 +8,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lightning_xai.results.report.labels import canonical, distinct_names
+from lightning_xai.results.report.meanings import meaning
 from lightning_xai.results.report.pooling import Pool
 from lightning_xai.results.report.tables import Cell, Row
 from lightning_xai.results.report.training import Study, patch_size
 from lightning_xai.viz.charts import Line, line_chart
 
 _AREA = {True: "A higher curve is better.", False: "A lower curve is better.", None: ""}
-_X_LABELS = {
-    "Deletion": "share of pixels removed",
-    "Insertion": "share of pixels restored",
-    "PositivePerturbation": "share of pixels removed, most important first",
-    "NegativePerturbation": "share of pixels removed, least important first",
-    "AIC": "share of information restored",
-    "SIC": "share of information restored",
-}
 _THRESHOLD_CHARTS = {
     "accuracy_without_unimportant": ("Without unimportant patches (a < t)", "accuracy"),
     "accuracy_without_important": ("Without important patches (a ≥ t)", "accuracy"),
@@ -30,11 +23,16 @@ _THRESHOLD_CHARTS = {
 
 
 class Chart(NamedTuple):
-    """A chart as a data URL, with its title and how to read it."""
+    """A chart, with its title and how to read it."""
 
     title: str
     advice: str
-    picture: str
+    svg: bytes
+
+    @property
+    def picture(self) -> str:
+        """The chart as a data URL."""
+        return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
 
 
 def score_curves(pool: Pool) -> Iterator[Chart]:
@@ -50,9 +48,11 @@ def score_curves(pool: Pool) -> Iterator[Chart]:
                 mean = pd.concat(seeds).groupby("point")["value"].mean()
                 lines.append(Line(row.name, mean.index, mean, style, bool(row.control)))
         if lines:
-            xlabel = _X_LABELS.get(pool.specs[column].kind, "point")
-            advice = _AREA[column.higher_is_better]
-            yield _chart(f"{column.name} {column.arrow}", advice, lines, xlabel, "mean score")
+            _, xlabel, ylabel = meaning(column.kind)
+            drawn = line_chart(
+                lines, xlabel, str(pool.specs[column].settings.get("reading", ylabel))
+            )
+            yield Chart(f"{column.name} {column.arrow}", _AREA[column.higher_is_better], drawn)
 
 
 def threshold_curves(study: Study) -> Iterator[Chart]:
@@ -68,7 +68,7 @@ def threshold_curves(study: Study) -> Iterator[Chart]:
             mean = curves[name].mean()
             lines.append(Line(row.name, mean.index, mean, style, spread=curves[name].std()))
         if lines:
-            yield _chart(title, "", lines, "threshold t", ylabel)
+            yield Chart(title, "", line_chart(lines, "threshold t", ylabel, shares=True))
 
 
 def patch_size_charts(study: Study) -> Iterator[Chart]:
@@ -91,7 +91,7 @@ def patch_size_charts(study: Study) -> Iterator[Chart]:
     if trade_offs:
         advice = "Up and to the left is better. p is the patch size."
         xlabel = "sparsity (mean importance)"
-        yield _chart("Accuracy against sparsity", advice, trade_offs, xlabel, "accuracy")
+        yield Chart("Accuracy against sparsity", advice, line_chart(trade_offs, xlabel, "accuracy"))
     scopes = {row.scope: size for rows in families.values() for size, row in rows.items()}
     sizes = sorted(set(scopes.values()))
     if distances and len(sizes) > 1:
@@ -104,8 +104,8 @@ def patch_size_charts(study: Study) -> Iterator[Chart]:
                 Line(name, sorted(means), [means[p] for p in sorted(means)], style, True)
             )
         advice = "Lower is better. Each patch size is scored on its own grid."
-        title = "Segmentation difference by patch size"
-        yield _chart(title, advice, distances, "patch size", "segmentation difference d", sizes)
+        drawn = line_chart(distances, "patch size", "segmentation difference d", xticks=sizes)
+        yield Chart("Segmentation difference by patch size", advice, drawn)
 
 
 def _families(study: Study) -> dict[str, dict[int, Row]]:
@@ -129,15 +129,3 @@ def _line(
 ) -> Line:
     means, spreads = [cell.estimate.mean for cell in cells], [cell.spread for cell in cells]
     return Line(name, x, means, style, spread=spreads, labels=labels or ())
-
-
-def _chart(
-    title: str,
-    advice: str,
-    lines: list[Line],
-    xlabel: str,
-    ylabel: str,
-    xticks: list[int] | None = None,
-) -> Chart:
-    drawn = base64.b64encode(line_chart(lines, xlabel, ylabel, xticks)).decode()
-    return Chart(title, advice, f"data:image/svg+xml;base64,{drawn}")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow
 
@@ -52,6 +53,12 @@ def require(holds: Any, otherwise: str) -> None:
     """Call the file that is being read damaged, unless this holds."""
     if not holds:
         raise ValueError(otherwise)
+
+
+def require_mean(name: str, found: float, stored: float) -> None:
+    """Refuse scores that do not add up to the run's summary, as those of another run would not."""
+    agrees = np.isclose(found, stored, rtol=1e-4, atol=1e-5, equal_nan=True)
+    require(agrees, f"its {name} is not that in summary.json")
 
 
 def require_known_format(path: Path, content: Mapping[str, Any]) -> None:

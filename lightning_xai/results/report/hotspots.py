@@ -37,7 +37,7 @@ class Hotspot(NamedTuple):
 def find_hotspot(mean_map: np.ndarray, mean_mask: np.ndarray) -> Hotspot | None:
     """Return the square whose attribution most exceeds its area, if by enough to matter.
 
-    Only squares where the object is rarer than on average count, so attribution that gathers on
+    Only cells where the object is rarer than on average count, so attribution that gathers on
     part of the object is no hotspot. Without masks, that is taken to be away from the middle.
 
     Example:
@@ -51,14 +51,11 @@ def find_hotspot(mean_map: np.ndarray, mean_mask: np.ndarray) -> Hotspot | None:
     height, width = mean_map.shape
     if not mean_mask.any():
         mean_mask = np.outer(np.hanning(height), np.hanning(width))
+    off_object = mean_map / mean_map.sum() * (mean_mask < mean_mask.mean() * (1 - 1e-6))
     found = []
     for side in (side for side in _SIDES if side < min(height, width)):
         area = side**2 / mean_map.size
-        shares, presence = (
-            sliding_window_view(cells / cells.sum(), (side, side)).sum((2, 3))
-            for cells in (mean_map, mean_mask)
-        )
-        shares = np.where(presence < area * (1 - 1e-6), shares, 0)
+        shares = sliding_window_view(off_object, (side, side)).sum((2, 3))
         top, left = map(int, np.unravel_index(shares.argmax(), shares.shape))
         share = float(shares[top, left])
         if share >= max(_LEAST_RATIO * area, area + _LEAST_EXCESS):
@@ -71,4 +68,4 @@ def _place(down: float, across: float) -> str:
     row, column = _ROWS[int(3 * down)], _COLUMNS[int(3 * across)]
     if row and column:
         return f"the {row} {column} corner"
-    return f"the {row or column} of the frame" if row or column else "the middle of the frame"
+    return f"the {row or column} of the image" if row or column else "the middle of the image"

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import pandas as pd
+from jinja2 import Template
 
 from lightning_xai.results.gallery import html_templates
 from lightning_xai.results.report import figures, pictures, wording
 from lightning_xai.results.report.evidence import Evidence, weigh_evidence
 from lightning_xai.results.report.labels import counted, listed, spelled
+from lightning_xai.results.report.meanings import meaning
 from lightning_xai.results.report.pooling import Pool, described
 from lightning_xai.results.report.tables import BEST, Row
 from lightning_xai.results.report.training import Study
@@ -35,10 +38,10 @@ class Findings:
     @property
     def accuracy(self) -> float | None:
         """The mean over the classifiers. Images with several objects have no one right class."""
-        if self.pool.runs[0].setting["targets"] == "objects":
+        known = {run.weights: run.accuracy for run in self.pool.runs if run.accuracy is not None}
+        if not known or self.pool.runs[0].setting["targets"] == "objects":
             return None
-        by_weights = {run.weights: run.accuracy for run in self.pool.runs}
-        return sum(by_weights.values()) / len(by_weights)
+        return sum(known.values()) / len(known)
 
     def defects(self, row: Row) -> tuple[int, dict[str, int]]:
         """Return how many maps a method made over all seeds, and how many have each defect."""
@@ -49,21 +52,13 @@ class Findings:
 
 def as_page(findings: Sequence[Findings], studies: Sequence[Study], left_out: list[str]) -> str:
     """Return the page."""
+    return _template().render(findings=findings, studies=studies, left_out=left_out)
+
+
+@cache
+def _template() -> Template:
     templates = html_templates()
-    templates.globals.update(
-        BEST=BEST,
-        counted=counted,
-        described=described,
-        figures=figures,
-        listed=listed,
-        pictures=pictures,
-        spelled=spelled,
-        wording=wording,
-    )
-    return templates.get_template("report/templates/page.html").render(
-        findings=findings,
-        studies=studies,
-        left_out=left_out,
-        signature=SIGNATURE,
-        version=__version__,
-    )
+    templates.globals.update(BEST=BEST, signature=SIGNATURE, version=__version__)
+    templates.globals.update(counted=counted, described=described, listed=listed, spelled=spelled)
+    templates.globals.update(figures=figures, meaning=meaning, pictures=pictures, wording=wording)
+    return templates.get_template("report/templates/page.html")

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lightning_xai.results.gallery import embedded
 from lightning_xai.results.report.evaluated import Evaluated
 from lightning_xai.results.report.evidence import Evidence
 from lightning_xai.results.report.pooling import Pool
 from lightning_xai.viz import overlay
-from lightning_xai.viz.regions import outlined, share_picture
+from lightning_xai.viz.regions import boxed, outlined, share_picture
 
 _SIDE = 192
 
@@ -41,16 +41,20 @@ class Gallery(NamedTuple):
     typical: list[Case]
 
 
-def mean_tiles(evidence: Evidence) -> list[Tile]:
-    """Return the mean mask, if there is one, and each method's mean map."""
-    tiles = []
+def mean_tiles(pool: Pool, evidence: Evidence) -> list[Tile]:
+    """Return an image with the hotspot boxed, the mean mask, and each method's mean map."""
+    tiles, grid, run = [], evidence.mean_mask.shape, pool.runs[0]
+    if evidence.agreeing and run.examples.keys:
+        picture = outlined(_picture(run, 0), run.examples.masks[0])
+        picture = boxed(picture, evidence.hotspots[evidence.agreeing[0]].box, grid)
+        tiles.append(Tile("An image", "with the box", embedded(picture)))
     if evidence.mean_mask.any():
         picture = share_picture(evidence.mean_mask, _SIDE)
         tiles.append(Tile("The object", "mean mask", embedded(picture)))
     for row, mean_map in evidence.mean_maps.items():
-        spot = evidence.hotspots.get(row)
-        remark = f"{spot.share:.0%} in the box" if spot else ""
-        picture = share_picture(mean_map, _SIDE, spot.box if spot else None)
+        picture, remark = share_picture(mean_map, _SIDE), ""
+        if spot := evidence.hotspots.get(row):
+            picture, remark = boxed(picture, spot.box, grid), f"{spot.share:.0%} in the box"
         tiles.append(Tile(row.name, remark, embedded(picture)))
     return tiles
 
@@ -68,14 +72,15 @@ def galleries(pool: Pool) -> Iterator[Gallery]:
             yield Gallery(run, cases[: run.examples.worst], cases[run.examples.worst :])
 
 
+def _picture(run: Evaluated, at: int) -> Image.Image:
+    return ImageOps.contain(Image.fromarray(run.examples.images[at]), (_SIDE, _SIDE))
+
+
 def _case(run: Evaluated, labels: dict[str, str], at: int) -> Case:
     examples = run.examples
     key = (run.weights, *examples.keys[at])
     target, scores = run.targets.loc[key], run.scores.loc[key]
-    picture = Image.fromarray(examples.images[at])
-    scale = _SIDE / max(picture.size)
-    width, height = (max(1, round(side * scale)) for side in picture.size)
-    picture = picture.resize((width, height))
+    picture = _picture(run, at)
     tiles = [Tile("Image", "", embedded(outlined(picture, examples.masks[at])))]
     for name, label in labels.items():
         score = scores.get((name, examples.ranked_by), math.nan)

@@ -16,7 +16,7 @@ from lightning_xai.results.report.labels import (
     listed,
     spelled,
 )
-from lightning_xai.results.report.tables import Column, Row, Table
+from lightning_xai.results.report.tables import TIME, Column, Row, Table
 
 _MUST_AGREE = {
     "data_digest": "images",
@@ -28,7 +28,8 @@ _TARGETS = {
     "label": "the true class",
     "objects": "the class of each object",
 }
-_TIME, _PASSES = "Seconds", "Passes"
+
+_SEEDED = ("seed", "weights")
 
 Key = tuple[str, int, str]
 
@@ -125,7 +126,7 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
         for key, label, name, spec in sorted(_labelled(explainers), key=lambda it: it[3].control)
     }
     columns = {
-        key: Column(label, spec.higher_is_better, spec.kind in (_TIME, _PASSES))
+        key: Column(label, spec.kind, spec.higher_is_better)
         for key, label, _, spec in _labelled(metrics)
     }
     sources = {(rows[r], columns[c]): list(found.values()) for (r, c), found in seeds.items()}
@@ -153,7 +154,7 @@ def _keyed(specs: Mapping[str, Spec], run: Evaluated) -> Iterator[tuple[Key, str
     """Key by recipe. What one run names twice stays apart, and so do times on other hardware."""
     uses: Counter[str] = Counter()
     for name, spec in specs.items():
-        yield (spec.recipe, uses[spec.recipe], run.hardware * (spec.kind == _TIME)), name, spec
+        yield (spec.recipe, uses[spec.recipe], run.hardware * (spec.kind == TIME)), name, spec
         uses[spec.recipe] += 1
 
 
@@ -161,7 +162,7 @@ def _labelled(specs: Mapping[Key, tuple[str, Spec]]) -> list[tuple[Key, str, str
     """Give each a label, which says how it differs from others of its name."""
     settings = [
         {"class": spec.kind, "hardware": hardware}
-        | {k: v for k, v in flattened(spec.settings).items() if k.rpartition(".")[2] != "seed"}
+        | {k: v for k, v in flattened(spec.settings).items() if k.rpartition(".")[2] not in _SEEDED}
         for (_, _, hardware), (_, spec) in specs.items()
     ]
     labels = distinct_names([name for name, _ in specs.values()], settings)

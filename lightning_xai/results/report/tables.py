@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lightning_xai.results.report.statistics import ALPHA, Estimate
 
 BEST = "best"
+TIME, _PASSES = "Seconds", "Passes"
 _ARROWS = {True: "↑", False: "↓", None: ""}
 
 
@@ -30,13 +31,18 @@ class Column:
 
     Attributes:
         name: Unique in its table.
+        kind: Its class, or for a training run its name.
         higher_is_better: ``None`` if neither direction is better.
-        cost: Whether it is a cost, on which no method is expected to beat a control.
     """
 
     name: str
+    kind: str
     higher_is_better: bool | None = None
-    cost: bool = False
+
+    @property
+    def cost(self) -> bool:
+        """Whether it is a cost, on which no method is expected to beat a control."""
+        return self.kind in (TIME, _PASSES)
 
     @property
     def arrow(self) -> str:

@@ -17,6 +17,7 @@ from lightning_xai.results.report.files import (
     read_settings,
     reading,
     require,
+    require_mean,
 )
 from lightning_xai.results.run import Run
 
@@ -90,8 +91,8 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         if metric in measured.get(who, ()):
             # Methods predict different classes, so they are paired by image alone.
             found = Measurement.of(rows.assign(model="", target=0).set_index(UNIT)["value"])
-            agrees = math.isclose(found.mean, means[who][metric], rel_tol=1e-4, abs_tol=1e-5)
-            require(agrees and rows["id"].is_unique, f"its {metric} is not that in summary.json")
+            require_mean(metric, found.mean, means[who][metric])
+            require(rows["id"].is_unique, "it lists an image twice")
             measured[who][metric] = found
 
     curves = maps = None

@@ -27,6 +27,8 @@ _HIGHER_IS_BETTER = {
     "accuracy": True,
     "faithful": True,
     "agreement": True,
+    "kl": False,
+    "kept": False,
     "sparsity": False,
     "segmentation_difference": False,
     "macro_iou": True,
@@ -130,7 +132,8 @@ def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Tra
 
     known = [metric for metric in _HIGHER_IS_BETTER if metric in measured]
     columns = [
-        Column(name, _HIGHER_IS_BETTER.get(name)) for name in dict.fromkeys([*known, *measured])
+        Column(name, name, _HIGHER_IS_BETTER.get(name))
+        for name in dict.fromkeys([*known, *measured])
     ]
     cells = {
         (row, column): cell

@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
 def verdict(evidence: Evidence) -> Verdict | None:
     """Return what most of the methods show, or ``None`` if they can show nothing."""
     scored = [evidence.methods[row] for row in evidence.witnesses if row in evidence.methods]
-    agreeing = _agreeing(evidence)
+    agreeing = evidence.agreeing
     grounds = [_hotspot(evidence, agreeing)] if agreeing else []
     above = sum(inside.above_chance for inside in scored)
     if scored:
@@ -50,7 +50,7 @@ def verdict(evidence: Evidence) -> Verdict | None:
         return Verdict("unclear", headline, grounds)
     if 2 * above <= len(scored):
         if not agreeing:
-            grounds.append("It gathers in no fixed place in the frame.")
+            grounds.append("Nor does it gather in any fixed place.")
         return Verdict(
             "unclear", "The model’s evidence is not shown to favour the object.", grounds
         )
@@ -66,14 +66,6 @@ def verdict(evidence: Evidence) -> Verdict | None:
         headline = "The model’s evidence favours the object, though most of it lies outside."
         return Verdict("good", headline, grounds)
     return Verdict("good", "The model’s evidence lies mostly on the object.", grounds)
-
-
-def _agreeing(evidence: Evidence) -> list[Row]:
-    """Return the most witnesses whose hotspots overlap one of theirs, the strongest first."""
-    spots = {row: evidence.hotspots[row] for row in evidence.witnesses if row in evidence.hotspots}
-    rows = sorted(spots, key=lambda row: -spots[row].share)
-    groups = ([row for row in rows if spots[row].overlaps(spot)] for spot in spots.values())
-    return max(groups, key=len, default=[])
 
 
 def _hotspot(evidence: Evidence, agreeing: list[Row]) -> str:

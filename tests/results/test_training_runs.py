@@ -1,0 +1,109 @@
+import shutil
+
+import pytest
+
+from lightning_xai.core import InputError
+from lightning_xai.results import Run
+from lightning_xai.results.recipes import training_recipe
+from tests.results.fake_runs import trained
+
+
+def accuracy(value):
+    return {"test/accuracy": value}
+
+
+def two_stages(runs, seed, patch_size=8, stage_seed=None):
+    stage_seed = seed if stage_seed is None else stage_seed
+    first = runs / f"first-{patch_size}-{stage_seed}"
+    trained(first, accuracy(0.1), method="First", seed=stage_seed, patch_size=patch_size)
+    weights = str(Run(first).best)
+    folder = runs / f"second-{patch_size}-{seed}"
+    return trained(
+        folder, accuracy(0.5 + seed / 10), method="Second", seed=seed, importance=weights
+    )
+
+
+def seeds(result):
+    return dict(zip(result.rows.method, result.rows.seeds, strict=True))
+
+
+def test_runs_group_by_all_settings_but_the_seed(runs, written):
+    for name, seed, lr, value in (
+        ("a", 0, 1, 0.4),
+        ("b", 1, 1, 0.6),
+        ("c", 0, 2, 0.9),
+        ("d", 1, 1, 0),
+    ):
+        trained(runs / name, accuracy(value), seed=seed, lr=lr)
+    result = written()
+    assert seeds(result) == {"Custom (lr=1)": 2, "Custom (lr=2)": 1}
+    cell = result.cell("Custom (lr=1)", "accuracy")
+    assert (cell["mean"], cell.seed_sd) == pytest.approx((0.5, 0.02**0.5))
+    assert f"{runs / 'd'} repeats seed 1 of {runs / 'b'}" in result.report.notes[0]
+
+
+def test_other_images_get_another_table(runs, written):
+    trained(runs / "a", accuracy(0.4))
+    trained(runs / "b", accuracy(0.6), seed=1, digest="d1")
+    assert written().rows.table.nunique() == 2
+
+
+def test_second_stages_group_by_their_first_stages_settings_even_after_a_move(
+    runs, written, tmp_path
+):
+    for seed, patch_size in ((0, 8), (1, 8), (0, 16)):
+        two_stages(runs, seed, patch_size)
+    expected = {"Second (importance.patch_size=8)": 2, "Second (importance.patch_size=16)": 1}
+    assert seeds(written(*runs.glob("second*"))) == expected
+    moved = runs.rename(tmp_path / "moved")
+    assert seeds(written(*moved.glob("second*"))) == expected
+
+    for first in moved.glob("first*"):
+        shutil.rmtree(first)
+    result = written(moved)
+    assert list(seeds(result).values()) == [1, 1, 1]
+    assert "not pooled" in result.report.notes[0]
+
+
+def test_seeds_that_share_a_first_stage_are_flagged(runs, written):
+    result = written(*(two_stages(runs, seed, stage_seed=0) for seed in (0, 1)))
+    assert seeds(result) == {"Second": 2}
+    assert "share an earlier stage" in result.report.notes[0]
+
+
+def test_the_recipe_ignores_seeds_and_nothing_else(runs):
+    one, other, coarse = (
+        training_recipe(Run(two_stages(runs, *it))) for it in ((0, 8), (1, 8), (0, 16))
+    )
+    assert one == other != coarse
+    same, changed = (trained(runs / digest, {}, digest=digest) for digest in ("d0", "d1"))
+    assert training_recipe(Run(same)) != training_recipe(Run(changed))
+    Run(same).config.write_text("a list of words")
+    with pytest.raises(InputError, match="not the readable config"):
+        training_recipe(Run(same))
+
+
+def test_a_later_test_is_a_repeat_unless_it_changes_a_setting(runs, written):
+    weights = str(Run(trained(runs / "fit", accuracy(0.5), threshold=1)).best)
+    for threshold in (1, 2):
+        folder = runs / "fit" / f"test-{threshold}"
+        trained(folder, accuracy(0.5), command="test", ckpt_path=weights, threshold=threshold)
+    result = written()
+    assert seeds(result) == {"Custom (threshold=1)": 1, "Custom (threshold=2)": 1}
+    assert len(result.report.notes) == 1
+
+
+def test_any_test_metric_is_shown_and_validation_stands_apart(runs, written):
+    trained(
+        runs / "a",
+        {"test/faithful": 0.9, "test/own": float("nan"), "val/loss": 1},
+        method="DiffMask",
+    )
+    trained(runs / "b", {"val/accuracy": 0.7})
+    trained(runs / "c", {}, command="predict")
+    result = written()
+    assert result.rows.metric.tolist() == ["faithful", "own", "accuracy"]
+    assert result.rows.table.tolist()[1:] == [
+        f"Trained on Toy (split={s})" for s in ("test", "val")
+    ]
+    assert result.report.left_out == [f"{runs / 'c'}: it has no test or validation metrics."]
