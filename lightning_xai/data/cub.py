@@ -1,7 +1,10 @@
 """CUB-200-2011, from "The Caltech-UCSD Birds-200-2011 Dataset"."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
+from typing import Any, Literal
 
+from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.data.disk import DiskDataModule, read_rows
 from lightning_xai.data.download import Archive
 from lightning_xai.data.images import read_mask
@@ -15,7 +18,10 @@ _SPLIT_FLAGS: dict[str, Split] = {"1": "train", "0": "test"}
 class CUB(DiskDataModule):
     """200 species of bird: 4,795 / 1,199 / 5,794 images.
 
-    Masks come from ``segmentations/``, in or beside the dataset's folder, or else from the boxes.
+    Args:
+        regions: What the masks are: ``segmentations``, from the folder of that name in or beside
+            the dataset's, or ``boxes``. By default the first, or the second if there are none.
+        **options: See :class:`DiskDataModule`.
     """
 
     folder_names = ("CUB_200_2011", "cub_200_2011", "cub")
@@ -34,6 +40,14 @@ class CUB(DiskDataModule):
     )
     published_sizes = (5994, 5794)
     default_val_fraction = 0.2
+
+    def __init__(
+        self, *args: Any, regions: Literal["segmentations", "boxes"] | None = None, **options: Any
+    ) -> None:
+        super().__init__(*args, **options)
+        if regions not in (None, "segmentations", "boxes"):
+            raise InputError(f"regions is {regions!r}. Give 'segmentations', 'boxes' or null.")
+        self.regions = regions
 
     @cached_property
     def class_names(self) -> list[str]:
@@ -54,25 +68,36 @@ class CUB(DiskDataModule):
         with self.parsing(self.folder / "train_test_split.txt") as path:
             flags = {number: _SPLIT_FLAGS[flag] for number, flag in read_rows(path)}
             for number, name in files.items():
-                sample = Sample(name, labels[number], self.folder / "images" / name, masks[number])
-                splits[flags[number]].append(sample)
+                image = self.folder / "images" / name
+                splits[flags[number]].append(Sample(name, labels[number], image, masks.get(number)))
         return splits
 
-    def _masks(self, files: dict[str, str]) -> dict[str, Source | Boxes | None]:
-        masks: dict[str, Source | Boxes | None] = dict.fromkeys(files)
-        for folder in (
-            self.folder / "segmentations",
-            self.folder.absolute().parent / "segmentations",
-        ):
-            if folder.is_dir():
-                for number, name in files.items():
-                    if (path := (folder / name).with_suffix(".png")).is_file():
-                        masks[number] = partial(read_mask, path, soft=True)
-                if any(masks.values()):
-                    return masks
-        if (path := self.folder / "bounding_boxes.txt").exists():
+    def _variant(self) -> str:
+        return "boxes" if self.regions == "boxes" else ""
+
+    def _masks(self, files: dict[str, str]) -> Mapping[str, Source | Boxes]:
+        if self.regions != "boxes" and (segmentations := self._segmentations(files)):
+            return segmentations
+        if self.regions == "segmentations":
+            raise DataError(
+                f"There are no segmentations in {self.folder} or beside it. Unpack "
+                f"{self.archives[1].url} there, or give --data.regions boxes."
+            )
+        path, boxes = self.folder / "bounding_boxes.txt", {}
+        if path.exists():
             with self.parsing(path):
                 for number, *box in read_rows(path):
                     left, top, width, height = map(float, box)
-                    masks[number] = Boxes(((left, top, left + width, top + height),))
+                    boxes[number] = Boxes(((left, top, left + width, top + height),))
+        elif self.regions == "boxes":
+            raise DataError(f"{path} is missing. Restore it from the dataset's archive.")
+        return boxes
+
+    def _segmentations(self, files: dict[str, str]) -> dict[str, Source]:
+        masks: dict[str, Source] = {}
+        for parent in (self.folder, self.folder.absolute().parent):
+            if not masks and (folder := parent / "segmentations").is_dir():
+                for number, name in files.items():
+                    if (path := (folder / name).with_suffix(".png")).is_file():
+                        masks[number] = partial(read_mask, path, soft=True)
         return masks

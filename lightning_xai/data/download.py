@@ -5,6 +5,8 @@ import http.client
 import shutil
 import tarfile
 import urllib.request
+import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +22,7 @@ TIMEOUT_SECONDS = 30.0
 
 
 class Archive(NamedTuple):
-    """A published tar file.
+    """A published tar or zip file.
 
     Attributes:
         url: Where it is.
@@ -66,9 +68,14 @@ def _assemble(archives: Sequence[Archive], staging: Path, folder: Path) -> None:
         file, unpacked = staging / "archive", staging / str(number)
         _fetch(archive, file, folder)
         try:
-            with tarfile.open(file) as tar:
-                tar.extractall(unpacked, filter=_plain_member)
-        except (tarfile.TarError, EOFError) as error:
+            if archive.url.endswith(".zip"):
+                # zipfile makes no links, and keeps every path inside the folder.
+                with zipfile.ZipFile(file) as zipped:
+                    zipped.extractall(unpacked)
+            else:
+                with tarfile.open(file) as tar:
+                    tar.extractall(unpacked, filter=_plain_member)
+        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise DataError(
                 f"{archive.url} is damaged or unsafe to unpack: {error}. Nothing was kept. "
                 f"Put a copy of the dataset in {folder} by hand."

@@ -212,7 +212,8 @@ class _Tiles:
         size, cells = self.view.transform.size, len(self.positions)
         layers = np.zeros((cells, size, size, cells), np.uint8)
         for cell, at in enumerate(self.positions):
-            layers[cell, ..., cell] = 1 if self.regions == "cells" else self.view[at].mask
+            mask = self.view[at].mask if self.regions == "masks" else None
+            layers[cell, ..., cell] = 1 if mask is None else mask
         return _tiled(list(layers))
 
 

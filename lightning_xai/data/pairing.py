@@ -79,7 +79,7 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
                 f"{len(outputs)} outputs with no names to find them by. {_REMEDY}"
             )
         return list(range(len(classes)))
-    find = _finder(outputs)
+    find = class_finder(outputs)
     owners: dict[int, str] = {}
     for name in classes:
         found = find(name)
@@ -104,7 +104,7 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
     return list(owners)
 
 
-def _finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
+def class_finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
     """Return a search for the outputs that match a name under the strictest reading with any."""
     readings: tuple[Callable[[str], Iterable[str]], ...] = (
         lambda name: [name],

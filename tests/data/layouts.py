@@ -5,6 +5,7 @@ Each image's colour gives away its class (see ``shade``), and its object is a wh
 """
 
 import hashlib
+import json
 import pickle
 
 import numpy as np
@@ -224,6 +225,49 @@ def write_cifar10_batches(root):
     return folder, {split: dict.fromkeys(files, md5) for split, files in names.items()}
 
 
+def rectangle(left, top, right, bottom):
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
+def coco_instances():
+    """Five images. Person, dog, kite and cat have the labels 0 to 3, and are listed out of order.
+
+    1: a dog at ``BOX``. 2: a crowd of people in the first ten columns, a dog in two parts at
+    ``BOX``, and a cat of four pixels. 3: only a kite. 4: nothing. 5: only that cat.
+    """
+    crowd = {"size": [HEIGHT, WIDTH], "counts": [0, 10 * HEIGHT, 30 * HEIGHT]}
+    rows = [
+        (1, 18, [rectangle(*BOX)]),
+        (2, 18, [rectangle(LEFT, TOP, LEFT + 10, BOTTOM)]),
+        (2, 18, [[1, 1, 9, 9], rectangle(LEFT + 6, TOP, RIGHT, BOTTOM)]),
+        (2, 90, [rectangle(30, 2, 32, 4)]),
+        (2, 1, crowd),
+        (3, 38, [rectangle(*BOX)]),
+        (5, 90, [rectangle(30, 2, 32, 4)]),
+    ]
+    names = {90: "cat", 1: "person", 38: "kite", 18: "dog"}
+    return {
+        "images": [
+            {"id": at, "file_name": f"{at:012}.jpg", "height": HEIGHT, "width": WIDTH}
+            for at in range(5, 0, -1)
+        ],
+        "categories": [{"id": number, "name": name} for number, name in names.items()],
+        "annotations": [
+            {"id": at, "image_id": image, "category_id": category, "segmentation": outline}
+            for at, (image, category, outline) in enumerate(rows, 100)
+        ],
+    }
+
+
+def write_coco(root, instances=None):
+    folder = root / "coco"
+    for number in range(1, 6):
+        save(folder / "val2017" / f"{number:012}.jpg", picture(number))
+    text = json.dumps(instances or coco_instances())
+    write_lines(folder / "annotations" / "instances_val2017.json", [text])
+    return folder
+
+
 def write_my_images(root, count=12):
     return write_class_folders(root / "my-images", {"ant": 0, "bee": 1, "cow": 2}, count)
 
@@ -236,5 +280,6 @@ def write_all(root):
     write_imagenette(root)
     write_imagenet(root)
     write_cifar10(root)
+    write_coco(root)
     write_my_images(root)
     return root

@@ -9,7 +9,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_xai import data as modules
 from lightning_xai.core import DataError
-from lightning_xai.data import CIFAR10, CUB, Cars, ImageNet, Imagenette, Pets, cifar10
+from lightning_xai.data import CIFAR10, COCO, CUB, Cars, ImageNet, Imagenette, Pets, cifar10
 from tests.data import layouts
 from tests.data.layouts import check, everything
 
@@ -31,14 +31,14 @@ def test_each_overlay_parses_checks_its_options_and_loads(parent, config):
     arguments = [f"--config={config}", f"--data.root={root}", "--data.download=false"]
     settings = parser.parse_args([*arguments, "--data.limit=8", "--data.image_size=16"])
     data = getattr(modules, name)(**settings.data.init_args)
-    batch = next(iter(data.train_dataloader()))
-    assert batch.images.shape == (8, 3, 16, 16)
+    batch = next(iter(data.test_dataloader() if name == "COCO" else data.train_dataloader()))
+    assert batch.images.shape == (3 if name == "COCO" else 8, 3, 16, 16)
     assert batch.labels.max() < data.num_classes
     with pytest.raises(ArgumentError, match="image_sise"):
         parser.parse_args([*arguments, "--data.image_sise=16"])
 
 
-@pytest.mark.parametrize("module", [Pets, Cars, CUB, Imagenette, ImageNet, CIFAR10])
+@pytest.mark.parametrize("module", [Pets, Cars, CUB, Imagenette, ImageNet, CIFAR10, COCO])
 def test_root_is_the_folder_or_its_parent_and_the_module_pickles(parent, tmp_path, module):
     data = module(root=parent, download=False)
     moved = shutil.copytree(data.folder, tmp_path / "renamed")
@@ -47,7 +47,7 @@ def test_root_is_the_folder_or_its_parent_and_the_module_pickles(parent, tmp_pat
     assert pickle.loads(pickle.dumps(data)).describe() == description
 
 
-@pytest.mark.parametrize("module", [Pets, Cars, CUB, Imagenette, ImageNet, CIFAR10])
+@pytest.mark.parametrize("module", [Pets, Cars, CUB, Imagenette, ImageNet, CIFAR10, COCO])
 def test_an_absent_dataset_says_where_to_put_it(tmp_path, module):
     with pytest.raises(DataError, match=f"{module.__name__} is not in {tmp_path}.*--data.root"):
         module(root=tmp_path, download=False).setup()
@@ -81,6 +81,7 @@ def test_missing_images_stop_the_run_unless_allowed(tmp_path, caplog):
         (CUB, layouts.write_cub, "image_class_labels.txt"),
         (Cars, layouts.write_cars, "cars_test_annos_withlabels.mat"),
         (ImageNet, layouts.write_imagenet, "LOC_val_solution.csv"),
+        (COCO, layouts.write_coco, "annotations/instances_val2017.json"),
     ],
 )
 def test_a_damaged_or_missing_annotation_file_is_named(tmp_path, module, write, file):
@@ -98,6 +99,18 @@ def test_cub(tmp_path, segmentations):
     data = CUB(root=layouts.write_cub(tmp_path, segmentations), download=False)
     assert data.class_names[0] == "Black footed Albatross"
     check(data, [19, 5, 9], masks=True)
+
+
+def test_cubs_regions_can_be_chosen_and_are_never_swapped_for_the_other(parent, tmp_path):
+    kinds = (None, "segmentations", "boxes")
+    usual, outlined, boxed = (CUB(parent, False, regions=kind) for kind in kinds)
+    check(outlined, [19, 5, 9], masks=True)
+    assert np.argwhere(everything(boxed)[0].read()[1])[[0, -1]].tolist() == [[0, 0], [4, 4]]
+    assert usual.describe() == outlined.describe() != boxed.describe()
+    (layouts.write_cub(tmp_path, None) / "bounding_boxes.txt").unlink()
+    for kind, message in (("segmentations", "no segmentations"), ("boxes", "boxes.txt is missing")):
+        with pytest.raises(DataError, match=message):
+            CUB(tmp_path, False, regions=kind).setup()
 
 
 @pytest.mark.parametrize("layout", ["torchvision", "kaggle", "car_ims", "folders"])

@@ -3,13 +3,14 @@ import io
 import tarfile
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from lightning_xai.core import DataError
-from lightning_xai.data import CUB, Pets
+from lightning_xai.data import COCO, CUB, Pets
 from lightning_xai.data import download as downloading
 from lightning_xai.data.download import Archive, download
 from tests.data import layouts
@@ -50,8 +51,18 @@ class Server(ThreadingHTTPServer):
                     tar.addfile(member, io.BytesIO())
                 else:
                     tar.add(member, member.name)
-        self.files[f"/{name}"] = stream.getvalue()
-        return Archive(self.url(name), hashlib.md5(stream.getvalue()).hexdigest(), top)
+        return self.serve(name, stream.getvalue(), top)
+
+    def offer_zip(self, name, files):
+        stream = io.BytesIO()
+        with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as zipped:
+            for path, content in files.items():
+                zipped.writestr(path, content)
+        return self.serve(name, stream.getvalue())
+
+    def serve(self, name, content, top=""):
+        self.files[f"/{name}"] = content
+        return Archive(self.url(name), hashlib.md5(content).hexdigest(), top)
 
 
 @pytest.fixture
@@ -94,6 +105,30 @@ def test_cubs_two_archives_make_one_folder(tmp_path, server, monkeypatch):
     ]
     monkeypatch.setattr(CUB, "archives", archives)
     assert CUB(root=tmp_path / "data").dataset("test").samples[0].read()[1].sum() == 16 * 12
+
+
+def test_cocos_two_zip_files_make_one_folder(tmp_path, server, monkeypatch):
+    source = layouts.write_coco(tmp_path / "source")
+    archives = [
+        server.offer_zip(
+            f"{part.name}.zip",
+            {f"{part.name}/{one.name}": one.read_bytes() for one in part.iterdir()},
+        )
+        for part in source.iterdir()
+    ]
+    monkeypatch.setattr(COCO, "archives", archives)
+    data = COCO(root=tmp_path / "data")
+    assert data.describe() == COCO(root=source).describe()
+    assert data.folder == tmp_path / "data" / "coco"
+
+
+def test_a_zip_file_stays_in_its_folder_and_a_damaged_one_leaves_nothing(tmp_path, server):
+    with pytest.raises(DataError, match="damaged"):
+        download([server.serve("page.zip", b"<html>")], tmp_path / "set")
+    assert files_in(tmp_path) == []
+    download([server.offer_zip("up.zip", {"../../a": b""})], tmp_path / "set")
+    assert files_in(tmp_path) == ["set", "a"]
+    assert (tmp_path / "set" / "a").is_file()
 
 
 @pytest.mark.parametrize("file", ["images/Abyssinian_1.jpg", "notes.txt"])
