@@ -134,6 +134,7 @@ class VAR(Explainer):
             raise InputError(f"threshold is {self.threshold}. Give at least 0 and less than 1.")
         self.chunk_size = min(self.chunk_size, self.explainer.chunk_size)
         self.signed = self.explainer.signed
+        self._pinned_logits: Tensor | None = None
 
     def check(self, model: Classifier) -> None:
         """Refuse what the base method refuses, and ``Saliency`` on a network with one logit."""
@@ -146,10 +147,15 @@ class VAR(Explainer):
         if isinstance(self.explainer, Saliency) and model.image_size is not None:
             trial_pass(model, refuse_one_logit)
 
+    def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> Explainer:
+        """Return a copy for these images that contrasts the classes which this model suggests."""
+        pinned = copy.copy(self)
+        pinned._pinned_logits = self._logits(model, images)
+        return pinned
+
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) refined maps, at the base method's resolution."""
-        with torch.no_grad():
-            logits = model(images)
+        logits = self._logits(model, images)
         contrasts = self._contrasts(logits, targets)
         unions = [sorted(set().union(*sets)) for sets in contrasts]
         width = max(map(len, unions))
@@ -172,6 +178,10 @@ class VAR(Explainer):
             pairs = zip(sets, wanted, strict=True)
             rows.append(torch.stack([refined[s][s.index(target)] for s, target in pairs]))
         return torch.stack(rows).sum(2)
+
+    @torch.no_grad()
+    def _logits(self, model: Classifier, images: Tensor) -> Tensor:
+        return model(images) if self._pinned_logits is None else self._pinned_logits
 
     def _same_maps(self) -> UnsupportedModelError:
         return UnsupportedModelError(

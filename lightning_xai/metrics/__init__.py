@@ -7,6 +7,8 @@ from lightning_xai.metrics.confidence import (
     average_drop,
     average_increase,
 )
+from lightning_xai.metrics.cost import Passes, Seconds, passes, seconds
+from lightning_xai.metrics.counting import CountingFaithfulness, counting_faithfulness
 from lightning_xai.metrics.deletion import (
     Deletion,
     Insertion,
@@ -15,6 +17,7 @@ from lightning_xai.metrics.deletion import (
     insertion,
     insertion_minus_deletion,
 )
+from lightning_xai.metrics.information import AIC, SIC, aic, sic
 from lightning_xai.metrics.localisation import (
     PointingGame,
     RegionAttribution,
@@ -35,6 +38,7 @@ from lightning_xai.metrics.perturbation import (
     negative_perturbation,
     positive_perturbation,
 )
+from lightning_xai.metrics.randomisation import Randomisation, randomisation
 from lightning_xai.metrics.reproducibility import Reproducibility, reproducibility
 from lightning_xai.metrics.segmentation import (
     MacroIoU,
@@ -46,8 +50,11 @@ from lightning_xai.metrics.sparsity import Sparsity, sparsity
 from lightning_xai.metrics.thresholds import ThresholdCurves, threshold_outcomes, unimportant
 
 __all__ = [
+    "AIC",
+    "SIC",
     "AverageDrop",
     "AverageIncrease",
+    "CountingFaithfulness",
     "Deletion",
     "ImageMean",
     "ImageMetric",
@@ -55,8 +62,10 @@ __all__ = [
     "InsertionMinusDeletion",
     "MacroIoU",
     "NegativePerturbation",
+    "Passes",
     "PointingGame",
     "PositivePerturbation",
+    "Randomisation",
     "RegionAttribution",
     "RegionF1",
     "RegionIoU",
@@ -64,25 +73,32 @@ __all__ = [
     "RegionRecall",
     "Reproducibility",
     "Scores",
+    "Seconds",
     "SegmentationDifference",
     "Sparsity",
     "ThresholdCurves",
+    "aic",
     "average_drop",
     "average_increase",
+    "counting_faithfulness",
     "deletion",
     "insertion",
     "insertion_minus_deletion",
     "macro_iou",
     "negative_perturbation",
+    "passes",
     "pointing_game",
     "positive_perturbation",
+    "randomisation",
     "region_attribution",
     "region_f1",
     "region_iou",
     "region_precision",
     "region_recall",
     "reproducibility",
+    "seconds",
     "segmentation_difference",
+    "sic",
     "sparsity",
     "threshold_outcomes",
     "unimportant",

@@ -78,6 +78,11 @@ class Perturbation(ImageMetric):
         """Removing the highest pixels should do harm, and removing the lowest should not."""
         return (self.reading in ("kl", "nll")) == self._highest_first
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """Only accuracy needs the labels."""
+        return ("labels",) if self.reading == "accuracy" else ()
+
     def scores(
         self,
         model: Classifier,

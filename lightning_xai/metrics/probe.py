@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier, InputError, derive_seed, image_generator
+from lightning_xai.core import (
+    Attribution,
+    Classifier,
+    Explainer,
+    InputError,
+    derive_seed,
+    image_generator,
+)
 from lightning_xai.core.explainer import borrowed, check_images, explaining_size_errors
 from lightning_xai.core.outputs import require_logits
 from lightning_xai.core.references import Reference, reference_images
@@ -45,12 +52,18 @@ class Probe:
         # One growing table, since passes that are shared one by one could not be batched.
         self._known: dict[Hashable, Any] = shared(model, (Probe, self.image.key), dict)
 
+    @property
+    def classes(self) -> int:
+        """How many classes the model has."""
+        return len(self.model.class_names or self.read_one(self.image))
+
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return ``compute()``, which runs once for this image and key."""
         if key not in self._known:
             self._known[key] = compute()
         return self._known[key]
 
+    @torch.no_grad()
     def read(self, copies: Sequence[tuple[Hashable, Callable[[], Tensor]]]) -> Tensor:
         """Return (P, C) log-probabilities for copies, each a key and a way to make it."""
         missing = list({key: make for key, make in copies if key not in self._known}.items())
@@ -151,6 +164,21 @@ def check_classes(name: str, indices: Tensor, classes: int) -> None:
         )
 
 
+def explained_images(
+    model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each (1, 3, H, W) image with its (1, K) targets, as ``checked_maps`` takes them."""
+    if not isinstance(explainer, Explainer):
+        raise InputError(
+            f"Got {explainer!r} as the explainer. This metric explains the images again, so give "
+            "the Explainer that made the attribution."
+        )
+    for image, targets in zip(images, attribution.targets, strict=True):
+        probe = Probe(model, own_copy(model, image), 1)
+        check_classes("Target", targets, probe.classes)
+        yield probe.image.values[None], targets[None].to(model.device, torch.long, copy=True)
+
+
 def probe_maps(
     model: Classifier,
     images: Tensor,
@@ -163,13 +191,13 @@ def probe_maps(
 
     ``measure`` takes an image's probe, one (h, w) map, its target, and the image's index.
     """
-    with ready_for(model, images, attribution) as ready, torch.no_grad():
+    with ready_for(model, images, attribution) as ready:
         maps = raw_maps(attribution)
         shape = (*maps.shape[:2], length)
         results = torch.full(shape, torch.nan, dtype=torch.float32, device=maps.device)
         for index, targets in enumerate(attribution.targets):
             probe = Probe(ready, own_copy(ready, images[index]), chunk_size)
-            check_classes("Target", targets, len(probe.read_one(probe.image)))
+            check_classes("Target", targets, probe.classes)
             for column, target in enumerate(targets.tolist()):
                 values = maps[index, column].to(ready.device)
                 if values.isfinite().all():

@@ -1,0 +1,53 @@
+import time
+
+import pytest
+import torch
+
+from lightning_xai import explainers
+from lightning_xai.core import Explainer, UnsupportedModelError
+from lightning_xai.core.sharing import sharing
+from lightning_xai.metrics import passes, seconds
+from tests.explainers.subjects import pass_sizes, resnet, vit
+from tests.metrics.planted import convnet
+
+SETTINGS = {
+    "RISE": {"masks": 5},
+    "TIS": {"masks": 5},
+    "IntegratedGradients": {"steps": 5},
+    "VAR": {"explainer": explainers.InputXGradient()},
+}
+
+
+class Slow(Explainer):
+    calls = 0
+
+    def attribute(self, model, images, targets):
+        self.calls += 1
+        time.sleep(0.02)
+        return images[:, :1]
+
+
+@pytest.mark.parametrize("name", sorted(set(explainers.__all__) - {"Explainer"}))
+def test_passes_are_the_images_that_reach_the_first_layer(name):
+    explainer = getattr(explainers, name)(**SETTINGS.get(name, {}))
+    model, images, targets = resnet(), torch.rand(2, 3, 64, 64), [[0, 1], [2, 3]]
+    try:
+        attribution = explainer(model, images, targets)
+    except UnsupportedModelError:
+        model, images = vit(), images[..., :32, :48]
+        attribution = explainer(model, images, targets)
+    model.class_names = tuple("abcde")  # Spares the pass that finds the number of classes.
+    with pass_sizes(model) as sizes:
+        found = passes(model, images, attribution, explainer)
+    assert found.tolist() == [[sum(sizes) / 2] * 2] * 2
+
+
+def test_shared_maps_are_billed_their_first_cost_without_running_again():
+    model, images, explainer = convnet(), torch.rand(1, 3, 8, 8), Slow()
+    with sharing(model):
+        attribution = explainer(model, images)
+        assert seconds(model, images, attribution, explainer) >= 0.02
+        assert explainer.calls == 1
+    started = time.perf_counter()
+    assert 0.02 <= seconds(model, images, attribution, explainer) <= time.perf_counter() - started
+    assert explainer.calls == 2
