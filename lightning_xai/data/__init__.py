@@ -3,8 +3,11 @@
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.cars import Cars
 from lightning_xai.data.cifar10 import CIFAR10
+from lightning_xai.data.coco import COCO
+from lightning_xai.data.counting import Counting
 from lightning_xai.data.cub import CUB
 from lightning_xai.data.folder import Folder
+from lightning_xai.data.grid import Grid
 from lightning_xai.data.imagenet import ImageNet
 from lightning_xai.data.imagenette import Imagenette
 from lightning_xai.data.images import find_images, read_image, read_mask
@@ -14,10 +17,13 @@ from lightning_xai.data.synthetic import Synthetic
 
 __all__ = [
     "CIFAR10",
+    "COCO",
     "CUB",
     "Boxes",
     "Cars",
+    "Counting",
     "Folder",
+    "Grid",
     "ImageDataModule",
     "ImageNet",
     "Imagenette",

@@ -2,6 +2,7 @@
 
 from lightning_xai.methods.base import Method, Outcome, SelfExplaining
 from lightning_xai.methods.classification import Classification
+from lightning_xai.methods.diffmask import DiffMask
 from lightning_xai.methods.importance import EA, IA, PA
 from lightning_xai.methods.learned import Learned
 from lightning_xai.methods.posthoc import PostHoc
@@ -11,6 +12,7 @@ __all__ = [
     "IA",
     "PA",
     "Classification",
+    "DiffMask",
     "Learned",
     "Method",
     "Outcome",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
-from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.sharing import count_passes
 from lightning_xai.models.building import ClassAndMeanPool
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
@@ -81,7 +81,7 @@ class ViT:
 
     Args:
         model: Holds one of timm's ViT, DeiT, BEiT or EVA networks.
-        method: The explainer that asks, which refusals name.
+        method: The explainer or trained method that asks, which refusals name.
         class_token: Whether the head must read the class token.
 
     Attributes:
@@ -93,7 +93,7 @@ class ViT:
         UnsupportedModelError: For any other network.
     """
 
-    def __init__(self, model: Classifier, method: Explainer, class_token: bool = True) -> None:
+    def __init__(self, model: Classifier, method: object, class_token: bool = True) -> None:
         self.model = model
         network: Any = model.network
         self.network: Any = network
@@ -194,6 +194,7 @@ class ViT:
             tokens: (N, D) input of the first block for one image, which holds the positions.
             patches: (M, n) indices into the flattened patch grid.
         """
+        count_passes(len(patches))
         prefix = tokens[: self.prefix].expand(len(patches), -1, -1)
         kept = torch.cat([prefix, tokens[self.prefix + patches]], dim=1)
         return self.head(self.network.norm(self.network.blocks(kept)))

@@ -1,0 +1,310 @@
+"""Training DiffMask, and explaining with it."""
+
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_xai.core import (
+    Attribution,
+    Batch,
+    CheckpointError,
+    Classifier,
+    InputError,
+    require_positive,
+)
+from lightning_xai.core.errors import check_choice
+from lightning_xai.methods.base import Outcome
+from lightning_xai.methods.checkpoints import read_checkpoint
+from lightning_xai.methods.diffmask.convergence import ConvergenceWatch, Reading
+from lightning_xai.methods.diffmask.gates import Gates
+from lightning_xai.methods.diffmask.hard_concrete import HardConcrete
+from lightning_xai.methods.diffmask.masker import Inference, Masker
+from lightning_xai.methods.diffmask.tally import DepthTally, Effect, effect
+from lightning_xai.methods.lagrangian import Lagrangian
+from lightning_xai.methods.posthoc import PostHoc
+from lightning_xai.metrics import CountingFaithfulness, counting_faithfulness
+from lightning_xai.models.vit import ViT
+from lightning_xai.models.vit_states import blank_embedding, masked_logits, patch_states
+
+Draw = Literal["image", "batch", "none"]
+Penalty = Literal["share", "log"]
+
+
+class DiffMask(PostHoc):
+    """Learns to mask as many patches as a frozen ViT can lose without changing its output.
+
+    "Vision DiffMask: Faithful Interpretation of Vision Transformers with Differentiable Patch
+    Masking". It minimises the expected share of patches kept, subject to KL(original ‖ masked)
+    ≤ m (equations 4 and 5). Validation and test score the hard mask: a patch stays whole if its
+    map is above 0.5, and is otherwise replaced. The defaults depart from the paper so as to
+    converge on every seed; ``paper/cifar10_diffmask.yaml`` has its settings.
+
+    Args:
+        classifier: The ViT to explain: a timm name, a Hugging Face id, a run folder, a checkpoint
+            or a module, which is copied. On the command line, also a config.
+        margin: m, the mean KL that masking may cause, in nats.
+        initial_masked: The share of patches that the first sampled masks remove. With null, the
+            gates start at random around ``offset``, as in the paper.
+        offset: β at the start, where ``initial_masked`` is null.
+        scale: α, the furthest that a gate moves from β.
+        hidden_width: The size of a gate's hidden layer; by default a quarter of the ViT's width.
+        standardize: Standardise the gates' inputs. Otherwise their layers are weight-normalised,
+            as in the authors' code.
+        temperature: The Hard Concrete distribution's.
+        stretch: Its limits (l, r), with l < 0 and r ≥ 1.
+        penalty: The L0 term: ``share`` is the mean of P(z ≠ 0), and ``log`` that of its logarithm.
+        draw: Train on the mask at a random depth for each ``image`` or each ``batch``, with a λ
+            for each depth; with ``none``, on the last mask alone.
+        multiplier: λ at the start.
+        max_multiplier: The cap on λ.
+        lr: The gates' learning rate.
+        baseline_lr: That of the baseline vector b.
+        multiplier_lr: That of λ.
+        warmup_steps: The rates of the gates and of b rise in a line over this many steps.
+        lookahead_steps: Lookahead's k.
+        lookahead_factor: Lookahead's step size. 1 is plain Adam.
+        patience: Stop after this many validations in a row that mask everything; null never does.
+        start_from: A DiffMask run or checkpoint whose gates and b to start from. It may have
+            explained another classifier of the same width and depth.
+        inference: The map: ``expected`` is E[z], and ``nonzero`` is P(z ≠ 0).
+        depth: The last gate that votes in the map, from 0 to L + 1; by default all do.
+        score_depths: Validate and test the mask at every depth, at the cost of a pass for each.
+
+    Example:
+        >>> import timm
+        >>> vit = timm.create_model("test_vit", img_size=32, depth=2)
+        >>> module = DiffMask(vit, initial_masked=0.25, inference="nonzero")
+        >>> maps = module.depth_maps(module.model, torch.rand(1, 3, 32, 32))
+        >>> maps.shape, maps[0, :, 0, 0].round(decimals=2)
+        (torch.Size([1, 4, 2, 2]), tensor([0.9300, 0.8700, 0.8100, 0.7500]))
+    """
+
+    monitor = ("val/selection", "min")
+    adjustable = ("inference", "depth", "score_depths")
+    class_specific = False
+    signed = False
+
+    def __init__(
+        self,
+        classifier: str | Path | nn.Module,
+        margin: float = 0.1,
+        initial_masked: float | None = 0.3,
+        offset: float = 8.0,
+        scale: float = 15.0,
+        hidden_width: int | None = None,
+        standardize: bool = True,
+        temperature: float = 0.2,
+        stretch: tuple[float, float] = (-0.2, 1.0),
+        penalty: Penalty = "share",
+        draw: Draw = "image",
+        multiplier: float = 5.0,
+        max_multiplier: float = 200.0,
+        lr: float = 5e-4,
+        baseline_lr: float = 2e-3,
+        multiplier_lr: float = 0.05,
+        warmup_steps: int = 100,
+        lookahead_steps: int = 6,
+        lookahead_factor: float = 0.5,
+        patience: int | None = 3,
+        start_from: str | Path | None = None,
+        inference: Inference = "expected",
+        depth: int | None = None,
+        score_depths: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(classifier, **options)
+        vit = self._vit(self.model)
+        count, width = vit.depth + 2, vit.network.embed_dim
+        _check(self.hparams, count)
+        votes = HardConcrete(temperature, *stretch)
+        if initial_masked is not None:
+            offset = votes.location((1 - initial_masked) ** (1 / count))
+        hidden_width = hidden_width or max(1, width // 4)
+        blank = initial_masked is not None
+        gates = Gates(count, width, hidden_width, scale, offset, blank, standardize)
+        # Zero can lie far from every real embedding, and then any mask wrecks the prediction.
+        self.masker = Masker(gates, votes, blank_embedding(vit).to(gates.offsets))
+        self.multipliers = nn.Parameter(torch.full((count,), float(multiplier)))
+        self.depth = count - 1 if depth is None else depth
+        self.train_tally, self.eval_tally = DepthTally(count), DepthTally(count)
+        self.faithful = CountingFaithfulness()
+        self.configure_optimizers()  # It refuses bad rates, which should not wait for a stage.
+        if start_from is not None:
+            self._start_from(start_from)
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Build the module without reading the checkpoint from which its training started."""
+        module = super().from_settings(settings | {"start_from": None})
+        module.hparams["start_from"] = settings["start_from"]
+        return module
+
+    @torch.no_grad()
+    def depth_maps(self, model: Classifier, images: Tensor) -> Tensor:
+        """Return the (B, L + 2, h, w) map at each depth, for (B, 3, H, W) images in [0, 1]."""
+        return self._maps(patch_states(self._vit(model), images).states)
+
+    def explain(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the (B, 1, h, w) map at ``depth``, whatever the targets."""
+        return self.depth_maps(model, images)[:, self.depth, None]
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the Lagrangian of a sampled mask."""
+        vit = self._vit(self.model)
+        states, logits = patch_states(vit, batch.images)
+        depths = self._draw_depths(len(logits))
+        masks, log_kept = self.masker.sample(self.masker.gates(states), depths)
+        masked = masked_logits(vit, batch.images, masks, self.masker.baseline)
+        found = effect(logits, masked, log_kept.exp())
+        self.train_tally.update(found, depths)
+        penalty = log_kept if self.hparams["penalty"] == "log" else found.kept
+        violation = found.kl - self.hparams["margin"]
+        return self.require_finite(penalty.mean() + (self.multipliers[depths] * violation).mean())
+
+    @torch.no_grad()
+    def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
+        """Score the hard mask, and add it to the metrics."""
+        vit = self._vit(self.model)
+        states, logits = patch_states(vit, batch.images)
+        maps, effects = self._maps(states), {}
+        for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
+            kept = (maps[:, depth] > 0.5).to(maps.dtype)
+            masked = masked_logits(vit, batch.images, kept, self.masker.baseline)
+            effects[depth] = effect(logits, masked, kept)
+            self.eval_tally.update(effects[depth], torch.full_like(batch.labels, depth))
+        outcome = self._outcome(logits, maps)
+        assert outcome.attribution is not None
+        faithful = counting_faithfulness(outcome.attribution, batch.images)[:, 0]
+        self.faithful.update(outcome.attribution, batch.images)
+        for name, values in (effects[self.depth]._asdict() | {"faithful": faithful}).items():
+            outcome.scores["diffmask", name] = values
+        return outcome
+
+    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
+        """Score the hard mask, and add it to the metrics."""
+        return self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
+        """Return the classifier's predictions, and the maps."""
+        states, logits = patch_states(self._vit(self.model), batch.images)
+        return self._outcome(logits, self._maps(states))
+
+    def on_train_start(self) -> None:
+        """Use this run's rates, where a checkpoint brought its own."""
+        groups = self.trainer.optimizers[0].param_groups
+        for group, name in zip(groups, ("lr", "baseline_lr", "multiplier_lr"), strict=True):
+            group["lr"] = self.hparams[name]
+
+    def on_train_epoch_end(self) -> None:
+        """Log the sampled masks' means, and λ, at each depth that was drawn."""
+        for depth, means in self.train_tally.take().items():
+            multiplier = self.multipliers[depth].detach()
+            self._log("train", means._asdict() | {"multiplier": multiplier}, depth)
+
+    def on_validation_epoch_start(self) -> None:
+        """Start afresh, with states that are not left from an earlier call's inference mode."""
+        self.eval_tally.reset()
+        self.faithful.reset()
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def on_validation_epoch_end(self) -> None:
+        """Log the means, and the value that chooses the best checkpoint."""
+        found, multiplier = self._log_evaluation("val"), self.multipliers[self.depth].item()
+        reading = Reading(float(found.kl), float(found.kept), multiplier)
+        selection = reading.selection(self.hparams["margin"])
+        self._log("val", {"multiplier": multiplier, "selection": selection})
+
+    def on_test_epoch_end(self) -> None:
+        """Log the means."""
+        self._log_evaluation("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse to replace a good checkpoint with weights that the last step has spoiled."""
+        self.require_finite(torch.stack([p.detach().sum() for p in self.parameters()]).sum())
+        super().on_save_checkpoint(checkpoint)
+
+    def configure_callbacks(self) -> Callback:
+        """Return the callback that reports a collapse or a missed margin."""
+        return ConvergenceWatch(self.hparams["margin"], self.hparams["patience"])
+
+    def configure_optimizers(self) -> Lagrangian:
+        """Return the one optimiser of the gates, b and λ."""
+        primal: list[dict[str, Any]] = [
+            {"params": self.masker.gates.parameters()},
+            {"params": [self.masker.baseline], "lr": self.hparams["baseline_lr"]},
+        ]
+        names = ("lr", "multiplier_lr", "max_multiplier", "warmup_steps", "lookahead_steps")
+        settings = {name: self.hparams[name] for name in (*names, "lookahead_factor")}
+        return Lagrangian(primal, [self.multipliers], **settings)
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **options: Any) -> None:
+        """Clip the gradients of the gates and of b, but not that of λ."""
+        assert isinstance(optimizer, Lagrangian)
+        with optimizer.primal_only():
+            super().configure_gradient_clipping(optimizer, *args, **options)
+
+    def _vit(self, model: Classifier) -> ViT:
+        return ViT(model, self, class_token=False)
+
+    def _start_from(self, source: str | Path) -> None:
+        theirs = read_checkpoint(source)["state_dict"] | {"multipliers": self.multipliers.data}
+        try:
+            self.load_state_dict(theirs)
+        except RuntimeError:
+            raise CheckpointError(
+                f"start_from is {source}, which is not a DiffMask with this one's "
+                f"{len(self.multipliers)} gates on states of width {len(self.masker.baseline)}. "
+                "Give one whose ViT has this depth and width, and use its hidden_width and "
+                "standardize."
+            ) from None
+        self.hparams["start_from"] = str(source)
+
+    def _draw_depths(self, images: int) -> Tensor:
+        count, draw = len(self.multipliers), self.hparams["draw"]
+        first, draws = (count - 1 if draw == "none" else 0), (images if draw == "image" else 1)
+        return torch.randint(first, count, (draws,), device=self.multipliers.device).expand(images)
+
+    def _maps(self, states: list[Tensor]) -> Tensor:
+        return self.masker.maps(self.masker.gates(states), self.hparams["inference"])
+
+    def _outcome(self, logits: Tensor, maps: Tensor) -> Outcome:
+        attribution = Attribution(maps[:, self.depth, None].float(), logits.argmax(1, keepdim=True))
+        return Outcome(logits.float().softmax(1), attribution)
+
+    def _log_evaluation(self, stage: str) -> Effect:
+        means, faithful = self.eval_tally.take(), self.faithful.compute()
+        self._log(stage, means[self.depth]._asdict())
+        if not faithful.isnan():
+            self._log(stage, {"faithful": faithful})
+        for depth in means if self.hparams["score_depths"] else ():
+            self._log(stage, means[depth]._asdict(), depth)
+        return means[self.depth]
+
+    def _log(self, stage: str, values: dict[str, Any], depth: int | None = None) -> None:
+        # Metrics sum over processes themselves, so all of them log the same numbers.
+        suffix = "" if depth is None else f"_depth_{depth:02d}"
+        for name, value in values.items():
+            shown = depth is None and name in ("kl", "kept")
+            self.log(f"{stage}/{name}{suffix}", value, prog_bar=shown, sync_dist=True)
+
+
+def _check(settings: Any, count: int) -> None:
+    require_positive(**{name: settings[name] for name in ("margin", "scale", "baseline_lr")})
+    for name, choices in (("penalty", Penalty), ("draw", Draw), ("inference", Inference)):
+        check_choice(name, settings[name], get_args(choices))
+    cap = settings["max_multiplier"]
+    for name, valid, wanted in (
+        ("initial_masked", lambda x: x is None or 0 < x < 1, "a share above 0 and below 1"),
+        ("hidden_width", lambda x: x is None or x > 0, "a number above 0, or null"),
+        ("patience", lambda x: x is None or x > 0, "a number above 0, or null"),
+        ("depth", lambda x: x is None or x in range(count), f"0 to {count - 1} for this ViT"),
+        ("multiplier", lambda x: 0 <= x <= cap, f"0 to max_multiplier, which is {cap}"),
+        ("stretch", lambda x: len(x) == 2, "two limits, such as (-0.2, 1.0)"),
+    ):
+        if not valid(settings[name]):
+            raise InputError(f"{name} is {settings[name]!r}. Give {wanted}.")
