@@ -16,8 +16,14 @@ from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import EpochLines
 from lightning_xai.cli.tracking import as_list, place_wandb
 from lightning_xai.core import Batch, InputError, require_positive
-from lightning_xai.evaluation import CurveLog, DepthPictures, ImageRecords, ImportancePictures
-from lightning_xai.methods import EA, IA, DiffMask, Method
+from lightning_xai.evaluation import (
+    ClassPictures,
+    CurveLog,
+    DepthPictures,
+    ImageRecords,
+    ImportancePictures,
+)
+from lightning_xai.methods import AHA, EA, IA, DiffMask, Method, PostHoc
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.results import CSVLog, Run
@@ -26,6 +32,7 @@ _PREVIEW_IMAGES = 8
 _PICTURES: tuple[tuple[type, Callable[[Run, Batch], Callback]], ...] = (
     (ImportanceMethod, ImportancePictures),
     (DiffMask, DepthPictures),
+    (AHA, ClassPictures),
 )
 _LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
 
@@ -90,7 +97,8 @@ def _check(name: str, config: Namespace) -> None:
 
 def _callbacks(command: Command, run: Run, model: Method) -> list[Callback]:
     data = command.datamodule
-    callbacks: list[Callback] = [ImageRecords(run, data.class_names)]
+    output_name = model.model.class_name if isinstance(model, PostHoc) else None
+    callbacks: list[Callback] = [ImageRecords(run, data.class_names, output_name)]
     for kind, pictures in _PICTURES:
         if isinstance(model, kind):
             tests_only = command.name in ("test", "predict")

@@ -1,5 +1,6 @@
 """The methods that are trained, as LightningModules."""
 
+from lightning_xai.methods.aha import AHA
 from lightning_xai.methods.base import Method, Outcome, SelfExplaining
 from lightning_xai.methods.classification import Classification
 from lightning_xai.methods.diffmask import DiffMask
@@ -8,6 +9,7 @@ from lightning_xai.methods.learned import Learned
 from lightning_xai.methods.posthoc import PostHoc
 
 __all__ = [
+    "AHA",
     "EA",
     "IA",
     "PA",

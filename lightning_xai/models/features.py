@@ -105,7 +105,7 @@ def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tupl
 
 
 def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
-    layers, unavoidable, lost_at = _survey(model, image)
+    layers, unavoidable, lost_at = survey(model, image)
     modules = [layer for layer in layers if not layer.site.operation]
     if lost_at:
         example = f", such as layer={modules[-1].name!r}" if modules else ""
@@ -140,7 +140,7 @@ def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
 
 
 def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
-    layers = _survey(model, image, name)[0]
+    layers = survey(model, image, name)[0]
     if not layers:
         raise UnsupportedModelError(
             f"The layer {name!r} does not give a grid of features over images of "
@@ -155,7 +155,7 @@ def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
     )
 
 
-def _survey(
+def survey(
     model: Classifier, image: Tensor, name: str | None = None
 ) -> tuple[list[FeatureLayer], list[FeatureLayer], str | None]:
     """Return the feature maps in order, those that no path avoids, and where tracing failed.

@@ -1,0 +1,173 @@
+"""A network's features at several depths, and what each of them says for a class."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.explainer import borrowed
+from lightning_xai.models.architectures import create_classifier, head_parameters
+from lightning_xai.models.features import FeatureLayer, find_layer, survey
+from lightning_xai.models.interception import Site, intercept
+
+EVIDENCE_CHANNELS = 4
+UNGATED_BACKBONE = "facebook/dinov2-small"
+_STAGES = 4
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One forward pass through a network, ready for a backward pass for each class.
+
+    Attributes:
+        features: (B, D, h, w) for each stage, detached.
+        logits: (B, C).
+        traced: The last stages, with the outputs at which the logits can be differentiated.
+    """
+
+    features: list[Tensor]
+    logits: Tensor
+    traced: list[tuple[FeatureLayer, Tensor]]
+
+    def evidence(self, targets: Tensor) -> list[Tensor]:
+        """Return (B, 4, h, w) maps of the evidence for (B,) classes, at each traced stage.
+
+        With g the gradient of the logit at the features F, the channels are Σ mean(g) F (Grad-CAM
+        before its ReLU), Σ g F, Σ ReLU(g) F (LayerCAM before its ReLU) and log ‖g‖. Each is centred
+        over its cells, and the first three have unit deviation.
+        """
+        if not self.traced:
+            return []
+        layers, outputs = zip(*self.traced, strict=True)
+        chosen = torch.zeros_like(self.logits).scatter(1, targets[:, None], 1)
+        gradients = torch.autograd.grad(self.logits, outputs, chosen, retain_graph=True)
+        stages = zip(self.features[-len(layers) :], layers, gradients, strict=True)
+        return [_evidence(values, layer.layout.arrange(raw)) for values, layer, raw in stages]
+
+
+class Stages:
+    """Up to four feature maps of a CNN or a transformer, from early to late.
+
+    A pyramid gives the last map of each of its coarsest grids. A network with a single grid gives
+    the outputs of evenly spaced blocks.
+
+    Args:
+        model: Any network in which ``find_layer`` finds a feature map.
+        size: (H, W) of the images.
+        headless: Whether the logits are of no interest. The last stage is then the last feature
+            map, even if the head would read only its class token.
+
+    Attributes:
+        shapes: (D, h, w) of each stage.
+
+    Example:
+        >>> import timm
+        >>> Stages(Classifier(timm.create_model("resnet10t")), (64, 64)).shapes
+        [(64, 16, 16), (128, 8, 8), (256, 4, 4), (512, 2, 2)]
+    """
+
+    def __init__(self, model: Classifier, size: tuple[int, int], headless: bool = False) -> None:
+        with borrowed(model) as ready:
+            last = find_layer(ready, size)
+            image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
+            layers, unavoidable, _ = survey(ready, image.to(ready.device, ready.dtype))
+        if headless:
+            last = unavoidable[-1]
+        end = [layer.site for layer in layers].index(last.site)
+        earlier = [layer for layer in layers[:end] if layer in unavoidable]
+        self.layers = [*_spaced(earlier, last), last]
+        self.shapes = [
+            (layer.layout.shape[layer.layout.channel_axis], *_grid(layer)) for layer in self.layers
+        ]
+
+    def read(self, model: Classifier, images: Tensor, traced: int = 0) -> Reading:
+        """Run the model, or a copy of it, frozen and outside inference mode.
+
+        Args:
+            model: In eval mode.
+            images: (B, 3, H, W) in [0, 1], of the size that the stages were found for.
+            traced: How many of the last stages give evidence. The graph starts at the first.
+        """
+        sites = [layer.site for layer in self.layers]
+        first = max(len(sites) - traced, 0)
+        found: dict[Site, Tensor] = {}
+
+        def keep(site: Site, output: Tensor) -> Tensor:
+            if site not in sites:
+                return output
+            starts = site in sites[first:] and not output.requires_grad
+            found[site] = output.detach().requires_grad_() if starts else output
+            # The network goes on with a copy, which it may change in place.
+            return found[site].clone()
+
+        names, operations = {site.name for site in sites}, any(site.operation for site in sites)
+        with torch.enable_grad(), intercept(model.network, names, keep, operations):
+            logits = model(images.detach())
+        if len(found) < len(sites):
+            raise UnsupportedModelError(
+                "The network does not use the same layers for every batch, so it has no fixed "
+                "stages. Read the features of a backbone, with no evidence."
+            )
+        pairs = [(layer, found[layer.site]) for layer in self.layers]
+        features = [layer.layout.arrange(output.detach()) for layer, output in pairs]
+        return Reading(features, logits, pairs[first:])
+
+
+def load_backbone(name: str, image_size: int) -> Classifier:
+    """Return a pretrained network whose features are wanted, whether or not it has a head.
+
+    Args:
+        name: A timm name, or a Hugging Face id or folder of a timm model, a ViT or a DINOv2.
+        image_size: The side of the images, in pixels.
+    """
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model, _ = create_classifier(
+                name, num_classes=2, image_size=image_size, pretrained=True
+            )
+    except UnsupportedModelError:
+        raise
+    except InputError as error:
+        raise type(error)(
+            f"Cannot load the backbone {name}. {error} Some weights, such as DINOv3's, are gated; "
+            f"{UNGATED_BACKBONE} is not. With no backbone, the classifier's own features serve."
+        ) from error
+    # The head is random, and must not make the same backbone look like another.
+    for parameter in head_parameters(model):
+        parameter.detach().zero_()
+    return model.eval()
+
+
+def _grid(layer: FeatureLayer) -> tuple[int, int]:
+    rows, columns = layer.layout.cells.shape
+    return rows, columns
+
+
+def _spaced(layers: list[FeatureLayer], last: FeatureLayer) -> Iterator[FeatureLayer]:
+    """Yield the stages before the last one."""
+    by_grid = {_grid(layer): layer for layer in layers if not layer.site.operation}
+    by_grid.pop(_grid(last), None)
+    if by_grid:
+        yield from list(by_grid.values())[1 - _STAGES :]
+    elif modules := [layer for layer in layers if not layer.site.operation]:
+        parents = [layer.name.rpartition(".")[0] for layer in modules]
+        stack = Counter(parents[::-1]).most_common(1)[0][0]
+        blocks = [layer for layer, parent in zip(modules, parents, strict=True) if parent == stack]
+        depths = {max(round(len(blocks) * part / _STAGES), 1) for part in range(1, _STAGES)}
+        yield from (blocks[depth - 1] for depth in sorted(depths))
+
+
+def _evidence(features: Tensor, gradient: Tensor) -> Tensor:
+    tiny = torch.finfo(features.dtype).tiny ** 0.5
+    weights = gradient.mean((2, 3), keepdim=True), gradient, gradient.relu()
+    sums = torch.stack([(weight * features).sum(1) for weight in weights], 1)
+    deviation, mean = torch.std_mean(sums, (2, 3), correction=0, keepdim=True)
+    # A flat map must stay flat, and not become its rounding errors.
+    sums = (sums - mean) / (deviation + 1e-4 * mean.abs() + tiny)
+    norms = gradient.norm(dim=1, keepdim=True)
+    norms = (norms + 1e-3 * norms.mean((2, 3), keepdim=True) + tiny).log()
+    return torch.cat([sums, norms - norms.mean((2, 3), keepdim=True)], 1)
