@@ -12,9 +12,6 @@ evaluation:
     - ixg
     - var:ixg
     - var,preset=paper:ixg
-    - lrp
-    - var:lrp
-    - var,preset=paper:lrp
   metrics: [region_attribution, region_iou, region_f1, pointing_game]
   grid: {side: 2, count: 150}
 data:

@@ -1,14 +1,15 @@
 # VAR's localisation table on 150 grids of ImageNet, beside the paper's own formula.
+# The path of Bi-attn and T-attn has 6 steps in place of 20, which halves the time.
 seed_everything: 0
 evaluation:
   classifier: google/vit-base-patch16-224
   explainers:
-    - biattn
-    - var:biattn
-    - var,preset=paper:biattn
-    - tattn
-    - var:tattn
-    - var,preset=paper:tattn
+    - biattn,steps=6
+    - var:biattn,steps=6
+    - var,preset=paper:biattn,steps=6
+    - tattn,steps=6
+    - var:tattn,steps=6
+    - var,preset=paper:tattn,steps=6
     - inflow
     - var:inflow
     - var,preset=paper:inflow

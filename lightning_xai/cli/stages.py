@@ -34,8 +34,8 @@ _INHERITED = (
     "enable_progress_bar",
     "logger",
 )
-# How evaluation frames an image changes neither the splits nor the training.
-_OWN_VIEW = ("data.crop_fraction", "data.resize")
+# The data's options that leave the splits and the training images as they are.
+_OWN_DATA = ("data.batch_size", "data.crop_fraction", "data.resize")
 # A sweep agent sets these for its trial, and the stage is a W&B run of its own.
 _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
@@ -67,10 +67,10 @@ def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:
     args = ["--config", name, "--config", as_json(inherited)]
     for option, value in dotted(later["earlier_stage"]):
         group = option.split(".")[0]
-        if group not in ("model", "trainer", "seed_everything") and option not in _OWN_VIEW:
+        if group not in ("model", "trainer", "seed_everything") and option not in _OWN_DATA:
             raise InputError(
                 f"earlier_stage sets {option!r}. Both stages share their data; set only the "
-                f"earlier one's model.*, trainer.*, seed_everything, {' or '.join(_OWN_VIEW)}."
+                f"earlier one's model.*, trainer.*, seed_everything, {', '.join(_OWN_DATA)}."
             )
         args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
     return args

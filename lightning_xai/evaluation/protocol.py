@@ -17,7 +17,7 @@ from lightning_xai.core.sharing import digest
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
-from lightning_xai.metrics import ImageMean
+from lightning_xai.metrics import Seconds
 from lightning_xai.models.identity import weights_digest
 from lightning_xai.results import Run
 from lightning_xai.results.recipes import training_recipe
@@ -61,7 +61,8 @@ def describe(subject: Explainer | Metric) -> Description:
         names = [name for name in constructor_arguments(cls) if name in attributes]
     else:
         # Nothing says under which names another's class keeps its arguments.
-        inherited = vars(ImageMean()) if isinstance(subject, Metric) else {}
+        # Seconds has no settings, so its attributes are those of every metric.
+        inherited = vars(Seconds()) if isinstance(subject, Metric) else {}
         states = subject.metric_state if isinstance(subject, Metric) else {}
         names = [name for name in attributes if name not in inherited and name not in states]
     settings = {name: attributes[name] for name in names if name not in _INCIDENTAL}

@@ -1,6 +1,7 @@
 """What a method did on each image."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +32,15 @@ class ImageRecords(Callback):
     Args:
         run: Where ``predictions.csv``, ``maps.npz`` and ``scores.parquet`` go.
         class_names: A name for each class.
+        output_name: Names a prediction, if the model's outputs are not those classes.
     """
 
-    def __init__(self, run: Run, class_names: list[str]) -> None:
+    def __init__(
+        self, run: Run, class_names: list[str], output_name: Callable[[int], str] | None = None
+    ) -> None:
         self.run = run
         self.class_names = [printable(name) for name in class_names]
+        self.output_name = output_name or self.class_names.__getitem__
         self._records: list[_Record] = []
         self._signed = False
 
@@ -81,7 +86,7 @@ class ImageRecords(Callback):
             "id": [record.id for record in records],
             "label": [record.label for record in records],
             "prediction": [record.prediction for record in records],
-            "prediction_name": [self.class_names[record.prediction] for record in records],
+            "prediction_name": [printable(self.output_name(one.prediction)) for one in records],
             "probability": [record.probability for record in records],
         }
         self.run.write_table("predictions.csv", columns)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from lightning_xai.core import Batch, DataError, require_positive
 from lightning_xai.core.errors import check_choice
-from lightning_xai.data import ImageDataModule
+from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, start_worker
 from lightning_xai.data.splits import spread
 
@@ -49,7 +49,10 @@ class Selection:
                 f"No image in the {self.split} split of {type(self.data).__name__} has a mask. "
                 "Leave out only_with_masks."
             )
-        if self.count is not None:
+        if self.count is not None and isinstance(self.data, Grid):
+            # Grids are already shuffled, and their label is only that of the first cell.
+            usable = usable[: self.count]
+        elif self.count is not None:
             order = spread([samples[at] for at in usable], self.data.split_seed)
             usable = [usable[at] for at in order[: self.count]]
         return {samples[at].id: at for at in usable}

@@ -15,19 +15,18 @@ from lightning_xai.results.run import printable
 
 
 class _Mean:
-    """The running mean of rows, passing over those that hold a NaN."""
+    """The running mean of rows, in each place over those that are finite there; else 0."""
 
-    def __init__(self) -> None:
-        self.total: Any = 0.0
-        self.count = 0
+    def __init__(self, shape: tuple[int, ...] = LAYOUT) -> None:
+        self.total = np.zeros(shape)
+        self.count = np.zeros(shape, np.int64)
 
     def add(self, rows: np.ndarray) -> None:
-        rows = rows[np.isfinite(rows).all(axis=tuple(range(1, rows.ndim)))]
-        self.total = self.total + rows.sum(0, dtype=np.float64)
-        self.count += len(rows)
+        self.total += rows.sum(0, np.float64, where=np.isfinite(rows))
+        self.count += np.isfinite(rows).sum(0)
 
-    def value(self, shape: tuple[int, ...]) -> np.ndarray:
-        return np.broadcast_to(self.total / max(self.count, 1), shape).astype(np.float32)
+    def value(self) -> np.ndarray:
+        return (self.total / self.count.clip(min=1)).astype(np.float32)
 
 
 class Tally:
@@ -59,8 +58,7 @@ class Tally:
         self._targets: list[tuple[Any, ...]] = []
         self._defects: list[tuple[Any, ...]] = []
         self._layouts: dict[str | None, _Mean] = defaultdict(_Mean)
-        self._curves: dict[tuple[str, str], _Mean] = defaultdict(_Mean)
-        self._points: dict[tuple[str, str], np.ndarray] = {}
+        self._curves: dict[tuple[str, str], tuple[np.ndarray, _Mean]] = {}
 
     def add(self, image: str, record: Record) -> None:
         """Take in one image. The order of images must not depend on how the work was split."""
@@ -88,9 +86,9 @@ class Tally:
                 self._defects += [(name, explainer, t, DEFECTS[code]) for t, code in found if code]
         for pair, cell in self.cells.items():
             if f"{cell}/curves" in record:
-                scored = np.isfinite(record[f"{cell}/values"])
-                self._curves[pair].add(record[f"{cell}/curves"][scored])
-                self._points[pair] = record[f"{cell}/points"]
+                points, scored = record[f"{cell}/points"], np.isfinite(record[f"{cell}/values"])
+                _, mean = self._curves.setdefault(pair, (points, _Mean(points.shape)))
+                mean.add(record[f"{cell}/curves"][scored])
 
     def values(self) -> pd.DataFrame:
         """Return a row for each image and target, and a column for each explainer and metric."""
@@ -99,15 +97,15 @@ class Tally:
 
     def layout(self, explainer: str | None) -> np.ndarray:
         """Return an explainer's mean share of attribution in each cell, or else the mean mask."""
-        return self._layouts[explainer].value(LAYOUT)
+        return self._layouts[explainer].value()
 
     def curves(self) -> pd.DataFrame:
         """Return the mean curves."""
         rows = [
             (*pair, point, value)
-            for pair, points in self._points.items()
-            if self._curves[pair].count
-            for point, value in zip(points, self._curves[pair].value(points.shape), strict=True)
+            for pair, (points, mean) in self._curves.items()
+            for point, value, count in zip(points, mean.value(), mean.count, strict=True)
+            if count
         ]
         return pd.DataFrame(rows, columns=["explainer", "metric", "point", "value"])
 

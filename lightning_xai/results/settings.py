@@ -17,6 +17,8 @@ _INCIDENTAL = {
     ),
     "data": ("download", "num_workers"),
 }
+# Options that older runs lack. While null they must not change a fingerprint.
+_LEFT_OUT_IF_NULL = ("data.regions",)
 
 
 def essentials(settings: dict[str, Any]) -> dict[str, Any]:
@@ -27,4 +29,4 @@ def essentials(settings: dict[str, Any]) -> dict[str, Any]:
         values |= values.pop("init_args", {})
         skipped = _INCIDENTAL.get(group, ())
         flat |= {f"{group}.{name}": value for name, value in values.items() if name not in skipped}
-    return flat
+    return {name: v for name, v in flat.items() if v is not None or name not in _LEFT_OUT_IF_NULL}

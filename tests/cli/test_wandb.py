@@ -62,3 +62,20 @@ def test_a_missing_login_is_explained_before_training(refused, monkeypatch):
     monkeypatch.setattr(wandb, "init", no_login)
     assert "wandb login" in refused(*IA, "--config=wandb.yaml")
     assert not list(Path("runs").iterdir())
+
+
+def test_an_evaluation_is_mirrored_with_its_table_curves_and_examples(run, stages_in_process):
+    plan = ["--evaluation.images=2", "--evaluation.metrics=[deletion]", "--run_dir=a"]
+    run("evaluate", *IA[1:], "--config=wandb.yaml", *plan, "--evaluation.explainers=[ixg]")
+    wandb.teardown()
+    (file,) = Path("a").glob("wandb/offline-run-*/run-*.wandb")
+    history = [
+        values(record.history.item) for record in records(file) if record.HasField("history")
+    ]
+    (means,) = (row for row in history if "test/ixg/deletion" in row)
+    assert means["test/ixg/deletion"] == summary("a")["metrics"]["test/ixg/deletion"]
+    tables = [
+        json.loads(path.read_text()) for path in file.parent.glob("files/media/table/**/*.json")
+    ]
+    assert sorted(len(table["data"]) for table in tables) == [4, 4 * 21]
+    assert len(list(file.parent.glob("files/media/images/**/*.png"))) == 1

@@ -52,6 +52,11 @@ class Entry:
         """Read ``TEXT``, ``{NAME: TEXT}`` or ``{class_path: ..., init_args: ..., name: ...}``."""
         item = item.as_dict() if isinstance(item, Namespace) else item
         match item:
+            case str() if re.match(r"\s*\w+=", item):
+                raise InputError(
+                    f"The entry {item!r} is an option with no name before it. In a list in "
+                    'brackets, put a name with options in quotes: "ig,steps=32".'
+                )
             case str():
                 return cls(item.strip())
             case {"class_path": str(path), **rest} if rest.keys() <= {"init_args", "name"}:
