@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import EpochLines
 from lightning_xai.cli.tracking import as_list, place_wandb
-from lightning_xai.core import Batch, InputError, require_positive
+from lightning_xai.core import InputError, require_positive
 from lightning_xai.evaluation import (
     ClassPictures,
     CurveLog,
@@ -23,17 +23,12 @@ from lightning_xai.evaluation import (
     ImageRecords,
     ImportancePictures,
 )
-from lightning_xai.methods import AHA, EA, IA, DiffMask, Method, PostHoc
+from lightning_xai.methods import EA, IA, Method, PostHoc
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO
-from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.results import CSVLog, Run
 
 _PREVIEW_IMAGES = 8
-_PICTURES: tuple[tuple[type, Callable[[Run, Batch], Callback]], ...] = (
-    (ImportanceMethod, ImportancePictures),
-    (DiffMask, DepthPictures),
-    (AHA, ClassPictures),
-)
+_PICTURES = (ImportancePictures, DepthPictures, ClassPictures)
 _LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
 
 
@@ -99,8 +94,8 @@ def _callbacks(command: Command, run: Run, model: Method) -> list[Callback]:
     data = command.datamodule
     output_name = model.model.class_name if isinstance(model, PostHoc) else None
     callbacks: list[Callback] = [ImageRecords(run, data.class_names, output_name)]
-    for kind, pictures in _PICTURES:
-        if isinstance(model, kind):
+    for pictures in _PICTURES:
+        if isinstance(model, pictures.method):
             tests_only = command.name in ("test", "predict")
             preview = data.preview(_PREVIEW_IMAGES, "test" if tests_only else "val")
             callbacks.append(pictures(run, preview))

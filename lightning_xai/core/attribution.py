@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,7 +20,6 @@ class Attribution:
         signed: Whether negative values can occur, as evidence against the class.
 
     Example:
-        >>> import torch
         >>> attribution = Attribution(torch.ones(2, 1, 7, 7), torch.tensor([[3], [5]]))
         >>> attribution.resized((224, 224)).values.shape
         torch.Size([2, 1, 224, 224])
@@ -44,6 +44,10 @@ class Attribution:
         shrinks = size[0] < height or size[1] < width
         values = F.interpolate(self.values, size, mode="bilinear", antialias=shrinks)
         return replace(self, values=values)
+
+    def to(self, device: torch.device | str) -> Self:
+        """Return the maps on a device."""
+        return replace(self, values=self.values.to(device), targets=self.targets.to(device))
 
     def __getitem__(self, images: slice | Tensor) -> Self:
         return replace(self, values=self.values[images], targets=self.targets[images])

@@ -1,10 +1,8 @@
 """The module that scores explainers, and callbacks that record what a trained method does."""
 
-from lightning_xai.evaluation.class_pictures import ClassPictures
 from lightning_xai.evaluation.curves import CurveLog
-from lightning_xai.evaluation.depth_pictures import DepthPictures
 from lightning_xai.evaluation.module import Evaluation
-from lightning_xai.evaluation.pictures import ImportancePictures
+from lightning_xai.evaluation.pictures import ClassPictures, DepthPictures, ImportancePictures
 from lightning_xai.evaluation.records import ImageRecords
 
 __all__ = [

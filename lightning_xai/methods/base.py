@@ -35,6 +35,12 @@ class Outcome:
     attribution: Attribution | None = None
     scores: dict[tuple[str, str], Tensor] = field(default_factory=dict)
 
+    def to(self, device: torch.device | str) -> "Outcome":
+        """Return it on a device, as ``Trainer.predict`` asks of what it returns."""
+        scores = {key: values.to(device) for key, values in self.scores.items()}
+        maps = self.attribution and self.attribution.to(device)
+        return Outcome(self.probabilities.to(device), maps, scores)
+
 
 class Method(LightningModule):
     """A trained method. Its checkpoint holds plain settings and tensors, and loads by itself.
@@ -138,7 +144,10 @@ class Method(LightningModule):
                 )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the format's version and what builds the module."""
+        """Add the format's version and what builds the module, unless a step has spoiled it."""
+        self.require_finite(
+            torch.stack([p.detach().float().sum() for p in self.parameters()]).sum()
+        )
         checkpoint[HEADER] = {
             "format_version": FORMAT_VERSION,
             "method": class_path(type(self)),

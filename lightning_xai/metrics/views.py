@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core import Attribution, InputError
+from lightning_xai.core.errors import check_choice
 
 #: What becomes of negative values before anything else: they stay, become 0, or lose their sign.
 Negatives: TypeAlias = Literal["keep", "clip", "abs"]
@@ -14,9 +15,7 @@ Negatives: TypeAlias = Literal["keep", "clip", "abs"]
 
 def chosen(name: str, value: Any, choices: Any) -> Any:
     """Return a setting, if it is among the values of the ``Literal`` type ``choices``."""
-    if value not in get_args(choices):
-        listed = ", ".join(map(repr, get_args(choices)))
-        raise InputError(f"{name} is {value!r}. Give one of {listed}.")
+    check_choice(name, value, get_args(choices))
     return value
 
 

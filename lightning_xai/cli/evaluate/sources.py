@@ -34,6 +34,8 @@ class Sources:
         if config.get("model"):
             own = self._own_model()
             config.earlier_stage = self._shared_options()
+            # It shortened that model's own test, in batches of another size.
+            config.trainer.limit_test_batches = None
         if is_config(plan.classifier):
             stage = Command(
                 "fit", stage_arguments(plan.classifier, self.command.settings), is_stage=True

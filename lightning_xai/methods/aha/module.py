@@ -115,7 +115,7 @@ class AHA(PostHoc):
         metric_reference: Reference = "imagenet_mean",
         metric_points: int = 21,
         refine_steps: int = 0,
-        refine_lr: float = 0.035,
+        refine_lr: float = 0.04,
         refine_points: int = 2,
         **options: Any,
     ) -> None:
@@ -230,11 +230,6 @@ class AHA(PostHoc):
     def on_test_epoch_end(self) -> None:
         """Log the hard metrics."""
         self._log_hard("test")
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse to replace a good checkpoint with weights that the last step has spoiled."""
-        self.require_finite(torch.stack([p.detach().sum() for p in self.parameters()]).sum())
-        super().on_save_checkpoint(checkpoint)
 
     def _decoded(
         self, model: Classifier, images: Tensor, targets: Tensor | None, refined: bool

@@ -1,5 +1,6 @@
 """Training DiffMask, and explaining with it."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -32,6 +33,7 @@ from lightning_xai.models.vit_states import blank_embedding, masked_logits, patc
 
 Draw = Literal["image", "batch", "none"]
 Penalty = Literal["share", "log"]
+Schedule = Literal["constant", "cosine"]
 
 
 class DiffMask(PostHoc):
@@ -65,6 +67,7 @@ class DiffMask(PostHoc):
         baseline_lr: That of the baseline vector b.
         multiplier_lr: That of λ.
         warmup_steps: The rates of the gates and of b rise in a line over this many steps.
+        schedule: Those two rates stay ``constant``, or fall to 0 along a ``cosine``.
         lookahead_steps: Lookahead's k.
         lookahead_factor: Lookahead's step size. 1 is plain Adam.
         patience: Stop after this many validations in a row that mask everything; null never does.
@@ -107,6 +110,7 @@ class DiffMask(PostHoc):
         baseline_lr: float = 2e-3,
         multiplier_lr: float = 0.05,
         warmup_steps: int = 100,
+        schedule: Schedule = "constant",
         lookahead_steps: int = 6,
         lookahead_factor: float = 0.5,
         patience: int | None = 3,
@@ -175,6 +179,7 @@ class DiffMask(PostHoc):
             kept = (maps[:, depth] > 0.5).to(maps.dtype)
             masked = masked_logits(vit, batch.images, kept, self.masker.baseline)
             effects[depth] = effect(logits, masked, kept)
+            self.require_finite(effects[depth].kl.sum())
             self.eval_tally.update(effects[depth], torch.full_like(batch.labels, depth))
         outcome = self._outcome(logits, maps)
         assert outcome.attribution is not None
@@ -193,11 +198,13 @@ class DiffMask(PostHoc):
         states, logits = patch_states(self._vit(self.model), batch.images)
         return self._outcome(logits, self._maps(states))
 
-    def on_train_start(self) -> None:
-        """Use this run's rates, where a checkpoint brought its own."""
-        groups = self.trainer.optimizers[0].param_groups
-        for group, name in zip(groups, ("lr", "baseline_lr", "multiplier_lr"), strict=True):
-            group["lr"] = self.hparams[name]
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        """Set the rates from this run's settings, whichever a checkpoint brought."""
+        gates, baseline, multipliers = self.trainer.optimizers[0].param_groups
+        share = self._scheduled_share()
+        gates["lr"] = share * self.hparams["lr"]
+        baseline["lr"] = share * self.hparams["baseline_lr"]
+        multipliers["lr"] = self.hparams["multiplier_lr"]
 
     def on_train_epoch_end(self) -> None:
         """Log the sampled masks' means, and λ, at each depth that was drawn."""
@@ -222,11 +229,6 @@ class DiffMask(PostHoc):
     def on_test_epoch_end(self) -> None:
         """Log the means."""
         self._log_evaluation("test")
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse to replace a good checkpoint with weights that the last step has spoiled."""
-        self.require_finite(torch.stack([p.detach().sum() for p in self.parameters()]).sum())
-        super().on_save_checkpoint(checkpoint)
 
     def configure_callbacks(self) -> Callback:
         """Return the callback that reports a collapse or a missed margin."""
@@ -264,6 +266,17 @@ class DiffMask(PostHoc):
             ) from None
         self.hparams["start_from"] = str(source)
 
+    def _scheduled_share(self) -> float:
+        if self.hparams["schedule"] == "constant":
+            return 1.0
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise InputError(
+                "A cosine schedule needs to know when training ends. Set --trainer.max_epochs "
+                "above 0, or use --model.schedule constant."
+            )
+        return (1 + math.cos(math.pi * self.global_step / steps)) / 2
+
     def _draw_depths(self, images: int) -> Tensor:
         count, draw = len(self.multipliers), self.hparams["draw"]
         first, draws = (count - 1 if draw == "none" else 0), (images if draw == "image" else 1)
@@ -295,7 +308,8 @@ class DiffMask(PostHoc):
 
 def _check(settings: Any, count: int) -> None:
     require_positive(**{name: settings[name] for name in ("margin", "scale", "baseline_lr")})
-    for name, choices in (("penalty", Penalty), ("draw", Draw), ("inference", Inference)):
+    kinds = {"penalty": Penalty, "draw": Draw, "schedule": Schedule, "inference": Inference}
+    for name, choices in kinds.items():
         check_choice(name, settings[name], get_args(choices))
     cap = settings["max_multiplier"]
     for name, valid, wanted in (
