@@ -22,6 +22,7 @@ trainer:
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0
 evaluation:
+  explainers: [gradcam]
   metrics:
     - insertion_minus_deletion
     - region_iou,threshold=mean,blur=false

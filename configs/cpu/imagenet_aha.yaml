@@ -28,3 +28,11 @@ trainer:
   limit_test_batches: 2
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0
+evaluation:
+  explainers: [gradcam]
+  metrics:
+    - insertion_minus_deletion,points=11
+    - insertion_minus_deletion,points=6,reference=blur
+    - negative_perturbation
+    - seconds
+  images: 100

@@ -28,3 +28,9 @@ trainer:
   limit_test_batches: 2
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0
+evaluation:
+  explainers: [rollout, gradcam, tlrp]
+  metrics:
+    - insertion_minus_deletion,points=11
+    - seconds
+  images: 64

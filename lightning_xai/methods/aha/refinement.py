@@ -19,8 +19,8 @@ from lightning_xai.metrics import InsertionMinusDeletion
 
 # The width of a mask's edge, as a share of the ranks. Softer masks reward scattered maps, whose
 # hard masks then ruin insertion.
-_EDGE = 0.025
-_SMOOTHING = 0.055  # σ of the blur on each gradient, as a share of the image's side.
+_EDGE = 0.03
+_SMOOTHING = 0.06  # σ of the blur on each gradient, as a share of the image's side.
 _MOMENTUM = 0.5
 _LAST_RATE = 0.3
 _SCORE_EVERY = 10
@@ -54,7 +54,7 @@ class Refinement:
     """
 
     steps: int = 0
-    lr: float = 0.035
+    lr: float = 0.04
     points: int = 2
     reference: Reference = "imagenet_mean"
     metric_points: int = 21

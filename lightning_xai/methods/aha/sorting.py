@@ -37,7 +37,7 @@ def soft_permutation(
         rounds: Normalisations of the rows and then the columns.
         noise: (B, n, n), such as :func:`gumbel_noise`.
         warm_start: Start from the column scaling that balances the hard sort. The limit is the
-            same, but the authors' start needs thousands of rounds to reach it for a sharp sort.
+            same, but the authors' start needs more rounds to reach it the sharper the sort is.
 
     Example:
         >>> soft_permutation(torch.tensor([[1.0, 3.0, 2.0]]), temperature=0.01).round()
