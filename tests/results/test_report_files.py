@@ -22,7 +22,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.texts, self.links = [], []
-        self.feed(html)
+        self.feed(html.replace("<wbr>", ""))
 
     def handle_data(self, data):
         self.texts.append(data.strip())

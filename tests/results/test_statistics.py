@@ -26,7 +26,7 @@ def test_the_interval_is_scipys_bootstrap_on_many_images():
     assert (ours.low, ours.high) == pytest.approx(tuple(theirs.confidence_interval), abs=0.01)
 
 
-@pytest.mark.parametrize(("images", "targets"), [(10, 1), (40, 1), (40, 4)])
+@pytest.mark.parametrize(("images", "targets"), [(8, 1), (40, 1), (40, 4)])
 def test_intervals_cover_the_true_mean_95_times_in_100(images, targets):
     # An image's targets share most of their noise: resampling rows would cover about 70%.
     random = np.random.default_rng(0)
@@ -38,7 +38,9 @@ def test_intervals_cover_the_true_mean_95_times_in_100(images, targets):
 
 def test_an_interval_is_seeded_and_independent_of_the_other_samples():
     first, second = (sample(np.random.default_rng(seed).random(20)) for seed in (0, 1))
-    assert estimates([first])[0] == pytest.approx(estimates([sample([1, 2]), second, first])[2])
+    assert estimates([first])[0] == pytest.approx(
+        estimates([sample(np.arange(9)), second, first])[2]
+    )
 
 
 def test_memory_does_not_grow_with_resamples_times_images():
@@ -53,6 +55,7 @@ def test_memory_does_not_grow_with_resamples_times_images():
 def test_too_few_images_get_no_interval_and_no_test():
     none, one = sample([math.nan]), sample([0.5, math.inf])
     assert [(e.images, math.isnan(e.low)) for e in estimates([none, one])] == [(0, True), (1, True)]
+    assert math.isnan(estimates([sample(np.arange(7))])[0].low)
     assert math.isnan(p_value(none))
     assert math.isnan(p_value(one))
 

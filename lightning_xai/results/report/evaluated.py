@@ -63,7 +63,9 @@ class Spec:
             str(entry["class"]).rpartition(".")[2],
             dict(entry["settings"]),
             str(entry["recipe"]),
-            *(bool(entry.get(flag)) for flag in ("control", "signed", "class_specific")),
+            bool(entry.get("control")),
+            bool(entry.get("signed")),
+            bool(entry.get("class_specific")),
             None if direction is None else bool(direction),
         )
 

@@ -17,7 +17,7 @@ def canonical(value: Any) -> str:
 
 def flattened(settings: Settings, prefix: str = "") -> dict[str, Any]:
     """Return nested settings under dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, Mapping) and value:
             flat |= flattened(value, f"{prefix}{name}.")

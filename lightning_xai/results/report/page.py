@@ -10,7 +10,7 @@ from jinja2 import Template
 from lightning_xai.results.gallery import html_templates
 from lightning_xai.results.report import figures, pictures, wording
 from lightning_xai.results.report.evidence import Evidence, weigh_evidence
-from lightning_xai.results.report.labels import counted, listed, spelled
+from lightning_xai.results.report.labels import counted, spelled
 from lightning_xai.results.report.meanings import meaning
 from lightning_xai.results.report.pooling import Pool, described
 from lightning_xai.results.report.tables import BEST, Row
@@ -59,6 +59,6 @@ def as_page(findings: Sequence[Findings], studies: Sequence[Study], left_out: li
 def _template() -> Template:
     templates = html_templates()
     templates.globals.update(BEST=BEST, signature=SIGNATURE, version=__version__)
-    templates.globals.update(counted=counted, described=described, listed=listed, spelled=spelled)
+    templates.globals.update(counted=counted, described=described, spelled=spelled)
     templates.globals.update(figures=figures, meaning=meaning, pictures=pictures, wording=wording)
     return templates.get_template("report/templates/page.html")

@@ -16,7 +16,7 @@ from lightning_xai.results.report.labels import (
     listed,
     spelled,
 )
-from lightning_xai.results.report.tables import TIME, Column, Row, Table
+from lightning_xai.results.report.tables import TIME, Cell, Column, Row, Table
 
 _MUST_AGREE = {
     "data_digest": "images",
@@ -130,7 +130,7 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
         for key, label, _, spec in _labelled(metrics)
     }
     sources = {(rows[r], columns[c]): list(found.values()) for (r, c), found in seeds.items()}
-    cells = {}
+    cells: dict[tuple[Row, Column], Cell] = {}
     for column in columns.values():
         measured = {
             row: [source.measurement for source in sources[row, column]]

@@ -11,6 +11,8 @@ from scipy import special
 
 ALPHA = 0.05
 RESAMPLES = 2000
+# Resampling fewer gives intervals that cover far less than they claim.
+FEWEST_FOR_INTERVAL = 8
 _SEED = 0
 _DRAWS_AT_ONCE = 2**21
 
@@ -35,7 +37,7 @@ class Sample(NamedTuple):
         known = np.isfinite(values)
         sums = np.bincount(images[known], values[known] * weights[known])
         totals = np.bincount(images[known], weights[known])
-        return cls(sums[totals > 0], totals[totals > 0])
+        return cls(sums[totals > 0].astype(float), totals[totals > 0].astype(float))
 
     @property
     def images(self) -> int:
@@ -49,7 +51,7 @@ class Sample(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """A mean, its 95% interval over images (NaN with fewer than two), and their number."""
+    """A mean, its 95% interval over images (NaN with too few), and their number."""
 
     mean: float
     low: float = math.nan
@@ -72,7 +74,7 @@ def estimates(samples: Sequence[Sample]) -> list[Estimate]:
     results = [Estimate(sample.mean, images=sample.images) for sample in samples]
     by_size = defaultdict(list)
     for at, sample in enumerate(samples):
-        if sample.images > 1:
+        if sample.images >= FEWEST_FOR_INTERVAL:
             by_size[sample.images].append(at)
     for size, members in by_size.items():
         tail = special.ndtr(special.stdtrit(size - 1, ALPHA / 2) * math.sqrt(size / (size - 1)))

@@ -116,6 +116,11 @@ class Table:
     columns: list[Column]
     cells: dict[tuple[Row, Column], Cell]
 
+    @property
+    def seeded(self) -> bool:
+        """Whether any cell pools several seeds."""
+        return any(cell.seeds > 1 for cell in self.cells.values())
+
     def column_cells(self, column: Column) -> dict[Row, Cell]:
         """Return the cells of a column, in the order of the rows."""
         return {row: self.cells[row, column] for row in self.rows if (row, column) in self.cells}

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from lightning_xai.results.report.labels import counted
-from lightning_xai.results.report.statistics import RESAMPLES, Estimate
+from lightning_xai.results.report.statistics import FEWEST_FOR_INTERVAL, RESAMPLES, Estimate
 from lightning_xai.results.report.tables import Column, Row, Table
 
 MISSING = "–"
@@ -72,9 +72,8 @@ def number(value: float, places: int, sign: str = "") -> str:
 
 def interval(estimate: Estimate, places: int) -> str:
     """Return ``[low, high]``, or nothing if there is no interval or it has no width."""
-    if not estimate.high > estimate.low:
-        return ""
-    return f"[{number(estimate.low, places)}, {number(estimate.high, places)}]"
+    low, high = number(estimate.low, places), number(estimate.high, places)
+    return "" if low == high else f"[{low}, {high}]"
 
 
 def p_text(p: float) -> str:
@@ -90,7 +89,11 @@ def legend(table: Table) -> list[str]:
         f"Brackets: 95% bootstrap interval over images ({RESAMPLES:,} resamples).": any(
             cell.estimate.high > cell.estimate.low for cell in cells
         ),
-        "±: standard deviation over seeds.": any(cell.seeds > 1 for cell in cells),
+        f"Fewer than {FEWEST_FOR_INTERVAL} images get no interval.": any(
+            0 < cell.estimate.images < FEWEST_FOR_INTERVAL for cell in cells
+        ),
+        "±: standard deviation over seeds.": table.seeded,
+        "Each score is of one seed.": not table.seeded,
         "Bold: the best mean, controls aside.": any(cell.best for cell in cells),
         "†: not shown to differ from the best.": any(cell.tied for cell in cells),
         "‡: not shown to beat every control.": any(cell.weak for cell in cells),
