@@ -1,7 +1,6 @@
 """What the commands that use a Trainer print."""
 
 import logging
-import math
 import re
 import sys
 import time
@@ -61,18 +60,23 @@ def print_metrics(metrics: Mapping[str, float | None]) -> None:
 def print_comparison(
     metrics: Mapping[str, float],
     split: str,
-    explainers: list[str],
+    counts: Mapping[tuple[str, str], int],
     higher_is_better: Mapping[str, bool | None],
 ) -> None:
-    """Print an evaluation's means, with a row for each explainer."""
-    table = Table(caption=f"Means over {metrics[f'{split}/images']:.0f} images")
+    """Print an evaluation's means, with a row for each explainer, and any smaller n."""
+    images = round(metrics[f"{split}/images"])
+
+    def cell(explainer: str, metric: str) -> str:
+        count, mean = counts[explainer, metric], metrics[f"{split}/{explainer}/{metric}"]
+        return f"{mean:.3f}" * (count > 0) + f" (n = {count})" * (count < images)
+
+    table = Table(caption=f"Means over {images} images")
     table.add_column("explainer", overflow="fold")
     for name, direction in higher_is_better.items():
         title = re.sub("[_,]", " ", name) + {True: " ↑", False: " ↓", None: ""}[direction]
         table.add_column(Text(title), justify="right", overflow="fold")
-    for explainer in explainers:
-        means = (metrics[f"{split}/{explainer}/{name}"] for name in higher_is_better)
-        table.add_row(Text(explainer), *("" if math.isnan(m) else f"{m:.3f}" for m in means))
+    for explainer in dict.fromkeys(explainer for explainer, _ in counts):
+        table.add_row(Text(explainer), *(cell(explainer, name) for name in higher_is_better))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 

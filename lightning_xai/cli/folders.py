@@ -1,8 +1,6 @@
 """Choosing a run's folder, and finding the runs that already exist."""
 
-import hashlib
 import itertools
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,15 +11,14 @@ from filelock import FileLock, Timeout
 from lightning_xai.cli.configs import read_config
 from lightning_xai.core import InputError
 from lightning_xai.results import Run
-from lightning_xai.results.settings import essentials
+from lightning_xai.results.settings import essentials, short_digest
 
 _LOCK = ".lock"
 
 
 def fingerprint(settings: dict[str, Any], contents: str) -> str:
     """Return a name that is equal for runs with the same settings and the same inputs."""
-    text = json.dumps([essentials(settings), contents], sort_keys=True, default=str)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return short_digest([essentials(settings), contents])
 
 
 def find_finished(wanted: str, parents: list[Path]) -> Run | None:

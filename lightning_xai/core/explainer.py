@@ -43,6 +43,7 @@ class Explainer(ABC):
     Attributes:
         class_specific: Whether the map depends on the target.
         signed: Whether the map can be negative.
+        own_network: Whether it explains a network that it holds, and not the model of the call.
 
     Example:
         >>> class Brightness(Explainer):
@@ -59,6 +60,7 @@ class Explainer(ABC):
 
     class_specific = True
     signed = True
+    own_network = False
 
     def __post_init__(self) -> None:
         require_positive(chunk_size=self.chunk_size)
@@ -96,11 +98,7 @@ class Explainer(ABC):
         Returns:
             Maps on the images' device: float32, or float64 for a float64 model.
         """
-        if not isinstance(model, Classifier):
-            raise InputError(
-                f"Got a {type(model).__name__} as the model, whose preprocessing is unknown. "
-                "Pass load_classifier(model), with its mean and std."
-            )
+        check_classifier(model)
         check_images(images)
         with borrowed(model) as ready, explaining_size_errors(ready, images):
             require_logits(ready, next(self._chunks(ready, images[:1])), model.network)
@@ -145,12 +143,7 @@ class Explainer(ABC):
             classes = model(next(self._chunks(model, images[:1]))).shape[1]
         else:
             classes = len(model.class_names)
-        outside = chosen[(chosen < 0) | (chosen >= classes)]
-        if len(outside):
-            raise InputError(
-                f"Target {int(outside[0])} is out of range. The model has {classes} classes, so "
-                f"give 0 to {classes - 1}."
-            )
+        check_classes("Target", chosen, classes)
         return chosen.to(model.device, copy=True)
 
 
@@ -182,6 +175,25 @@ def _as_table(targets: Targets, count: int) -> Tensor:
     if table.is_floating_point() or table.dtype == torch.bool:
         raise InputError(f"Got targets of type {table.dtype}. {forms}")
     return table.long()
+
+
+def check_classifier(model: Classifier) -> None:
+    """Refuse a bare network."""
+    if not isinstance(model, Classifier):
+        raise InputError(
+            f"Got a {type(model).__name__} as the model, whose preprocessing is unknown. "
+            "Pass load_classifier(model), with its mean and std."
+        )
+
+
+def check_classes(name: str, indices: Tensor, classes: int) -> None:
+    """Refuse indices that are not among the model's classes."""
+    outside = indices[(indices < 0) | (indices >= classes)]
+    if len(outside):
+        raise InputError(
+            f"{name} {int(outside[0])} is out of range. The model has {classes} classes, so give "
+            f"0 to {classes - 1}."
+        )
 
 
 def check_images(images: Tensor, name: str = "images") -> None:

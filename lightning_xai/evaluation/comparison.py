@@ -16,7 +16,7 @@ from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.scoring import score
 from lightning_xai.evaluation.subjects import Chooser, Subject
 from lightning_xai.explainers import VAR, Centre, Edges, Random
-from lightning_xai.metrics.base import Scores
+from lightning_xai.metrics import Scores, Seconds
 from lightning_xai.results.image_store import Record
 from lightning_xai.viz import map_defect
 
@@ -58,6 +58,13 @@ class Comparison:
         self.choose = choose
         self.keep_maps = keep_maps
 
+    def cell(self, explainer: str, metric: str) -> str:
+        """Return the key under which a record holds this pair's scores."""
+        key = f"{self.row_keys[explainer]}/{self.column_keys[metric]}"
+        # The size of a chunk changes no map, and so is not in a row's key, but it does change time.
+        timed = isinstance(self.metrics[metric], Seconds)
+        return f"{key}-{self.explainers[explainer].chunk_size}" if timed else key
+
     def complete(self, model: Classifier, batch: Batch, record: Record) -> bool:
         """Add what is missing to the record of a batch of one image, and say if anything was."""
         held = (batch.images, batch.labels, batch.objects, batch.masks)
@@ -68,12 +75,8 @@ class Comparison:
                 "Restore the data and its options, or start a new run."
             )
         missing = {
-            name: [
-                m
-                for m, column in self.column_keys.items()
-                if f"{row}/{column}/values" not in record
-            ]
-            for name, row in self.row_keys.items()
+            name: [m for m in self.metrics if f"{self.cell(name, m)}/values" not in record]
+            for name in self.explainers
         }
         if not any(missing.values()):
             return False
@@ -120,7 +123,7 @@ class Comparison:
             if maps is not None:
                 attribution = Attribution(maps, subject.targets, explainer.signed)
                 scores = score(self.metrics[title], model, explainer, subject, attribution)
-            cell = f"{row}/{self.column_keys[title]}"
+            cell = self.cell(name, title)
             record[f"{cell}/values"] = scores.values[0].numpy()
             if scores.curves is not None and scores.points is not None:
                 record[f"{cell}/curves"] = _array(scores.curves[0])

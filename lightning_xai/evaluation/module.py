@@ -53,6 +53,10 @@ class Evaluation(LightningModule):
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
             ``load_classifier`` takes them.
 
+    Attributes:
+        counts: After a test, in its first process: how many images each explainer has a score on,
+            by each metric.
+
     Example:
         >>> from tempfile import mkdtemp
         >>> from lightning.pytorch import Trainer
@@ -100,7 +104,7 @@ class Evaluation(LightningModule):
         data.prepare_data()
         outputs = data.pair_with(self.model)
         check_data(metrics, data, self.selection.has_masks, rule)
-        check_model(self.model, explainers, metrics, rule)
+        check_model(self.model, explainers, metrics, rule == "objects" and data.several_objects)
         chooser = Chooser(rule, outputs, data.several_objects, data.min_probability)
         self.comparison = Comparison(explainers, metrics, chooser, keep_maps)
         weights = weights_digest(self.model)
@@ -110,6 +114,7 @@ class Evaluation(LightningModule):
             "recipe": recipe_of(classifier) or weights,
         }
         self._require_same_subject()
+        self.counts: dict[tuple[str, str], int] = {}
         self._seen: list[str] = []
 
     def test_dataloader(self) -> Loader:
@@ -171,6 +176,8 @@ class Evaluation(LightningModule):
         examples.write(self.run)
         self._write_protocol(len(images), tally.inputs.hexdigest())
         values = tally.values()
+        scored = values.notna().groupby([image for image, _ in tally.places]).any()
+        self.counts = scored.sum().to_dict()
         publish_comparison(self.trainer, self.run, values, tally.curves(), examples.sheet())
         means = {"/".join(cell): mean for cell, mean in values.mean().items()}
         means["images"] = len(images)

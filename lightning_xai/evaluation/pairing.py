@@ -39,6 +39,11 @@ def check_data(
                 f"{title} needs masks, and these images of {name} have none. Leave it out, use "
                 "data with masks or boxes, or score a grid."
             )
+        if needed.get("masks") and data.several_objects and rule == "predicted":
+            problems.append(
+                f"{title} needs the target's own region, and an image of {name} has several. Set "
+                "targets to objects."
+            )
         if needed.get("labels") and data.several_objects:
             problems.append(
                 f"{title} needs one label for each image, and those of {name} have several. Leave "
@@ -51,7 +56,7 @@ def check_model(
     model: Classifier,
     explainers: Mapping[str, Explainer],
     metrics: Mapping[str, Metric],
-    rule: TargetRule,
+    several_targets: bool,
     own_weights: bool = True,
 ) -> None:
     """Refuse explainers that do not fit the model, and metrics that do not fit an explainer.
@@ -64,10 +69,10 @@ def check_model(
         with explaining_size_errors(ready, image), torch.no_grad():
             require_logits(ready, image, model.network)
         for title, explainer in explainers.items():
-            if contrasts_targets(explainer) and rule != "objects":
+            if contrasts_targets(explainer) and not several_targets:
                 problems.append(
                     f"{title} contrasts an image's targets, and there is one. Use classes=top, or "
-                    "set targets to objects."
+                    "explain the objects of a grid or of COCO."
                 )
             if not own_weights and isinstance(getattr(explainer, "explainer", explainer), Learned):
                 continue

@@ -1,8 +1,6 @@
 """Describing explainers and metrics, so that a stored score says how it was made."""
 
-import hashlib
 import inspect
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from lightning_xai.metrics import Seconds
 from lightning_xai.models.identity import weights_digest
 from lightning_xai.results import Run
 from lightning_xai.results.recipes import training_recipe
+from lightning_xai.results.settings import short_digest
 
 # They bound memory, and change a result by rounding at most.
 _INCIDENTAL = ("chunk_size",)
@@ -65,6 +64,9 @@ def describe(subject: Explainer | Metric) -> Description:
         inherited = vars(Seconds()) if isinstance(subject, Metric) else {}
         states = subject.metric_state if isinstance(subject, Metric) else {}
         names = [name for name in attributes if name not in inherited and name not in states]
+        if isinstance(subject, Metric):
+            held = {**subject._modules, **subject._parameters, **subject._buffers}
+            attributes, names = attributes | held, [*names, *held]
     settings = {name: attributes[name] for name in names if name not in _INCIDENTAL}
     return Description(class_path(cls), _plain(settings))
 
@@ -80,12 +82,6 @@ def recipe_of(source: object) -> str | None:
     return None
 
 
-def short_digest(values: Any) -> str:
-    """Return a name for plain values."""
-    text = json.dumps(values, sort_keys=True)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-
-
 def _plain(value: Any) -> Any:
     match value:
         case None | bool() | int() | float() | str():
@@ -94,7 +90,7 @@ def _plain(value: Any) -> Any:
             return {str(name): _plain(inner) for name, inner in value.items()}
         case list() | tuple():
             return [_plain(inner) for inner in value]
-        case Explainer():
+        case Explainer() | Metric():
             inner = describe(value)
             return {"class": inner.name, **inner.settings}
         case Tensor():
@@ -102,7 +98,7 @@ def _plain(value: Any) -> Any:
         case np.ndarray():
             return _plain(torch.tensor(value))
         case nn.Module():
-            return weights_digest(value)
+            return [repr(value), weights_digest(value)]
     if inspect.isfunction(value) and "<" not in value.__qualname__:
         return f"{value.__module__}.{value.__qualname__}"
     return repr(value)

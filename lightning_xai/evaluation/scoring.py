@@ -58,6 +58,11 @@ def score(
     inputs = {name: given[name] for name in taken}
     if isinstance(metric, ImageMetric):
         scores = metric.scores(**inputs)
+        if not isinstance(scores, Scores):
+            raise InputError(
+                f"{type(metric).__name__}.scores returned a {type(scores).__name__}. Return "
+                "Scores(values), with values of shape (B, K)."
+            )
     else:
         by_target = [_alone(metric, inputs, column) for column in range(finite.shape[1])]
         scores = Scores(torch.tensor([by_target]))

@@ -45,11 +45,14 @@ class Tally:
         self.class_names = class_names
         self.output_name = output_name
         self.cells = {
-            (explainer, metric): f"{row}/{column}"
-            for explainer, row in comparison.row_keys.items()
-            for metric, column in comparison.column_keys.items()
+            (explainer, metric): comparison.cell(explainer, metric)
+            for explainer in comparison.explainers
+            for metric in comparison.metrics
         }
-        self.inputs = hashlib.blake2b(digest_size=8)
+        #: A digest of the scored pixels, labels and masks, and of the rule that drops objects.
+        self.inputs = hashlib.blake2b(
+            str(comparison.choose.min_probability).encode(), digest_size=8
+        )
         #: The image's id and the target's column in its record, for each row of :meth:`values`.
         self.places: list[tuple[str, int]] = []
         self.correct = 0
@@ -100,14 +103,14 @@ class Tally:
         return self._layouts[explainer].value()
 
     def curves(self) -> pd.DataFrame:
-        """Return the mean curves."""
+        """Return the mean curves, with the number of maps that define each point."""
         rows = [
-            (*pair, point, value)
+            (*pair, point, value, count)
             for pair, (points, mean) in self._curves.items()
             for point, value, count in zip(points, mean.value(), mean.count, strict=True)
             if count
         ]
-        return pd.DataFrame(rows, columns=["explainer", "metric", "point", "value"])
+        return pd.DataFrame(rows, columns=["explainer", "metric", "point", "value", "count"])
 
     def write(self, run: Run) -> None:
         """Write the tables."""

@@ -57,6 +57,7 @@ class Learned(Explainer):
             _check_adjustable(cls, self.settings)
             self.method = cls.restore(checkpoint, self.source, **self.settings)
         self.class_specific, self.signed = cls.class_specific, cls.signed
+        self.own_network = not issubclass(cls, PostHoc)
         self._accepted: list[tuple[int, int]] | None = None
 
     def check(self, model: Classifier) -> None:

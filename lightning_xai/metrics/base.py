@@ -92,6 +92,11 @@ class ImageMetric(ImageMean):
     def check(self, model: Classifier, explainer: Explainer) -> None:
         """Raise ``InputError`` if the score would be meaningless for this pairing."""
 
+    def _filter_kwargs(self, **inputs: Any) -> dict[str, Any]:
+        """Take, from a MetricCollection, only the inputs that :meth:`scores` names."""
+        taken = inspect.signature(self.scores).parameters
+        return {name: value for name, value in inputs.items() if name in taken}
+
     def update(self, *args: Any, **inputs: Any) -> None:
         """Add the scores that apply. Inputs that only other metrics take are passed over."""
         unused = set(VOCABULARY) - inspect.signature(self.scores).parameters.keys()

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, InputError
+from lightning_xai.core.explainer import check_classes
 from lightning_xai.core.references import Reference
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.probe import Probe, check_classes, probe_maps
+from lightning_xai.metrics.probe import Probe, probe_maps
 from lightning_xai.metrics.views import Negatives, chosen, raw_maps, whole
 
 Reading: TypeAlias = Literal["accuracy", "probability", "kl", "nll"]

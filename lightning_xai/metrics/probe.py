@@ -17,7 +17,13 @@ from lightning_xai.core import (
     derive_seed,
     image_generator,
 )
-from lightning_xai.core.explainer import borrowed, check_images, explaining_size_errors
+from lightning_xai.core.explainer import (
+    borrowed,
+    check_classes,
+    check_classifier,
+    check_images,
+    explaining_size_errors,
+)
 from lightning_xai.core.outputs import require_logits
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.sharing import digest, shared
@@ -137,11 +143,7 @@ def pixel_count(share: Fraction, total: int) -> int:
 @contextmanager
 def ready_for(model: Classifier, images: Tensor, attribution: Attribution) -> Iterator[Classifier]:
     """Check a metric's inputs and yield the model as explainers see it; restore it afterwards."""
-    if not isinstance(model, Classifier):
-        raise InputError(
-            f"Got a {type(model).__name__} as the model, whose preprocessing is unknown. "
-            "Pass load_classifier(model), with its mean and std."
-        )
+    check_classifier(model)
     check_images(images)
     raw_maps(attribution, images)
     with borrowed(model) as ready, explaining_size_errors(ready, images):
@@ -152,16 +154,6 @@ def ready_for(model: Classifier, images: Tensor, attribution: Attribution) -> It
 def own_copy(model: Classifier, images: Tensor) -> Tensor:
     """Return a copy that the model can take, even of an inference tensor."""
     return images.detach().to(model.device, model.dtype, copy=True)
-
-
-def check_classes(name: str, indices: Tensor, classes: int) -> None:
-    """Refuse indices that are not among the model's classes."""
-    outside = indices[(indices < 0) | (indices >= classes)]
-    if len(outside):
-        raise InputError(
-            f"{name} {int(outside[0])} is out of range. The model has {classes} classes, so give "
-            f"0 to {classes - 1}."
-        )
 
 
 def explained_images(

@@ -46,7 +46,8 @@ class Randomisation(ImageMetric):
 
     The score is the mean over the stages. A stage whose map is constant has no similarity: it is
     NaN in the curve and left out of the mean, so that an empty map cannot pass. A method that
-    ignores the model scores 1. Maps are compared at their own resolution.
+    ignores the model scores 1. IA, EA and PA get NaN, since the network that they explain is not
+    the one that is randomised. Maps are compared at their own resolution.
 
     Args:
         similarity: Spearman's or Pearson's correlation, or the cosine.
@@ -80,6 +81,8 @@ class Randomisation(ImageMetric):
         self, model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
     ) -> Scores:
         """Return the mean similarities, with their curves over the share of stages randomised."""
+        if explainer.own_network:
+            return Scores(torch.full_like(raw_maps(attribution)[..., 0, 0], torch.nan))
         rows = []
         with ready_for(model, images, attribution) as ready:
             pairs = explained_images(ready, images, attribution, explainer)

@@ -1,7 +1,5 @@
 """What decides a training run's result, apart from its seed and where its files lie."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ import yaml
 
 from lightning_xai.core import InputError
 from lightning_xai.results.run import Run
-from lightning_xai.results.settings import essentials
+from lightning_xai.results.settings import essentials, short_digest
 
 _SEED, _WEIGHTS = "seed_everything", "ckpt_path"
 _TESTED = "trainer.limit_test_batches"
@@ -37,8 +35,7 @@ def training_recipe(run: Run) -> str:
     settings = lineage(run, summary.get("command") == "fit").settings
     learned = {name: value for name, value in settings.items() if name != _TESTED}
     data = (summary.get("data") or {}).get("digest")
-    text = json.dumps([learned, data], sort_keys=True, default=str)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return short_digest([learned, data])
 
 
 def stored_settings(run: Run) -> dict[str, Any]:

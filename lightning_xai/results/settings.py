@@ -1,6 +1,8 @@
 """Which of a config's settings matter to its result."""
 
 import copy
+import hashlib
+import json
 from typing import Any
 
 # Settings that cannot change what a run learns.
@@ -30,3 +32,9 @@ def essentials(settings: dict[str, Any]) -> dict[str, Any]:
         skipped = _INCIDENTAL.get(group, ())
         flat |= {f"{group}.{name}": value for name, value in values.items() if name not in skipped}
     return {name: v for name, v in flat.items() if v is not None or name not in _LEFT_OUT_IF_NULL}
+
+
+def short_digest(values: Any) -> str:
+    """Return a name for plain values, whatever the order of their keys."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

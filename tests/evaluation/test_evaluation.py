@@ -18,11 +18,13 @@ from lightning_xai.evaluation import Evaluation
 from lightning_xai.explainers import RISE, VAR, GradCAM, InputXGradient, Rollout
 from lightning_xai.metrics import (
     Deletion,
+    ImageMetric,
     Insertion,
     InsertionMinusDeletion,
     NegativePerturbation,
     Passes,
     RegionAttribution,
+    RegionRecall,
     deletion,
     region_attribution,
 )
@@ -245,6 +247,31 @@ def test_the_examples_begin_with_the_worst(tmp_path):
         assert examples["mean_maps"].sum((1, 2)) == pytest.approx(1, abs=1e-5)
 
 
+class Filtered(Channel):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def attribute(self, model, images, targets):
+        return self.layer(super().attribute(model, images, targets))
+
+
+class Wrapped(ImageMetric):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def scores(self, attribution, masks):
+        return self.inner.scores(attribution=attribution, masks=masks)
+
+
+def test_own_objects_that_differ_only_in_a_module_are_told_apart(tmp_path):
+    rows = {"fine": Filtered(nn.AvgPool2d(1)), "coarse": Filtered(nn.AvgPool2d(16))}
+    columns = {"share": Wrapped(RegionAttribution()), "recall": Wrapped(RegionRecall())}
+    means = evaluate(tmp_path, rows, columns, scenes(1))
+    assert means["test/fine/share"] != means["test/coarse/share"] != means["test/coarse/recall"]
+
+
 def test_seeds_share_a_recipe_and_other_settings_do_not(tmp_path):
     explainers = {
         "a": VAR(RISE(masks=2, seed=0)),
@@ -270,6 +297,8 @@ def test_seeds_share_a_recipe_and_other_settings_do_not(tmp_path):
         ({"metrics": {"mean": MeanMetric()}}, "takes 'value'"),
         ({"metrics": {"n": NegativePerturbation()}, "data": Grid(scenes(8))}, "one label"),
         ({"targets": "label", "data": Grid(scenes(8))}, "several labels"),
+        ({"targets": "predicted", "data": Grid(scenes(8))}, "own region"),
+        ({"explainers": {"v": VAR(Channel(), classes="given")}, "targets": "objects"}, "contrasts"),
         ({"targets": "top"}, "predicted"),
         ({"images": 0}, "above 0"),
     ],

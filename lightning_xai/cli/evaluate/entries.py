@@ -117,7 +117,11 @@ def build_metrics(entries: Iterable[Entry], seed: int, image_size: int) -> dict[
         cls = _metric_class(name)
         own = defaults if cls in METRICS.values() else {"seed": seed}
         metric = cls(**typed_options(cls, entry.init_args or options, own))
-        columns.append((entry.title(_without_modules(entry.text)), metric))
+        text = _without_modules(entry.text)
+        # Pooled maps are also rescaled, so these are not the scores that fit reports.
+        if "patch_size" in own and hasattr(metric, "patch_size") and "patch_size" not in str(entry):
+            text += f",patch_size={own['patch_size']}"
+        columns.append((entry.title(text), metric))
     return _distinct("metrics", columns)
 
 

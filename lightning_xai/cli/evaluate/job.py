@@ -38,6 +38,8 @@ def _run(command: EvaluateCommand) -> None:
     resumed = command.config.resume and folder is not None and Run(folder).config.is_file()
     if folder is not None and not resumed and is_first_rank():
         require_unused(folder)
+    if command.config.trainer.limit_test_batches == 0 and not command.config.get("model"):
+        raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
     build = _planned(command)
     command.started = time.monotonic()
     if command.config.resume and folder is None and is_first_rank():
@@ -59,8 +61,6 @@ def _run(command: EvaluateCommand) -> None:
                 run.write_config(command.settings)
 
         options = command.config.trainer.clone()
-        if options.limit_test_batches == 0:
-            raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
         # The precision is that of training: maps and scores are never made in less than float32.
         options.precision = "64-true" if str(options.precision).startswith("64") else "32-true"
         beginning = LambdaCallback(on_test_start=begin)
@@ -70,9 +70,8 @@ def _run(command: EvaluateCommand) -> None:
         if not trainer.is_global_zero:
             return
         write_summary(command, run, trainer, dict(metrics), method="Evaluation")
-        comparison = evaluation.comparison
-        directions = {name: m.higher_is_better for name, m in comparison.metrics.items()}
-        print_comparison(metrics, plan.split, list(comparison.explainers), directions)
+        directions = {name: m.higher_is_better for name, m in evaluation.comparison.metrics.items()}
+        print_comparison(metrics, plan.split, evaluation.counts, directions)
         report = write_report([run.folder], run.folder)
         for verdict in report.verdicts:
             say(verdict)
@@ -88,13 +87,14 @@ def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
     has_masks = isinstance(data, Grid) or selection.has_masks
     metrics = _metrics(command, has_masks)
     check_data(metrics, data, has_masks, rule)
-    explainers = partial(build_explainers, seed=command.seed, objects=rule == "objects")
+    several = rule == "objects" and data.several_objects
+    explainers = partial(build_explainers, seed=command.seed, objects=several)
     entries = [Entry.read(item) for item in plan.explainers]
     ready = explainers(entry for entry in entries if not entry.config)
 
     def rehearse(untrained: Classifier) -> None:
         model = explained_classifier(untrained, data.image_size, None)
-        check_model(model, ready, metrics, rule, own_weights=False)
+        check_model(model, ready, metrics, several, own_weights=False)
 
     resolved = Sources(command, rehearse).resolve(entries)
     if not entries:

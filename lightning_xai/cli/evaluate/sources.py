@@ -78,6 +78,7 @@ class Sources:
 
     def _explainer_stage(self, name: str) -> Command:
         shared = self._shared_options()
+        shared.pop("data.batch_size", None)  # It is the classifier's; the rest have the data's.
         args = stage_arguments(name, self.command.settings | {"earlier_stage": shared})
         stage = Command("fit", args, is_stage=True)
         if not issubclass(stage.method, SelfExplaining):
