@@ -82,7 +82,7 @@ def line_chart(
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
         figure = Figure(figsize=(3.9, height))
-        axes = figure.add_axes((0.15, below / height, 0.81, 2.2 / height))
+        axes = figure.add_axes((0.19, below / height, 0.78, 2.2 / height))
         handles = [_draw(axes, line) for line in lines]
         axes.set(xlabel=_printable(xlabel), ylabel=textwrap.fill(_printable(ylabel), 42))
         if shares:

@@ -37,8 +37,8 @@ def test_a_repeat_is_not_a_second_seed_but_other_weights_are(runs, written):
     (note,) = result.report.notes
     assert f"{runs / 'b'} repeats seed 0 of {runs / 'a'} for cam" in note
     assert note.replace("'", "&#39;") in result.html
-    evaluated(runs / "c", deletion(cam=0.4), weights="w1")
-    assert written().cell("cam", "deletion").seeds == 2
+    evaluated(runs / "c", deletion(cam=0.4), weights="w1", classifier="net-seed1")
+    assert written().cell("cam", "deletion")[["table", "seeds"]].tolist() == ["net* on Toy", 2]
 
 
 @pytest.mark.parametrize(

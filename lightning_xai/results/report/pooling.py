@@ -1,5 +1,6 @@
 """Deciding which scores of ``evaluate`` share a table, a row, a column and a cell."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ def pool_runs(runs: Sequence[Evaluated]) -> list[Pool]:
         groups[tuple(run.setting[name] for name in _MUST_AGREE)].append(run)
     settings = [group[0].setting for group in groups.values()]
     titles = distinct_names(
-        [f"{setting['classifier']} on {setting['data']}" for setting in settings],
+        [f"{_classifier(group)} on {group[0].setting['data']}" for group in groups.values()],
         _without_needless_digests(settings),
     )
     reasons = [_MUST_AGREE[name] for name in differing(settings) if name in _MUST_AGREE]
@@ -90,6 +91,13 @@ def pool_runs(runs: Sequence[Evaluated]) -> list[Pool]:
         _pool(group, title, _description(group[0].setting) + apart * bool(reasons))
         for group, title in zip(groups.values(), titles, strict=True)
     ]
+
+
+def _classifier(runs: list[Evaluated]) -> str:
+    """Name the classifier. Those of several seeds get the start that their names share."""
+    names = list(dict.fromkeys(run.setting["classifier"] for run in runs))
+    start = os.path.commonprefix(names)  # noqa: RUF071 (names, not paths)
+    return f"{start}*" if len(names) > 1 and start else listed(names)
 
 
 def _without_needless_digests(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:

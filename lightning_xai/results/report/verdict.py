@@ -25,12 +25,14 @@ def verdict(evidence: Evidence) -> Verdict | None:
 
 def _of_a_hotspot(evidence: Evidence, scored: list[Inside]) -> Verdict:
     headline = f"The model’s evidence gathers in {evidence.hotspots[evidence.agreeing[0]].place}"
-    grounds = [_hotspot(evidence), *([_inside(scored)] if scored else [])]
+    inside = [_inside(scored)] if scored else []
     if not evidence.mean_mask.any():
         advice = "The data has no masks: check in the examples whether the object is there."
-        return Verdict("unclear", f"{headline}.", [*grounds, advice])
+        return Verdict("unclear", f"{headline}.", [_hotspot(evidence), advice])
     advice = "Look there for a mark, a logo or a border that gives the class away."
-    return Verdict("alert", f"{headline}, away from the object.", [*grounds, advice])
+    return Verdict(
+        "alert", f"{headline}, away from the object.", [_hotspot(evidence), advice, *inside]
+    )
 
 
 def _of_the_object(evidence: Evidence, scored: list[Inside]) -> Verdict:
