@@ -18,7 +18,7 @@ data:
     batch_size: 32
 evaluation:
   classifier: classifier.yaml
-  explainers: [gradcam, "var:gradcam", gbp, "var:gbp", ixg, "ig,steps=16"]
+  explainers: [gradcam, "var:gradcam", ixg, "var:ixg", "ig,steps=16"]
   metrics:
     - region_attribution
     - pointing_game

@@ -5,9 +5,8 @@ evaluation:
   explainers:
     - gradcam
     - var:gradcam
-    - gbp
-    - var:gbp
     - ixg
+    - var:ixg
     - ig,steps=16
   metrics:
     - region_attribution

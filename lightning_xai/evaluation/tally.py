@@ -12,6 +12,7 @@ from lightning_xai.evaluation.comparison import DEFECTS, LAYOUT, Comparison
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import Record
 from lightning_xai.results.run import printable
+from lightning_xai.results.spreadsheets import as_text
 
 
 class _Mean:
@@ -105,10 +106,10 @@ class Tally:
     def curves(self) -> pd.DataFrame:
         """Return the mean curves, with the number of maps that define each point."""
         rows = [
-            (*pair, point, value, count)
+            (*pair, point, value if count else np.nan, count)
             for pair, (points, mean) in self._curves.items()
+            if mean.count.any()
             for point, value, count in zip(points, mean.value(), mean.count, strict=True)
-            if count
         ]
         return pd.DataFrame(rows, columns=["explainer", "metric", "point", "value", "count"])
 
@@ -131,8 +132,8 @@ class Tally:
             "defects.parquet": pd.DataFrame(
                 self._defects, columns=["id", "explainer", "target", "defect"]
             ),
-            "predictions.csv": pd.DataFrame(self._predictions, columns=columns),
-            "score_curves.csv": self.curves(),
+            "predictions.csv": pd.DataFrame(self._predictions, columns=columns).map(as_text),
+            "score_curves.csv": self.curves().map(as_text),
         }
         for name, table in tables.items():
             run.write_table(name, table)

@@ -92,7 +92,8 @@ def test_a_training_config_is_enough_and_its_seeds_pool(run):
 def test_own_classes_plug_in_and_resume_adds_only_what_is_new(run, small):
     own = {"class_path": f"{PLUGINS}.Channel", "init_args": {"power": 2}, "name": "=<mine>&"}
     rows = [own, f"var:{PLUGINS}.Channel,power=3", {"Flat": f"{PLUGINS}.Constant,value=1"}]
-    run(*small, f"--evaluation.explainers={json.dumps(rows)}", "--run_dir=a")
+    plan = [f"--evaluation.explainers={json.dumps(rows)}", "--evaluation.metrics=[deletion]"]
+    run(*small, *plan, "--run_dir=a")
     before = scores("a")
     assert set(before.explainer) == {"=<mine>&", "var:Channel,power=3", "Flat", "random", "centre"}
     CALLS.clear()
@@ -101,6 +102,7 @@ def test_own_classes_plug_in_and_resume_adds_only_what_is_new(run, small):
     assert CALLS == [("mass", 2)] * 3 * 6
     assert len(scores("a").merge(before)) == len(before)
     assert "ixg" in yaml.safe_load(Path("a/config.yaml").read_text())["evaluation"]["explainers"]
+    assert "\n'=<mine>&,deletion" in Path("a/score_curves.csv").read_text("utf-8")
     assert "=&lt;mine&gt;&amp;" in Path("a/report.html").read_text()
 
 

@@ -112,7 +112,7 @@ def evaluated(
             for x in (0, 0.5, 1) * curves
         ],
         columns=["explainer", "metric", "point", "value"],
-    ).to_csv(folder / "score_curves.csv", index=False)
+    ).assign(count=1).to_csv(folder / "score_curves.csv", index=False)
     run.write_table("predictions.csv", {"id": images, "label": 0, "prediction": 0})
     random = np.random.default_rng(0)
     np.savez(

@@ -98,3 +98,13 @@ def test_the_correction_covers_every_pair_because_the_best_is_chosen_by_the_scor
     best, other = min(raw, key=raw.get)
     assert cells[best].best
     assert cells[other].contrasts[BEST].p == pytest.approx(6 * raw[best, other])
+
+
+def test_the_best_is_chosen_on_the_images_that_all_methods_scored():
+    index = pd.MultiIndex.from_product([[""], range(40), [0]], names=UNIT)
+    base = pd.Series([0.3] * 20 + [0.9] * 20, index)
+    refined = pd.Series([0.5] * 20 + [math.nan] * 20, index)
+    measured = {Row("base"): [Measurement.of(base)], Row("var"): [Measurement.of(refined)]}
+    cells = compare(Column("score", "Score", True), measured)
+    assert cells[Row("base")].estimate.mean > cells[Row("var")].estimate.mean
+    assert (cells[Row("base")].best, cells[Row("var")].best) == (False, True)

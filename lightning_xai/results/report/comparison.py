@@ -59,16 +59,15 @@ def compare(column: Column, measured: Mapping[Row, Sequence[Measurement]]) -> di
     intervals = dict(zip(per_image, estimates([*map(_pooled, per_image.values())]), strict=True))
     cells = {}
     for row, seeds in scored.items():
-        means = [one.mean for one in seeds]
-        estimate = intervals.get(row) or Estimate(float(np.mean(means)) if means else math.nan)
-        spread = float(np.std(means, ddof=1)) if len(means) > 1 else math.nan
+        each = [one.mean for one in seeds]
+        estimate = intervals.get(row) or Estimate(float(np.mean(each)) if each else math.nan)
+        spread = float(np.std(each, ddof=1)) if len(each) > 1 else math.nan
         cells[row] = Cell(estimate, sum(one.is_seed for one in seeds), spread)
 
-    merit = {
-        row: column.sign * cells[row].estimate.mean
-        for row, seeds in scored.items()
-        if seeds and column.sign and not row.control
-    }
+    means = {row: cells[row].estimate.mean for row in scored if scored[row] and not row.control}
+    if len(means) > 1 and means.keys() <= per_image.keys():
+        means = _on_common_images({row: per_image[row] for row in means}) or means
+    merit = {row: column.sign * mean for row, mean in means.items() if column.sign}
     best = max(merit, key=merit.__getitem__) if len(merit) > 1 else None
     for row in merit:
         cells[row].best = best is not None and math.isclose(merit[row], merit[best])
@@ -76,6 +75,17 @@ def compare(column: Column, measured: Mapping[Row, Sequence[Measurement]]) -> di
     if len(rivals) > 1:
         _test(column, cells, rivals, best)
     return cells
+
+
+def _on_common_images(rivals: Mapping[Row, Sequence[Measurement]]) -> dict[Row, float]:
+    """Return the means on the images that all scored, if some scored more than those."""
+    scores = {row: over_seeds(seeds) for row, seeds in rivals.items()}
+    images = {row: one.index.get_level_values("id") for row, one in scores.items()}
+    sets = [set(ids) for ids in images.values()]
+    common = set.intersection(*sets)
+    if not common or all(len(own) == len(common) for own in sets):
+        return {}
+    return {row: float(one[images[row].isin(common)].mean()) for row, one in scores.items()}
 
 
 def _pooled(seeds: Sequence[Measurement]) -> Sample:

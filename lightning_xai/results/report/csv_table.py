@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_xai.results.report.tables import BEST, Column, Row, Table
 from lightning_xai.results.report.trained import CONTROLS
+from lightning_xai.results.spreadsheets import as_text
 
 _FIELDS = (
     *("table", "method", "control", "metric", "higher_is_better", "mean", "low", "high"),
@@ -56,7 +57,4 @@ def _values(table: Table, row: Row, column: Column, kinds: list[str]) -> list[An
 def _field(value: Any) -> Any:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.8g}"
-    # A spreadsheet would run such text as a formula.
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return value
+    return as_text(value)

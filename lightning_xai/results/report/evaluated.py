@@ -29,7 +29,7 @@ _TARGETS = {
     "chance": float,
 }
 _DEFECTS = {"id": str, "explainer": str, "target": int, "defect": str}
-_CURVES = {"explainer": str, "metric": str, "point": float, "value": float}
+_CURVES = {"explainer": str, "metric": str, "point": float, "value": float, "count": int}
 _OTHER_RUN = "it does not match the run's other files"
 
 

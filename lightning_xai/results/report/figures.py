@@ -38,7 +38,7 @@ class Chart(NamedTuple):
 def score_curves(pool: Pool) -> Iterator[Chart]:
     """Yield each metric's mean curves, over images and seeds."""
     for column in pool.table.columns:
-        lines = []
+        lines, thinned = [], []
         for style, row in enumerate(pool.table.rows):
             seeds = [
                 run.curves[(run.curves["explainer"] == name) & (run.curves["metric"] == metric)]
@@ -47,12 +47,18 @@ def score_curves(pool: Pool) -> Iterator[Chart]:
             if any(seed["value"].notna().any() for seed in seeds):
                 mean = pd.concat(seeds).groupby("point")["value"].mean()
                 lines.append(Line(row.name, mean.index, mean, style, bool(row.control)))
+                counts = pd.concat(seeds).groupby("point")["count"].sum()
+                if lost := (counts.max() - counts).sum():
+                    thinned.append(f"{row.name}: {lost / counts.max() / len(counts):.0%}")
         if lines:
             _, xlabel, ylabel = meaning(column.kind)
             drawn = line_chart(
                 lines, xlabel, str(pool.specs[column].settings.get("reading", ylabel))
             )
-            yield Chart(f"{column.name} {column.arrow}", _AREA[column.higher_is_better], drawn)
+            advice = _AREA[column.higher_is_better]
+            if thinned:
+                advice += f" Points left out, where a map was constant: {', '.join(thinned)}."
+            yield Chart(f"{column.name} {column.arrow}", advice, drawn)
 
 
 def threshold_curves(study: Study) -> Iterator[Chart]:

@@ -15,6 +15,7 @@ import pyarrow
 from lightning_xai.core import InputError
 from lightning_xai.results.recipes import stored_settings
 from lightning_xai.results.run import FORMAT_VERSION, Run
+from lightning_xai.results.spreadsheets import as_written
 
 SCORES = {"id": str, "explainer": str, "target": int, "metric": str, "value": float}
 PREDICTIONS = {"id": str, "label": int, "prediction": int}
@@ -79,6 +80,7 @@ def read_frame(path: Path, columns: Mapping[str, type]) -> pd.DataFrame:
         require(content.endswith(b"\n"), "it is cut short")
         blanks = {name: [""] for name, kind in columns.items() if kind is float}
         frame = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False, na_values=blanks)
+        frame = frame.map(as_written)
     missing = [name for name in columns if name not in frame]
     require(not missing, f"it has no column {', '.join(missing)}")
     return frame[list(columns)].astype(columns)

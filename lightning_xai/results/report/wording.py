@@ -94,7 +94,9 @@ def legend(table: Table) -> list[str]:
         ),
         "±: standard deviation over seeds.": table.seeded,
         "Each score is of one seed.": not table.seeded,
-        "Bold: the best mean, controls aside.": any(cell.best for cell in cells),
+        "Bold: the best on the images that all methods scored, controls aside.": any(
+            cell.best for cell in cells
+        ),
         "†: not shown to differ from the best.": any(cell.tied for cell in cells),
         "‡: not shown to beat every control.": any(cell.weak for cell in cells),
         "Tests are two-sided paired t-tests over images, at the 5% level after Holm’s correction "
