@@ -1,14 +1,15 @@
 """Whether a map of the counting task shows what the classifier needs."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core import Attribution
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core.explainer import check_images
 from lightning_xai.metrics.base import ImageMetric, Scores
+from lightning_xai.metrics.views import chosen, if_finite, raw_maps
 
 Scaling = Literal["none", "max", "range", "best"]
 
@@ -27,15 +28,16 @@ def counting_faithfulness(
     map's mean over it. A map that shows nothing is right for 0 and 9 red cells, and scores 0.2.
 
     Args:
-        attribution: Maps of any resolution.
+        attribution: Maps of any resolution. One that is not finite gets NaN.
         images: (B, 3, H, W). Any that is not a 3×3 grid of pure colours gets NaN.
         scaling: How a map's nine values meet the threshold. ``none`` takes them as they are, which
             suits a mask. ``max`` divides them by the largest, if that is positive. ``range``
             stretches them from 0 to 1, as a heatmap is drawn. ``best`` grants each image whichever
             threshold suits it, and so is an upper bound for every scaling.
     """
-    check_choice("scaling", scaling, get_args(Scaling))
-    values = attribution.values.detach().float()
+    chosen("scaling", scaling, Scaling)
+    values = raw_maps(attribution, images).float()
+    check_images(images)
     if images.shape[2] % _SIDE or images.shape[3] % _SIDE:
         return values.new_full(values.shape[:2], torch.nan)
     red, is_grid = _red_cells(images.to(values))
@@ -48,7 +50,7 @@ def counting_faithfulness(
     else:
         marked = _marked(cells, scaling)
         faithful = (marked == red).all(2) | (marked != red).all(2)
-    return (faithful & cells.isfinite().all(2)).float().where(is_grid[:, None], torch.nan)
+    return if_finite(faithful.float().where(is_grid[:, None], torch.nan), values)
 
 
 class CountingFaithfulness(ImageMetric):
@@ -69,8 +71,7 @@ class CountingFaithfulness(ImageMetric):
 
     def __init__(self, scaling: Scaling = "none", **options: Any) -> None:
         super().__init__(**options)
-        check_choice("scaling", scaling, get_args(Scaling))
-        self.scaling = scaling
+        self.scaling = chosen("scaling", scaling, Scaling)
 
     def scores(self, attribution: Attribution, images: Tensor) -> Scores:
         """Score a batch."""
@@ -94,5 +95,5 @@ def _marked(cells: Tensor, scaling: Scaling) -> Tensor:
     return cells > (high.clamp(min=0) if scaling == "max" else low + high) / 2
 
 
-def _lie_above(cells: Tensor, chosen: Tensor) -> Tensor:
-    return cells.where(chosen, torch.inf).amin(2) > cells.where(~chosen, -torch.inf).amax(2)
+def _lie_above(cells: Tensor, upper: Tensor) -> Tensor:
+    return cells.where(upper, torch.inf).amin(2) > cells.where(~upper, -torch.inf).amax(2)

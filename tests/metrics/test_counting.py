@@ -58,8 +58,17 @@ def test_a_cell_is_the_mean_of_the_map_over_it_at_any_resolution():
     assert scores(torch.tensor([[[[0.9, 0.2]]]]), images=left_column) == 0
 
 
-def test_a_map_that_is_not_finite_is_never_faithful():
-    assert not scores(RED * torch.nan).any()
+def test_a_map_that_is_not_finite_is_not_scored():
+    values = RED.clone()
+    values[1, 0, 0, 0] = torch.inf
+    assert scores(values).isnan().tolist() == [row == 1 for row in range(20)]
+
+
+def test_inputs_that_do_not_belong_together_are_refused():
+    with pytest.raises(InputError, match="maps of 2 images for 20"):
+        scores(RED[:2])
+    with pytest.raises(InputError, match="not normalised"):
+        scores(RED, images=2 * BATCH.images - 1)
 
 
 @pytest.mark.parametrize("size", [32, 48])

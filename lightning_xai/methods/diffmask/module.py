@@ -42,8 +42,8 @@ class DiffMask(PostHoc):
     "Vision DiffMask: Faithful Interpretation of Vision Transformers with Differentiable Patch
     Masking". It minimises the expected share of patches kept, subject to KL(original ‖ masked)
     ≤ m (equations 4 and 5). Validation and test score the hard mask: a patch stays whole if its
-    map is above 0.5, and is otherwise replaced. The defaults depart from the paper so as to
-    converge on every seed; ``paper/cifar10_diffmask.yaml`` has its settings.
+    map is above 0.5, and is otherwise replaced. The defaults depart from the paper, whose
+    settings diverge on some seeds; ``paper/cifar10_diffmask.yaml`` has those.
 
     Args:
         classifier: The ViT to explain: a timm name, a Hugging Face id, a run folder, a checkpoint
@@ -66,6 +66,8 @@ class DiffMask(PostHoc):
         lr: The gates' learning rate.
         baseline_lr: That of the baseline vector b.
         multiplier_lr: That of λ.
+        weight_decay: Decoupled decay of the gates' layers. It draws a saturated gate, which has
+            no gradient, back to where it can learn.
         warmup_steps: The rates of the gates and of b rise in a line over this many steps.
         schedule: Those two rates stay ``constant``, or fall to 0 along a ``cosine``.
         lookahead_steps: Lookahead's k.
@@ -104,11 +106,12 @@ class DiffMask(PostHoc):
         stretch: tuple[float, float] = (-0.2, 1.0),
         penalty: Penalty = "share",
         draw: Draw = "image",
-        multiplier: float = 5.0,
+        multiplier: float = 2.0,
         max_multiplier: float = 200.0,
-        lr: float = 5e-4,
+        lr: float = 1e-3,
         baseline_lr: float = 2e-3,
-        multiplier_lr: float = 0.05,
+        multiplier_lr: float = 0.02,
+        weight_decay: float = 0.0,
         warmup_steps: int = 100,
         schedule: Schedule = "constant",
         lookahead_steps: int = 6,
@@ -200,9 +203,10 @@ class DiffMask(PostHoc):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Set the rates from this run's settings, whichever a checkpoint brought."""
-        gates, baseline, multipliers = self.trainer.optimizers[0].param_groups
+        layers, offsets, baseline, multipliers = self.trainer.optimizers[0].param_groups
         share = self._scheduled_share()
-        gates["lr"] = share * self.hparams["lr"]
+        layers["weight_decay"] = self.hparams["weight_decay"]
+        layers["lr"] = offsets["lr"] = share * self.hparams["lr"]
         baseline["lr"] = share * self.hparams["baseline_lr"]
         multipliers["lr"] = self.hparams["multiplier_lr"]
 
@@ -235,10 +239,11 @@ class DiffMask(PostHoc):
         return ConvergenceWatch(self.hparams["margin"], self.hparams["patience"])
 
     def configure_optimizers(self) -> Lagrangian:
-        """Return the one optimiser of the gates, b and λ."""
+        """Return the one optimiser of the gates, b and λ. Each step sets its groups' rates."""
         primal: list[dict[str, Any]] = [
-            {"params": self.masker.gates.parameters()},
-            {"params": [self.masker.baseline], "lr": self.hparams["baseline_lr"]},
+            {"params": self.masker.gates.mlps.parameters(), "decoupled_weight_decay": True},
+            {"params": [self.masker.gates.offsets]},
+            {"params": [self.masker.baseline]},
         ]
         names = ("lr", "multiplier_lr", "max_multiplier", "warmup_steps", "lookahead_steps")
         settings = {name: self.hparams[name] for name in (*names, "lookahead_factor")}
@@ -318,6 +323,7 @@ def _check(settings: Any, count: int) -> None:
         ("patience", lambda x: x is None or x > 0, "a number above 0, or null"),
         ("depth", lambda x: x is None or x in range(count), f"0 to {count - 1} for this ViT"),
         ("multiplier", lambda x: 0 <= x <= cap, f"0 to max_multiplier, which is {cap}"),
+        ("weight_decay", lambda x: x >= 0, "0 or more"),
         ("stretch", lambda x: len(x) == 2, "two limits, such as (-0.2, 1.0)"),
     ):
         if not valid(settings[name]):

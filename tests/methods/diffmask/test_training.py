@@ -58,7 +58,7 @@ def test_training_changes_all_of_diffmask_and_nothing_of_the_classifier():
 def test_each_multiplier_follows_its_constraint(margin, direction):
     module = diffmask(margin=margin, initial_masked=0.8)
     fit(module, limit_val_batches=0)
-    assert ((module.multipliers - 5).sign() == direction).all()
+    assert ((module.multipliers - 2).sign() == direction).all()
 
 
 @pytest.mark.parametrize(("draw", "depths"), [("image", 4), ("batch", 1), ("none", 1)])
@@ -120,6 +120,33 @@ def test_a_step_that_the_scaler_skips_moves_nothing_and_is_not_counted():
     assert fitted.optimizers[0].param_groups[0]["steps"] == 3
 
 
+def test_a_cosine_lowers_the_rates_of_the_gates_and_the_baseline_only():
+    rates = []
+
+    def note(trainer, *_):
+        rates.append([group["lr"] for group in trainer.optimizers[0].param_groups])
+
+    module = diffmask(schedule="cosine", lr=0.1, baseline_lr=0.2, multiplier_lr=0.3)
+    fit(module, limit_val_batches=0, callbacks=[LambdaCallback(on_train_batch_end=note)])
+    assert rates[::2] == [
+        pytest.approx([0.1, 0.1, 0.2, 0.3]),
+        pytest.approx([0.05, 0.05, 0.1, 0.3]),
+    ]
+    with pytest.raises(InputError, match="needs to know when training ends"):
+        fit(module, max_epochs=-1)
+
+
+@pytest.mark.usefixtures("no_noise")
+def test_weight_decay_shrinks_the_layers_of_the_gates_and_nothing_else():
+    plain, decayed = (varied(warmup_steps=0, weight_decay=decay) for decay in (0, 5))
+    start = weights(plain.masker.gates.mlps)
+    for module in (plain, decayed):
+        fit(module, max_steps=1, limit_val_batches=0)
+    assert all(".mlps." in name for name in changed(state(plain), decayed))
+    shrinkage = weights(plain.masker.gates.mlps) - weights(decayed.masker.gates.mlps)
+    assert torch.allclose(shrinkage, 0.01 * 5 * start, atol=1e-6)
+
+
 def test_a_resumed_run_ends_exactly_where_the_whole_run_does(tmp_path):
     whole, resumed = diffmask(), diffmask()
     history = fit(whole, max_epochs=2).callbacks[-1].readings
@@ -147,13 +174,15 @@ def test_two_ranks_draw_differently_and_keep_equal_weights_and_multipliers(tmp_p
         assert first["logged"][name] == pytest.approx(value, abs=1e-5)
 
 
-@pytest.mark.parametrize("spoiled_batch", [0, 3])
+@pytest.mark.parametrize(
+    ("spoiled_batch", "name"), [(0, "gates.offsets"), (3, "gates.offsets"), (3, "baseline")]
+)
 def test_weights_that_are_not_finite_stop_the_run_and_leave_the_last_good_checkpoint(
-    tmp_path, spoiled_batch
+    tmp_path, spoiled_batch, name
 ):
     def spoil(trainer, module, outputs, batch, index):
         if (trainer.current_epoch, index) == (1, spoiled_batch):
-            module.masker.gates.offsets.data.fill_(torch.nan)
+            module.masker.get_parameter(name).data.fill_(torch.nan)
 
     callbacks = [last(tmp_path), LambdaCallback(on_train_batch_end=spoil)]
     with pytest.raises(InputError, match=r"The loss is nan.*checkpoints so far are kept"):
@@ -187,7 +216,7 @@ class TestCheckpoint:
 
     def test_a_run_that_continues_from_it_has_its_own_rates(self, trained):
         fitted = fit(varied(lr=0.5, multiplier_lr=0.7), ckpt_path=trained[1], max_epochs=2)
-        assert [group["lr"] for group in fitted.optimizers[0].param_groups][::2] == [0.5, 0.7]
+        assert [group["lr"] for group in fitted.optimizers[0].param_groups][::3] == [0.5, 0.7]
 
     def test_another_classifier_of_its_shape_can_start_from_it(self, trained, tmp_path):
         first, path = trained
