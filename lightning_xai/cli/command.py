@@ -85,6 +85,12 @@ class Command(LightningCLI):
             "--resume", action="store_true", help="Continue the run from its last checkpoint."
         )
         parser.add_argument(
+            "--save_minutes",
+            type=float,
+            default=10.0,
+            help="Within an epoch, fit saves its last checkpoint this often.",
+        )
+        parser.add_argument(
             "--ckpt_path",
             type=str | None,
             help="A checkpoint or run folder: the weights to use, or for fit, to continue from.",

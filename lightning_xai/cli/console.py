@@ -110,6 +110,9 @@ class EpochLines(Callback):
         """Start the clock."""
         self._started = time.monotonic()
 
+    # A run that is resumed within an epoch has no start of that epoch.
+    on_train_start = on_train_epoch_start
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         """Print the epoch's validation metrics."""
         scores = "".join(

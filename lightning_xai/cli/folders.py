@@ -14,6 +14,7 @@ from lightning_xai.results import Run
 from lightning_xai.results.settings import essentials, short_digest
 
 _LOCK = ".lock"
+_DRAFTS = ".*.partial"
 
 
 def fingerprint(settings: dict[str, Any], contents: str) -> str:
@@ -58,12 +59,23 @@ def changed_settings(run: Run, settings: dict[str, Any], data_digest: str) -> li
 
 
 def require_unused(folder: Path) -> None:
-    """Refuse a folder that holds anything."""
-    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
+    """Refuse a folder that holds anything but the traces of a run that was killed as it began."""
+    traces = {folder / _LOCK, folder / "wandb", *folder.glob(_DRAFTS)}
+    with suppress(InputError):
+        Run(folder).read_start()
+        traces.add(Run(folder).start)
+    if folder.is_file() or set(folder.glob("*")) - traces:
         raise InputError(
             f"{folder} is already in use, and a new run never overwrites anything. Give another "
             "--run_dir, or add --resume to continue the run that is there."
         )
+
+
+def remove_drafts(run: Run) -> None:
+    """Delete the files that a killed process was still writing."""
+    for folder in (run.folder, run.checkpoints, run.figures):
+        for draft in folder.glob(_DRAFTS):
+            draft.unlink(missing_ok=True)
 
 
 def new_run(parent: Path, name: str) -> Run:

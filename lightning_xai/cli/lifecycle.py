@@ -13,7 +13,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import is_first_rank, quiet_lightning, say
-from lightning_xai.cli.folders import new_run, occupied, require_unused
+from lightning_xai.cli.folders import new_run, occupied, remove_drafts, require_unused
+from lightning_xai.cli.stages import launched_outside
+from lightning_xai.cli.stopping import STOPPED, asked, stop_now, stopping
 from lightning_xai.cli.tracking import tracked
 from lightning_xai.cli.trainers import lightning_refusals
 from lightning_xai.results import Run
@@ -25,10 +27,15 @@ _RUN_VARIABLE = "LIGHTNING_XAI_RUN_DIR"
 def exit_status(work: Callable[[], None]) -> int:
     """Do a command's work, and return 0, or the status of the signal that stopped it."""
     try:
-        with quiet_lightning(), lightning_refusals():
+        with stopping(stop_now), quiet_lightning(), lightning_refusals():
             work()
-    except SIGTERMException:
-        return 143
+    except (SIGTERMException, RuntimeError) as error:
+        # A signal to the whole job also ends the loaders' workers and the other ranks.
+        if isinstance(error, RuntimeError) and not asked.is_set():
+            raise
+        say("Stopped by a signal.")
+        # Lightning kills the first rank as soon as one that it has started fails.
+        return STOPPED if is_first_rank() or launched_outside() else 0
     except SystemExit as stop:
         # Lightning turns Ctrl-C into status 1.
         return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
@@ -47,6 +54,7 @@ def claimed(
     with occupied(run):
         if not resumed:
             require_unused(run.folder)
+        remove_drafts(run)
         os.environ[_RUN_VARIABLE] = str(run.folder)
         try:
             yield run
@@ -55,11 +63,11 @@ def claimed(
 
 
 @contextmanager
-def running(command: Command, run: Run, trainer: Trainer) -> Iterator[None]:
-    """Keep the loggers open, and say where the run is."""
-    with tracked(trainer, command.settings):
+def running(command: Command, run: Run, trainer: Trainer) -> Iterator[dict[str, float]]:
+    """Keep the loggers open, say where the run is, and yield a dict for its final metrics."""
+    with tracked(trainer, command.settings) as metrics:
         say(f"Running in {run.folder}, on {_hardware(trainer)}.")
-        yield
+        yield metrics
 
 
 def write_summary(

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from lightning_xai.cli.arguments import as_json
 from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import find_finished, fingerprint
 from lightning_xai.cli.parser import Parser
+from lightning_xai.cli.stopping import asked, stop_now, stopping
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results import Run
@@ -40,11 +40,16 @@ _OWN_DATA = ("data.batch_size", "data.crop_fraction", "data.resize")
 _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
 
+def launched_processes() -> int:
+    """Return how many processes of this command torchrun or SLURM has started, or else 1."""
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment().world_size()
+    return int(os.environ["SLURM_NTASKS"]) if SLURMEnvironment.detect() else 1
+
+
 def launched_outside() -> bool:
     """Return whether torchrun or SLURM has started several processes of this command."""
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment().world_size() > 1
-    return SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1
+    return launched_processes() > 1
 
 
 def dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -61,6 +66,7 @@ def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:
     inherited = {
         "seed_everything": later["seed_everything"],
         "imports": later["imports"],
+        "save_minutes": later["save_minutes"],
         "data": later["data"],
         "trainer": {key: later["trainer"][key] for key in _INHERITED},
     }
@@ -136,20 +142,19 @@ class Stage:
     def _fit(self, args: list[str]) -> None:
         """Run the stage as a process of its own, which DDP can start again for each rank."""
         if launched_outside():
+            first = [*args, "--run_dir", str(self.parents[0] / f"stage-{self.key}")]
             raise InputError(
                 f"The earlier stage {self.name} is not trained yet, and cannot be started under "
                 f"torchrun or SLURM. Launch this first, in the same way:\n  lightning_xai "
-                f"{shlex.join(args[:-1])} --run_dir {self.parents[0] / f'stage-{self.key}'}"
+                f"{shlex.join(first)}"
             )
         say(f"No finished run has the settings of the earlier stage, {self.name}. Training it.")
         variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
         command = [sys.executable, "-m", "lightning_xai", *args]
-        with subprocess.Popen(command, env=variables) as process:
-            previous = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-            try:
-                status = process.wait()
-            finally:
-                signal.signal(signal.SIGTERM, previous)
+        with subprocess.Popen(command, env=variables) as process, stopping(process.terminate):
+            status = process.wait()
+        if asked.is_set():
+            stop_now()
         if status:
             print(f"The earlier stage, {self.name}, did not finish.", file=sys.stderr)
             raise SystemExit(status if status > 0 else 128 - status)

@@ -10,10 +10,14 @@ import lightning
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import LayerSync
 
 from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import EpochLines
+from lightning_xai.cli.resuming import Resumable
+from lightning_xai.cli.stages import launched_processes
+from lightning_xai.cli.stopping import StopSignals
 from lightning_xai.cli.tracking import as_list, place_wandb
 from lightning_xai.core import InputError, require_positive
 from lightning_xai.evaluation import (
@@ -25,9 +29,12 @@ from lightning_xai.evaluation import (
 )
 from lightning_xai.methods import EA, IA, Method, PostHoc
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO
+from lightning_xai.methods.synchronising import SharedStatistics
 from lightning_xai.results import CSVLog, Run
 
 _PREVIEW_IMAGES = 8
+# With fewer images on each device, BatchNorm's statistics are too noisy to leave unshared.
+_SMALL_BATCH = 32
 _PICTURES = (ImportancePictures, DepthPictures, ClassPictures)
 _LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
 
@@ -51,9 +58,14 @@ def trainer_in_run(
     resumed_step: int = 0,
 ) -> Trainer:
     """Build a trainer that writes to the run, with ``lines`` where no progress bar can be drawn."""
-    place_wandb(config, run)
+    place_wandb(config, run, command.name, command.run_name, command.settings)
     options = command.parser.build_trainer_options(config)
-    callbacks = [*as_list(options["callbacks"]), *callbacks]
+    callbacks = [*as_list(options["callbacks"]), *callbacks, StopSignals()]
+    plugins = [*as_list(options["plugins"]), AtomicCheckpointIO()]
+    shares = options["sync_batchnorm"] or command.datamodule.batch_size < _SMALL_BATCH
+    if shares and not any(isinstance(plugin, LayerSync) for plugin in plugins):
+        plugins.append(SharedStatistics())
+        options["sync_batchnorm"] = False
     if options["enable_progress_bar"] is None and not sys.stdout.isatty():
         options["enable_progress_bar"] = False
         callbacks.append(lines)
@@ -62,9 +74,16 @@ def trainer_in_run(
         "default_root_dir": run.folder,
         "enable_model_summary": bool(options["enable_model_summary"]),
         "logger": [CSVLog(run.folder, resumed_step), *as_list(options["logger"])],
-        "plugins": [*as_list(options["plugins"]), AtomicCheckpointIO()],
+        "plugins": plugins,
     }
-    return Trainer(**options)
+    trainer = Trainer(**options)
+    if trainer.world_size < (launched := launched_processes()):
+        raise InputError(
+            f"The launcher has started {launched} processes, and each would work alone. Set "
+            "--trainer.num_nodes to the number of machines, and --trainer.devices to the "
+            "processes on each."
+        )
+    return trainer
 
 
 @contextmanager
@@ -103,4 +122,5 @@ def _callbacks(command: Command, run: Run, model: Method) -> list[Callback]:
         callbacks.append(CurveLog(run))
     if command.name == "fit":
         callbacks += run_checkpoints(run, model.monitor)
+        callbacks.append(Resumable(run.last, command.config.save_minutes))
     return callbacks

@@ -66,10 +66,10 @@ def _fit(command: Command) -> None:
         # Nothing is written, or replaced, until Lightning has accepted the options.
         beginning = LambdaCallback(on_train_start=lambda *_: begin())
         trainer = new_trainer(command, run, model, step, beginning)
-        with running(command, run, trainer):
+        with running(command, run, trainer) as metrics:
             trainer.fit(model, datamodule=command.datamodule, ckpt_path=start)
             begin()
-            metrics = _keep_best(trainer, run)
+            metrics |= _keep_best(trainer, run)
             # Given a path, the trainer would also wind its step back to that checkpoint's.
             model.load_state_dict(read_checkpoint(run.best)["state_dict"])
             for result in trainer.test(model, datamodule=command.datamodule, verbose=False):
@@ -81,10 +81,11 @@ def _starting_point(command: Command, run: Run) -> tuple[Method, str | None, int
     """Return the model, the checkpoint to continue from, and the steps already in the run's log."""
     if command.config.resume and run.last.is_file():
         checkpoint = read_checkpoint(run.last)
-        done, epochs = checkpoint["epoch"] + 1, command.config.trainer.max_epochs
-        if epochs is not None and 0 <= epochs < done:
+        # A checkpoint from within an epoch has the same number as the one at its end.
+        begun, epochs = checkpoint["epoch"] + 1, command.config.trainer.max_epochs
+        if epochs is not None and 0 <= epochs < begun:
             raise InputError(
-                f"{run.folder} has trained {done} epochs. Give max_epochs of that or more."
+                f"{run.folder} has reached epoch {begun}. Give max_epochs of that or more."
             )
         say(f"Resuming at step {checkpoint['global_step']}.")
         model = command.method.restore(checkpoint, run.last)
@@ -107,8 +108,7 @@ def _score(command: Command) -> None:
         folder = None
     with claimed(command, folder, False, parent) as run:
         trainer = new_trainer(command, run, model)
-        metrics: dict[str, float] = {}
-        with running(command, run, trainer):
+        with running(command, run, trainer) as metrics:
             if command.name == "predict":
                 trainer.predict(model, datamodule=command.datamodule, return_predictions=False)
             else:

@@ -129,6 +129,9 @@ class Shard(DistributedSampler[Draw]):
 
     Shuffled shares have equal lengths, so each epoch leaves out fewer images than there are
     processes. Unshuffled shares hold every image exactly once between them.
+
+    Attributes:
+        start: How many of its images to pass over, for a run that is resumed within an epoch.
     """
 
     def __init__(
@@ -137,6 +140,7 @@ class Shard(DistributedSampler[Draw]):
         super().__init__(dataset, processes, rank, shuffle, seed)
         self.size = len(dataset)
         self.places = range(rank, self.size - (self.size % processes if shuffle else 0), processes)
+        self.start = 0
 
     def __len__(self) -> int:
         return len(self.places)
@@ -145,7 +149,8 @@ class Shard(DistributedSampler[Draw]):
         order = np.arange(self.size)
         if self.shuffle:
             np.random.default_rng(derive_seed(self.seed, "order", self.epoch)).shuffle(order)
-        return iter([Draw(int(order[place]), self.epoch, self.seed) for place in self.places])
+        places = self.places[self.start :]
+        return iter([Draw(int(order[place]), self.epoch, self.seed) for place in places])
 
 
 class Loader(DataLoader):

@@ -119,9 +119,18 @@ class Supervised(Method):
         """Return the predictions, and the method's maps."""
         return self.infer(batch._replace(objects=None, masks=None))[1]
 
+    def on_train_start(self) -> None:
+        """Set the rates of a run that continues within an epoch, which has no start."""
+        if (loop := self.trainer.fit_loop).restarted_mid_epoch:
+            self._set_rates(loop.epoch_loop.batch_progress.current.processed)
+
     def on_train_epoch_start(self) -> None:
-        """Set the rate and decay from this run's settings, where a checkpoint brought its own."""
+        """Set the rates."""
         super().on_train_epoch_start()
+        self._set_rates(0)
+
+    def _set_rates(self, batches_done: int) -> None:
+        """Set the rate and decay from this run's settings, where a checkpoint brought its own."""
         if not self._decays:  # A subclass has configured its own optimiser.
             return
         trainer, rate = self.trainer, self.hparams["lr"]
@@ -129,10 +138,11 @@ class Supervised(Method):
         for config in trainer.lr_scheduler_configs:
             if isinstance(schedule := config.scheduler, LambdaLR):
                 if trainer.max_steps == -1:
-                    steps = math.ceil(
-                        trainer.num_training_batches / trainer.accumulate_grad_batches
+                    steps, done = (
+                        math.ceil(batches / trainer.accumulate_grad_batches)
+                        for batches in (trainer.num_training_batches, batches_done)
                     )
-                    schedule.last_epoch = self.current_epoch * steps
+                    schedule.last_epoch = self.current_epoch * steps + done
                 schedule.base_lrs = [rate] * len(groups)
                 rate *= schedule.lr_lambdas[0](schedule.last_epoch)
         for group, decay in zip(groups, self._decays, strict=True):

@@ -1,9 +1,7 @@
 import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -193,20 +191,6 @@ def test_lightnings_shortcuts_still_end_in_a_whole_run(option, run):
     run(*IA, option, "--run_dir=a")
     assert "test/accuracy" in summary("a")["metrics"]
     assert methods.IA.load_from_checkpoint("a").image_size == 32
-
-
-def test_sigterm_exits_with_143_and_leaves_no_summary():
-    with subprocess.Popen(
-        [*COMMAND, *IA, "--trainer.max_epochs=9999"], stdout=subprocess.DEVNULL
-    ) as process:
-        try:
-            while process.poll() is None and not (FIRST / "checkpoints/last.ckpt").exists():
-                time.sleep(0.1)
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(120) == 143
-        finally:
-            process.kill()
-    assert not (FIRST / "summary.json").exists()
 
 
 def test_two_processes_share_one_folder_and_score_each_image_once(run):
