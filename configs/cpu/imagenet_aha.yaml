@@ -24,8 +24,8 @@ trainer:
   max_epochs: 6
   limit_train_batches: 110
   check_val_every_n_epoch: 6
-  limit_val_batches: 4
-  limit_test_batches: 2
+  limit_val_batches: 2
+  limit_test_batches: 1
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0
 evaluation:
