@@ -1,11 +1,15 @@
 import re
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
 
+from lightning_xai.core import Classifier
 from lightning_xai.methods.diffmask.convergence import Reading, diagnosis
-from tests.methods.diffmask.small import diffmask, fit
+from tests.methods.diffmask.small import data, diffmask, fit
 
 GOOD, MISSED = Reading(0.05, 0.4, 2), Reading(0.3, 0.2, 7)
 EMPTY, FULL = Reading(4, 0, 200), Reading(0, 1, 30)
@@ -56,3 +60,43 @@ def test_a_run_that_keeps_masking_everything_stops_and_says_so(caplog, patience,
     assert fitted.current_epoch == epochs
     assert fitted.callback_metrics["val/selection"] == 2
     assert caplog.text.count("DiffMask collapsed") == 1
+
+
+def exact_counter():
+    """A ViT built by hand: its MLP marks red cells, and its head rounds their number."""
+    network = VisionTransformer(
+        img_size=12,
+        patch_size=4,
+        num_classes=10,
+        embed_dim=8,
+        depth=1,
+        num_heads=1,
+        class_token=False,
+        global_pool="avg",
+        norm_layer=nn.Identity,
+        act_layer=nn.ReLU,
+    ).requires_grad_(False)
+    for parameter in network.parameters():
+        parameter.zero_()
+    network.patch_embed.proj.weight[:3] = torch.eye(3)[..., None, None] / 4**2
+    mlp, counts = network.blocks[0].mlp, torch.arange(10)
+    mlp.fc1.weight[0, :3] = torch.tensor([1, -1, -1])
+    mlp.fc2.weight[3, 0] = 9
+    # Up to a term that all classes share, the logit of c is −3·(n − c)².
+    network.head.weight[:, 3], network.head.bias[:] = 6 * counts, -3 * counts**2
+    return Classifier(network)
+
+
+def test_on_a_model_that_only_counts_red_cells_it_learns_to_keep_exactly_those(caplog):
+    # The baseline stays black, so that it can stand in for any cell but a red one.
+    rates = {"lr": 0.02, "baseline_lr": 1e-5}
+    module = diffmask(classifier=exact_counter(), hidden_width=16, multiplier=0.5, **rates)
+    counting = data(320, batch_size=16)
+    batch = counting.dataset("test").batch(range(11))
+    assert torch.equal(module(batch.images).argmax(1), batch.labels)
+    fitted = fit(module, counting, max_epochs=3, check_val_every_n_epoch=3)
+    (logged,) = fitted.test(module, counting, verbose=False)
+    assert logged["test/faithful"] == logged["test/agreement"] == 1
+    kept = module.attribute(batch.images, batch.labels[:, None]) > 0.5
+    assert torch.equal(kept, batch.masks[..., ::4, ::4])
+    assert "DiffMask" not in caplog.text
