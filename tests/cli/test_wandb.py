@@ -3,34 +3,15 @@ from pathlib import Path
 
 import pytest
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.cli.shorthand import IA, summary
+from tests.cli.wandb_files import records, values
 
 
 @pytest.fixture(autouse=True)
 def _stop_the_service():
     yield
     wandb.teardown()
-
-
-def records(path):
-    """Read an offline run: blocks of 32 KiB, holding chunks that each have a 7-byte header."""
-    data, at, pending = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if (room := 32768 - at % 32768) < 7:
-            at += room
-            continue
-        end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
-        pending += data[at + 7 : end]
-        if data[at + 6] in (1, 4):
-            yield Record.FromString(pending)
-            pending = b""
-        at = end
-
-
-def values(items):
-    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
 def test_each_run_is_mirrored_with_its_metrics_config_pictures_and_curves(run):
