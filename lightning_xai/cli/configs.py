@@ -1,4 +1,4 @@
-"""Finding a config by name, and reading it as people save it."""
+"""Finding a config or a sweep by name, and reading it as people save it."""
 
 import codecs
 import re
@@ -18,7 +18,10 @@ _ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.M
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
-PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+PACKAGED, PACKAGED_SWEEPS = _HOME / "configs", _HOME / "sweeps"
+
+_CONFIG_KEYS = "A config has keys such as 'model:', 'data:' and 'trainer:'"
 
 
 class _Loader(yaml.SafeLoader):
@@ -50,21 +53,30 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def packaged_names() -> list[str]:
-    """Return the name of every config that ships with the package."""
-    return sorted(path.relative_to(PACKAGED).as_posix() for path in PACKAGED.rglob("*.yaml"))
+def packaged_names(folder: Path = PACKAGED) -> list[str]:
+    """Return the name of every config, or every sweep, that ships with the package."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.yaml"))
 
 
 def find_config(name: str) -> Path:
     """Return the file at this path, or else the packaged config of this name."""
-    for path in (Path(name).expanduser(), PACKAGED / name):
+    return _find(name, PACKAGED, "config", "ia.yaml")
+
+
+def find_sweep(name: str) -> Path:
+    """Return the file at this path, or else the packaged sweep of this name."""
+    return _find(name, PACKAGED_SWEEPS, "sweep", "smoke.yaml")
+
+
+def _find(name: str, folder: Path, kind: str, example: str) -> Path:
+    for path in (Path(name).expanduser(), folder / name.removeprefix(f"{folder.name}/")):
         if path.is_file():
             return path
-    hint = near_names(name, packaged_names()) or " Give a path, or a name such as ia.yaml."
-    raise InputError(f"There is no config {name!r}, here or among the packaged ones.{hint}")
+    hint = near_names(name, packaged_names(folder)) or f" Give a path, or a name such as {example}."
+    raise InputError(f"There is no {kind} {name!r}, here or among the packaged ones.{hint}")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, expected: str = _CONFIG_KEYS) -> dict[str, Any]:
     """Return the settings in a YAML file: UTF-8 or UTF-16, with any line ending."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than a config may be (1 MiB). Is it the right file?")
@@ -90,9 +102,7 @@ def read_config(path: Path) -> dict[str, Any]:
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise InputError(f"{path}{place} is not valid YAML: {problem}. Correct it.") from None
     if not isinstance(config, dict) or not all(isinstance(key, str) for key in config):
-        raise InputError(
-            f"{path} holds no settings. A config has keys such as 'model:', 'data:' and 'trainer:'."
-        )
+        raise InputError(f"{path} holds no settings. {expected}.")
     return config
 
 

@@ -14,12 +14,13 @@ COMMANDS = {
     "test": "Score a trained run on the test split.",
     "predict": "Write a trained run's predictions and maps for the test split.",
     "evaluate": "Score explainers by metrics, training what that needs; then write a report.",
+    "sweep": "Run a W&B sweep file on this machine, with no account; then write a report.",
     "report": "Write a page and tables that compare finished runs.",
     "explain": "Draw heatmaps for image files, with any model and method.",
 }
 
 # Each is a function of that name, in a module of that name.
-_OWN_MODULES = ("evaluate", "explain", "report")
+_OWN_MODULES = ("evaluate", "explain", "report", "sweep")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]
@@ -33,6 +34,7 @@ examples:
   lightning_xai fit --config ia.yaml
   lightning_xai fit --config ea.yaml --config data/pets.yaml --data.root ~/data
   lightning_xai evaluate --config evaluate.yaml --evaluation.explainers+=rise
+  lightning_xai sweep smoke.yaml --out runs/smoke
   lightning_xai explain photos/ --model resnet50.a1_in1k --method var:gradcam --out maps
 
 'lightning_xai COMMAND --help' lists a command's options.

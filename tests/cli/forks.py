@@ -73,8 +73,8 @@ def commands(lines, send=None, at_step=None, to_rank=0, whole_group=False, dies_
         name = f"{Path(module.trainer.default_root_dir).name}-{module.global_rank}"
         torch.save(dict(module.named_parameters()), Path("ranks", name))
 
-    def save(contents, stream, whole=torch.save):
-        whole(contents, stream)
+    def save(contents, stream, whole=torch.save, **options):
+        whole(contents, stream, **options)
         if dies_saving and contents.get("global_step") == dies_saving:
             stream.truncate(stream.tell() // 2)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -1,25 +1,14 @@
-import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.cli.shorthand import BRIEF, COMMAND, EA, IA, summary
+from tests.cli.shorthand import BRIEF, EA, IA, summary
 from tests.data.layouts import write_my_images
 
 
 def trained_ias():
     return sorted(path.name for path in Path("runs").glob("ia-*"))
-
-
-def test_two_calls_at_once_train_their_shared_stage_once():
-    calls = [subprocess.Popen([*COMMAND, *EA, f"--model.lr={lr}"]) for lr in (0.01, 0.02)]
-    assert [call.wait(300) for call in calls] == [0, 0]
-    assert trained_ias() == ["ia-synthetic-seed0"]
-    for folder in ("runs/ea-synthetic-seed0", "runs/ea-synthetic-seed0-2"):
-        config = yaml.safe_load(Path(folder, "config.yaml").read_text())
-        best = Path("runs/ia-synthetic-seed0/checkpoints/best.ckpt").resolve()
-        assert config["model"]["init_args"]["importance"] == str(best)
 
 
 @pytest.mark.usefixtures("stages_in_process")

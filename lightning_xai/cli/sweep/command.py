@@ -1,0 +1,104 @@
+"""The options of ``sweep``, and its report."""
+
+import argparse
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_xai.cli.configs import PACKAGED_SWEEPS, find_sweep, packaged_names
+from lightning_xai.cli.console import say
+from lightning_xai.cli.main import COMMANDS
+from lightning_xai.cli.plain_parser import PlainParser
+from lightning_xai.cli.report import report
+from lightning_xai.cli.stages import launched_outside
+from lightning_xai.cli.sweep.processes import (
+    device_slots,
+    is_finished,
+    run_trials,
+    trial_arguments,
+)
+from lightning_xai.cli.sweep.trials import SweepFile
+from lightning_xai.core import InputError, require_positive
+from lightning_xai.results import Run
+from lightning_xai.results.recipes import stored_settings
+from lightning_xai.results.report.labels import counted
+
+
+def sweep(args: list[str]) -> int:
+    """Run the command. The status is 1 if any trial failed."""
+    split = args.index("--") if "--" in args else len(args)
+    options = _parse(args[:split])
+    path = find_sweep(options.file)
+    file = SweepFile.read(path)
+    trials = file.trials(args[split + 1 :], options.count, options.seed)
+    out = (options.out or _default_folder(path)).expanduser()
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a folder for the sweep.")
+    if launched_outside():
+        raise InputError("A sweep starts its own processes. Launch it as a single task.")
+    pending = [trial for trial in trials if not is_finished(trial, out)]
+    skipped = f" Skipping {len(trials) - len(pending)} already finished." * (pending != trials)
+    say(f"{path} has {counted(len(trials), 'trial')}, in {out}.{skipped}")
+    if file.stops_early:
+        say("early_terminate needs W&B's server. Here, every trial runs to its end.")
+    if options.dry_run:
+        for trial in pending:
+            say(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
+        return 0
+    try:
+        run_trials(pending, out, device_slots(options.jobs))
+    except SystemExit as stop:
+        return int(stop.code or 0)
+
+    finished = [out / trial.name for trial in trials if is_finished(trial, out)]
+    if finished:
+        _report(finished, out)
+    if failed := len(trials) - len(finished):
+        print(
+            f"lightning_xai: {failed} of {counted(len(trials), 'trial')} failed. The logs are in "
+            f"{out / 'logs'}, and the same command tries them again.",
+            file=sys.stderr,
+        )
+    return 1 if failed else 0
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    parser = PlainParser(
+        prog="lightning_xai sweep",
+        usage="%(prog)s FILE [--out DIR] [options] [-- options for every trial]",
+        description=COMMANDS["sweep"],
+        epilog=f"Packaged sweeps: {', '.join(packaged_names(PACKAGED_SWEEPS))}.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("file", metavar="FILE", help="A W&B sweep file, or the name of a packaged one.")
+    add("--out", type=Path, metavar="DIR", help="Its folder. By default, one in runs.")
+    add("--jobs", type=int, help="Trials at once. By default one for each GPU, or else one.")
+    add("--count", type=int, help="The most trials, in place of the file's run_cap.")
+    add("--seed", type=int, default=0, help="Chooses the trials of a random sweep.")
+    add("--dry_run", action="store_true", help="Print each unfinished trial's command, and stop.")
+    for word in args:
+        if word.startswith(("--data.", "--model.", "--trainer.", "--evaluation.", "--config")):
+            raise InputError(f"{word} is an option of the trials. Put it last, after ' -- '.")
+    options = parser.parse_args(args)
+    require_positive(**{k: n for k in ("jobs", "count") if (n := getattr(options, k)) is not None})
+    return options
+
+
+def _default_folder(path: Path) -> Path:
+    path = path.resolve()
+    packaged = path.is_relative_to(PACKAGED_SWEEPS)
+    name = path.relative_to(PACKAGED_SWEEPS) if packaged else Path(path.name)
+    return Path("runs", "-".join(["sweep", *name.with_suffix("").parts]))
+
+
+def _report(trials: list[Path], out: Path) -> None:
+    """Report on these trials and their earlier stages, but not on what else the folder holds."""
+    stages = set()
+    for trial in trials:
+        with suppress(InputError):  # The report names a run that it cannot read.
+            named = (Path(str(value)) for value in stored_settings(Run(trial)).values())
+            stages |= {path.parent.parent for path in named if path.suffix == ".ckpt"}
+    folders = [*sorted(stage for stage in stages if stage.parent == out.resolve()), *trials]
+    report([*(str(folder.absolute()) for folder in folders), f"--out={out}"])

@@ -1,0 +1,15 @@
+# A plain classifier on five seeds, on the built-in data.
+name: seeds-classifier
+project: lightning_xai
+method: grid
+metric: {name: val/accuracy, goal: maximize}
+command:
+  - ${env}
+  - lightning_xai
+  - fit
+  - --config=classifier.yaml
+  - --config=wandb.yaml
+  - --config
+  - ${args_json}
+parameters:
+  seed_everything: {values: [0, 1, 2, 3, 4]}

@@ -1,0 +1,15 @@
+# EA on five seeds, on the built-in data. Each trains or reuses the IA of its own seed.
+name: seeds-ea
+project: lightning_xai
+method: grid
+metric: {name: val/accuracy, goal: maximize}
+command:
+  - ${env}
+  - lightning_xai
+  - fit
+  - --config=ea.yaml
+  - --config=wandb.yaml
+  - --config
+  - ${args_json}
+parameters:
+  seed_everything: {values: [0, 1, 2, 3, 4]}

@@ -1,0 +1,15 @@
+# PA on five seeds, on the built-in data. Each trains or reuses the IA of its own seed.
+name: seeds-pa
+project: lightning_xai
+method: grid
+metric: {name: val/accuracy, goal: maximize}
+command:
+  - ${env}
+  - lightning_xai
+  - fit
+  - --config=pa.yaml
+  - --config=wandb.yaml
+  - --config
+  - ${args_json}
+parameters:
+  seed_everything: {values: [0, 1, 2, 3, 4]}
