@@ -53,12 +53,12 @@ def launched_outside() -> bool:
 
 
 def dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield ``{"model": {"lr": 1}}`` and ``{"model.lr": 1}`` alike."""
+    """Yield ``{"model": {"lr": 1}}``, ``{"model/lr": 1}`` and ``{"model.lr": 1}`` alike."""
     for name, value in options.items():
         if name in ("model", "data", "trainer") and isinstance(value, dict):
             yield from ((f"{name}.{key}", inner) for key, inner in value.items())
         else:
-            yield name, value
+            yield name.replace("/", "."), value
 
 
 def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:

@@ -96,7 +96,9 @@ def test_a_second_stage_is_known_by_the_weights_of_its_first(run, refused):
 @pytest.mark.usefixtures("stages_in_process")
 def test_options_for_the_stage_add_to_those_of_the_recipe(run):
     Path("recipe.yaml").write_text("earlier_stage: {model.patch_size: 16, model.lr: 0.1}")
-    run("fit", "--config=recipe.yaml", *EA[1:], "--earlier_stage.model.lr=0.02")
+    options = ["--earlier_stage.model.lr=0.02", "--earlier_stage.model.embedding_size", "8"]
+    run("fit", "--config=recipe.yaml", *EA[1:], *options)
     config = yaml.safe_load(Path("runs/ia-synthetic-seed0/config.yaml").read_text())
     model = config["model"]["init_args"]
     assert (model["patch_size"], model["lr"], config["trainer"]["max_epochs"]) == (16, 0.02, 1)
+    assert model["embedding_size"] == 8

@@ -160,6 +160,7 @@ def test_no_value_can_put_a_trial_outside_the_sweeps_folder(reported, run):
         ({"command": [*COMMAND, "--run_dir=a"]}, "its own folder"),
         ({"command": [*COMMAND, "--data.root=${envvar:UNSET_ROOT}"]}, "UNSET_ROOT"),
         ({"command": [*COMMAND, "--config=iaa.yaml"]}, "Did you mean 'ia.yaml'"),
+        ({"parameters": {"earlier_stage.model.lr": {"value": 1}}}, "End command with ${args}"),
         ({"parameters": {"a": [0, 1]}}, "a: {values: [0, 1]}"),
         ({"parameters": {"a": {"valeus": [0]}}}, "Did you mean 'values'"),
         ({"parameters": {"a": {"values": []}}}, "Give a list"),

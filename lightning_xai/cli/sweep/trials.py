@@ -67,6 +67,12 @@ class SweepFile:
         try:
             _check_keys(entries)
             space, command = Space.read(entries.get("parameters")), _command(entries)
+            for name in space.parameters if "${args_json}" in command else ():
+                if name.startswith("earlier_stage."):
+                    raise InputError(
+                        f"a config cannot hold {name} as one key. End command with ${{args}}, in "
+                        "place of --config and ${args_json}."
+                    )
         except InputError as error:
             raise InputError(f"In {path}: {error}") from None
         cap = entries.get("run_cap")
