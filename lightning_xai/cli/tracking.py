@@ -48,12 +48,10 @@ def place_wandb(
             earlier = sorted(run.folder.glob("wandb/*run-*/run-*.wandb")) * run.config.is_file()
             if earlier and not (options.id or options.version or "WANDB_RUN_ID" in os.environ):
                 options.id = earlier[-1].stem.removeprefix("run-")
+                options.resume = options.resume or "allow"
             group = f"{re.sub(r'-seed[0-9]+$', '', name)}-{_recipe(settings)}"
-            logger.dict_kwargs = {
-                "group": os.environ.get("WANDB_RUN_GROUP") or group,
-                "job_type": os.environ.get("WANDB_JOB_TYPE") or command,
-                **logger.get("dict_kwargs", {}),
-            }
+            options.group = options.group or os.environ.get("WANDB_RUN_GROUP") or group
+            options.job_type = options.job_type or os.environ.get("WANDB_JOB_TYPE") or command
 
 
 def _recipe(settings: dict[str, Any]) -> str:

@@ -143,7 +143,7 @@ def test_two_ranks_keep_equal_weights_and_give_the_scores_of_one(fit, run):
         one, two = summary(f"{name}-alone")["metrics"], summary(name)["metrics"]
         assert one == pytest.approx({key: two[key] for key in one}, abs=1e-6), name
         assert len(pd.read_csv(f"{name}/predictions.csv")) == 13
-    assert (torch.load("ranks/diffmask-1")["multipliers"] != 5).any()
+    assert len(torch.load("ranks/diffmask-1")["multipliers"].unique()) > 1
     run(*evaluate, "--run_dir=evaluated-alone")
     one, two = (pd.read_parquet(f"evaluated{end}/scores.parquet") for end in ("-alone", ""))
     pd.testing.assert_frame_equal(one, two, check_exact=True)
