@@ -1,0 +1,18 @@
+#!/bin/sh
+# usage: install.sh VENV [TORCH_INDEX]
+# Installs the checkout that holds this file into a new virtual environment, and checks that it loads.
+set -eu
+venv=$1
+index=${2:-}
+export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+python -m venv "$venv"
+if [ -n "$index" ]; then
+    "$venv/bin/pip" install --index-url "$index" torch torchvision
+fi
+"$venv/bin/pip" install "$(cd "$(dirname "$0")/.." && pwd)"
+
+# The check must leave nothing in HOME that another user id could not replace.
+scratch=$(mktemp -d)
+HOME=$scratch TMPDIR=$scratch "$venv/bin/lightning_xai" sweep smoke.yaml --dry_run
+rm -r "$scratch"
