@@ -21,6 +21,7 @@ from lightning_xai.core import InputError
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
 from lightning_xai.methods.class_paths import import_modules, import_subclass
+from lightning_xai.results import Run
 
 
 class Command(LightningCLI):
@@ -157,10 +158,12 @@ class Command(LightningCLI):
 
     @property
     def fingerprint(self) -> str:
-        """A name for the settings, the images and the earlier stage's weights."""
+        """A name for the settings, the images and the weights that it starts from."""
         contents = self.data_facts["digest"]
-        if self.method.earlier_stage:
-            weights = Path(self.config.model.init_args[self.method.earlier_stage])
+        arguments = self.config.model.get("init_args") or {}
+        for name in (self.method.earlier_stage, "start_from"):
+            source = Path(arguments.get(name) or "").expanduser() if name else Path()
+            weights = Run(source).best if source.name and source.is_dir() else source
             if weights.is_file():
                 with weights.open("rb") as stream:
                     contents += hashlib.file_digest(stream, "blake2b").hexdigest()

@@ -74,6 +74,10 @@ class Lagrangian(torch.optim.Adam):
         self.lookahead_steps = lookahead_steps
         self.lookahead_factor = lookahead_factor
 
+    def __getstate__(self) -> dict[str, Any]:
+        names = ("max_multiplier", "warmup_steps", "lookahead_steps", "lookahead_factor")
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
+
     @property
     def multipliers(self) -> list[Tensor]:
         """The parameters that ascend."""

@@ -66,11 +66,13 @@ class Learned(Explainer):
             return
         # Reading all weights takes longer than a map, so it is done again only if they change.
         stamp = [(t.data_ptr(), t._version) for t in model.state_dict(keep_vars=True).values()]
-        if stamp != self._accepted and weights_digest(model) != self.method.digests["model"]:
+        same = stamp == self._accepted or weights_digest(model) == self.method.digests["model"]
+        if not (same and self.method.behaves_alike(model)):
+            size = "×".join(map(str, self.method.model.image_size or ["its own size"]))
             raise UnsupportedModelError(
                 f"The {type(self.method).__name__} in {self.source} was trained for another "
-                f"classifier, {self.method.source or 'a module'}. Give that one as the model, or "
-                "train an explainer for this one."
+                f"classifier: {self.method.source or 'a module'}, loaded at {size}. Give that one "
+                "as the model, with that image size, or train an explainer for this one."
             )
         self._accepted = stamp
 

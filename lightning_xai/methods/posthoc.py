@@ -15,7 +15,7 @@ from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.loading import is_run_folder, load_classifier, trained_method
 from lightning_xai.methods.supervised import Supervised
-from lightning_xai.models.identity import weights_digest
+from lightning_xai.models.identity import probe_logits, same_logits, weights_digest
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -23,7 +23,7 @@ Network = TypeVar("Network", bound=nn.Module)
 class PostHoc(SelfExplaining, ABC):
     """Holds frozen networks outside the module tree, and so outside training and the checkpoint.
 
-    The checkpoint stores where the classifier came from and a digest of its weights. Loading
+    The checkpoint stores where the classifier came from and what identifies it. Loading
     fetches it again, from there or from ``classifier=...``, and refuses any other.
 
     Args:
@@ -39,6 +39,7 @@ class PostHoc(SelfExplaining, ABC):
 
     Attributes:
         digests: A digest of each held network's weights.
+        probe: The classifier's logits for a fixed pattern; empty if its size is unknown.
     """
 
     earlier_stage = "classifier"
@@ -58,6 +59,8 @@ class PostHoc(SelfExplaining, ABC):
         self.digests: dict[str, str] = {}
         self.source = None if isinstance(classifier, nn.Module) else self.stage_source(classifier)
         self.hold("model", explained_classifier(classifier, image_size, classifier_options))
+        size = self.model.image_size
+        self.probe = probe_logits(self.model, size) if size else []
 
     @abstractmethod
     def explain(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
@@ -72,6 +75,19 @@ class PostHoc(SelfExplaining, ABC):
         vars(self)[name] = network.eval().requires_grad_(False)
         self.digests[name] = weights_digest(network)
         return network
+
+    def behaves_alike(self, model: Classifier) -> bool:
+        """Return whether a model gives the held classifier's logits, at the cost of one pass."""
+        size = self.model.image_size
+        return not size or same_logits(self.probe, probe_logits(model, size))
+
+    def setup(self, stage: str) -> None:
+        """Refuse weights in half precision, in which small steps round to nothing."""
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise InputError(
+                f"precision is {self.trainer.precision}, in which {type(self).__name__}'s steps "
+                "would round away. Give bf16-mixed, 16-mixed or 32-true."
+            )
 
     def require_same_classes(self) -> None:
         """Refuse data whose labels are not the classifier's outputs. Call it if labels are used."""
@@ -94,20 +110,25 @@ class PostHoc(SelfExplaining, ABC):
 
     def settings(self) -> dict[str, Any]:
         """Return the settings, with what identifies the frozen networks."""
-        return super().settings() | {"classifier": self.source, "digests": self.digests}
+        return super().settings() | {
+            "classifier": self.source,
+            "digests": self.digests,
+            "probe": self.probe,
+        }
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         """Build the module around the frozen networks that it was trained with."""
         arguments = dict(settings)
-        digests = arguments.pop("digests")
+        del arguments["digests"]
+        arguments.pop("probe", None)
         if arguments["classifier"] is None:
             raise CheckpointError(
                 f"This {cls.__name__} was trained for a module, which its checkpoint does not "
                 "hold. Load it with classifier=model."
             )
         module = cls(**arguments)
-        module.require_digests(digests)
+        module.require_same_networks(settings)
         return module
 
     @classmethod
@@ -128,10 +149,11 @@ class PostHoc(SelfExplaining, ABC):
     def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
         """Also refuse a checkpoint that was trained with other frozen networks."""
         super().check_continues(checkpoint, source)
-        self.require_digests(checkpoint[HEADER]["settings"]["digests"])
+        self.require_same_networks(checkpoint[HEADER]["settings"])
 
-    def require_digests(self, stored: dict[str, str]) -> None:
-        """Refuse to go on if a held network is not the one with the stored digest."""
+    def require_same_networks(self, settings: dict[str, Any]) -> None:
+        """Refuse to go on if a held network is not the one that stored settings identify."""
+        stored = settings["digests"]
         for name in stored | self.digests:
             if stored.get(name) != self.digests.get(name):
                 role = "classifier" if name == "model" else name
@@ -140,6 +162,11 @@ class PostHoc(SelfExplaining, ABC):
                     f"the digest {stored.get(name)}, and these have {self.digests.get(name)}. Give "
                     f"the {role} that it was trained with, or train it again."
                 )
+        if settings.get("probe") and not same_logits(settings["probe"], self.probe):
+            raise CheckpointError(
+                f"This {type(self).__name__} was trained with another classifier: one with these "
+                "weights, but other logits. Check its architecture and the image size."
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name in self.digests:

@@ -22,7 +22,7 @@ from lightning_xai.cli.explain.methods import (
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import atomic_write
-from lightning_xai.methods import Learned, SelfExplaining
+from lightning_xai.methods import Learned, PostHoc, SelfExplaining
 from lightning_xai.methods.class_paths import import_modules
 from lightning_xai.methods.loading import load_classifier, trained_method
 from lightning_xai.results.gallery import write_gallery
@@ -71,7 +71,7 @@ def _plan(options: argparse.Namespace) -> Job:
         class_names=options.class_names,
         mean=options.mean,
         std=options.std,
-        image_size=options.image_size,
+        image_size=options.image_size or _learned_size(choices),
     ).to(device)
     if model.image_size is None:
         raise InputError("The model does not state the size of its images. Give --image_size.")
@@ -97,6 +97,15 @@ def _plan(options: argparse.Namespace) -> Job:
         top=options.top,
         chunk_size=options.chunk_size,
     )
+
+
+def _learned_size(choices: list[Choice]) -> tuple[int, int] | None:
+    """Return the size at which DiffMask or AHA knows the model, so that both see one image."""
+    for choice in choices:
+        inner = getattr(choice.explainer, "explainer", choice.explainer)
+        if isinstance(inner, Learned) and isinstance(inner.method, PostHoc):
+            return inner.method.model.image_size
+    return None
 
 
 def _learned_source(choices: list[Choice]) -> str:

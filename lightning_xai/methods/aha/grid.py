@@ -53,7 +53,7 @@ class Grid:
 def _members(cells: int, pixels: int, shift: float) -> Tensor:
     """Return (pixels, cells), with 1 where a pixel's centre lies in a cell."""
     places = (torch.arange(pixels, dtype=torch.float64) + 0.5) * cells / pixels - shift
-    return F.one_hot(places.long().clamp(0, cells - 1), cells)
+    return F.one_hot((places.ceil().long() - 1).clamp(0, cells - 1), cells)
 
 
 def _blur(pixels: int) -> Tensor:

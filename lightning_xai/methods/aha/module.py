@@ -265,6 +265,10 @@ def _check(settings: Any) -> None:
     for name, valid, wanted in (
         ("temperatures", lambda x: len(x) == 2 and min(x) > 0, "two numbers above 0"),
         ("backbone_size", lambda x: x is None or x > 0, "a number above 0, or null"),
+        ("backbone_size", lambda x: x is None or settings["backbone"], "it only with a backbone"),
+        ("width", lambda x: isinstance(x, int), "a whole number"),
+        ("grid_sizes", lambda x: isinstance(x, tuple | list), "the fewest and the most cells"),
+        ("metric_points", lambda x: x >= 2, "2 or more"),
         ("peak_weight", lambda x: x >= 0, "0 or more"),
         ("weight_decay", lambda x: x >= 0, "0 or more"),
     ):

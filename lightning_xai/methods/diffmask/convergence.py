@@ -48,7 +48,7 @@ class Reading(NamedTuple):
 
 
 class ConvergenceWatch(Callback):
-    """Stops a run that keeps masking everything, and ends a failed run with its diagnosis.
+    """Stops a run whose gates stay closed, and ends a failed run with its diagnosis.
 
     Args:
         margin: The most KL that a mask may cause.
@@ -59,6 +59,7 @@ class ConvergenceWatch(Callback):
         self.margin = margin
         self.patience = patience
         self.readings: list[Reading] = []
+        self.closed = 0
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Note the validation. Its metrics are the same on every rank, and so is the decision."""
@@ -66,9 +67,10 @@ class ConvergenceWatch(Callback):
             return
         logged = (trainer.callback_metrics[f"val/{name}"] for name in Reading._fields)
         self.readings.append(Reading(*map(float, logged)))
-        if self.patience is not None:
-            collapsed = sum(one.masks_everything for one in self.readings[-self.patience :])
-            trainer.should_stop |= collapsed == self.patience
+        # A young map can be under 0.5 everywhere, and so keep nothing, while its gates are open.
+        closed = float(trainer.callback_metrics["val/mean_mask"]) < _COLLAPSED
+        self.closed = self.closed + 1 if closed else 0
+        trainer.should_stop |= self.patience is not None and self.closed >= self.patience
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Log the diagnosis as a warning, if there is one."""
@@ -77,11 +79,12 @@ class ConvergenceWatch(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the validations so far, as plain values."""
-        return {"readings": [list(reading) for reading in self.readings]}
+        return {"readings": [list(reading) for reading in self.readings], "closed": self.closed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Recall them."""
         self.readings = [Reading(*values) for values in state_dict["readings"]]
+        self.closed = state_dict.get("closed", 0)
 
 
 def diagnosis(readings: Sequence[Reading], margin: float) -> str | None:

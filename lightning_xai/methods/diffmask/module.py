@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchmetrics import MeanMetric
 
 from lightning_xai.core import (
     Attribution,
@@ -34,6 +35,8 @@ from lightning_xai.models.vit_states import blank_embedding, masked_logits, patc
 Draw = Literal["image", "batch", "none"]
 Penalty = Literal["share", "log"]
 Schedule = Literal["constant", "cosine"]
+
+_OFFSET = 8.0
 
 
 class DiffMask(PostHoc):
@@ -98,7 +101,7 @@ class DiffMask(PostHoc):
         classifier: str | Path | nn.Module,
         margin: float = 0.1,
         initial_masked: float | None = 0.3,
-        offset: float = 8.0,
+        offset: float = _OFFSET,
         scale: float = 15.0,
         hidden_width: int | None = None,
         standardize: bool = True,
@@ -139,6 +142,7 @@ class DiffMask(PostHoc):
         self.depth = count - 1 if depth is None else depth
         self.train_tally, self.eval_tally = DepthTally(count), DepthTally(count)
         self.faithful = CountingFaithfulness()
+        self.mean_mask = MeanMetric(nan_strategy="disable")
         self.configure_optimizers()  # It refuses bad rates, which should not wait for a stage.
         if start_from is not None:
             self._start_from(start_from)
@@ -186,6 +190,7 @@ class DiffMask(PostHoc):
             self.eval_tally.update(effects[depth], torch.full_like(batch.labels, depth))
         outcome = self._outcome(logits, maps)
         assert outcome.attribution is not None
+        self.mean_mask.update(outcome.attribution.values.mean((2, 3)))
         faithful = counting_faithfulness(outcome.attribution, batch.images)[:, 0]
         self.faithful.update(outcome.attribution, batch.images)
         for name, values in (effects[self.depth]._asdict() | {"faithful": faithful}).items():
@@ -220,6 +225,7 @@ class DiffMask(PostHoc):
         """Start afresh, with states that are not left from an earlier call's inference mode."""
         self.eval_tally.reset()
         self.faithful.reset()
+        self.mean_mask.reset()
 
     on_test_epoch_start = on_validation_epoch_start
 
@@ -228,7 +234,14 @@ class DiffMask(PostHoc):
         found, multiplier = self._log_evaluation("val"), self.multipliers[self.depth].item()
         reading = Reading(float(found.kl), float(found.kept), multiplier)
         selection = reading.selection(self.hparams["margin"])
-        self._log("val", {"multiplier": multiplier, "selection": selection})
+        self._log(
+            "val",
+            {
+                "multiplier": multiplier,
+                "selection": selection,
+                "mean_mask": self.mean_mask.compute(),
+            },
+        )
 
     def on_test_epoch_end(self) -> None:
         """Log the means."""
@@ -316,9 +329,10 @@ def _check(settings: Any, count: int) -> None:
     kinds = {"penalty": Penalty, "draw": Draw, "schedule": Schedule, "inference": Inference}
     for name, choices in kinds.items():
         check_choice(name, settings[name], get_args(choices))
-    cap = settings["max_multiplier"]
+    cap, blank = settings["max_multiplier"], settings["initial_masked"]
     for name, valid, wanted in (
-        ("initial_masked", lambda x: x is None or 0 < x < 1, "a share above 0 and below 1"),
+        ("initial_masked", lambda x: x is None or 1e-6 <= x < 1, "a share above 0 and below 1"),
+        ("offset", lambda x: x == _OFFSET or blank is None, "it only with initial_masked null"),
         ("hidden_width", lambda x: x is None or x > 0, "a number above 0, or null"),
         ("patience", lambda x: x is None or x > 0, "a number above 0, or null"),
         ("depth", lambda x: x is None or x in range(count), f"0 to {count - 1} for this ViT"),

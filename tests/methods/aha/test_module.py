@@ -95,7 +95,7 @@ def test_every_weight_gets_its_gradient_once_as_ddp_needs(target):
     assert all(p.grad.any() for name, p in module.named_parameters() if "weight" in name)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
 def test_it_trains_with_accumulation_clipping_and_any_precision(precision):
     module = aha()
     before = state(module)

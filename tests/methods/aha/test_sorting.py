@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lightning_xai.core import InputError
@@ -59,6 +59,12 @@ def test_the_warm_start_has_the_same_limit():
     scores, noise = 3 * torch.randn(2, 16).double(), gumbel_noise(torch.rand(2, 16, 16)).double()
     ours = with_gradient(lambda s: soft_permutation(s, noise=noise, rounds=400), scores)
     assert_same(ours, with_gradient(lambda s: plain_sort(s, 1.0, noise, 400), scores), 1e-6)
+
+
+def test_the_default_sort_is_close_to_that_limit_at_a_size_used_in_training():
+    scores, silence = 11 * torch.randn(1, 196).double(), torch.zeros(1, 196, 196).double()
+    ours = with_gradient(soft_permutation, scores)
+    assert_same(ours, with_gradient(lambda s: plain_sort(s, 1.0, silence, 600), scores), 0.06)
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 7])
@@ -128,6 +134,7 @@ def test_a_grid_pools_and_spreads_as_torch_does():
 
 
 @given(st.integers(2, 12), st.integers(0, 9), st.floats(-0.5, 0.4999))
+@example(4, 0, -0.5)
 def test_no_shift_leaves_a_cell_empty_or_a_pixel_out(cells, spare, shift):
     ones = torch.ones(cells + spare, cells + 2 * spare)
     grid = Grid(cells, ones, (shift, shift))

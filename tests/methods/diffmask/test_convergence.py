@@ -55,11 +55,16 @@ def test_a_run_that_converged_at_some_point_and_did_not_collapse_needs_no_diagno
 
 @pytest.mark.parametrize(("patience", "epochs"), [(2, 2), (None, 3)])
 def test_a_run_that_keeps_masking_everything_stops_and_says_so(caplog, patience, epochs):
-    module = diffmask(multiplier=0, initial_masked=0.9, margin=1e-3, patience=patience)
+    module = diffmask(multiplier=0, initial_masked=0.999, margin=1e-3, patience=patience)
     fitted = fit(module, max_epochs=3, limit_train_batches=1, num_sanity_val_steps=1)
     assert fitted.current_epoch == epochs
     assert fitted.callback_metrics["val/selection"] == 2
     assert caplog.text.count("DiffMask collapsed") == 1
+
+
+def test_a_young_map_that_is_faint_everywhere_does_not_stop_the_run():
+    fitted = fit(diffmask(initial_masked=0.7, patience=1), max_epochs=2, limit_train_batches=1)
+    assert (fitted.current_epoch, fitted.callback_metrics["val/kept"]) == (2, 0)
 
 
 def exact_counter():
