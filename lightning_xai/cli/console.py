@@ -90,17 +90,16 @@ class ImageLines(Callback):
     def on_test_batch_end(
         self,
         trainer: Trainer,
-        module: Any,
+        pl_module: LightningModule,
         outputs: Any,
         batch: Any,
-        index: int,
-        *_: Any,
-        **__: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         """Print how far the first process has come."""
         total = int(trainer.num_test_batches[0])
-        if total >= 20 and 10 * (index + 1) // total > 10 * index // total:
-            say(f"Image {index + 1}/{total}  {time.monotonic() - self._started:.0f} s")
+        if total >= 20 and 10 * (batch_idx + 1) // total > 10 * batch_idx // total:
+            say(f"Image {batch_idx + 1}/{total}  {time.monotonic() - self._started:.0f} s")
 
 
 class EpochLines(Callback):

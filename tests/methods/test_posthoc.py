@@ -8,7 +8,8 @@ from tests.methods.diffmask.small import classifier, diffmask, fit
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    fit(diffmask(), limit_train_batches=1, limit_val_batches=1).save_checkpoint(tmp_path / "a.ckpt")
+    trainer = fit(diffmask(image_size=12), limit_train_batches=1, limit_val_batches=1)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
     return tmp_path / "a.ckpt"
 
 
