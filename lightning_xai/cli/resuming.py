@@ -56,7 +56,7 @@ class Resumable(Checkpoint):
             loop.reset_restart_stage()
             loop.epoch_loop.restarting = False
         elif loop.restarted_mid_epoch:
-            done = loop.epoch_loop.batch_progress.current.processed
+            done = loop.epoch_loop.batch_progress.current.ready
             _start_at(trainer, done if done < trainer.num_training_batches else 0)
             if len(self._loaded) == trainer.world_size:
                 _restore(pl_module, self._loaded[trainer.global_rank])

@@ -122,7 +122,7 @@ class Supervised(Method):
     def on_train_start(self) -> None:
         """Set the rates of a run that continues within an epoch, which has no start."""
         if (loop := self.trainer.fit_loop).restarted_mid_epoch:
-            self._set_rates(loop.epoch_loop.batch_progress.current.processed)
+            self._set_rates(loop.epoch_loop.batch_progress.current.ready)
 
     def on_train_epoch_start(self) -> None:
         """Set the rates."""
