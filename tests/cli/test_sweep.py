@@ -162,7 +162,7 @@ def test_no_value_can_put_a_trial_outside_the_sweeps_folder(reported, run):
         ({"command": [*COMMAND, "--config=iaa.yaml"]}, "Did you mean 'ia.yaml'"),
         ({"parameters": {"earlier_stage.model.lr": {"value": 1}}}, "End command with ${args}"),
         ({"parameters": {"a": [0, 1]}}, "a: {values: [0, 1]}"),
-        ({"parameters": {"a": {"valuess": [0]}}}, "Did you mean 'values'"),
+        ({"parameters": {"a": {"valuez": [0]}}}, "Did you mean 'values'"),
         ({"parameters": {"a": {"values": []}}}, "Give a list"),
         ({"parameters": {"a": {"values": [0, 1], "probabilities": [1, 1]}}}, "sum of 1"),
         ({"parameters": {"a": {"min": 0.1, "max": 0.2}}}, "continuous"),
