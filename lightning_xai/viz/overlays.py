@@ -43,7 +43,7 @@ def overlay(
     """
     defect = map_defect(values)
     if defect and (limit is None or not values.isfinite().all()):
-        return _blank(picture.size, defect)
+        return blank_picture(picture.size, defect)
     cells = values.detach().cpu().double().numpy()
     scaled = cells / limit if limit else _own_scale(cells, signed)
     resample = Image.Resampling.NEAREST if limit else Image.Resampling.BILINEAR
@@ -65,7 +65,8 @@ def _own_scale(cells: np.ndarray, signed: bool) -> np.ndarray:
     return (cells / np.quantile(sizes, _CLIP_QUANTILE, method="higher")).clip(-1, 1)
 
 
-def _blank(size: tuple[int, int], text: str) -> Image.Image:
+def blank_picture(size: tuple[int, int], text: str) -> Image.Image:
+    """Return a grey picture that says why there is no map."""
     blank = Image.new("RGB", size, _PAPER)
     font = ImageFont.load_default(max(8, min(size[0] // 12, size[1] // 3)))
     ImageDraw.Draw(blank).text((size[0] / 2, size[1] / 2), text, (70, 70, 70), font, "mm")

@@ -12,6 +12,7 @@ from lightning_xai.results.report.evaluated import Evaluated
 from lightning_xai.results.report.evidence import Evidence
 from lightning_xai.results.report.pooling import Pool
 from lightning_xai.viz import overlay
+from lightning_xai.viz.overlays import blank_picture
 from lightning_xai.viz.regions import boxed, outlined, share_picture
 
 _SIDE = 192
@@ -86,6 +87,9 @@ def _case(run: Evaluated, labels: dict[str, str], at: int) -> Case:
         score = scores.get((name, examples.ranked_by), math.nan)
         values = torch.from_numpy(examples.maps[name][at])
         drawn = overlay(picture, values, run.explainers[name].signed)
+        # A map that was never made is stored as zeros, and has no score.
+        if not values.any() and scores[name].isna().all():
+            drawn = blank_picture(picture.size, "not explained")
         tiles.append(Tile(label, "" if math.isnan(score) else f"{score:.3f}", embedded(drawn)))
     subject = f"Explains “{target['target_name']}” ({target['probability']:.0%})"
     if isinstance(truth := target["label_name"], str) and truth != target["target_name"]:
