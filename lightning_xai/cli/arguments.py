@@ -1,6 +1,7 @@
 """Changes to a command line before it is parsed."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,19 @@ def with_configs_read(args: list[str]) -> list[str]:
         if word in _CONFIG and not words[at + 1].lstrip().startswith("{"):
             words[at + 1] = as_json(read_config(find_config(words[at + 1])))
     return words
+
+
+def with_flat_stage_options(options: list[str]) -> list[str]:
+    """Make each option of the earlier stage one key, as ``stages.dotted`` reads it.
+
+    Of two that share their next word, such as ``model``, jsonargparse keeps only the last.
+
+    Example:
+        >>> with_flat_stage_options(["--earlier_stage.model.lr=0.1"])
+        ['--earlier_stage.model/lr=0.1']
+    """
+    name = re.compile(r"(?<=^--earlier_stage\.)[\w.]+")
+    return [name.sub(lambda found: found[0].replace(".", "/"), word) for word in options]
 
 
 def as_json(settings: dict[str, Any]) -> str:

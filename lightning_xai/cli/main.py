@@ -2,7 +2,6 @@
 
 import difflib
 import errno
-import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -65,24 +64,9 @@ def main(args: Sequence[str] | None = None) -> int:
         return 130
 
 
-def with_flat_stage_options(options: list[str]) -> list[str]:
-    """Make each option of the earlier stage one key, as ``stages.dotted`` reads it.
-
-    Of two that share their next word, such as ``model``, jsonargparse keeps only the last.
-
-    Example:
-        >>> with_flat_stage_options(["--earlier_stage.model.lr=0.1"])
-        ['--earlier_stage.model/lr=0.1']
-    """
-    name = re.compile(r"(?<=^--earlier_stage\.)[\w.]+")
-    return [name.sub(lambda found: found[0].replace(".", "/"), word) for word in options]
-
-
 def _run(command: str, options: list[str]) -> int:
     from lightning_xai.core import InputError
 
-    if command != "sweep":
-        options = with_flat_stage_options(options)
     try:
         if command in _OWN_MODULES:
             return getattr(import_module(f"lightning_xai.cli.{command}"), command)(options)

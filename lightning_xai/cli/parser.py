@@ -10,7 +10,7 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_xai import data, methods
-from lightning_xai.cli.arguments import with_configs_read
+from lightning_xai.cli.arguments import with_configs_read, with_flat_stage_options
 from lightning_xai.core import InputError, near_names
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
@@ -35,7 +35,7 @@ class Parser(LightningArgumentParser):
     def parse(self, args: list[str]) -> Namespace:
         """Parse a command line."""
         try:
-            config = self.parse_args(with_configs_read(args))
+            config = self.parse_args(with_configs_read(with_flat_stage_options(args)))
         except ArgumentError as error:
             raise InputError(self._explained(str(error))) from None
         if not 0 <= config.seed_everything < 2**32:

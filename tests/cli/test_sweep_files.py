@@ -16,7 +16,6 @@ from lightning_xai.cli.command import Command
 from lightning_xai.cli.configs import PACKAGED_SWEEPS, packaged_names
 from lightning_xai.cli.evaluate.command import EvaluateCommand
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers
-from lightning_xai.cli.main import with_flat_stage_options
 from lightning_xai.cli.stages import stage_arguments
 from lightning_xai.cli.sweep.space import Space
 from lightning_xai.cli.sweep.trials import SweepFile
@@ -46,7 +45,7 @@ def parser(name):
 def assert_parses(settings, line):
     program, command, *args = line
     assert program == "lightning_xai"
-    resolved = parser(command).resolved(parser(command).parse(with_flat_stage_options(args)))
+    resolved = parser(command).resolved(parser(command).parse(args))
     assert resolved["trainer"]["logger"]["class_path"].endswith("WandbLogger")
     found = essentials(resolved)
     if resolved["earlier_stage"] and command == "fit":
