@@ -1,5 +1,5 @@
 # DiffMask for DINOv2-small on Oxford Pets, sized for a laptop. With only 300 steps, all of them
-# train the last mask, at a high rate that decays, with λ starting near where it will settle.
+# train the last mask, at a high rate that decays. It ends a little above its margin, and says so.
 seed_everything: 0
 model:
   class_path: DiffMask
