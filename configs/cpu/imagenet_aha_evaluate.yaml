@@ -20,7 +20,7 @@ evaluation:
   metrics:
     - insertion_minus_deletion,points=11
     - seconds
-  images: 20
+  images: 12
 data:
   class_path: ImageNet
   init_args:

@@ -32,7 +32,7 @@ evaluation:
   metrics:
     - insertion_minus_deletion,points=11
     - seconds
-  images: 12
+  images: 8
 data:
   class_path: Pets
   init_args:
