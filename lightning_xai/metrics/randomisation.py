@@ -81,7 +81,7 @@ class Randomisation(ImageMetric):
         self, model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
     ) -> Scores:
         """Return the mean similarities, with their curves over the share of stages randomised."""
-        if explainer.own_network:
+        if isinstance(explainer, Explainer) and explainer.own_network:
             return Scores(torch.full_like(raw_maps(attribution)[..., 0, 0], torch.nan))
         rows = []
         with ready_for(model, images, attribution) as ready:
