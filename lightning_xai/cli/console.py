@@ -22,6 +22,7 @@ _NOISE = (
     r".*module\(s\) in eval mode at the start of training",
     r".*Checkpoint directory .* exists and is not empty",
     r".*LeafSpec",
+    r"It is recommended to use `self.log\(.(test|val)/",
     r".*Grad strides do not match",
     r".*could not find the monitored key",
     r".*Using `DistributedSampler` with the dataloaders",
