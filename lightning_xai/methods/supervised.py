@@ -95,11 +95,15 @@ class Supervised(Method):
         logits = self(batch.images).float()
         return logits, Outcome(logits.softmax(1))
 
+    def losses(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Return the (B,) loss of each image."""
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss."""
         logits = self(batch.images).float()
         smoothing = self.hparams["label_smoothing"]
-        loss = self.require_finite(F.cross_entropy(logits, batch.labels, label_smoothing=smoothing))
+        loss = self.require_finite(self.losses(logits, batch.labels, smoothing).mean())
         self.train_metrics["loss"].update(loss.detach(), len(logits))
         self.train_metrics["accuracy"].update(logits, batch.labels)
         return loss
@@ -107,7 +111,7 @@ class Supervised(Method):
     def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Add a batch to the metrics."""
         logits, outcome = self.infer(batch)
-        self.eval_metrics["loss"].update(F.cross_entropy(logits, batch.labels, reduction="none"))
+        self.eval_metrics["loss"].update(self.losses(logits, batch.labels))
         self.eval_metrics["accuracy"].update(logits, batch.labels)
         return outcome
 
