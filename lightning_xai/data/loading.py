@@ -107,8 +107,10 @@ class ImageDataset(Dataset[Item]):
         return image, mask
 
     def _stack(self, items: list[Item]) -> Batch:
-        pixels = torch.from_numpy(np.stack([item.image.transpose(2, 0, 1) for item in items]))
-        images = pixels.contiguous().float().div_(255)
+        planes = [item.image.transpose(2, 0, 1) for item in items]
+        # Left to itself, NumPy would keep the channels last, which torch is slower to undo.
+        pixels = np.stack(planes, out=np.empty((len(items), *planes[0].shape), planes[0].dtype))
+        images = torch.from_numpy(pixels).float().div_(255)
         labels = torch.tensor([item.label for item in items])
         ids = tuple(item.id for item in items)
         if not self.mask_count:
@@ -118,9 +120,9 @@ class ImageDataset(Dataset[Item]):
         masks = np.zeros((*objects.shape, *images.shape[2:]), bool)
         for row, (item, own) in enumerate(zip(items, classes, strict=True)):
             if item.mask is not None:
-                objects[row, : len(own)] = own
-                masks[row, : len(own)] = np.atleast_3d(item.mask).transpose(2, 0, 1)
-        objects[~masks.any(axis=(2, 3))] = -1
+                layers = masks[row, : len(own)]
+                layers[:] = np.atleast_3d(item.mask).transpose(2, 0, 1)
+                objects[row, : len(own)] = np.where(layers.any(axis=(1, 2)), own, -1)
         return Batch(images, labels, ids, torch.from_numpy(objects), torch.from_numpy(masks))
 
 

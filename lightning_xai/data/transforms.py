@@ -15,6 +15,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 import albumentations
 
 Resize = Literal["crop", "squash"]
+_Edges = tuple[int, int, int, int]
 
 _CROP_RATIO = (3 / 4, 4 / 3)
 
@@ -58,6 +59,20 @@ class _Fit(albumentations.DualTransform):
         return pixels[top : top + height, left : left + width]
 
 
+class _Crop(albumentations.RandomResizedCrop):
+    """The library's crop, without the wrappers that it builds round OpenCV for each image."""
+
+    def apply(self, img: np.ndarray, crop_coords: _Edges, **params: Any) -> np.ndarray:
+        left, top, right, bottom = crop_coords
+        shrinks = max(bottom - top, right - left) > self.size[0]
+        method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+        return cv2.resize(img[top:bottom, left:right], self.size, interpolation=method)
+
+    def apply_to_mask(self, mask: np.ndarray, crop_coords: _Edges, **params: Any) -> np.ndarray:
+        left, top, right, bottom = crop_coords
+        return resize_mask(mask[top:bottom, left:right], *self.size)
+
+
 @dataclass(frozen=True)
 class Transform:
     """Turns an image and its mask into squares, moving both alike.
@@ -85,17 +100,38 @@ class Transform:
         return result["image"], result.get("mask")
 
 
+class _Direct(Transform):
+    """Gives what its pipeline would, by calling the steps itself.
+
+    On a small image, the library's checks and book-keeping take as long as the resizing. The
+    steps must need to know nothing of an image but its shape.
+    """
+
+    def __call__(
+        self, image: np.ndarray, mask: np.ndarray | None, seed: int = 0
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        stream = random.Random(seed)
+        stream.random()  # A pipeline spends its first number on whether to run at all.
+        for step in self.steps.transforms:
+            step.py_random = stream
+            if isinstance(step, albumentations.ColorJitter):
+                step.random_generator = np.random.default_rng(seed)
+            if not step.should_apply():
+                continue
+            params = {"shape": image.shape, **step.get_params()}
+            params |= step.get_params_dependent_on_data(params, {})
+            image = step.apply(image, **params)
+            if mask is not None and isinstance(step, albumentations.DualTransform):
+                mask = step.apply_to_mask(mask, **params)
+        # A bare crop is a view, which would keep its whole source in the cache.
+        return np.ascontiguousarray(image), mask
+
+
 def training_transform(size: int, crop_scale: float, flip: bool, color_jitter: float) -> Transform:
     """Return a random resized crop, then a horizontal flip, then colour jitter."""
     steps: list[albumentations.BasicTransform]
     if crop_scale < 1:
-        crop = albumentations.RandomResizedCrop(
-            (size, size),
-            scale=(crop_scale, 1),
-            ratio=_CROP_RATIO,
-            mask_interpolation=cv2.INTER_NEAREST_EXACT,
-            area_for_downscale="image",
-        )
+        crop = _Crop((size, size), scale=(crop_scale, 1), ratio=_CROP_RATIO)
         steps, min_side = [crop], math.ceil(size / math.sqrt(crop_scale * _CROP_RATIO[0]))
     else:
         steps, min_side = [_Fit(size, "squash", 1)], size
@@ -105,11 +141,11 @@ def training_transform(size: int, crop_scale: float, flip: bool, color_jitter: f
         factors = (1 - color_jitter, 1 + color_jitter)
         steps.append(albumentations.ColorJitter(factors, factors, factors, hue=(0, 0), p=1))
     is_random = crop_scale < 1 or flip or color_jitter > 0
-    return Transform(albumentations.Compose(steps), size, min_side, is_random)
+    return _Direct(albumentations.Compose(steps), size, min_side, is_random)
 
 
 def evaluation_transform(size: int, resize: Resize, crop_fraction: float) -> Transform:
     """Return the fixed view of an image."""
     steps = albumentations.Compose([_Fit(size, resize, crop_fraction)])
     # Twice the need, so that a coarsely decoded image is still averaged down to the result.
-    return Transform(steps, size, math.ceil(2 * size / crop_fraction), is_random=False)
+    return _Direct(steps, size, math.ceil(2 * size / crop_fraction), is_random=False)
