@@ -33,8 +33,10 @@ def sweep(args: list[str]) -> int:
     file = SweepFile.read(path)
     trials = file.trials(args[split + 1 :], options.count, options.seed)
     out = (options.out or _default_folder(path)).expanduser()
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give a folder for the sweep.")
+    pages = (options.report or out).expanduser()
+    for folder, what in ((out, "sweep"), (pages, "report")):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. Give a folder for the {what}.")
     if launched_outside():
         raise InputError("A sweep starts its own processes. Launch it as a single task.")
     pending = [trial for trial in trials if not is_finished(trial, out)]
@@ -53,7 +55,7 @@ def sweep(args: list[str]) -> int:
 
     finished = [out / trial.name for trial in trials if is_finished(trial, out)]
     if finished:
-        _report(finished, out)
+        _report(finished, out, pages)
     if failed := len(trials) - len(finished):
         print(
             f"lightning_xai: {failed} of {counted(len(trials), 'trial')} failed. The logs are in "
@@ -74,6 +76,7 @@ def _parse(args: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("file", metavar="FILE", help="A W&B sweep file, or the name of a packaged one.")
     add("--out", type=Path, metavar="DIR", help="Its folder. By default, one in runs.")
+    add("--report", type=Path, metavar="DIR", help="The report's folder. By default, --out.")
     add("--jobs", type=int, help="Trials at once. By default one for each GPU, or else one.")
     add("--count", type=int, help="The most trials, in place of the file's run_cap.")
     add("--seed", type=int, default=0, help="Chooses the trials of a random sweep.")
@@ -93,7 +96,7 @@ def _default_folder(path: Path) -> Path:
     return Path("runs", "-".join(["sweep", *name.with_suffix("").parts]))
 
 
-def _report(trials: list[Path], out: Path) -> None:
+def _report(trials: list[Path], out: Path, pages: Path) -> None:
     """Report on these trials and their earlier stages, but not on what else the folder holds."""
     stages = set()
     for trial in trials:
@@ -101,4 +104,4 @@ def _report(trials: list[Path], out: Path) -> None:
             named = (Path(str(value)) for value in stored_settings(Run(trial)).values())
             stages |= {path.parent.parent for path in named if path.suffix == ".ckpt"}
     folders = [*sorted(stage for stage in stages if stage.parent == out.resolve()), *trials]
-    report([*(str(folder.absolute()) for folder in folders), f"--out={out}"])
+    report([*(str(folder.absolute()) for folder in folders), f"--out={pages}"])

@@ -19,6 +19,7 @@ _READ = ("method", "parameters", "command", "program", "run_cap")
 # They steer W&B's server, and change no trial.
 _UNREAD = ("name", "description", "project", "entity", "metric", "early_terminate")
 _NAME_LENGTH = 80
+_CONFIG = "config"
 
 _MACROS: dict[str, Callable[[Settings], list[str]]] = {
     "${args}": lambda settings: [f"--{name}={value}" for name, value in settings.items()],
@@ -68,7 +69,7 @@ class SweepFile:
             _check_keys(entries)
             space, command = Space.read(entries.get("parameters")), _command(entries)
             for name in space.parameters if "${args_json}" in command else ():
-                if name.startswith("earlier_stage."):
+                if name == _CONFIG or name.startswith("earlier_stage."):
                     raise InputError(
                         f"a config cannot hold {name} as one key. End command with ${{args}}, in "
                         "place of --config and ${args_json}."
@@ -82,13 +83,14 @@ class SweepFile:
         """Return the distinct trials.
 
         Args:
-            options: For every trial. They come after the file's own, and before the swept values.
+            options: For every trial. They come after the file's own and the recipe, and before the
+                other swept values.
             count: The most trials, in place of ``run_cap``.
             seed: Of a random sweep's draws.
         """
         given = {word.partition("=")[0].replace(".init_args", "") for word in options}
         for name in self.space.parameters:
-            if f"--{name.replace('.init_args', '')}" in given:
+            if name != _CONFIG and f"--{name.replace('.init_args', '')}" in given:
                 raise InputError(f"The sweep sets {name}. Leave out --{name}, or edit the file.")
         swept = [f"--{name}=" for name in self.space.parameters]
         if option_values([*self.command, *options, *swept], "--run_dir"):
@@ -106,9 +108,11 @@ class SweepFile:
     def _trial(self, settings: Settings, options: list[str]) -> Trial:
         at = next(at for at, word in enumerate(self.command) if word in _MACROS)
         start = at - (self.command[at] == "${args_json}")
-        before = [*self.command[:start], *options, *self.command[start:at]]
-        after = self.command[at + 1 :]
-        args = [*before, *_MACROS[self.command[at]](settings), *after]
+        expand, own, rest = _MACROS[self.command[at]], self.command[:start], dict(settings)
+        if _CONFIG in rest and not option_values(own, "--config", "-c"):
+            # The swept config is the recipe, which the options are there to change.
+            own = [*own, *expand({_CONFIG: rest.pop(_CONFIG)})]
+        args = [*own, *options, *self.command[start:at], *expand(rest), *self.command[at + 1 :]]
         # With each config's content in it, a trial whose config was edited is a new trial.
         digest = short_digest(with_configs_read(args))[:8]
         varying = (
