@@ -1,0 +1,34 @@
+# VAR's localisation table on COCO for ResNet-50, at 160 pixels with short paths. VAR contrasts
+# an image's objects, so its rows score only the images that have two or more.
+seed_everything: 0
+evaluation:
+  classifier: resnet50.a1_in1k
+  explainers:
+    - gradcam
+    - var:gradcam
+    - var,preset=paper:gradcam
+    - gbp
+    - var:gbp
+    - var,preset=paper:gbp
+    - guidedgradcam
+    - var:guidedgradcam
+    - var,preset=paper:guidedgradcam
+    - ixg
+    - var:ixg
+    - var,preset=paper:ixg
+    - ig,steps=8
+    - var:ig,steps=8
+    - var,preset=paper:ig,steps=8
+    - lrp
+    - var:lrp
+    - var,preset=paper:lrp
+  metrics:
+    - region_attribution
+    - region_iou
+    - region_f1
+    - pointing_game
+  images: 50
+data:
+  class_path: COCO
+  init_args:
+    image_size: 160

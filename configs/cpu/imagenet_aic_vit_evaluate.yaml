@@ -1,0 +1,25 @@
+# VAR's insertion table for ViT-B/16, sized for a laptop: 160 pixels and short paths.
+seed_everything: 0
+evaluation:
+  classifier: google/vit-base-patch16-224
+  explainers:
+    - biattn,steps=4
+    - var:biattn,steps=4
+    - tattn,steps=4
+    - var:tattn,steps=4
+    - inflow
+    - var:inflow
+    - tlrp
+    - var:tlrp
+    - gradrollout
+    - var:gradrollout
+    - attngrad
+    - var:attngrad
+  metrics:
+    - aic
+  images: 12
+data:
+  class_path: ImageNet
+  init_args:
+    image_size: 160
+    crop_fraction: 0.875

@@ -1,0 +1,29 @@
+# Table 1 of "What is Important?" for a pretrained ResNet, sized for a laptop. The paper does
+# not say how it reads negative values, so each metric has a second column for magnitudes.
+seed_everything: 0
+earlier_stage:
+  data: own # Each config below trains as it does alone, so that its run is reused.
+evaluation:
+  classifier: cpu/pets_pretrained_baseline.yaml
+  explainers:
+    - gradcam
+    - gradcam++
+    - saliency
+    - gradshap,samples=16
+    - occlusion,window=16,stride=16
+    - ig,steps=16
+    - gbp
+    - rise,masks=200
+    - B-cos: cpu/pets_bcos.yaml,explanation=alpha
+    - IA: cpu/pets_ia.yaml
+  metrics:
+    - segmentation_difference,patch_size=16
+    - macro_iou,patch_size=16
+    - segmentation_difference,patch_size=16,negatives=abs
+    - macro_iou,patch_size=16,negatives=abs
+  only_with_masks: true
+  images: 64
+data:
+  class_path: Pets
+  init_args:
+    image_size: 112

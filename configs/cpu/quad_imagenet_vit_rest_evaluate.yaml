@@ -1,0 +1,26 @@
+# The rows of VAR's localisation table that cpu/quad_imagenet_vit_evaluate.yaml leaves out,
+# on the first 32 of its grids.
+seed_everything: 0
+evaluation:
+  classifier: google/vit-base-patch16-224
+  explainers:
+    - gradrollout
+    - var:gradrollout
+    - var,preset=paper:gradrollout
+    - attngrad
+    - var:attngrad
+    - var,preset=paper:attngrad
+    - attngradcam
+    - var:attngradcam
+    - var,preset=paper:attngradcam
+  metrics:
+    - region_attribution
+    - region_iou
+    - region_f1
+    - pointing_game
+  grid: {side: 2, count: 32}
+data:
+  class_path: ImageNet
+  init_args:
+    image_size: 112
+    resize: squash
