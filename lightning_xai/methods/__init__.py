@@ -2,6 +2,7 @@
 
 from lightning_xai.methods.aha import AHA
 from lightning_xai.methods.base import Method, Outcome, SelfExplaining
+from lightning_xai.methods.bcos import BCos
 from lightning_xai.methods.classification import Classification
 from lightning_xai.methods.diffmask import DiffMask
 from lightning_xai.methods.importance import EA, IA, PA
@@ -13,6 +14,7 @@ __all__ = [
     "EA",
     "IA",
     "PA",
+    "BCos",
     "Classification",
     "DiffMask",
     "Learned",
