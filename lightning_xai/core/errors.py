@@ -45,3 +45,20 @@ def require_positive(**values: float) -> None:
     for name, value in values.items():
         if not value > 0:
             raise InputError(f"{name} is {value}. Give a number above 0.")
+
+
+def require_valid(*rules: tuple[str, object, bool, str]) -> None:
+    """Refuse the first setting that breaks its rule.
+
+    Args:
+        *rules: Each is a setting's name, its value, whether that is valid, and what to give.
+
+    Example:
+        >>> side = 1
+        >>> require_valid(("side", side, side >= 2, "2 or more"))
+        Traceback (most recent call last):
+        lightning_xai.core.errors.InputError: side is 1. Give 2 or more.
+    """
+    for name, value, valid, wanted in rules:
+        if not valid:
+            raise InputError(f"{name} is {value!r}. Give {wanted}.")
