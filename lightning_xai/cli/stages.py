@@ -36,6 +36,8 @@ _INHERITED = (
 )
 # The data's options that leave the splits and the training images as they are.
 _OWN_DATA = ("data.batch_size", "data.crop_fraction", "data.resize")
+# How the images are batched and shown. With "data: own", a stage does not inherit these.
+_VIEWS = ("batch_size", "cache", "color_jitter", "crop_fraction", "crop_scale", "flip", "resize")
 # A sweep agent sets these for its trial, and the stage is a W&B run of its own.
 _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
@@ -63,15 +65,24 @@ def dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:
     """Give a config the later run's seed, data, hardware and loggers, then its overrides."""
+    overrides = list(dotted(later["earlier_stage"]))
+    own = ("data", "own") in overrides
     inherited = {
         "seed_everything": later["seed_everything"],
         "imports": later["imports"],
         "save_minutes": later["save_minutes"],
-        "data": later["data"],
+        "data": _without_views(later["data"]) if own else later["data"],
         "trainer": {key: later["trainer"][key] for key in _INHERITED},
     }
     args = ["--config", name, "--config", as_json(inherited)]
-    for option, value in dotted(later["earlier_stage"]):
+    for option, value in overrides:
+        if option == "data":
+            if value != "own":
+                raise InputError(
+                    f"earlier_stage.data is {value!r}. Both stages share their images; give 'own' "
+                    "to let the earlier one keep its config's batches and views of them."
+                )
+            continue
         group = option.split(".")[0]
         if group not in ("model", "trainer", "seed_everything") and option not in _OWN_DATA:
             raise InputError(
@@ -80,6 +91,12 @@ def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:
             )
         args += [f"--{option}", value if isinstance(value, str) else json.dumps(value)]
     return args
+
+
+def _without_views(data: dict[str, Any]) -> dict[str, Any]:
+    """Return the data as an overlay that changes the images, and not how a config shows them."""
+    shared = {k: v for k, v in data.get("init_args", {}).items() if k not in _VIEWS}
+    return data | {"init_args": shared, "prior_init_args": "keep"}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,19 @@ def test_a_stage_is_reused_only_with_the_same_settings(run):
 
 
 @pytest.mark.usefixtures("stages_in_process")
+def test_a_stage_with_its_own_data_shares_the_images_and_keeps_its_views(run, tmp_path):
+    write_my_images(tmp_path)
+    images = ["--config=data/folder.yaml", "--data.root=my-images", "--data.image_size=32"]
+    brief = [*images, "--data.limit=4", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
+    run("fit", "--config=ia.yaml", *brief)
+    views = ["batch_size=2", "cache=true", "color_jitter=0.1", "crop_fraction=0.9"]
+    views += ["crop_scale=0.5", "flip=false", "resize=squash"]
+    own = ["--earlier_stage.data=own", "--earlier_stage.trainer.max_epochs=1"]
+    printed = run("fit", "--config=ea.yaml", *brief, *own, *(f"--data.{view}" for view in views))
+    assert "Reusing runs/ia-folder-seed0" in printed
+
+
+@pytest.mark.usefixtures("stages_in_process")
 def test_training_the_stage_first_changes_nothing_in_the_second(run):
     run(*EA, "--run_dir=a")
     run(*EA, "--run_dir=b")
@@ -67,6 +80,7 @@ def test_a_stage_can_be_a_run_folder_or_a_checkpoint(run):
         ("--model.importance=classifier.yaml", "does not train IA"),
         ("--model.importance=iaa.yaml", "Did you mean 'ia.yaml'"),
         ("--earlier_stage.data.limit=4", "share their data"),
+        ("--earlier_stage.data=Pets", "give 'own'"),
         ("--earlier_stage.model.patch_size=5", "do not divide"),
     ],
 )
