@@ -3,6 +3,8 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, ClassVar, get_args
 
 import torch
@@ -10,11 +12,18 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_xai.core.batch import Batch
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import DataError, InputError, near_names, require_positive
+from lightning_xai.core.errors import (
+    DataError,
+    InputError,
+    near_names,
+    require_positive,
+    require_valid,
+)
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.splits import SPLITS, Split, carve, spread
+from lightning_xai.data.sample_table import truth_of
+from lightning_xai.data.splits import SPLITS, Split, Splits, carve_absent, limited, spread
 from lightning_xai.data.transforms import Resize, evaluation_transform, training_transform
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
@@ -48,6 +57,7 @@ class ImageDataModule(LightningDataModule, ABC):
             ``squash`` the whole image.
         crop_fraction: The central share of that view's side that evaluation keeps.
         cache: Keep decoded images in memory, shrunk to at most twice ``image_size``.
+            An evaluation of explanations reads each image once, and keeps none.
     """
 
     default_val_fraction: ClassVar[float] = 0.1
@@ -77,7 +87,7 @@ class ImageDataModule(LightningDataModule, ABC):
         if val_fraction is None:
             val_fraction = self.default_val_fraction
         require_positive(image_size=image_size, batch_size=batch_size)
-        for name, value, valid, wanted in (
+        require_valid(
             ("num_workers", num_workers, num_workers >= 0, "0 or more"),
             ("limit", limit, limit is None or limit > 0, "a number above 0, or null"),
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share above 0 and below 1"),
@@ -85,9 +95,7 @@ class ImageDataModule(LightningDataModule, ABC):
             ("crop_fraction", crop_fraction, 0 < crop_fraction <= 1, "a share above 0, up to 1"),
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
             ("resize", resize, resize in get_args(Resize), "'crop' or 'squash'"),
-        ):
-            if not valid:
-                raise InputError(f"{name} is {value!r}. Give {wanted}.")
+        )
         self.image_size = image_size
         self.crop_fraction = crop_fraction
         self.batch_size = batch_size
@@ -165,8 +173,8 @@ class ImageDataModule(LightningDataModule, ABC):
         digest = hashlib.blake2b(self._variant().encode(), digest_size=8)
         description: dict[str, Any] = {}
         for split, dataset in self._all_datasets().items():
-            truth = [(sample.id, sample.label, *sample.objects) for sample in dataset.samples]
-            digest.update(ascii(truth).encode())
+            for text in _spelt_out(dataset.samples):
+                digest.update(text.encode())
             description[split] = {
                 "images": len(dataset),
                 "masks": dataset.mask_count,
@@ -181,10 +189,11 @@ class ImageDataModule(LightningDataModule, ABC):
         """
         require_positive(count=count)
         dataset = self.dataset(split or ("val" if "val" in self.splits else "test"))
+        samples = list(dataset.samples)
         order: list[int] = []
         for bare in (False, True):
-            group = [at for at, one in enumerate(dataset.samples) if (one.mask is None) == bare]
-            order += [group[at] for at in spread([dataset.samples[at] for at in group], 0)]
+            group = [at for at, one in enumerate(samples) if (one.mask is None) == bare]
+            order += [group[at] for at in spread([samples[at] for at in group], 0)]
         return dataset.batch(order[:count])
 
     def train_dataloader(self) -> Loader:
@@ -212,29 +221,23 @@ class ImageDataModule(LightningDataModule, ABC):
         """Name a choice of regions, so that the digest tells it from the others."""
         return ""
 
-    def _usable_samples(self) -> dict[Split, list[Sample]]:
+    def _usable_samples(self) -> Splits:
         return self.list_samples()
 
-    def _check_splits(self, splits: dict[Split, list[Sample]]) -> None:
+    def _check_splits(self, splits: Splits) -> None:
         """Let a subclass refuse the three splits, once carved and before ``limit`` applies."""
 
-    def _all_datasets(self) -> dict[Split, ImageDataset]:
-        if self._datasets:
-            return self._datasets
-        splits = dict(self._usable_samples())
-        listed = len(splits["train"])
-        for split, fraction in self.held_out.items():
-            if split not in splits:
-                share = fraction * listed / max(1, len(splits["train"]))
-                splits["train"], splits[split] = carve(splits["train"], share, self.split_seed)
+    def _splits(self) -> Splits:
+        splits = carve_absent(self._usable_samples(), self.held_out, self.split_seed)
         self._check_splits(splits)
-        for split in SPLITS:
-            samples = splits[split]
-            if self.limit is not None:
-                chosen = spread(samples, self.split_seed)[: self.limit]
-                samples = [samples[index] for index in sorted(chosen)]
-            transform = self._training if split == "train" else self._evaluation
-            self._datasets[split] = ImageDataset(samples, transform, self.cache)
+        return {split: limited(splits[split], self.limit, self.split_seed) for split in SPLITS}
+
+    def _all_datasets(self) -> dict[Split, ImageDataset]:
+        if not self._datasets:
+            splits = self._splits()
+            for split in SPLITS:
+                transform = self._training if split == "train" else self._evaluation
+                self._datasets[split] = ImageDataset(splits[split], transform, self.cache)
         return self._datasets
 
     def _loader(self, split: Split) -> Loader:
@@ -257,3 +260,13 @@ class ImageDataModule(LightningDataModule, ABC):
             # Starting a loader draws a number, which must not come from the model's stream.
             generator=torch.Generator().manual_seed(seed),
         )
+
+
+def _spelt_out(samples: Sequence[Sample]) -> Iterator[str]:
+    """Yield in pieces what ``ascii`` makes of the list of the samples' truths."""
+    truths, separator = truth_of(samples), ""
+    yield "["
+    while piece := list(islice(truths, 256)):
+        yield separator + ascii(piece)[1:-1]
+        separator = ", "
+    yield "]"

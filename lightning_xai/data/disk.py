@@ -1,21 +1,28 @@
 """What datasets on disk share: finding the folder, fetching it, and counting what it lacks."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.download import Archive, download, has_content
 from lightning_xai.data.images import stored_shape
 from lightning_xai.data.sample import Boxes, Sample
-from lightning_xai.data.splits import Split
+from lightning_xai.data.splits import Split, Splits
 
 logger = logging.getLogger(__name__)
+
+
+class Listing(NamedTuple):
+    """For each official split, the listed samples that are on disk, and the files that are not."""
+
+    present: Splits
+    absent: dict[Split, list[Path]]
 
 
 class DiskDataModule(ImageDataModule):
@@ -93,26 +100,42 @@ class DiskDataModule(ImageDataModule):
                 f"({type(error).__name__}: {error}). Restore it from the dataset's archive."
             ) from None
 
-    def _usable_samples(self) -> dict[Split, list[Sample]]:
-        listed = self.list_samples()
-        present: dict[Split, list[Sample]] = {split: [] for split in listed}
-        absent = []
-        for split, samples in listed.items():
+    def _usable_samples(self) -> Splits:
+        listing = self._listing()
+        self._check_listing(listing)
+        usable = dict(listing.present)
+        for split, samples in usable.items():
+            if self._are_stale(split, [one for one in samples if isinstance(one.mask, Boxes)]):
+                usable[split] = [
+                    replace(one, mask=None) if isinstance(one.mask, Boxes) else one
+                    for one in samples
+                ]
+        return usable
+
+    def _listing(self) -> Listing:
+        present: dict[Split, list[Sample]] = {}
+        absent: dict[Split, list[Path]] = {}
+        for split, samples in self.list_samples().items():
+            present[split], absent[split] = [], []
             for sample in samples:
                 if isinstance(sample.image, Path) and not sample.image.is_file():
-                    absent.append(sample.image)
+                    absent[split].append(sample.image)
                 else:
                     present[split].append(sample)
-            self.missing[split] = len(samples) - len(present[split])
-        if absent:
-            self._tolerate(absent, f"the {sum(map(len, listed.values())):,} images")
-        sizes = len(listed["train"]), len(listed.get("test", ()))
+        return Listing(present, absent)
+
+    def _check_listing(self, listing: Listing) -> None:
+        """Count what is missing, and say if the lists are not the original's."""
+        self.missing |= {split: len(paths) for split, paths in listing.absent.items()}
+        listed = {split: len(one) + self.missing[split] for split, one in listing.present.items()}
+        if absent := [path for paths in listing.absent.values() for path in paths]:
+            self._tolerate(absent, f"the {sum(listed.values()):,} images")
+        sizes = listed["train"], listed.get("test", 0)
         if self.published_sizes and sizes != self.published_sizes:
             self._warn(
                 f"{self.folder} lists {sizes[0]:,} training and {sizes[1]:,} test images, where "
                 f"the original has {self.published_sizes[0]:,} and {self.published_sizes[1]:,}."
             )
-        return {split: self._without_stale_boxes(split, one) for split, one in present.items()}
 
     def _tolerate(self, absent: list[Path], listed: str) -> None:
         """Stop at missing files, unless they are allowed."""
@@ -124,26 +147,25 @@ class DiskDataModule(ImageDataModule):
             )
         self._warn(f"{count}. Going on without them.")
 
-    def _without_stale_boxes(self, split: Split, samples: list[Sample]) -> list[Sample]:
-        """Drop a split's boxes if its images were shrunk without them.
+    def _are_stale(self, split: Split, boxed: Sequence[Sample]) -> bool:
+        """Say, with a warning, whether a split's images were shrunk without their boxes.
 
         The original sizes are not on record, so the boxes cannot be rescaled; and one that still
         fits does so by chance.
         """
-        boxed = [sample for sample in samples if isinstance(sample.mask, Boxes)]
         fits = [
             sample.mask.fit(*stored_shape(sample.image))
             for sample in boxed[:: max(1, len(boxed) // 32)]
             if isinstance(sample.mask, Boxes) and isinstance(sample.image, Path)
         ]
         if fits.count(False) <= len(fits) / 4:
-            return samples
+            return False
         self._warn(
             f"The {split} boxes in {self.folder} are not used: {fits.count(False)} of the "
             f"{len(fits)} checked lie outside their images, which seem to have been resized. "
             "Metrics that need masks need the images at their original size."
         )
-        return [replace(one, mask=None) if isinstance(one.mask, Boxes) else one for one in samples]
+        return True
 
     def _warn(self, message: str) -> None:
         if self.trainer is None or self.trainer.is_global_zero:

@@ -12,7 +12,7 @@ from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.images import find_images
 from lightning_xai.data.label_table import read_label_table
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.splits import SPLIT_NAMES, Split
+from lightning_xai.data.splits import SPLIT_NAMES, Split, Splits
 
 
 class _Entry(NamedTuple):
@@ -83,7 +83,7 @@ class Folder(DiskDataModule):
             splits.setdefault(entry.split, []).append(sample)
         return splits
 
-    def _check_splits(self, splits: dict[Split, list[Sample]]) -> None:
+    def _check_splits(self, splits: Splits) -> None:
         trained = {sample.label for sample in splits["train"]}
         unseen = {sample.label for samples in splits.values() for sample in samples} - trained
         # A folder with only a test split serves for evaluation.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import DataError, InputError
+from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.core.explainer import borrowed, explaining_size_errors
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.loading import ImageDataset
@@ -60,14 +60,12 @@ class Grid(ImageDataModule):
         confidence: float | None = None,
         seed: int = 42,
     ) -> None:
-        for name, value, valid, wanted in (
-            ("side", side, side >= 2, "2 or more"),
-            ("regions", regions, regions in get_args(GridRegions), "'cells' or 'masks'"),
-            ("count", count, count is None or count > 0, "a number above 0, or null"),
-            ("confidence", confidence, 0 <= (confidence or 0) <= 1, "0 to 1, or null"),
-        ):
-            if not valid:
-                raise InputError(f"The grid's {name} is {value!r}. Give {wanted}.")
+        require_valid(
+            ("The grid's side", side, side >= 2, "2 or more"),
+            ("The grid's regions", regions, regions in get_args(GridRegions), "'cells' or 'masks'"),
+            ("The grid's count", count, count is None or count > 0, "a number above 0, or null"),
+            ("The grid's confidence", confidence, 0 <= (confidence or 0) <= 1, "0 to 1, or null"),
+        )
         if source.several_objects:
             raise InputError(
                 f"A cell of a grid holds one class, and {type(source).__name__}'s images hold "
@@ -106,7 +104,7 @@ class Grid(ImageDataModule):
         """List the grids. Each is tiled when it is read."""
         splits: dict[Split, list[Sample]] = {"train": []}
         for split in self.splits:
-            view, usable = self._view(split), self._usable(split)
+            view, usable = self._view(split).uncached(), self._usable(split)
             groups = mixed_groups([view.samples[at] for at in usable], self.side**2, self.seed)
             splits[split] = [
                 self._sample(view, [usable[at] for at in members])
@@ -143,11 +141,11 @@ class Grid(ImageDataModule):
     def _recognised(
         self, split: Split, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
     ) -> list[int]:
-        candidates, kept = self._candidates(split), []
+        view, candidates, kept = self._view(split).uncached(), self._candidates(split), []
         with borrowed(model) as ready, torch.no_grad():
             for start in range(0, len(candidates), _CHUNK_SIZE):
                 chunk = candidates[start : start + _CHUNK_SIZE]
-                batch = self._view(split).batch(chunk)
+                batch = view.batch(chunk)
                 images = batch.images.to(ready.device, ready.dtype)
                 with explaining_size_errors(ready, images):
                     chances, predictions = ready(images).softmax(1).max(1)

@@ -10,15 +10,17 @@ from scipy.io import loadmat
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.class_folders import class_folder_samples, subfolders, with_flat_ids
-from lightning_xai.data.disk import DiskDataModule, read_rows
+from lightning_xai.data.disk import read_rows
+from lightning_xai.data.indexed import IndexedDataModule
 from lightning_xai.data.pairing import imagenet_classes
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
+_SOLUTION = "LOC_{}_solution.csv"
 
 
-class ImageNet(DiskDataModule):
+class ImageNet(IndexedDataModule):
     """ImageNet-1k or any subset of its classes, with boxes as masks. Its ``val`` is the test set.
 
     Labels are always the indices of a 1000-class model. The files are fetched by hand.
@@ -55,13 +57,31 @@ class ImageNet(DiskDataModule):
         test = _with_boxes(test, solution) if solution else self._with_xml_boxes(test)
         return {"train": _with_boxes(train, self._solution("train")), "test": test}
 
+    def _sources(self) -> list[Path]:
+        val, train = (self.folder / _SOLUTION.format(split) for split in ("val", "train"))
+        sources = [self._images("train"), self._images("val"), train, val]
+        # With Kaggle's list, 50,000 XML files are neither read nor worth watching.
+        if self._has_rows(val):
+            return sources
+        return [*sources, self.folder / _DEVKIT / "data", self._xml_folder()]
+
+    def _has_rows(self, path: Path) -> bool:
+        if not path.exists():
+            return False
+        with self.parsing(path), path.open(encoding="utf-8-sig", newline="") as file:
+            return any(csv.DictReader(file))
+
+    def _xml_folder(self) -> Path:
+        folder = self.folder / "ILSVRC/Annotations/CLS-LOC/val"
+        return folder if folder.is_dir() else self.folder / "val"
+
     def _images(self, split: str) -> Path:
         places = (f"ILSVRC/Data/CLS-LOC/{split}", f"ILSVRC2012_img_{split}")
         return next(filter(Path.is_dir, map(self.folder.joinpath, places)), self.folder / split)
 
     def _solution(self, split: str) -> dict[str, tuple[str, Boxes]]:
         """Read Kaggle's list, in which each image has a WordNet id and four edges per object."""
-        path = self.folder / f"LOC_{split}_solution.csv"
+        path = self.folder / _SOLUTION.format(split)
         if not path.exists():
             return {}
         solution = {}
@@ -94,9 +114,7 @@ class ImageNet(DiskDataModule):
             return {f"ILSVRC2012_val_{number:08}": wnids[int(row[0])] for number, row in rows}
 
     def _with_xml_boxes(self, samples: list[Sample]) -> list[Sample]:
-        folder = self.folder / "ILSVRC/Annotations/CLS-LOC/val"
-        folder = folder if folder.is_dir() else self.folder / "val"
-        boxed = []
+        folder, boxed = self._xml_folder(), []
         for sample in samples:
             if (path := folder / f"{Path(sample.id).stem}.xml").is_file():
                 with self.parsing(path):

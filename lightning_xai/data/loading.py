@@ -16,6 +16,7 @@ from lightning_xai.core.batch import Batch
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.data.sample import Sample
+from lightning_xai.data.sample_table import count_masks
 from lightning_xai.data.transforms import Transform, resize_image, resize_mask
 
 
@@ -54,7 +55,7 @@ class ImageDataset(Dataset[Item]):
         self.samples = samples
         self.transform = transform
         self.cache = cache
-        self.mask_count = sum(sample.mask is not None for sample in samples)
+        self.mask_count = count_masks(samples)
         self._cached: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
 
     def __len__(self) -> int:
@@ -82,6 +83,10 @@ class ImageDataset(Dataset[Item]):
     def collate(self, items: list[Item] | DataError) -> Batch | DataError:
         """Stack items into a batch, or pass an error on to the :class:`Loader`."""
         return items if isinstance(items, DataError) else self._stack(items)
+
+    def uncached(self) -> "ImageDataset":
+        """Return the same split for a reader that sees each image once, and need keep none."""
+        return ImageDataset(self.samples, self.transform, cache=False) if self.cache else self
 
     def fill_cache(self) -> None:
         """Read every image now, so that forked workers share one copy."""

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from lightning_xai.core.seeding import derive_seed
 from lightning_xai.data.sample import Sample
 
 Split = Literal["train", "val", "test"]
+Splits = Mapping[Split, Sequence[Sample]]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -24,9 +25,41 @@ SPLIT_NAMES: dict[str, Split] = {
 }
 
 
-def carve(
-    samples: Sequence[Sample], fraction: float, seed: int
-) -> tuple[list[Sample], list[Sample]]:
+class Labelled(Protocol):
+    """All that choosing needs to know of a sample."""
+
+    @property
+    def id(self) -> str:
+        """Its name."""
+
+    @property
+    def label(self) -> int:
+        """Its class."""
+
+
+_One = TypeVar("_One", bound=Labelled)
+
+
+def carve_absent(
+    listed: Mapping[Split, Sequence[_One]], shares: Mapping[Split, float], seed: int
+) -> dict[Split, Sequence[_One]]:
+    """Carve each split that is not listed from ``train``, as a share of its listed length."""
+    splits = dict(listed)
+    for split, share in shares.items():
+        if split not in splits:
+            fraction = share * len(listed["train"]) / max(1, len(splits["train"]))
+            splits["train"], splits[split] = carve(splits["train"], fraction, seed)
+    return splits
+
+
+def limited(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_One]:
+    """Return a class-balanced subset of at most ``limit`` samples, in their given order."""
+    if limit is None:
+        return samples
+    return [samples[index] for index in sorted(spread(samples, seed)[:limit])]
+
+
+def carve(samples: Sequence[_One], fraction: float, seed: int) -> tuple[list[_One], list[_One]]:
     """Hold out a fraction of the samples, rounded up, in proportion from each class.
 
     Each class keeps its last image, unless no class has more than one.
@@ -47,7 +80,7 @@ def carve(
     return kept, [samples[index] for index in sorted(held)]
 
 
-def spread(samples: Sequence[Sample], seed: int) -> list[int]:
+def spread(samples: Sequence[Labelled], seed: int) -> list[int]:
     """Order the samples' indices so that every prefix is as class-balanced as it can be."""
     classes = _shuffled_classes(samples, derive_seed(seed, "spread"))
     queue = [entry for members in classes for entry in enumerate(members)]
@@ -83,7 +116,7 @@ def mixed_groups(samples: Sequence[Sample], size: int, seed: int) -> list[list[i
     return groups
 
 
-def _shuffled_classes(samples: Sequence[Sample], seed: int) -> list[list[int]]:
+def _shuffled_classes(samples: Sequence[Labelled], seed: int) -> list[list[int]]:
     """Group indices by class. The classes, and the members of each, come in a seeded order."""
     classes = defaultdict(list)
     for index in sorted(range(len(samples)), key=lambda at: derive_seed(seed, samples[at].id)):
