@@ -60,17 +60,18 @@ class Selection:
     @property
     def has_masks(self) -> bool:
         """Whether any chosen image has a mask."""
-        return any(self.dataset.samples[at].mask is not None for at in self.positions.values())
+        samples = self.dataset.samples
+        return any(samples[at].mask is not None for at in self.positions.values())
 
     def load(self, image: str) -> Batch:
         """Return the image with this id as a batch of one."""
-        return self.dataset.batch([self.positions[image]])
+        return self.dataset.uncached().batch([self.positions[image]])
 
     def loader(self) -> Loader:
         """Return batches of one image. Lightning deals them out among processes."""
         return Loader(
             list(self.positions.values()),  # type: ignore[arg-type]
-            collate_fn=_Reader(self.dataset),
+            collate_fn=_Reader(self.dataset.uncached()),
             num_workers=self.data.num_workers,
             worker_init_fn=start_worker,
         )

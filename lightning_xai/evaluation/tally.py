@@ -1,8 +1,9 @@
 """From the records of single images to an evaluation's tables."""
 
 import hashlib
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from lightning_xai.results import Run
 from lightning_xai.results.image_store import Record
 from lightning_xai.results.run import printable
 from lightning_xai.results.spreadsheets import as_text
+
+# In its long form, a score takes some twenty times its own memory.
+_SCORES_AT_ONCE = 2**15
 
 
 class _Mean:
@@ -57,7 +61,7 @@ class Tally:
         #: The image's id and the target's column in its record, for each row of :meth:`values`.
         self.places: list[tuple[str, int]] = []
         self.correct = 0
-        self._values: list[np.ndarray] = []
+        self._values = array("d")
         self._predictions: list[tuple[Any, ...]] = []
         self._targets: list[tuple[Any, ...]] = []
         self._defects: list[tuple[Any, ...]] = []
@@ -80,7 +84,8 @@ class Tally:
             self.places.append((image, column))
             names = self._named(target), printable(self.class_names[owner])
             self._targets.append((name, target, *names, probability, chance))
-        self._values.append(np.stack([record[f"{c}/values"] for c in self.cells.values()], axis=1))
+        values = np.stack([record[f"{cell}/values"] for cell in self.cells.values()], axis=1)
+        self._values.extend(values.ravel().tolist())
         if "layout" in record:
             self._layouts[None].add(record["layout"])
         for explainer, row in self.comparison.row_keys.items():
@@ -97,7 +102,7 @@ class Tally:
     def values(self) -> pd.DataFrame:
         """Return a row for each image and target, and a column for each explainer and metric."""
         columns = pd.MultiIndex.from_tuples(self.cells)
-        return pd.DataFrame(np.concatenate(self._values), columns=columns, dtype=np.float64)
+        return pd.DataFrame(self._grid(), columns=columns, copy=False)
 
     def layout(self, explainer: str | None) -> np.ndarray:
         """Return an explainer's mean share of attribution in each cell, or else the mean mask."""
@@ -117,17 +122,9 @@ class Tally:
         """Write the tables."""
         columns = ["id", "target", "target_name", "label_name", "probability", "chance"]
         targets = pd.DataFrame(self._targets, columns=columns)
-        explainers, metrics = (np.array(names, object) for names in zip(*self.cells, strict=True))
-        scores = {
-            "id": np.repeat(targets["id"].to_numpy(), len(self.cells)),
-            "explainer": np.tile(explainers, len(targets)),
-            "target": np.repeat(targets["target"].to_numpy(), len(self.cells)),
-            "metric": np.tile(metrics, len(targets)),
-            "value": self.values().to_numpy().ravel(),
-        }
+        run.write_pieces("scores.parquet", self._scores(targets))
         columns = ["id", "label", "prediction", "prediction_name", "probability"]
         tables = {
-            "scores.parquet": scores,
             "targets.parquet": targets,
             "defects.parquet": pd.DataFrame(
                 self._defects, columns=["id", "explainer", "target", "defect"]
@@ -137,6 +134,24 @@ class Tally:
         }
         for name, table in tables.items():
             run.write_table(name, table)
+
+    def _grid(self) -> np.ndarray:
+        """Return the scores without a copy. No image can be added while the result is held."""
+        return np.frombuffer(memoryview(self._values).toreadonly()).reshape(-1, len(self.cells))
+
+    def _scores(self, targets: pd.DataFrame) -> Iterator[dict[str, np.ndarray]]:
+        """Yield the rows of scores.parquet, for a few targets at a time."""
+        explainers, metrics = (np.array(names, object) for names in zip(*self.cells, strict=True))
+        step = max(1, _SCORES_AT_ONCE // len(self.cells))
+        for start in range(0, len(targets), step):
+            piece = targets.iloc[start : start + step]
+            yield {
+                "id": np.repeat(piece["id"].to_numpy(), len(self.cells)),
+                "explainer": np.tile(explainers, len(piece)),
+                "target": np.repeat(piece["target"].to_numpy(), len(self.cells)),
+                "metric": np.tile(metrics, len(piece)),
+                "value": self._grid()[start : start + step].ravel(),
+            }
 
     def _named(self, output: int) -> str:
         return printable(self.output_name(output))

@@ -1,7 +1,9 @@
 """One run's folder."""
 
+import itertools
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -150,6 +152,23 @@ class Run:
                 pd.DataFrame(columns).to_parquet(stream, index=False)
             else:
                 pd.DataFrame(columns).to_csv(stream, index=False, float_format="%.6g")
+
+    def write_pieces(self, name: str, pieces: Iterable[Any]) -> None:
+        """Store one or more tables with the same columns as one Parquet file, a piece at a time."""
+        import pandas as pd
+        import pyarrow.parquet
+
+        tables = (
+            pyarrow.Table.from_pandas(pd.DataFrame(piece), preserve_index=False, nthreads=1)
+            for piece in pieces
+        )
+        first = next(tables)
+        with (
+            atomic_write(self.folder / name) as stream,
+            pyarrow.parquet.ParquetWriter(stream, first.schema) as writer,
+        ):
+            for table in itertools.chain([first], tables):
+                writer.write_table(table)
 
     def write_maps(self, ids: list[str], attribution: Attribution) -> None:
         """Store the maps that the model gave to the images with these ids."""
