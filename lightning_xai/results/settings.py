@@ -24,7 +24,10 @@ _LEFT_OUT_IF_NULL = ("data.regions",)
 
 
 def essentials(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that decide a run's result, under dotted names."""
+    """Return the settings that decide a run's result, under dotted names.
+
+    A top-level key that is not named here, such as ``speed`` or ``run_dir``, is not among them.
+    """
     flat = {name: settings.get(name) for name in ("seed_everything", "ckpt_path")}
     for group in ("model", "data", "trainer"):
         values = copy.copy(settings.get(group) or {})

@@ -1,10 +1,12 @@
 import shutil
 
 import pytest
+import yaml
 
 from lightning_xai.core import InputError
 from lightning_xai.results import Run
 from lightning_xai.results.recipes import training_recipe
+from lightning_xai.results.settings import essentials
 from tests.results.fake_runs import trained
 
 
@@ -40,6 +42,16 @@ def test_runs_group_by_all_settings_but_the_seed(runs, written):
     cell = result.cell("Custom (lr=1)", "accuracy")
     assert (cell["mean"], cell.seed_sd) == pytest.approx((0.5, 0.02**0.5))
     assert f"{runs / 'd'} repeats seed 1 of {runs / 'b'}" in result.report.notes[0]
+
+
+def test_speed_changes_no_fingerprint_and_splits_no_seeds(runs, written):
+    for seed, speed in enumerate(({}, {"speed": "exact"}, {"speed": "fastest"})):
+        run = Run(trained(runs / f"{seed}", accuracy(0.5), seed=seed))
+        config = yaml.safe_load(run.config.read_bytes())
+        run.write_config(config | speed)
+        assert essentials(config | speed) == essentials(config)
+        assert training_recipe(run) == training_recipe(Run(runs / "0"))
+    assert seeds(written()) == {"Custom": 3}
 
 
 def test_other_images_get_another_table(runs, written):
