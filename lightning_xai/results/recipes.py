@@ -10,6 +10,9 @@ from lightning_xai.core import InputError
 from lightning_xai.results.run import Run
 from lightning_xai.results.settings import essentials, short_digest
 
+# Starts the name of a setting's value in training, where a later test changed it.
+TRAINED_WITH = "trained."
+
 _SEED, _WEIGHTS = "seed_everything", "ckpt_path"
 _TESTED = "trainer.limit_test_batches"
 _OF_A_TEST = ("model.", "data.", "trainer.precision", _TESTED)
@@ -70,6 +73,11 @@ def lineage(run: Run, fitted: bool, others: Sequence[Path] = ()) -> Lineage:
         name = PureWindowsPath(settings[_WEIGHTS]).name
         # The test's own config holds the trainer's defaults, and not how the weights were trained.
         settings = tested[1] | {k: v for k, v in settings.items() if k.startswith(_OF_A_TEST)}
+        settings |= {
+            TRAINED_WITH + k: v
+            for k, v in tested[1].items()
+            if k.startswith("model.") and v != settings[k] and not _is_checkpoint(v)
+        }
         if name != run.best.name:
             settings["checkpoint"] = name
     return _follow(settings, nearby, (run.folder.resolve(),))

@@ -1,4 +1,4 @@
-"""Line charts."""
+"""One run's threshold curves, as a picture for its folder and for W&B."""
 
 import io
 from collections.abc import Mapping, Sequence

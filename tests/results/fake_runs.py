@@ -37,6 +37,7 @@ def evaluated(
     defects=(),
     curves=False,
     examples=0,
+    **recorded,
 ):
     """Write a run of evaluate. scores[explainer][metric] has a value for each target, and
     owners says which image each target belongs to."""
@@ -61,6 +62,7 @@ def evaluated(
     run.write_config({"seed_everything": seed, "data": {"class_path": "Toy"}, "trainer": {}})
     protocol = {
         "format_version": 1,
+        **recorded,
         "seed": seed,
         "targets": targets,
         "classifier": {"name": classifier, "weights": weights, "recipe": recipe},
@@ -140,7 +142,16 @@ def evaluated(
 
 
 def trained(
-    folder, metrics, *, method="Custom", seed=0, digest="d0", command="fit", ckpt_path=None, **model
+    folder,
+    metrics,
+    *,
+    method="Custom",
+    seed=0,
+    digest="d0",
+    command="fit",
+    ckpt_path=None,
+    hardware="cpu",
+    **model,
 ):
     """Write a training run that has only a config and a summary."""
     run = Run(folder)
@@ -154,5 +165,28 @@ def trained(
         }
     )
     data = {"test": {"images": 10}, "digest": digest}
-    run.write_summary(metrics, command=command, method=method, seed=seed, data=data, hardware="cpu")
+    run.write_summary(
+        metrics, command=command, method=method, seed=seed, data=data, hardware=hardware
+    )
+    return folder
+
+
+def scored(folder, right, *, images=40, prefix="test/", maps=None, kept=None, **options):
+    """Write a training run that got its first images right. maps is the importance of every
+    patch, and kept its accuracy without the half of them that lies below t = 0.5."""
+    run = Run(trained(folder, {"test/accuracy": right / images}, **options))
+    ids = [f"{prefix}{at:05d}" for at in range(images)]
+    wrong = [int(at >= right) for at in range(images)]
+    run.write_table("predictions.csv", {"id": ids, "label": 0, "prediction": wrong})
+    if maps is not None:
+        np.savez(folder / "maps.npz", ids=ids, values=np.full((images, 1, 2, 2), maps))
+    if kept is not None:
+        curves = {
+            "threshold": [0, 0.5, 1],
+            "accuracy_without_unimportant": [right / images, kept, 0.1],
+            "masked_unimportant": [0, 0.5, 1],
+            "accuracy_without_important": [0.1, kept / 2, right / images],
+            "masked_important": [1, 0.5, 0],
+        }
+        run.write_table("curves.csv", curves)
     return folder

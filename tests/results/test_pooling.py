@@ -157,6 +157,45 @@ def test_times_are_not_pooled_across_hardware_nor_tested_against_controls(runs, 
         assert np.isnan(cell.vs_random_p)
 
 
+def test_times_are_not_pooled_across_speeds_but_scores_are(runs, written):
+    scores = {"cam": {"deletion": noisy(0.5), "seconds": noisy(2)}}
+    evaluated(runs / "a", scores)
+    evaluated(runs / "b", scores, seed=1, speed="exact", precision="float32")
+    result = written()
+    assert dict(zip(result.rows.metric, result.rows.seeds, strict=True)) == {
+        "deletion": 2,
+        "seconds (speed=plain)": 1,
+        "seconds (speed=exact)": 1,
+    }
+    assert "Precision: float32." in result.md
+
+
+def test_bfloat16_is_shown_and_splits_only_the_metrics_that_used_it(runs, written):
+    scores = {"deletion": noisy(0.5), "inside": noisy(0.5)}
+    half = {"precision": "bfloat16"}
+    result = written(evaluated(runs / "a", {"cam": scores}, settings={"deletion": half}, **half))
+    assert result.rows.precision.tolist() == ["bfloat16", "float32"]
+    for text in (result.md, result.tex, result.html):
+        assert "bfloat16 for deletion; otherwise float32." in text
+
+    evaluated(runs / "b", {"ig": scores})
+    result = written()
+    assert result.cell("ig", "inside").vs_best_images == 32
+    assert result.cell("cam", "deletion (precision=bfloat16)").seeds == 1
+    assert np.isnan(result.cell("ig", "deletion (precision=float32)").vs_best_images)
+
+
+@pytest.mark.parametrize(
+    "recorded", [{"precision": "float64"}, {"hardware": "1 × CPU, precision 64-true"}]
+)
+def test_float64_is_not_pooled_with_float32(runs, written, recorded):
+    evaluated(runs / "a", deletion(cam=0.2))
+    evaluated(runs / "b", deletion(cam=0.2), seed=1, **recorded)
+    assert written().rows[["metric", "seeds", "precision"]].to_numpy().tolist() == [
+        [f"deletion (precision={kind})", 1, kind] for kind in ("float32", "float64")
+    ]
+
+
 def test_a_metric_that_applied_to_no_image_says_so(runs, written):
     evaluated(runs / "a", {"cam": {"inside": [np.nan] * 4}, "ig": {"inside": [np.nan] * 4}})
     result = written()

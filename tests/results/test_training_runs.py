@@ -2,12 +2,13 @@ import shutil
 
 import pytest
 import yaml
+from scipy import stats
 
 from lightning_xai.core import InputError
 from lightning_xai.results import Run
 from lightning_xai.results.recipes import training_recipe
 from lightning_xai.results.settings import essentials
-from tests.results.fake_runs import trained
+from tests.results.fake_runs import scored, trained
 
 
 def accuracy(value):
@@ -103,6 +104,44 @@ def test_a_later_test_is_a_repeat_unless_it_changes_a_setting(runs, written):
     result = written()
     assert seeds(result) == {"Custom (threshold=1)": 1, "Custom (threshold=2)": 1}
     assert len(result.report.notes) == 1
+
+
+def test_a_setting_changed_for_a_test_is_not_pooled_with_training_under_it(runs, written):
+    weights = str(Run(trained(runs / "low", accuracy(0.5), threshold=1)).best)
+    trained(runs / "again", accuracy(0.1), command="test", ckpt_path=weights, threshold=2)
+    trained(runs / "high", accuracy(0.4), seed=1, threshold=2)
+    assert seeds(written()) == {
+        "Custom (threshold=1)": 1,
+        "Custom (threshold=2)": 1,
+        "Custom (threshold=2, trained.threshold=1)": 1,
+    }
+
+
+def test_the_precision_that_the_trainer_used_splits_seeds_and_is_named(runs, written):
+    for seed, precision in enumerate(("32-true", "32-true", "bf16-mixed")):
+        trained(runs / f"{seed}", accuracy(0.5), seed=seed, hardware=f"GPU, precision {precision}")
+    result = written()
+    half = "Custom (trainer.precision=bf16-mixed)"
+    assert seeds(result) == {"Custom (trainer.precision=float32)": 2, half: 1}
+    assert result.rows.precision.tolist() == ["float32", "bf16-mixed"]
+    assert f"Precision: bf16-mixed for {half}; otherwise float32." in result.md
+    assert "compares rows in bf16-mixed and float32" in result.report.notes[0]
+
+
+def test_one_seeds_accuracy_has_an_interval_over_images(runs, written):
+    scored(runs / "a", 120, images=400, method="BCos")
+    result = written()
+    cell = result.cell("BCos", "accuracy")
+    assert (cell.seeds, cell.images) == (1, 400)
+    wilson = stats.binomtest(120, 400).proportion_ci(method="wilson")
+    assert (cell.low, cell.high) == pytest.approx(wilson, abs=0.006)
+    assert "interval over images" in result.md
+
+
+def test_escaped_and_plain_ids_are_the_same_images(runs, written):
+    scored(runs / "a", 30, prefix="=", method="Old")
+    scored(runs / "b", 20, prefix="'=", method="New")
+    assert written().cell("New", "accuracy").vs_best_images == 40
 
 
 def test_any_test_metric_is_shown_and_validation_stands_apart(runs, written):

@@ -1,4 +1,4 @@
-"""table.csv: a line for each method and metric, unrounded."""
+"""table.csv: a line for each method and metric, to eight digits."""
 
 import csv
 import io
@@ -15,6 +15,8 @@ _FIELDS = (
     *("images", "unscored", "seeds", "seed_sd", "best"),
 )
 _CONTRAST_FIELDS = ("name", "difference", "low", "high", "images", "p")
+# After the contrasts, so that the columns of earlier releases keep their places.
+_LAST_FIELDS = ("seed_low", "seed_high", "precision")
 SIGNATURE = ",".join(_FIELDS)
 
 
@@ -24,7 +26,8 @@ def as_csv(tables: Sequence[Table]) -> str:
     kinds = list(dict.fromkeys([BEST, *CONTROLS, *kinds]))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_FIELDS, *(f"vs_{kind}_{it}" for kind in kinds for it in _CONTRAST_FIELDS)])
+    contrasts = (f"vs_{kind}_{name}" for kind in kinds for name in _CONTRAST_FIELDS)
+    writer.writerow([*_FIELDS, *contrasts, *_LAST_FIELDS])
     for table in tables:
         for row in table.rows:
             for column in table.columns:
@@ -51,7 +54,7 @@ def _values(table: Table, row: Row, column: Column, kinds: list[str]) -> list[An
             values += [contrast.reference, *contrast.difference, contrast.p]
         else:
             values += [None] * len(_CONTRAST_FIELDS)
-    return values
+    return [*values, *cell.seed_interval, row.precision or column.precision]
 
 
 def _field(value: Any) -> Any:

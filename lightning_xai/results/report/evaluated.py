@@ -19,6 +19,7 @@ from lightning_xai.results.report.files import (
     require_known_format,
     require_mean,
 )
+from lightning_xai.results.report.precision import trainer_precision
 
 _TARGETS = {
     "id": str,
@@ -103,6 +104,8 @@ class Evaluated:
         folder: Where it is.
         seed: Its seed.
         hardware: What it ran on.
+        speed: Which fast path it took.
+        precision: The type in which it passed perturbed images.
         setting: The classifier's name and recipe, the targets, and the images: flat and plain.
         weights: A digest of the classifier's weights.
         explainers: By name, in the user's order.
@@ -118,6 +121,8 @@ class Evaluated:
     folder: Path
     seed: Any
     hardware: str
+    speed: str
+    precision: str
     setting: dict[str, Any]
     weights: str
     explainers: dict[str, Spec]
@@ -191,6 +196,9 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         folder=folder,
         seed=seed,
         hardware=str(summary.get("hardware")),
+        # Runs from before the fast path record neither.
+        speed=str(protocol.get("speed", "plain")),
+        precision=str(protocol.get("precision") or trainer_precision(summary)),
         setting=setting,
         weights=weights,
         explainers=explainers,

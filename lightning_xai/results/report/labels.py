@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Settings = Mapping[str, Any]
@@ -60,6 +60,14 @@ def distinct_names(names: Sequence[str], all_settings: Sequence[Settings]) -> li
         labels.append(f"{name} ({detail}{', …' * more})" if detail else name)
     uses = Counter(labels)
     return [label if uses[label] == 1 else f"{label} #{at + 1}" for at, label in enumerate(labels)]
+
+
+def without_needless(
+    all_settings: Sequence[Settings], spare: Callable[[str], bool]
+) -> list[Settings]:
+    """Leave out the settings with spare names, unless the others do not tell all apart."""
+    plain = [{k: v for k, v in settings.items() if not spare(k)} for settings in all_settings]
+    return [*(plain if len(set(map(canonical, plain))) == len(plain) else all_settings)]
 
 
 def counted(number: int, noun: str) -> str:

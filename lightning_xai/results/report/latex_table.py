@@ -32,6 +32,7 @@ _SYMBOLS = {
     **{"×": r"$\times$", "−": "$-$", "±": r"$\pm$", "†": r"$\dagger$", "‡": r"$\ddagger$"},
     **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "ø": r"\o{}", "ł": r"\l{}", "æ": r"\ae{}"},
     **{"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "ε": r"$\epsilon$", "σ": r"$\sigma$"},
+    "≥": r"$\geq$",
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
@@ -63,14 +64,14 @@ def _float(table: Table, rows: list[Row], columns: list[Column], caption: str) -
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{l{'c' * (len(columns) + 1)}}}"
     yield r"\toprule"
-    yield _line("Method", "Seeds", *(_text(f"{c.name} {c.arrow}".strip()) for c in columns))
+    yield _line(table.heading, "Seeds", *(_text(f"{c.name} {c.arrow}".strip()) for c in columns))
     yield r"\midrule"
     for above, row in zip([rows[0], *rows], rows, strict=False):
         if row.control and not above.control:
             yield r"\midrule"
         cells = [printed(table, row, column) for column in columns]
         # The braces keep a leading [ or * from being read as part of the line break before it.
-        name = f"{{{_text(row.name)}{' (control)' * bool(row.control)}}}"
+        name = f"{{{_text(row.label)}{' (control)' * bool(row.control)}}}"
         first = _line(name, str(table.seeds_in(row) or ""), *map(_mean, cells))
         below = [_text(f"{cell.interval} {cell.counts}".strip()) for cell in cells]
         if any(below):

@@ -19,10 +19,10 @@ def as_markdown(tables: Sequence[Table]) -> str:
     for table in tables:
         names = [f"{_text(column.name)} {column.arrow}".strip() for column in table.columns]
         lines += ["", f"## {_text(table.title)}", "", _text(table.description), ""]
-        lines += [_line(["Method", "Seeds", *names]), "|---|" + "--:|" * (len(names) + 1)]
+        lines += [_line([table.heading, "Seeds", *names]), "|---|" + "--:|" * (len(names) + 1)]
         for row in table.rows:
             cells = (_cell(printed(table, row, column)) for column in table.columns)
-            name = _text(row.name) + " (control)" * bool(row.control)
+            name = _text(row.label) + " (control)" * bool(row.control)
             lines.append(_line([name, str(table.seeds_in(row) or ""), *cells]))
         counts = (f"{n:,}" if (n := table.images_in(column)) else "" for column in table.columns)
         lines += [_line(["n", "", *counts]), "", " ".join(legend(table))]

@@ -67,6 +67,7 @@ _MEANINGS = {
     "MacroIoU": Meaning("The overlap of map and mask, averaged over object and background."),
     "Sparsity": Meaning("The mean importance of a patch. A sparse map marks little."),
     "Reproducibility": Meaning("The mean standard deviation of a patch’s importance over seeds."),
+    "MaskedShare": Meaning("The share of patches that PA blanks."),
     "Seconds": Meaning("The time to explain one image."),
     "Passes": Meaning("How many images go through the model to explain one."),
 }

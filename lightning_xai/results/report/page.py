@@ -8,7 +8,7 @@ import pandas as pd
 from jinja2 import Template
 
 from lightning_xai.results.gallery import html_templates
-from lightning_xai.results.report import figures, pictures, wording
+from lightning_xai.results.report import figures, pictures, trends, wording
 from lightning_xai.results.report.evidence import Evidence, weigh_evidence
 from lightning_xai.results.report.labels import counted, spelled
 from lightning_xai.results.report.meanings import meaning
@@ -60,5 +60,6 @@ def _template() -> Template:
     templates = html_templates()
     templates.globals.update(BEST=BEST, signature=SIGNATURE, version=__version__)
     templates.globals.update(counted=counted, described=described, spelled=spelled)
-    templates.globals.update(figures=figures, meaning=meaning, pictures=pictures, wording=wording)
+    templates.globals.update(figures=figures, pictures=pictures, trends=trends)
+    templates.globals.update(meaning=meaning, wording=wording)
     return templates.get_template("report/templates/page.html")

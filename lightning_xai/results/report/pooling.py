@@ -16,7 +16,9 @@ from lightning_xai.results.report.labels import (
     flattened,
     listed,
     spelled,
+    without_needless,
 )
+from lightning_xai.results.report.precision import metric_precision
 from lightning_xai.results.report.tables import TIME, Cell, Column, Row, Table
 
 _MUST_AGREE = {
@@ -30,9 +32,26 @@ _TARGETS = {
     "objects": "the class of each object",
 }
 
+_DIGESTS = ("classifier_recipe", "data_digest")
 _SEEDED = ("seed", "weights")
 
-Key = tuple[str, int, str]
+
+class Key(NamedTuple):
+    """What scores must have in common to share a row or a column.
+
+    Attributes:
+        recipe: The explainer's or the metric's.
+        repeat: How often its run named that recipe before.
+        precision: A metric's.
+        hardware: Where a time was measured.
+        speed: By which path.
+    """
+
+    recipe: str
+    repeat: int
+    precision: str = ""
+    hardware: str = ""
+    speed: str = ""
 
 
 class Source(NamedTuple):
@@ -81,9 +100,10 @@ def pool_runs(runs: Sequence[Evaluated]) -> list[Pool]:
     for run in runs:
         groups[tuple(run.setting[name] for name in _MUST_AGREE)].append(run)
     settings = [group[0].setting for group in groups.values()]
+    shortened = [setting | {name: setting[name][:8] for name in _DIGESTS} for setting in settings]
     titles = distinct_names(
         [f"{_classifier(group)} on {group[0].setting['data']}" for group in groups.values()],
-        _without_needless_digests(settings),
+        without_needless(shortened, _DIGESTS.__contains__),
     )
     reasons = [_MUST_AGREE[name] for name in differing(settings) if name in _MUST_AGREE]
     apart = f" The tables are kept apart because they differ in their {listed(reasons)}."
@@ -100,15 +120,6 @@ def _classifier(runs: list[Evaluated]) -> str:
     return f"{start}*" if len(names) > 1 and start else listed(names)
 
 
-def _without_needless_digests(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Shorten the digests, and drop them where plain settings tell the pools apart."""
-    digests = ("classifier_recipe", "data_digest")
-    plain = [{k: v for k, v in setting.items() if k not in digests} for setting in settings]
-    if len(set(map(canonical, plain))) == len(plain):
-        return plain
-    return [setting | {name: setting[name][:8] for name in digests} for setting in settings]
-
-
 def _description(setting: Mapping[str, Any]) -> str:
     images = counted(setting["images"], f"{setting['split']} image")
     return f"{images}, explained for {_TARGETS.get(setting['targets'], setting['targets'])}."
@@ -120,9 +131,9 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
     seeds: dict[tuple[Key, Key], dict[str, Source]] = defaultdict(dict)
     repeats: dict[tuple[Evaluated, Evaluated], dict[str, None]] = defaultdict(dict)
     for run in runs:
-        for row_key, explainer, spec in _keyed(run.explainers, run):
+        for row_key, explainer, spec in _keyed(run.explainers):
             explainers.setdefault(row_key, (explainer, spec))
-            for column_key, metric, protocol in _keyed(run.metrics, run):
+            for column_key, metric, protocol in _keyed_metrics(run):
                 metrics.setdefault(column_key, (metric, protocol))
                 source = Source(run, explainer, metric)
                 first = seeds[row_key, column_key].setdefault(_seed(run, spec, protocol), source)
@@ -134,7 +145,7 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
         for key, label, name, spec in sorted(_labelled(explainers), key=lambda it: it[3].control)
     }
     columns = {
-        key: Column(label, spec.kind, spec.higher_is_better)
+        key: Column(label, spec.kind, spec.higher_is_better, key.precision)
         for key, label, _, spec in _labelled(metrics)
     }
     sources = {(rows[r], columns[c]): list(found.values()) for (r, c), found in seeds.items()}
@@ -158,20 +169,33 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
     return Pool(runs, table, specs, sources, notes)
 
 
-def _keyed(specs: Mapping[str, Spec], run: Evaluated) -> Iterator[tuple[Key, str, Spec]]:
-    """Key by recipe. What one run names twice stays apart, and so do times on other hardware."""
+def _keyed(specs: Mapping[str, Spec]) -> Iterator[tuple[Key, str, Spec]]:
+    """Key by recipe. What one run names twice stays apart."""
     uses: Counter[str] = Counter()
     for name, spec in specs.items():
-        yield (spec.recipe, uses[spec.recipe], run.hardware * (spec.kind == TIME)), name, spec
+        yield Key(spec.recipe, uses[spec.recipe]), name, spec
         uses[spec.recipe] += 1
+
+
+def _keyed_metrics(run: Evaluated) -> Iterator[tuple[Key, str, Spec]]:
+    """Also keep apart other precisions, and times on other hardware or by another path."""
+    for key, name, spec in _keyed(run.metrics):
+        timing = (run.hardware, run.speed) if spec.kind == TIME else ()
+        precision = metric_precision(run.precision, spec.settings)
+        yield Key(key.recipe, key.repeat, precision, *timing), name, spec
 
 
 def _labelled(specs: Mapping[Key, tuple[str, Spec]]) -> list[tuple[Key, str, str, Spec]]:
     """Give each a label, which says how it differs from others of its name."""
     settings = [
-        {"class": spec.kind, "hardware": hardware}
+        {
+            "class": spec.kind,
+            "hardware": key.hardware,
+            "speed": key.speed,
+            "precision": key.precision,
+        }
         | {k: v for k, v in flattened(spec.settings).items() if k.rpartition(".")[2] not in _SEEDED}
-        for (_, _, hardware), (_, spec) in specs.items()
+        for key, (_, spec) in specs.items()
     ]
     labels = distinct_names([name for name, _ in specs.values()], settings)
     return [(key, label, *specs[key]) for key, label in zip(specs, labels, strict=True)]

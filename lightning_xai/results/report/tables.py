@@ -1,5 +1,6 @@
 """A methods × metrics table, before it takes the form of a page or a file."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,11 +19,20 @@ class Row:
         name: Unique in its table.
         control: Which control it is, if it is one.
         scope: A method is tested against the controls that have the same scope.
+        precision: That of a training run's scores.
+        short_name: Printed in place of its name, where the table's title says the rest.
     """
 
     name: str
     control: str | None = None
     scope: str = ""
+    precision: str = ""
+    short_name: str = ""
+
+    @property
+    def label(self) -> str:
+        """What a printed table calls it."""
+        return self.short_name or self.name
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,13 @@ class Column:
         name: Unique in its table.
         kind: Its class, or for a training run its name.
         higher_is_better: ``None`` if neither direction is better.
+        precision: That of an evaluation's scores.
     """
 
     name: str
     kind: str
     higher_is_better: bool | None = None
+    precision: str = ""
 
     @property
     def cost(self) -> bool:
@@ -80,6 +92,7 @@ class Cell:
         contrasts: Against ``BEST`` and against each kind of control.
         tied: Whether it is not shown to differ from the best.
         weak: Whether it is not shown to beat every control.
+        seed_interval: The mean's 95% interval over seeds, where runs keep no per-image scores.
     """
 
     estimate: Estimate
@@ -89,6 +102,7 @@ class Cell:
     contrasts: dict[str, Contrast] = field(default_factory=dict)
     tied: bool = False
     weak: bool = False
+    seed_interval: tuple[float, float] = (math.nan, math.nan)
 
     @property
     def marks(self) -> str:
@@ -107,6 +121,7 @@ class Table:
         rows: Methods, then controls.
         columns: Metrics.
         cells: Only where a metric was measured.
+        heading: What the rows are.
     """
 
     title: str
@@ -115,6 +130,7 @@ class Table:
     rows: list[Row]
     columns: list[Column]
     cells: dict[tuple[Row, Column], Cell]
+    heading: str = "Method"
 
     @property
     def seeded(self) -> bool:

@@ -19,19 +19,22 @@ from lightning_xai.results.report.files import (
     require,
     require_mean,
 )
+from lightning_xai.results.report.precision import trainer_precision
 from lightning_xai.results.run import Run
 
 CONTROLS = ("random", "centre")
-SIDES = ("unimportant", "important")
-
-_CURVES = dict.fromkeys(
-    ["threshold", *(f"{kind}_{side}" for kind in ("accuracy_without", "masked") for side in SIDES)],
-    float,
+CURVES = (
+    "accuracy_without_unimportant",
+    "masked_unimportant",
+    "accuracy_without_important",
+    "masked_important",
 )
+
 _WITH_MAPS = ("predictions.csv", "scores.parquet", "maps.npz")
 # What a test of each method always writes. Of other methods, the report reads what is there.
 _WRITTEN = {
     "Classification": ("predictions.csv",),
+    "BCos": ("predictions.csv",),
     "IA": (*_WITH_MAPS, "curves.csv"),
     "EA": (*_WITH_MAPS, "curves.csv"),
     "PA": _WITH_MAPS,
@@ -48,6 +51,7 @@ class Trained:
         method: Its class, without the module.
         seed: Its seed, or ``None``.
         hardware: What it ran on.
+        precision: Its trainer's.
         settings: Those that bear on its scores, under dotted names.
         split: ``test``, or ``val`` if it was not tested.
         images: How many images that split has; 0 if unknown.
@@ -62,6 +66,7 @@ class Trained:
     method: str
     seed: Any
     hardware: str
+    precision: str
     settings: dict[str, Any]
     split: str
     images: int
@@ -107,7 +112,7 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
                 attach(name if name in CONTROLS else None, metric, rows)
     if stored("curves.csv"):
         with reading(folder / "curves.csv") as path:
-            curves = read_frame(path, _CURVES).set_index("threshold")
+            curves = _read_curves(path, means[None].get("accuracy"), images)
     if stored("maps.npz"):
         with reading(folder / "maps.npz") as path, path.open("rb") as file, np.load(file) as arrays:
             maps = arrays["ids"].tolist(), arrays["values"][:, 0]
@@ -118,6 +123,7 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         method=method,
         seed=summary.get("seed"),
         hardware=str(summary.get("hardware")),
+        precision=trainer_precision(summary),
         settings=settings,
         split=split,
         images=images,
@@ -126,6 +132,19 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         curves=curves,
         maps=maps,
     )
+
+
+def _read_curves(path: Path, accuracy: float | None, images: int) -> pd.DataFrame:
+    frame = read_frame(path, dict.fromkeys(["threshold", *CURVES], float))
+    shares = frame.to_numpy()
+    require(shares.size and ((shares >= 0) & (shares <= 1)).all(), "it does not hold shares")
+    require(frame["threshold"].is_unique, "it lists a threshold twice")
+    curves = frame.set_index("threshold")
+    if accuracy is not None and images and 0 in curves.index:
+        # Nothing is removed at t = 0. That is a second pass, in which a near tie may turn.
+        gap = abs(curves["accuracy_without_unimportant"][0] - accuracy)
+        require(gap <= 1 / images + 1e-3, "its accuracy is not that in summary.json")
+    return curves
 
 
 def _means(metrics: dict[str, float | None]) -> tuple[str, dict[str | None, dict[str, float]]]:

@@ -1,15 +1,17 @@
-"""Grouping training runs by all their settings but the seed."""
+"""The tables of training runs: one for each set of images, with a row for each group of seeds."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results.recipes import lineage
+from lightning_xai.results.recipes import TRAINED_WITH
+from lightning_xai.results.report.causality import causality_table
 from lightning_xai.results.report.comparison import UNIT, Measurement, compare
+from lightning_xai.results.report.grouping import Group, seed_groups
 from lightning_xai.results.report.labels import (
     canonical,
     counted,
@@ -17,10 +19,10 @@ from lightning_xai.results.report.labels import (
     distinct_names,
     listed,
     spelled,
+    without_needless,
 )
 from lightning_xai.results.report.tables import Column, Row, Table
 from lightning_xai.results.report.trained import CONTROLS, Trained
-from lightning_xai.results.run import Run
 
 # In the order of the columns. Losses of different methods do not compare, so loss is not ranked.
 _HIGHER_IS_BETTER = {
@@ -41,27 +43,6 @@ _VIEW = ("data.image_size", "data.resize", "data.crop_fraction", "trainer.limit_
 _SPLITS = {"test": "test", "val": "validation"}
 
 
-@dataclass
-class Group:
-    """Runs that differ only in their seeds.
-
-    Attributes:
-        settings: What they share, under short names.
-        runs: One for each seed.
-        stage_seeds: The seeds of each run's earlier stages.
-    """
-
-    settings: dict[str, Any]
-    runs: list[Trained] = field(default_factory=list)
-    stage_seeds: list[str] = field(default_factory=list)
-
-    @property
-    def grid(self) -> str:
-        """The size of the maps, which the controls share."""
-        maps = self.runs[0].maps
-        return "" if maps is None else "{} × {}".format(*maps[1].shape[1:])
-
-
 @dataclass(frozen=True)
 class Study:
     """Training runs that were scored on the same images.
@@ -69,17 +50,19 @@ class Study:
     Attributes:
         table: Their scores.
         groups: The runs of each row that is not a control.
+        causality: The threshold curves of each row that has them, as a table.
         notes: What was not pooled, and why.
     """
 
     table: Table
     groups: dict[Row, Group]
+    causality: list[Table]
     notes: list[str]
 
     def differences(self, row: Row) -> str:
         """Return all of a row's settings that differ among the rows of its method."""
         own = self.groups[row]
-        kin = [g.settings for g in self.groups.values() if g.runs[0].method == own.runs[0].method]
+        kin = [g.settings for g in self.groups.values() if g.method == own.method]
         return spelled(own.settings, differing(kin))
 
 
@@ -111,11 +94,18 @@ def _images(run: Trained) -> dict[str, Any]:
 
 
 def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Trained]) -> Study:
-    groups, notes = _groups(runs, everything)
-    names = distinct_names(
-        [group.runs[0].method for group in groups], [group.settings for group in groups]
-    )
-    rows = {Row(name, scope=group.grid): group for name, group in zip(names, groups, strict=True)}
+    groups, notes = seed_groups(runs, everything)
+    shown = without_needless([g.settings for g in groups], lambda k: k.startswith(TRAINED_WITH))
+    names = distinct_names([group.method for group in groups], shown)
+    rows = {
+        Row(name, scope=group.grid, precision=group.runs[0].precision): group
+        for name, group in zip(names, groups, strict=True)
+    }
+    if len(precisions := sorted({row.precision for row in rows})) > 1:
+        notes.append(
+            f"{title} compares rows in {listed(precisions)}, so a difference between them may be "
+            "one of precision."
+        )
     measured: dict[str, dict[Row, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for row, group in rows.items():
         for run in group.runs:
@@ -146,46 +136,12 @@ def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Tra
     images, split = max(run.images for run in runs), _SPLITS[runs[0].split]
     scored = counted(images, f"{split} image") if images else f"The {split} split"
     table = Table(title, f"{scored}.{apart}", images, [*rows, *controls], columns, cells)
-    return Study(table, rows, notes)
-
-
-def _groups(runs: list[Trained], everything: Sequence[Trained]) -> tuple[list[Group], list[str]]:
-    groups: dict[str, Group] = {}
-    seen: dict[tuple[str, str], Trained] = {}
-    notes, lost, folders = [], [], [run.folder for run in everything]
-    for run in sorted(runs, key=lambda run: run.command != "fit"):
-        settings, seeds, missing = lineage(Run(run.folder), run.command == "fit", folders)
-        lost += missing
-        key = canonical(settings)
-        unseeded = run.seed is None and run.command == "fit"
-        first = run if unseeded else seen.setdefault((key, canonical(seeds)), run)
-        if first is not run:
-            notes.append(
-                f"{run.folder} repeats seed {run.seed} of {first.folder}. A repeat is not a second "
-                "seed, so only the first is used."
-            )
-            continue
-        group = groups.setdefault(
-            key, Group({k.replace("model.", ""): v for k, v in settings.items()})
-        )
-        group.runs.append(run)
-        group.stage_seeds += [canonical(seeds[1:])] * (len(seeds) > 1)
-    if lost:
-        notes.append(
-            f"The runs that wrote {listed(sorted(set(lost)))} were not found, so the runs that "
-            "start from different ones are not pooled. To pool them, add those folders."
-        )
-    order = list(dict.fromkeys(run.method for run in runs))
-    ranked = sorted(
-        groups.values(), key=lambda g: (order.index(g.runs[0].method), patch_size(g.settings) or 0)
-    )
-    return ranked, notes
-
-
-def patch_size(settings: Mapping[str, Any]) -> int | None:
-    """Return the patch size of a run, or else that of its earlier stage."""
-    names = sorted((name for name in settings if name.rpartition(".")[2] == "patch_size"), key=len)
-    return next((settings[name] for name in names if isinstance(settings[name], int)), None)
+    causality = [
+        causality_table(f"{title}: causality of {row.name}", row, curves, images)
+        for row, group in rows.items()
+        if (curves := group.curves)
+    ]
+    return Study(table, rows, causality, notes)
 
 
 def _controls(rows: Mapping[Row, Group]) -> dict[Row, dict[str, Measurement]]:
@@ -194,7 +150,7 @@ def _controls(rows: Mapping[Row, Group]) -> dict[Row, dict[str, Measurement]]:
     for control in CONTROLS:
         for row, group in rows.items():
             for metric, measurement in group.runs[0].measured.get(control, {}).items():
-                found[control, row.scope].setdefault(metric, measurement._replace(is_seed=False))
+                found[control, row.scope].setdefault(metric, measurement._replace(seeds=0))
     several = len({grid for _, grid in found}) > 1
     return {
         Row(f"{control}, {grid} grid" if several and grid else control, control, grid): measurements
@@ -212,4 +168,4 @@ def _reproducibility(runs: Sequence[Trained]) -> Measurement | None:
         return None
     index = pd.MultiIndex.from_product([[""], maps[0][0], [0]], names=UNIT)
     spread = pd.Series(values.std(0, ddof=1).mean((1, 2)), index, dtype=float)
-    return Measurement.of(spread)._replace(is_seed=False)
+    return Measurement.of(spread)._replace(seeds=len(maps))

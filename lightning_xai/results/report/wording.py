@@ -1,9 +1,11 @@
 """The numbers and the legend of a table, as every format prints them."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
-from lightning_xai.results.report.labels import counted
+from lightning_xai.results.report.labels import counted, listed
+from lightning_xai.results.report.precision import FULL
 from lightning_xai.results.report.statistics import FEWEST_FOR_INTERVAL, RESAMPLES, Estimate
 from lightning_xai.results.report.tables import Column, Row, Table
 
@@ -17,7 +19,7 @@ class Printed(NamedTuple):
     Attributes:
         mean: Or ``MISSING``.
         spread: Over seeds, without its sign.
-        interval: Over images, in brackets.
+        interval: Over images in brackets, or over seeds in parentheses.
         counts: Its images and seeds, where they are fewer than its column's and its row's.
         marks: From the paired tests.
         best: Whether it is bold.
@@ -46,7 +48,7 @@ def printed(table: Table, row: Row, column: Column) -> Printed:
     return Printed(
         number(cell.estimate.mean, places),
         "" if math.isnan(cell.spread) else number(cell.spread, places),
-        interval(cell.estimate, places),
+        interval(cell.estimate, places) or _between(*cell.seed_interval, places, "({}, {})"),
         ", ".join(counts),
         cell.marks,
         cell.best,
@@ -72,8 +74,12 @@ def number(value: float, places: int, sign: str = "") -> str:
 
 def interval(estimate: Estimate, places: int) -> str:
     """Return ``[low, high]``, or nothing if there is no interval or it has no width."""
-    low, high = number(estimate.low, places), number(estimate.high, places)
-    return "" if low == high else f"[{low}, {high}]"
+    return _between(estimate.low, estimate.high, places, "[{}, {}]")
+
+
+def _between(low: float, high: float, places: int, form: str) -> str:
+    ends = number(low, places), number(high, places)
+    return "" if ends[0] == ends[1] else form.format(*ends)
 
 
 def p_text(p: float) -> str:
@@ -84,10 +90,15 @@ def p_text(p: float) -> str:
 def legend(table: Table) -> list[str]:
     """Return a sentence for each convention that the table uses."""
     cells = table.cells.values()
+    directed = any(column.arrow for column in table.columns)
     sentences = {
-        "Arrows point to better scores, and n counts the scored images.": True,
-        f"Brackets: 95% bootstrap interval over images ({RESAMPLES:,} resamples).": any(
+        "Arrows point to better scores, and " * directed + "n counts the scored images.": True,
+        f"Brackets: 95% bootstrap interval over images ({RESAMPLES:,} resamples), which leaves out "
+        "how other seeds would differ.": any(
             cell.estimate.high > cell.estimate.low for cell in cells
+        ),
+        "Parentheses: 95% Student’s t interval over seeds, on these images.": any(
+            cell.seed_interval[1] > cell.seed_interval[0] for cell in cells
         ),
         f"Fewer than {FEWEST_FOR_INTERVAL} images get no interval.": any(
             0 < cell.estimate.images < FEWEST_FOR_INTERVAL for cell in cells
@@ -102,4 +113,16 @@ def legend(table: Table) -> list[str]:
         "Tests are two-sided paired t-tests over images, at the 5% level after Holm’s correction "
         "within each metric; they take the seeds as given.": any(cell.contrasts for cell in cells),
     }
-    return [sentence for sentence, used in sentences.items() if used]
+    return [*(sentence for sentence, used in sentences.items() if used), _precisions(table)]
+
+
+def _precisions(table: Table) -> str:
+    """Return the precision of the scores, naming the rows or columns that are not in the usual."""
+    parts: list[Row | Column] = [*table.rows, *table.columns]
+    names = defaultdict(list)
+    for part in parts:
+        if part.precision:
+            names[part.precision].append(part.name)
+    usual = FULL if FULL in names else next(iter(names))
+    others = [f"{kind} for {listed(own)}; " for kind, own in names.items() if kind != usual]
+    return f"Precision: {''.join(others)}{'otherwise ' * bool(others)}{usual}."

@@ -1,0 +1,58 @@
+import pytest
+
+from lightning_xai.results.report import trends
+from lightning_xai.results.report.reading import read_runs
+from lightning_xai.results.report.training import group_runs
+from tests.results.fake_runs import scored, trained
+
+
+@pytest.fixture
+def charts(runs, monkeypatch):
+    """Return the lines that each chart is drawn from, by its title and their names."""
+    monkeypatch.setattr(trends, "line_chart", lambda lines, *_, **__: {it.name: it for it in lines})
+
+    def drawn():
+        (study,) = group_runs(read_runs([runs])[0])
+        return {chart.title: chart.svg for chart in trends.trend_charts(study)}
+
+    return drawn
+
+
+def test_accuracy_by_threshold_has_a_rising_line_for_each_variant(runs, charts):
+    def write(threshold):
+        for variant, value in (("original", 0.8 - threshold), ("modified", threshold)):
+            for seed in (0, 1):
+                folder = runs / f"{variant}-{1 - threshold}-{seed}"
+                metrics = {"test/accuracy": value + seed / 10}
+                trained(folder, metrics, seed=seed, threshold=threshold, variant=variant)
+
+    write(0.5)
+    assert charts() == {}
+    write(0.0)
+    lines = charts()["Accuracy by threshold"]
+    assert len(lines) == 2
+    for variant, expected in (("original", [0.85, 0.35]), ("modified", [0.05, 0.55])):
+        line = lines[f"Custom (variant={variant})"]
+        assert line.x == [0, 0.5]
+        assert line.y == pytest.approx(expected)
+        assert line.spread == pytest.approx([0.1 / 2**0.5] * 2)
+
+
+def test_reproducibility_by_patch_size_needs_two_seeds_at_two_sizes(runs, charts):
+    def write(size, seed):
+        scored(runs / f"{size}-{seed}", 20, maps=seed * size / 100, seed=seed, patch_size=size)
+
+    for size, seed in ((8, 0), (8, 1), (8, 2), (16, 0), (32, 0)):
+        write(size, seed)
+    assert charts() == {}
+    write(16, 1)
+    (line,) = charts()["Reproducibility by patch size"].values()
+    assert line.x == [8, 16]
+    assert line.y == pytest.approx([0.08, 0.16 / 2**0.5])
+
+
+def test_reproducibility_counts_its_seeds_and_images(runs, written):
+    for seed in range(3):
+        scored(runs / f"{seed}", 20, maps=seed / 10, seed=seed)
+    cell = written().cell("Custom", "reproducibility")
+    assert cell[["mean", "seeds", "images"]].tolist() == pytest.approx([0.1, 3, 40])
