@@ -18,6 +18,7 @@ from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.stages import Stage, launched_outside
 from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import InputError
+from lightning_xai.core.speed import Speed
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
 from lightning_xai.methods.class_paths import import_modules, import_subclass
@@ -90,6 +91,14 @@ class Command(LightningCLI):
             type=float,
             default=10.0,
             help="Within an epoch, fit saves its last checkpoint this often.",
+        )
+        parser.add_argument(
+            "--speed",
+            type=Speed,
+            default="exact",
+            help="exact explains and scores through a rearranged copy of the classifier, with the "
+            "same results up to rounding. fastest also trains, and scores perturbed images, in "
+            "bfloat16 if the hardware has it. plain does neither.",
         )
         parser.add_argument(
             "--ckpt_path",

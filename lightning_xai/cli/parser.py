@@ -5,6 +5,7 @@ from inspect import isabstract, signature
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
@@ -12,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning_xai import data, methods
 from lightning_xai.cli.arguments import with_configs_read, with_flat_stage_options
 from lightning_xai.core import InputError, near_names
+from lightning_xai.core.speed import has_bfloat16
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
 from lightning_xai.methods.class_paths import descendants
@@ -43,6 +45,8 @@ class Parser(LightningArgumentParser):
         source = config.data.get("init_args") or Namespace()
         if isinstance(source.get("root"), str):
             source.root = str(Path(source.root).expanduser().resolve())
+        if config.speed == "fastest" and config.trainer.precision is None:
+            config.trainer.precision = _fastest_precision(config.trainer.accelerator)
         return config
 
     def resolved(self, config: Namespace) -> dict[str, Any]:
@@ -101,6 +105,16 @@ class Parser(LightningArgumentParser):
         classes: list[type] = [*descendants(Method), ImageDataModule, *descendants(ImageDataModule)]
         names = {name for cls in classes for name in signature(cls).parameters}
         return names | {action.dest.rpartition(".")[2] for action in self._actions}
+
+
+def _fastest_precision(accelerator: object) -> str | None:
+    """Return mixed precision if the device that Lightning will choose has bfloat16."""
+    device = accelerator
+    if accelerator in ("auto", "gpu"):
+        found = torch.accelerator.current_accelerator(check_available=True)
+        device = found.type if found else "cpu"
+    usable = device == "cpu" or (device == "cuda" and torch.cuda.is_available())
+    return "bf16-mixed" if usable and has_bfloat16(str(device)) else None
 
 
 def _public_classes(group: str) -> list[str]:

@@ -45,6 +45,8 @@ def new_trainer(
     """Build the user's trainer, with the run's logger, checkpoints and records added."""
     config = command.config.trainer.clone()
     _check(command.name, config)
+    # What a method scores in its own run stays in float32, whatever it trains in.
+    model.model.speed = "plain" if command.config.speed == "plain" else "exact"
     callbacks = [*_callbacks(command, run, model), *extra]
     return trainer_in_run(command, config, run, callbacks, EpochLines(), resumed_step)
 

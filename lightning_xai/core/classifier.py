@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+from lightning_xai.core.errors import InputError, UnsupportedModelError, check_choice, near_names
 from lightning_xai.core.sharing import count_passes
+from lightning_xai.core.speed import Speed
 
 
 class Classifier(nn.Module):
@@ -27,6 +29,8 @@ class Classifier(nn.Module):
         crop_mode: How an image gets its shape before that crop. ``"center"`` keeps its proportions
             and fits the short side, ``"squash"`` stretches it, and ``"border"`` fits the long
             side and pads the other.
+        speed: How explainers and metrics may run the network: ``"plain"``, ``"exact"`` or
+            ``"fastest"``. Calling the classifier always runs the network as it is.
 
     Example:
         >>> network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
@@ -37,6 +41,7 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    _speed: Speed = "exact"  # For classifiers that were pickled without one.
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class Classifier(nn.Module):
         crop_fraction: float = 1.0,
         interpolation: str = "bilinear",
         crop_mode: str = "center",
+        speed: Speed = "exact",
     ) -> None:
         super().__init__()
         if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
@@ -63,9 +69,20 @@ class Classifier(nn.Module):
         self.crop_fraction = crop_fraction
         self.interpolation = interpolation
         self.crop_mode = crop_mode
+        self.speed = speed
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, 3, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, 3, 1, 1))
         self.training = network.training
+
+    @property
+    def speed(self) -> Speed:
+        """How explainers and metrics may run the network."""
+        return self._speed
+
+    @speed.setter
+    def speed(self, speed: Speed) -> None:
+        check_choice("speed", speed, get_args(Speed))
+        self._speed = speed
 
     @property
     def device(self) -> torch.device:

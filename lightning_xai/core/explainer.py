@@ -5,7 +5,7 @@ import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ from lightning_xai.core.attribution import Attribution
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.outputs import require_logits
-from lightning_xai.core.sharing import digest, is_shared, shared
+from lightning_xai.core.sharing import digest, is_shared, shared, shared_on, sharing, unsteady
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
 
@@ -44,6 +44,7 @@ class Explainer(ABC):
         class_specific: Whether the map depends on the target.
         signed: Whether the map can be negative.
         own_network: Whether it explains a network that it holds, and not the model of the call.
+        reuses_clean_pass: Whether :meth:`clean_logits` and :meth:`attribute` share their work.
 
     Example:
         >>> class Brightness(Explainer):
@@ -61,6 +62,7 @@ class Explainer(ABC):
     class_specific = True
     signed = True
     own_network = False
+    reuses_clean_pass = False
 
     def __post_init__(self) -> None:
         require_positive(chunk_size=self.chunk_size)
@@ -77,6 +79,10 @@ class Explainer(ABC):
         The randomisation test calls it, so that a map changes only because the weights do.
         """
         return self
+
+    def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
+        """Return the (B, C) logits by which classes are chosen, on :meth:`attribute`'s terms."""
+        return plain_logits(model, images)
 
     @abstractmethod
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
@@ -103,10 +109,23 @@ class Explainer(ABC):
         with borrowed(model) as ready, explaining_size_errors(ready, images):
             require_logits(ready, next(self._chunks(ready, images[:1])), model.network)
             self.check(_sized_for(ready, images))
-            chosen = self._targets(ready, images, targets)
-            pairs = zip(self._chunks(ready, images), chosen.split(self.chunk_size), strict=True)
-            maps = [self.checked_maps(ready, *pair).to(images.device) for pair in pairs]
-            return Attribution(torch.cat(maps), chosen.to(images.device), self.signed)
+            given = None if targets is None else self._targets(ready, images, targets)
+            maps, chosen = [], []
+            for index, chunk in enumerate(self._chunks(ready, images)):
+                with self._reusing(ready):
+                    if given is None:
+                        chosen.append(self.clean_logits(ready, chunk).argmax(1, keepdim=True))
+                    else:
+                        chosen.append(given[index * self.chunk_size :][: len(chunk)])
+                    maps.append(self.checked_maps(ready, chunk, chosen[-1]).to(images.device))
+            return Attribution(torch.cat(maps), torch.cat(chosen).to(images.device), self.signed)
+
+    def _reusing(self, model: Classifier) -> AbstractContextManager[None]:
+        return sharing(model) if self.reuses_clean_pass and not is_shared(model) else nullcontext()
+
+    def working(self) -> AbstractContextManager[None]:
+        """Return the context of :meth:`attribute`. Only our own is known not to touch weights."""
+        return nullcontext() if type(self).__module__.startswith("lightning_xai.") else unsteady()
 
     def _chunks(self, model: Classifier, images: Tensor) -> Iterator[Tensor]:
         for chunk in images.split(self.chunk_size):
@@ -120,7 +139,8 @@ class Explainer(ABC):
             key = (id(self), digest(images, targets))
             maps, _ = shared(model, key, lambda: (self._own_maps(model, images, targets), self))
         else:
-            maps = self.attribute(model, images, targets).detach()
+            with self._reusing(model), self.working():
+                maps = self.attribute(model, images, targets).detach()
         if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
             maps = maps.expand(-1, targets.shape[1], -1, -1)
         if maps.ndim != 4 or maps.shape[:2] != targets.shape:
@@ -131,13 +151,11 @@ class Explainer(ABC):
         return maps.to(model.dtype)
 
     def _own_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        return self.attribute(model, images.detach().clone(), targets.clone()).detach()
+        with self.working():
+            return self.attribute(model, images.detach().clone(), targets.clone()).detach()
 
     @torch.no_grad()
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:
-        if targets is None:
-            predicted = [model(chunk).argmax(1) for chunk in self._chunks(model, images)]
-            return torch.cat(predicted)[:, None]
         chosen = _as_table(targets, len(images))
         if model.class_names is None:
             classes = model(next(self._chunks(model, images[:1]))).shape[1]
@@ -145,6 +163,12 @@ class Explainer(ABC):
             classes = len(model.class_names)
         check_classes("Target", chosen, classes)
         return chosen.to(model.device, copy=True)
+
+
+@torch.no_grad()
+def plain_logits(model: Classifier, images: Tensor) -> Tensor:
+    """Return the network's own (B, C) logits, from one pass for all who share the model."""
+    return shared_on(model, plain_logits, [images], lambda: model(images))
 
 
 def _sized_for(model: Classifier, images: Tensor) -> Classifier:

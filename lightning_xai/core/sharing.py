@@ -2,10 +2,10 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -28,12 +28,15 @@ class Cost:
 
     seconds: float = 0.0
     passes: int = 0
+    # The shared pieces of work that it includes, each without those inside it.
+    _parts: dict[object, "Cost"] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass
 class _Scope:
     model: "Classifier"
     results: dict[Hashable, tuple[Any, Cost]] = field(default_factory=dict)
+    steady: bool = True
 
     def covers(self, model: "Classifier") -> bool:
         return model.network is self.model.network and model.mean is self.model.mean
@@ -67,8 +70,8 @@ def sharing(model: "Classifier") -> Iterator[None]:
 def shared(model: "Classifier", key: Hashable, compute: Callable[[], T]) -> T:
     """Return ``compute()``, which runs once for each key while this model is being shared.
 
-    The result must not be changed in place. Each reuse is billed at the first cost, so that a
-    method's cost does not depend on what ran before it.
+    The result must not be changed in place. A meter pays the first cost of each piece of work
+    once, so that a method's cost does not depend on what ran before it.
     """
     scope = _SCOPE.get()
     if scope is None or not scope.covers(model):
@@ -76,13 +79,43 @@ def shared(model: "Classifier", key: Hashable, compute: Callable[[], T]) -> T:
     if key in scope.results:
         result, cost = scope.results[key]
         for meter in _METERS.get():
-            meter.seconds += cost.seconds
-            meter.passes += cost.passes
+            for name in cost._parts.keys() - meter._parts.keys():
+                part = meter._parts[name] = cost._parts[name]
+                meter.seconds += part.seconds
+                meter.passes += part.passes
         return result
     with metered() as cost:
         result = compute()
+    name, inner = object(), cost._parts.values()
+    own = Cost(
+        cost.seconds - sum(part.seconds for part in inner),
+        cost.passes - sum(part.passes for part in inner),
+    )
+    for meter in (cost, *_METERS.get()):
+        meter._parts[name] = own
     scope.results[key] = result, cost
     return result
+
+
+def shared_on(
+    model: "Classifier", key: Hashable, inputs: Sequence[Tensor], compute: Callable[[], T]
+) -> T:
+    """As :func:`shared`, for a step of a method on these inputs, unless it is :func:`unsteady`."""
+    scope = _SCOPE.get()
+    if scope is None or not (scope.steady and scope.covers(model)):
+        return compute()
+    return shared(model, (key, digest(*inputs)), compute)
+
+
+@contextmanager
+def unsteady() -> Iterator[None]:
+    """Mark code that may change the model's weights for a while, as some noisy methods do."""
+    scope = _SCOPE.get()
+    token = _SCOPE.set(scope and replace(scope, steady=False))
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
 
 
 def is_shared(model: "Classifier") -> bool:

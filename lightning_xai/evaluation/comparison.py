@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
+from lightning_xai.core.explainer import plain_logits
 from lightning_xai.core.sharing import digest, sharing
 from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
-from lightning_xai.evaluation.scoring import score
+from lightning_xai.evaluation.scoring import perturbs, score
 from lightning_xai.evaluation.subjects import Chooser, Subject
 from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Scores, Seconds
+from lightning_xai.models.fast import quick
 from lightning_xai.results.image_store import Record
 from lightning_xai.viz import map_defect
 
@@ -49,14 +52,23 @@ class Comparison:
         keep_maps: bool,
     ) -> None:
         self.rows = {name: describe(explainer) for name, explainer in explainers.items()}
-        self.columns = {name: describe(metric) for name, metric in metrics.items()}
+        self._described = {name: describe(metric) for name, metric in metrics.items()}
         self.row_keys = {name: row.key for name, row in self.rows.items()}
-        self.column_keys = {name: column.key for name, column in self.columns.items()}
         by_key = {self.row_keys[name]: explainer for name, explainer in explainers.items()}
         self.explainers = {name: _on_shared_base(e, by_key) for name, e in explainers.items()}
         self.metrics = dict(metrics)
         self.choose = choose
         self.keep_maps = keep_maps
+        self.score_in(torch.float32)
+
+    def score_in(self, precision: torch.dtype) -> None:
+        """Note the type of the perturbed images' passes. Scores in bfloat16 get other keys."""
+        self.columns = dict(self._described)
+        for name, column in self._described.items():
+            if precision == torch.bfloat16 and perturbs(self.metrics[name]):
+                settings = column.settings | {"precision": "bfloat16"}
+                self.columns[name] = replace(column, settings=settings)
+        self.column_keys = {name: column.key for name, column in self.columns.items()}
 
     def cell(self, explainer: str, metric: str) -> str:
         """Return the key under which a record holds this pair's scores."""
@@ -87,6 +99,7 @@ class Comparison:
                     f"The model now gives {batch.ids[0]} other targets than it was scored for, as "
                     "a near tie can on other hardware. Resume on the same, or start a new run."
                 )
+            quick(model, batch.images.shape[2:])  # Or the first method's time would include it.
             record |= {"inputs": inputs, **_facts(batch, subject, probabilities)}
             for name in filter(missing.__getitem__, missing):
                 self._score(model, subject, name, missing[name], record)
@@ -95,8 +108,7 @@ class Comparison:
     def subject(self, model: Classifier, batch: Batch) -> tuple[Subject, Tensor]:
         """Return what is to be explained in a batch of one image, and the (C,) probabilities."""
         batch = batch._replace(images=batch.images.to(model.dtype))
-        with torch.no_grad():
-            probabilities = model(batch.images)[0].softmax(0).cpu()
+        probabilities = plain_logits(model, batch.images)[0].softmax(0).cpu()
         return self.choose(batch, probabilities), probabilities
 
     def maps(self, model: Classifier, subject: Subject, name: str, record: Record) -> Tensor | None:

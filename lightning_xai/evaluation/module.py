@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Batch, DataError, Explainer, InputError
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.explainer import borrowed
+from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison
@@ -24,6 +25,7 @@ from lightning_xai.evaluation.subjects import Chooser, TargetRule
 from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
 from lightning_xai.methods.posthoc import explained_classifier
+from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import weights_digest
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
@@ -52,6 +54,7 @@ class Evaluation(LightningModule):
         seed: Of the random control.
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
             ``load_classifier`` takes them.
+        speed: As ``load_classifier`` takes it; by default the classifier's own.
 
     Attributes:
         counts: After a test, in its first process: how many images each explainer has a score on,
@@ -91,6 +94,7 @@ class Evaluation(LightningModule):
         keep_maps: bool = True,
         seed: int = 0,
         classifier_options: dict[str, Any] | None = None,
+        speed: Speed | None = None,
     ) -> None:
         super().__init__()
         rule = target_rule(targets, data)
@@ -100,6 +104,7 @@ class Evaluation(LightningModule):
         self.store = ImageStore(self.run.folder / "images")
         self.selection = Selection(data, split, images, only_with_masks)
         self.model = explained_classifier(classifier, data.image_size, classifier_options).eval()
+        self.model.speed = speed or self.model.speed
         self.metrics = nn.ModuleList(metrics.values())
         data.prepare_data()
         outputs = data.pair_with(self.model)
@@ -129,6 +134,7 @@ class Evaluation(LightningModule):
                 "turns gradients, so give 32-true or 64-true."
             )
         self._seen = []
+        self.comparison.score_in(scoring_type(self.model))
         if self.trainer.is_global_zero:
             self._write_protocol(len(self.selection.positions), None)
 
@@ -220,6 +226,8 @@ class Evaluation(LightningModule):
         }
         protocol = {
             "seed": self.seed,
+            "speed": self.model.speed,
+            "precision": str(scoring_type(self.model)).removeprefix("torch."),
             "targets": comparison.choose.rule,
             "classifier": self.identity,
             "data": {

@@ -13,6 +13,7 @@ from lightning_xai.core import Attribution, Batch
 from lightning_xai.methods import Outcome
 from lightning_xai.results import Run
 from lightning_xai.results.run import printable
+from lightning_xai.results.spreadsheets import as_text
 
 
 class _Record(NamedTuple):
@@ -89,7 +90,7 @@ class ImageRecords(Callback):
             "prediction_name": [printable(self.output_name(one.prediction)) for one in records],
             "probability": [record.probability for record in records],
         }
-        self.run.write_table("predictions.csv", columns)
+        self.run.write_table("predictions.csv", {k: [*map(as_text, v)] for k, v in columns.items()})
 
     def _write_maps(self, records: list[_Record]) -> None:
         if maps := [record.values for record in records if record.values is not None]:

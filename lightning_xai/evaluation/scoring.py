@@ -34,6 +34,12 @@ def arguments(metric: Metric) -> dict[str, bool]:
     return taken
 
 
+def perturbs(metric: Metric) -> bool:
+    """Return whether a metric runs the model itself, and not only through an explainer."""
+    taken = arguments(metric)
+    return "model" in taken and "explainer" not in taken
+
+
 def score(
     metric: Metric,
     model: Classifier,

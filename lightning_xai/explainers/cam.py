@@ -7,7 +7,9 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.models.features import check_layer, find_layer, forward_from
+from lightning_xai.core.sharing import shared_on
+from lightning_xai.models.fast import parts, quick
+from lightning_xai.models.features import FeatureLayer, check_layer, find_layer, forward_from
 from lightning_xai.models.probing import trial_pass
 
 
@@ -33,6 +35,7 @@ class GradCAM(Explainer):
     layer: str | None = None
 
     signed = False
+    reuses_clean_pass = True
 
     def check(self, model: Classifier) -> None:
         """Refuse an unknown layer and, if the image size is known, one that gives no map."""
@@ -40,10 +43,30 @@ class GradCAM(Explainer):
         if model.image_size is not None:
             trial_pass(model, lambda ready, blank: find_layer(ready, blank.shape[2:], self.layer))
 
+    def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
+        """Return the logits of the pass from which the maps are made."""
+        return torch.cat([logits.detach() for _, logits in self._passes(model, images)[1]])
+
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps from one forward pass and K backward passes to the layer."""
+        layer, passes = self._passes(model, images)
+        classes = targets.split([len(logits) for _, logits in passes])
+        pairs = zip(passes, classes, strict=True)
+        return torch.cat([self._maps(layer, *found, wanted) for found, wanted in pairs])
+
+    def _passes(
+        self, model: Classifier, images: Tensor
+    ) -> tuple[FeatureLayer, list[tuple[Tensor, Tensor]]]:
+        """Return the layer, with its output and the logits for each part of the images."""
         layer = find_layer(model, images.shape[2:], self.layer)
-        output, logits = forward_from(model, images, layer)
+
+        def forward() -> list[tuple[Tensor, Tensor]]:
+            twin = quick(model, images.shape[2:], keeping=layer.site)
+            return [forward_from(twin, part, layer) for part in parts(model, images)]
+
+        return layer, shared_on(model, layer, [images], forward)
+
+    def _maps(self, layer: FeatureLayer, output: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
         features = layer.layout.arrange(output.detach())
         maps = []
         for scores in logits.gather(1, targets).unbind(1):

@@ -1,8 +1,9 @@
 """Methods built on the gradient of a logit with respect to the normalised image."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from lightning_xai.core.errors import InputError, UnsupportedModelError, require
 from lightning_xai.core.explainer import Explainer, check_images
 from lightning_xai.core.seeding import image_generator
 from lightning_xai.explainers.settings import Colour, check_choice, check_colour, normalized_colour
+from lightning_xai.models.fast import parts, quick
 
 
 def input_gradients(forward: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
@@ -28,6 +30,23 @@ def input_gradients(forward: Callable[[Tensor], Tensor], inputs: Tensor, targets
         )
     scores = logits.gather(1, targets).sum(0)
     return torch.stack([torch.autograd.grad(s, inputs, retain_graph=True)[0] for s in scores], 1)
+
+
+def quick_gradients(
+    model: Classifier,
+    size: Sequence[int],
+    forward: Callable[[Classifier, Tensor], Tensor] | None = None,
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return :func:`input_gradients` of ``forward``, by default the logits, on the fast path."""
+    twin = quick(model, size)
+    logits = twin.logits if forward is None else partial(forward, twin)
+
+    def gradients(inputs: Tensor, targets: Tensor) -> Tensor:
+        pieces = parts(model, inputs, backward=True)
+        pairs = zip(pieces, targets.split([len(piece) for piece in pieces]), strict=True)
+        return torch.cat([input_gradients(logits, *pair) for pair in pairs])
+
+    return gradients
 
 
 @dataclass(kw_only=True)
@@ -55,7 +74,7 @@ class Saliency(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return |∂z/∂x|."""
-        return input_gradients(model.logits, model.normalize(images), targets).abs()
+        return quick_gradients(model, images.shape[2:])(model.normalize(images), targets).abs()
 
 
 @dataclass(kw_only=True)
@@ -69,7 +88,7 @@ class InputXGradient(ChannelExplainer):
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return x ⊙ ∂z/∂x."""
         inputs = model.normalize(images)
-        return inputs[:, None] * input_gradients(model.logits, inputs, targets)
+        return inputs[:, None] * quick_gradients(model, images.shape[2:])(inputs, targets)
 
 
 @dataclass(kw_only=True)
@@ -110,11 +129,12 @@ class IntegratedGradients(ChannelExplainer):
         inputs = model.normalize(images)
         baseline = normalized_colour(model, self.baseline)
         alphas, weights = (inputs.new_tensor(part).split(self.chunk_size) for part in self._nodes())
+        gradients_at = quick_gradients(model, images.shape[2:])
         means = inputs.new_zeros(*targets.shape, *inputs.shape[1:])
         for mean, path, classes in zip(means, inputs - baseline, targets, strict=True):
             for alpha, weight in zip(alphas, weights, strict=True):
                 points = baseline + alpha.view(-1, 1, 1, 1) * path
-                gradients = input_gradients(model.logits, points, classes.expand(len(points), -1))
+                gradients = gradients_at(points, classes.expand(len(points), -1))
                 mean += (weight.view(-1, 1, 1, 1, 1) * gradients).sum(0)
         return (inputs - baseline)[:, None] * means
 
@@ -162,6 +182,7 @@ class GradientSHAP(ChannelExplainer):
                 f"Got baselines of shape {tuple(pool.shape)} for images of size "
                 f"{tuple(inputs.shape[-2:])}. Give them that size, or (N, 3, 1, 1) for colours."
             )
+        gradients_at = quick_gradients(model, images.shape[2:])
         totals = inputs.new_zeros(*targets.shape, *inputs.shape[1:])
         generators = (image_generator(image, self.seed) for image in images)
         for total, image, classes, generator in zip(
@@ -174,7 +195,7 @@ class GradientSHAP(ChannelExplainer):
                 baselines = model.normalize(pool[picks[chunk]].to(inputs))
                 paths = torch.stack([self._noisy(image, generator) - b for b in baselines])
                 points = baselines + alphas[chunk] * paths
-                gradients = input_gradients(model.logits, points, classes.expand(len(points), -1))
+                gradients = gradients_at(points, classes.expand(len(points), -1))
                 total += (paths[:, None] * gradients).sum(0)
         return totals / self.samples
 

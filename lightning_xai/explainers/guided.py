@@ -1,14 +1,13 @@
 """Guided backpropagation, alone and masked by Grad-CAM."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.explainers.cam import GradCAM
-from lightning_xai.explainers.gradients import ChannelExplainer, input_gradients
+from lightning_xai.explainers.gradients import ChannelExplainer, quick_gradients
 from lightning_xai.models.activations import guided_logits
 from lightning_xai.models.probing import trial_pass
 
@@ -28,7 +27,8 @@ class GuidedBackprop(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the guided gradient."""
-        return input_gradients(partial(guided_logits, model), model.normalize(images), targets)
+        gradients_at = quick_gradients(model, images.shape[2:], guided_logits)
+        return gradients_at(model.normalize(images), targets)
 
 
 @dataclass(kw_only=True)

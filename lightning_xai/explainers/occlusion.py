@@ -11,6 +11,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.explainers.settings import Colour, check_colour, normalized_colour
+from lightning_xai.models.fast import forward_only
 
 
 @dataclass(kw_only=True)
@@ -53,14 +54,15 @@ class Occlusion(Explainer):
         self._require_fit(height, width)
         inputs = model.normalize(images)
         baseline = normalized_colour(model, self.baseline)
-        clean = model(images).gather(1, targets)
+        forward = forward_only(model, (height, width))
+        clean = forward(inputs.clone()).gather(1, targets)
         totals = images.new_zeros(*targets.shape, height, width)
         counts = images.new_zeros(height, width)
         for windows in self._windows(height, width, images.device):
             counts += windows.sum(0)
             for total, image, classes, logits in zip(totals, inputs, targets, clean, strict=True):
                 covered = torch.where(windows[:, None], baseline, image)
-                falls = logits - model.logits(covered)[:, classes]
+                falls = logits - forward(covered)[:, classes]
                 total += torch.einsum("nk,nhw->khw", falls, windows.to(falls))
         return totals / counts
 

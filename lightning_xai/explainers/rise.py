@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.models.fast import forward_only
 
 
 @dataclass(kw_only=True)
@@ -45,11 +46,11 @@ class RISE(Explainer):
     @torch.no_grad()
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, H, W) estimates of the class's probability given that a pixel is seen."""
-        inputs = model.normalize(images)
+        inputs, forward = model.normalize(images), forward_only(model, images.shape[2:])
         totals = images.new_zeros(*targets.shape, *images.shape[-2:])
         for masks in self._masks(images):
             for total, image, classes in zip(totals, inputs, targets, strict=True):
-                probabilities = model.logits(image * masks[:, None]).softmax(1)[:, classes]
+                probabilities = forward(image * masks[:, None]).softmax(1)[:, classes]
                 total += torch.einsum("nk,nhw->khw", probabilities, masks)
         return totals / (self.masks * self.keep_probability)
 

@@ -134,6 +134,7 @@ class VAR(Explainer):
             raise InputError(f"threshold is {self.threshold}. Give at least 0 and less than 1.")
         self.chunk_size = min(self.chunk_size, self.explainer.chunk_size)
         self.signed = self.explainer.signed
+        self.reuses_clean_pass = self.explainer.reuses_clean_pass
         self._pinned_logits: Tensor | None = None
 
     def check(self, model: Classifier) -> None:
@@ -179,9 +180,13 @@ class VAR(Explainer):
             rows.append(torch.stack([refined[s][s.index(target)] for s, target in pairs]))
         return torch.stack(rows).sum(2)
 
-    @torch.no_grad()
+    def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
+        """Return the logits as the base method gets them."""
+        return self.explainer.clean_logits(model, images)
+
     def _logits(self, model: Classifier, images: Tensor) -> Tensor:
-        return model(images) if self._pinned_logits is None else self._pinned_logits
+        pinned = self._pinned_logits
+        return self.clean_logits(model, images) if pinned is None else pinned
 
     def _same_maps(self) -> UnsupportedModelError:
         return UnsupportedModelError(
@@ -242,7 +247,8 @@ class VAR(Explainer):
             base = copy.copy(base)
             base.chunk_size = self.chunk_size
         if _PRESETS[self.preset].by_channel and isinstance(base, ChannelExplainer):
-            return base.attribute_channels(model, images, classes).detach()
+            with base.working():
+                return base.attribute_channels(model, images, classes).detach()
         return base.checked_maps(model, images, classes)[:, :, None]
 
 

@@ -56,7 +56,7 @@ class Learned(Explainer):
                 )
             _check_adjustable(cls, self.settings)
             self.method = cls.restore(checkpoint, self.source, **self.settings)
-        self.class_specific, self.signed = cls.class_specific, cls.signed
+        self.class_specific, self.signed = cls.class_specific, self.method.signed
         self.own_network = not issubclass(cls, PostHoc)
         self._accepted: list[tuple[int, int]] | None = None
 

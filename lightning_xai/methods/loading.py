@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.speed import Speed
 from lightning_xai.methods.base import Method
 from lightning_xai.methods.checkpoints import checked, has_header
 from lightning_xai.models.class_names import ClassNames
@@ -22,6 +23,7 @@ def load_classifier(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     image_size: int | tuple[int, int] | None = None,
+    speed: Speed | None = None,
 ) -> Classifier:
     """Return a classifier with its preprocessing and class names, ready to be explained.
 
@@ -36,6 +38,9 @@ def load_classifier(
         mean: Subtracted from each channel of pixels in [0, 1].
         std: Divides each channel.
         image_size: One side, or (H, W).
+        speed: How explainers and metrics may run the network. ``"exact"``, the default, uses a
+            rearranged copy, whose results differ by rounding alone. ``"fastest"`` also scores
+            perturbed images in bfloat16, if the hardware has it. ``"plain"`` does neither.
 
     Example:
         >>> import timm
@@ -54,6 +59,7 @@ def load_classifier(
         mean=mean,
         std=std,
         image_size=image_size,
+        speed=speed,
     )
 
 

@@ -28,6 +28,7 @@ from lightning_xai.core.outputs import require_logits
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.sharing import digest, shared
 from lightning_xai.metrics.views import Negatives, raw_maps, viewed
+from lightning_xai.models.fast import forward_only
 
 T = TypeVar("T")
 
@@ -51,10 +52,18 @@ class Probe:
         model: In eval mode.
         image: (3, H, W), on the model's device and of its type.
         chunk_size: The most altered copies that exist at a time.
+        forward: From :func:`forward_only`, for probes that have it in common.
     """
 
-    def __init__(self, model: Classifier, image: Tensor, chunk_size: int) -> None:
+    def __init__(
+        self,
+        model: Classifier,
+        image: Tensor,
+        chunk_size: int,
+        forward: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         self.model, self.image, self.chunk_size = model, Keyed.of(image), chunk_size
+        self._forward = forward or forward_only(model, image.shape[1:], scoring=True)
         # One growing table, since passes that are shared one by one could not be batched.
         self._known: dict[Hashable, Any] = shared(model, (Probe, self.image.key), dict)
 
@@ -75,7 +84,8 @@ class Probe:
         missing = list({key: make for key, make in copies if key not in self._known}.items())
         for start in range(0, len(missing), self.chunk_size):
             chunk = dict(missing[start : start + self.chunk_size])
-            logits = self.model(torch.stack([make() for make in chunk.values()]))
+            images = torch.stack([make() for make in chunk.values()])
+            logits = self._forward(self.model.normalize(images))
             self._known.update(zip(chunk, logits.log_softmax(1), strict=True))
         return torch.stack([self._known[key] for key, _ in copies])
 
@@ -187,8 +197,9 @@ def probe_maps(
         maps = raw_maps(attribution)
         shape = (*maps.shape[:2], length)
         results = torch.full(shape, torch.nan, dtype=torch.float32, device=maps.device)
+        forward = forward_only(ready, images.shape[2:], scoring=True)
         for index, targets in enumerate(attribution.targets):
-            probe = Probe(ready, own_copy(ready, images[index]), chunk_size)
+            probe = Probe(ready, own_copy(ready, images[index]), chunk_size, forward)
             check_classes("Target", targets, probe.classes)
             for column, target in enumerate(targets.tolist()):
                 values = maps[index, column].to(ready.device)

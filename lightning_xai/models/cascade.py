@@ -162,4 +162,6 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _around(model: Classifier, network: nn.Module) -> Classifier:
     """Return a classifier like this one with another network."""
-    return copy.deepcopy(model, {id(model.network): network})
+    other = copy.deepcopy(model, {id(model.network): network})
+    other.speed = "plain"  # A twin of each stage would cost more time and memory than it saves.
+    return other

@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.speed import Speed
 from lightning_xai.models.building import as_size, preprocessing, registered_config
 from lightning_xai.models.class_names import ClassNames, published_class_names, read_class_names
 from lightning_xai.models.published import find_published
@@ -32,6 +33,7 @@ def load_network(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     image_size: int | tuple[int, int] | None = None,
+    speed: Speed | None = None,
 ) -> Classifier:
     """Return a classifier with its preprocessing and class names.
 
@@ -46,6 +48,7 @@ def load_network(
         mean: Subtracted from each channel of pixels in [0, 1].
         std: Divides each channel.
         image_size: One side, or (H, W).
+        speed: As ``Classifier`` takes it.
 
     Example:
         >>> model = load_network(timm.create_model("resnet10t"))
@@ -59,6 +62,7 @@ def load_network(
         "std": _per_channel("std", std),
         "image_size": size,
         "class_names": names,
+        "speed": speed,
     }
     given = {name: value for name, value in given.items() if value is not None}
     if not isinstance(source, str | Path | nn.Module):
@@ -119,7 +123,7 @@ def _from_file(path: str | Path, architecture: str | None, size: tuple[int, int]
 
 def _from_module(module: nn.Module, given: dict[str, Any]) -> _Loaded:
     if isinstance(module, Classifier):
-        kept = ("image_size", "class_names", "crop_fraction", "interpolation", "crop_mode")
+        kept = ("image_size", "class_names", "crop_fraction", "interpolation", "crop_mode", "speed")
         settings = {name: getattr(module, name) for name in kept}
         settings |= {name: getattr(module, name).flatten().tolist() for name in ("mean", "std")}
         return module.network, settings

@@ -114,6 +114,7 @@ def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
         keep_maps=plan.keep_maps,
         seed=command.seed,
         classifier_options=plan.classifier_options,
+        speed=command.config.speed,
     )
 
 

@@ -40,6 +40,9 @@ class Sources:
             stage = Command(
                 "fit", stage_arguments(plan.classifier, self.command.settings), is_stage=True
             )
+            if self._shared_options().get("data") == "own":
+                # Without that key, released runs of such a classifier have other fingerprints.
+                _handed_down(stage, self._shared_options())
             plan.classifier = self._trained(plan.classifier, stage, explained=True)
         plan.classifier = PostHoc.stage_source(plan.classifier)
         checkpoints = {}
@@ -86,9 +89,7 @@ class Sources:
                 f"{name} trains a {stage.method.__name__}, which makes no maps. Give it as the "
                 "classifier."
             )
-        if stage.method.earlier_stage and not issubclass(stage.method, PostHoc):
-            stage.config.earlier_stage = {**stage.config.earlier_stage, **shared}
-        return stage
+        return _handed_down(stage, shared)
 
     def _point_at_classifier(self, stage: Command) -> None:
         plan, arguments = self.command.plan, stage.config.model.init_args
@@ -110,3 +111,11 @@ class Sources:
                 self.rehearse(command.new_model().model)
             run = stage.train_once()
         return str(run.best.resolve())
+
+
+def _handed_down(stage: Command, options: dict[str, Any]) -> Command:
+    """Give the IA of an EA or a PA the options for every stage. It keeps that stage's data."""
+    if stage.method.earlier_stage and not issubclass(stage.method, PostHoc):
+        handed = {name: value for name, value in options.items() if name != "data"}
+        stage.config.earlier_stage = {**stage.config.earlier_stage, **handed}
+    return stage

@@ -72,6 +72,7 @@ def _plan(options: argparse.Namespace) -> Job:
         mean=options.mean,
         std=options.std,
         image_size=options.image_size or _learned_size(choices),
+        speed=options.speed,
     ).to(device)
     if model.image_size is None:
         raise InputError("The model does not state the size of its images. Give --image_size.")

@@ -17,6 +17,7 @@ from lightning_xai.cli.explain.views import View
 from lightning_xai.core import Attribution, Classifier, DataError
 from lightning_xai.core.explainer import borrowed, explaining_size_errors
 from lightning_xai.core.files import atomic_write
+from lightning_xai.core.sharing import sharing
 from lightning_xai.methods import DiffMask, Learned, PostHoc
 from lightning_xai.results.gallery import Entry, Panel, embedded
 from lightning_xai.viz import depth_sheet, map_defect
@@ -93,18 +94,28 @@ class Job:
             if not views:
                 continue
             images = torch.stack([view.image for view in views.values()])
-            with torch.no_grad(), explaining_size_errors(self.model, images):
-                probabilities = self.model(images.to(self.model.device)).float().softmax(1).cpu()
-            targets = probabilities.argmax(1, keepdim=True)
-            if self.targets:
-                targets = torch.tensor([self.targets] * len(images))
-            maps = []
-            for choice in self.choices:
-                maps.append(choice.explainer(self.model, images, targets))
-                advance(len(images))
+            probabilities, maps = self._explain(images, advance)
             for row, ((path, stem), view) in enumerate(views.items()):
                 own = [attribution[row : row + 1] for attribution in maps]
                 yield self._write(path, stem, view, probabilities[row], own, index)
+
+    def _explain(
+        self, images: Tensor, advance: Callable[[int], None]
+    ) -> tuple[Tensor, list[Attribution]]:
+        """Return the (B, C) probabilities, and each method's maps."""
+        maps = []
+        with borrowed(self.model) as model, sharing(model):
+            with explaining_size_errors(model, images):
+                inputs = images.to(model.device, model.dtype)
+                logits = self.choices[0].explainer.clean_logits(model, inputs)
+            probabilities = logits.float().softmax(1).cpu()
+            targets = probabilities.argmax(1, keepdim=True)
+            if self.targets:
+                targets = torch.tensor([self.targets] * len(images))
+            for choice in self.choices:
+                maps.append(choice.explainer(model, images, targets))
+                advance(len(images))
+        return probabilities, maps
 
     def _read(self, path: Path) -> View | None:
         try:

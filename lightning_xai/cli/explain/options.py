@@ -2,11 +2,13 @@
 
 import argparse
 from pathlib import Path
+from typing import get_args
 
 from lightning_xai.cli.explain.methods import EXPLAINERS
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import require_positive
+from lightning_xai.core.speed import Speed
 
 
 def parse_options(args: list[str]) -> argparse.Namespace:
@@ -61,6 +63,11 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     add = parser.add_argument_group("hardware").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1 or mps. By default, the best there is.")
     add("--chunk_size", type=int, default=8, help="Most images in one pass; bounds memory (8).")
+    add(
+        "--speed",
+        choices=get_args(Speed),
+        help="plain runs the network as it is. The others use a rearranged copy, in float32.",
+    )
 
     options = parser.parse_intermixed_args(args)
     require_positive(top=options.top, chunk_size=options.chunk_size)

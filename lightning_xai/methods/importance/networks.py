@@ -30,6 +30,7 @@ class EmbeddingNetwork(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits."""
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
         return self.combine(self.importance(inputs), self.components(inputs))
 
     def importance(self, inputs: Tensor) -> Tensor:

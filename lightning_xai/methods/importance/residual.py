@@ -31,6 +31,9 @@ class Conv3x3(nn.Conv2d):
             for column in range(width)
         ]
         output = F.linear(features.permute(0, 2, 3, 1).flatten(1), torch.cat(taps))
+        if height == width == 1:
+            # With other strides, BatchNorm and its gradient would disagree on the layout.
+            return output[..., None, None]
         return output.unflatten(1, (height, width, self.out_channels)).permute(0, 3, 1, 2)
 
 

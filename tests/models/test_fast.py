@@ -1,0 +1,208 @@
+"""The fast path against the network as it is."""
+
+import copy
+import pickle
+from dataclasses import dataclass
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from lightning_xai import Classifier, Explainer, InputError, load_classifier
+from lightning_xai.core.explainer import borrowed
+from lightning_xai.core.sharing import metered, sharing
+from lightning_xai.explainers import (
+    RISE,
+    VAR,
+    GradCAM,
+    GuidedBackprop,
+    IntegratedGradients,
+    Occlusion,
+    Saliency,
+)
+from lightning_xai.metrics import Deletion
+from lightning_xai.models.fast import forward_only, passes, quick
+
+SIZE = (32, 32)
+
+
+def trained(network):
+    """Return a classifier whose norms are far from the identity."""
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.2)
+            module.running_var.uniform_(0.5, 2)
+            if module.affine:
+                nn.init.normal_(module.weight, 0.7, 0.6)
+                nn.init.normal_(module.bias, 0, 0.2)
+    return Classifier(network, (0.4, 0.5, 0.6), (0.2, 0.3, 0.2), SIZE).eval()
+
+
+def resnet():
+    return trained(timm.create_model("test_resnet", num_classes=5))
+
+
+def plain(model):
+    return load_classifier(model, speed="plain")
+
+
+def norms(model):
+    return sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+
+
+def close(found, expected, share=1e-4):
+    torch.testing.assert_close(found, expected, rtol=0, atol=share * float(expected.abs().max()))
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring, **options):
+        super().__init__()
+        self.wiring = wiring
+        self.stem, self.conv = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3, **{"padding": 1} | options)
+        self.norm, self.head = nn.BatchNorm2d(4), nn.Linear(4, 5)
+
+    def forward(self, inputs):
+        return self.head(self.wiring(self, self.stem(inputs)).relu().mean((2, 3)))
+
+
+def usual(net, x):
+    return net.norm(net.conv(x))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: timm.create_model("test_resnet"),
+        lambda: timm.create_model("test_efficientnet"),
+        lambda: timm.create_model("test_byobnet"),
+        lambda: torchvision.models.shufflenet_v2_x0_5(num_classes=5),
+        lambda: Wired(usual, padding="same"),
+        lambda: Wired(usual, padding_mode="reflect"),
+        lambda: Wired(usual, stride=(2, 1), dilation=(1, 2), padding=(0, 3), groups=2),
+        lambda: Wired(lambda net, x: usual(net, x).view(len(x), -1).view(x.shape)),
+    ],
+)
+def test_a_twin_has_no_norm_left_and_the_same_logits(build):
+    model, inputs = trained(build()), torch.randn(3, 3, *SIZE)
+    with borrowed(model):
+        assert norms(quick(model, SIZE)) == 0
+        close(forward_only(model, SIZE)(inputs), model.logits(inputs))
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda net, x: net.norm(y := net.conv(x)) + 1e-6 * y,
+        lambda net, x: usual(net, x) + 1e-6 * net.conv(x),
+        lambda net, x: usual(net, x) + 1e-6 * net.norm(x),
+        lambda net, x: net.norm(net.conv(x).mul_(1 + 1e-6)),
+        lambda net, x: usual(net, x) if x.max() < 100 else net.conv(x),
+    ],
+)
+def test_a_norm_stays_where_folding_is_wrong_however_little_a_trial_would_show(wiring):
+    with borrowed(trained(Wired(wiring))) as model:
+        assert norms(quick(model, SIZE)) == 1
+
+
+@pytest.mark.parametrize(
+    "explainer",
+    [
+        GradCAM(),
+        GradCAM(layer="layer2.0.conv1"),
+        GradCAM(layer="layer2.0.bn1"),
+        VAR(GradCAM()),
+        Saliency(),
+        GuidedBackprop(),
+        IntegratedGradients(steps=5),
+        Occlusion(window=16, stride=16),
+        RISE(masks=5),
+    ],
+    ids=repr,
+)
+def test_maps_are_those_of_the_plain_network_which_is_left_alone(explainer, monkeypatch):
+    for name in ("_FORWARD_PIXELS", "_BACKWARD_PIXELS"):
+        monkeypatch.setattr(passes, name, 2 * 32 * 32)
+    model, images = resnet(), torch.rand(3, 3, *SIZE)
+    before, targets = pickle.dumps(model), [[0, 1], [2, 3], [4, 0]]
+    found = explainer(model, images, targets).values
+    assert pickle.dumps(model) == before
+    expected = explainer(plain(model), images, targets).values
+    assert expected.any()
+    close(found, expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["conv1.0.weight", "bn1.running_var", "bn1.bias", "fc.weight"])
+def test_a_change_to_the_weights_is_seen_even_through_data(name):
+    model, inputs = resnet(), torch.randn(2, 3, *SIZE)
+    with borrowed(model):
+        first = forward_only(model, SIZE)(inputs)
+        model.network.state_dict(keep_vars=True)[name].data[0] += 1
+        second = forward_only(model, SIZE)(inputs)
+        close(second, model.logits(inputs))
+    assert not torch.allclose(first, second, atol=1e-3)
+
+
+def test_an_explainer_that_shakes_the_weights_gets_no_stale_pass():
+    @dataclass
+    class Shaken(Explainer):
+        def attribute(self, model, images, targets):
+            weight = model.network.conv1[0].weight
+            weight.data.neg_()
+            maps = GradCAM().attribute(model, images, targets)
+            weight.data.neg_()
+            return maps
+
+    model, images = resnet(), torch.rand(1, 3, *SIZE)
+    expected = Shaken()(plain(model), images, [[0, 1, 2]]).values
+    with sharing(model):
+        GradCAM()(model, images)
+        close(Shaken()(model, images, [[0, 1, 2]]).values, expected, 1e-3)
+
+
+def test_a_hook_of_the_user_sees_the_network_as_it_is():
+    model, seen = resnet(), []
+    model.network.bn1.register_forward_hook(lambda *_: seen.append(1))
+    with borrowed(model):
+        forward_only(model, SIZE)(torch.randn(1, 3, *SIZE))
+    assert seen == [1]
+
+
+def test_weights_converted_in_inference_mode_can_be_differentiated_later():
+    model, images = resnet(), torch.rand(1, 3, *SIZE)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        quick(model, SIZE)
+    close(Saliency()(model, images).values, Saliency()(plain(model), images).values, 1e-3)
+
+
+@pytest.mark.parametrize("explainer", [GradCAM(), VAR(GradCAM())], ids=repr)
+def test_choosing_the_class_takes_no_pass_of_its_own(explainer):
+    model = load_classifier(resnet(), class_names=list("abcde"))
+    images = torch.rand(3, 3, *SIZE)
+    explainer(model, images)
+    with metered() as cost:
+        attribution = explainer(model, images)
+    assert cost.passes == len(images)
+    assert attribution.targets[:, 0].equal(model(images).argmax(1))
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_fastest_is_bfloat16_only_for_scores_and_where_the_hardware_has_it(supported, monkeypatch):
+    monkeypatch.setattr(passes, "has_bfloat16", lambda _: supported)
+    model, images = resnet(), torch.rand(2, 3, *SIZE)
+    fastest = load_classifier(model, speed="fastest")
+    assert model.speed == "exact"
+    for explainer in (Saliency(), Occlusion(window=16, stride=16)):
+        maps = explainer(model, images)
+        assert explainer(fastest, images).values.equal(maps.values)
+    exact, found = (Deletion(points=5).scores(m, images, maps).curves for m in (model, fastest))
+    assert found.equal(exact) != supported
+    torch.testing.assert_close(found, exact, atol=0.02, rtol=0)
+
+
+def test_speed_is_checked_and_kept():
+    model = load_classifier(resnet(), speed="plain")
+    assert load_classifier(copy.deepcopy(model), image_size=64).speed == "plain"
+    with pytest.raises(InputError, match=r"speed is 'fast'.*'plain', 'exact', 'fastest'"):
+        load_classifier(model, speed="fast")
