@@ -1,6 +1,7 @@
 """Sweep files against W&B's own schema, search and agent."""
 
 import random
+import re
 from functools import cache
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from sweeps.params import HyperParameter
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
 from lightning_xai.cli.command import Command
-from lightning_xai.cli.configs import PACKAGED_SWEEPS, packaged_names
+from lightning_xai.cli.configs import PACKAGED, PACKAGED_SWEEPS, packaged_names, read_config
 from lightning_xai.cli.evaluate.command import EvaluateCommand
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers
+from lightning_xai.cli.main import main
 from lightning_xai.cli.stages import stage_arguments
+from lightning_xai.cli.sweep import command as sweep_command
 from lightning_xai.cli.sweep.space import Space
 from lightning_xai.cli.sweep.trials import SweepFile
 from lightning_xai.results.settings import essentials
@@ -54,8 +57,17 @@ def assert_parses(settings, line):
         found |= {f"earlier_stage.{name}": value for name, value in earlier.items()}
     if command == "evaluate":
         found["evaluation.explainers"] = resolved["evaluation"]["explainers"]
-        assert build_explainers(map(Entry.read, found["evaluation.explainers"]), 0, False)
-    assert {name: found[name] for name in settings} == settings
+        entries = map(Entry.read, found["evaluation.explainers"])
+        assert build_explainers([entry for entry in entries if not entry.config], 0, False)
+        found["evaluation.classifier"] = resolved["evaluation"]["classifier"]
+    wanted = dict(settings)
+    if "config" in wanted:
+        swept = read_config(PACKAGED / wanted.pop("config"))
+        for key in swept.keys() & {"model", "data"}:
+            assert resolved[key]["class_path"].endswith(swept[key]["class_path"])
+        if "evaluation" in swept:
+            assert found["evaluation.explainers"] == swept["evaluation"]["explainers"]
+    assert {name: found[name] for name in wanted} == wanted
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -69,13 +81,51 @@ def test_wandb_accepts_a_sweep_and_starts_the_trials_that_we_do(name):
         assert [trial.args for trial in ours] == [line[1:] for _, line in theirs]
     else:
         assert len(SweepFile.read(PACKAGED_SWEEPS / name).trials([], 2)) == 2
+    assert {settings.get("config", "ia.yaml") for settings, _ in theirs} <= set(packaged_names())
     # The last trial differs from the recipe in every parameter.
     assert_parses(*theirs[-1])
 
 
 def test_every_packaged_method_has_a_sweep_over_seeds():
     methods = {Path(name).stem for name in NAMES if name.startswith("seeds/")}
-    assert methods >= {"classifier", "ia", "ea", "pa", "diffmask", "aha"}
+    assert methods >= {"classifier", "ia", "ea", "pa", "diffmask", "aha", "bcos"}
+
+
+def test_options_change_a_swept_recipe_and_outlast_a_swept_overlay():
+    options = ["--data.root=/images", "--trainer.max_epochs=1", "--config", '{"model.lr": 0.5}']
+    for name, dataset in (("cpu/pets_accuracy.yaml", "Pets"), ("paper/causality.yaml", "CUB")):
+        _, *args = SweepFile.read(PACKAGED_SWEEPS / name).trials(options)[-1].args
+        found = essentials(parser("fit").resolved(parser("fit").parse(args)))
+        assert found["model.class_path"].endswith("EA")
+        assert found["data.class_path"].endswith(dataset)
+        assert (found["data.root"], found["trainer.max_epochs"]) == ("/images", 1)
+        assert found["model.lr"] == 0.5
+
+
+def test_a_config_cannot_be_swept_from_inside_another(refused):
+    config = yaml.safe_load((PACKAGED_SWEEPS / "smoke.yaml").read_text())
+    config["parameters"] = {"config": {"values": ["ia.yaml"]}}
+    Path("s.yaml").write_text(yaml.safe_dump(config))
+    assert "End command with ${args}" in refused("sweep", "s.yaml")
+
+
+def test_the_report_can_go_in_a_folder_of_its_own(monkeypatch, refused):
+    reports = []
+    monkeypatch.setattr(sweep_command, "is_finished", lambda *_: True)
+    monkeypatch.setattr(sweep_command, "report", reports.append)
+    assert main(["sweep", "smoke.yaml", "--out=runs", "--report=pages"]) == 0
+    ((*trials, destination),) = reports
+    assert {Path(trial).parent for trial in trials} == {Path("runs").absolute()}
+    assert destination == "--out=pages"
+    Path("pages").touch()
+    assert "folder for the report" in refused("sweep", "smoke.yaml", "--report=pages")
+
+
+def test_the_guide_names_every_sweep_of_a_paper_and_no_file_that_is_missing():
+    guide = (Path(__file__).parents[2] / "docs/reproducing.md").read_text()
+    named = set(re.findall(r"[\w/]+\.yaml", guide))
+    assert {name for name in NAMES if name.startswith(("cpu/", "paper/"))} <= named
+    assert named <= {*NAMES, *packaged_names()}
 
 
 @pytest.mark.parametrize("macro", [["${args}"], ["${args_no_equals}"], ["-c", "${args_json}"]])

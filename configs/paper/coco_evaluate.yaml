@@ -1,0 +1,30 @@
+# VAR's localisation table on COCO, for ResNet-50. Needs a GPU.
+# For another model, add one of the overlays in paper/var/.
+seed_everything: 0
+evaluation:
+  classifier: resnet50.tv_in1k
+  explainers:
+    - gradcam
+    - var:gradcam
+    - gbp
+    - var:gbp
+    - guidedgradcam
+    - var:guidedgradcam
+    - ixg
+    - var:ixg
+    - ig,steps=128,quadrature=even
+    - var:ig,steps=128,quadrature=even
+    - lrp
+    - var:lrp
+  metrics:
+    - region_attribution
+    - region_iou
+    - region_precision
+    - region_recall
+    - region_f1
+  keep_maps: false
+data:
+  class_path: COCO
+  init_args:
+    image_size: 224
+    num_workers: 4

@@ -1,0 +1,30 @@
+# Table 1 of "What is Important?" on CUB-200, for the ResNet-50 from scratch. Needs a GPU.
+# The maps of a PA are those of its IA, which here is IA(16, 128).
+seed_everything: 0
+earlier_stage:
+  data: own # Each config below trains as it does alone, so that its run is reused.
+evaluation:
+  classifier: paper/cub_baseline.yaml
+  explainers:
+    - gradcam
+    - gradcam++
+    - saliency
+    - gradshap
+    - occlusion
+    - ig
+    - gbp
+    - rise
+    - B-cos: paper/cub_bcos.yaml,explanation=alpha
+    - IA: paper/cub_baseline.yaml
+  metrics:
+    - segmentation_difference,patch_size=16
+    - macro_iou,patch_size=16
+    - segmentation_difference,patch_size=16,negatives=abs
+    - macro_iou,patch_size=16,negatives=abs
+  only_with_masks: true
+  keep_maps: false
+data:
+  class_path: CUB
+  init_args:
+    image_size: 224
+    num_workers: 8

@@ -1,0 +1,28 @@
+# VAR's insertion table, for ResNet-50. Needs a GPU.
+# For another model, add one of the overlays in paper/var/.
+seed_everything: 0
+evaluation:
+  classifier: resnet50.tv_in1k
+  explainers:
+    - gradcam
+    - var:gradcam
+    - gbp
+    - var:gbp
+    - guidedgradcam
+    - var:guidedgradcam
+    - ixg
+    - var:ixg
+    - ig,steps=128,quadrature=even
+    - var:ig,steps=128,quadrature=even
+    - lrp
+    - var:lrp
+  metrics:
+    - aic
+  images: 1000
+  keep_maps: false
+data:
+  class_path: ImageNet
+  init_args:
+    image_size: 224
+    crop_fraction: 0.875
+    num_workers: 4

@@ -1,0 +1,28 @@
+# PA(16, 0) on Oxford Pets with a pretrained ResNet-50, as in Tables 1 and 3 of
+# "What is Important?". Needs a GPU.
+seed_everything: 0
+earlier_stage:
+  model.patch_size: 16
+  model.embedding_size: 128
+model:
+  class_path: PA
+  init_args:
+    importance: paper/pets_ia.yaml
+    threshold: 0.0
+    variant: original
+    architecture: resnet50.tv_in1k
+    pretrained: true
+    optimizer: adamw
+    lr: 0.001
+    weight_decay: 0.01
+    schedule: constant
+data:
+  class_path: Pets
+  init_args:
+    image_size: 224
+    batch_size: 128
+    crop_scale: 0.08
+    flip: true
+    num_workers: 8
+trainer:
+  max_epochs: 100
