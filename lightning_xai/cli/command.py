@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_xai.cli.arguments import option_values, with_default_config
-from lightning_xai.cli.configs import SUFFIXES
 from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.main import COMMANDS
@@ -18,6 +17,7 @@ from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.stages import Stage, launched_outside
 from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import InputError
+from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
@@ -170,7 +170,7 @@ class Command(LightningCLI):
         """A name for the settings, the images and the weights that it starts from."""
         contents = self.data_facts["digest"]
         arguments = self.config.model.get("init_args") or {}
-        for name in (self.method.earlier_stage, "start_from"):
+        for name in (self.method.earlier_stage, *self.method.weight_arguments):
             source = Path(arguments.get(name) or "").expanduser() if name else Path()
             weights = Run(source).best if source.name and source.is_dir() else source
             if weights.is_file():
@@ -193,7 +193,7 @@ class Command(LightningCLI):
         source = self.config.model.init_args[argument] if argument else ""
         if not isinstance(source, str):
             raise InputError(f"Give {argument} as a checkpoint, a run folder or a config.")
-        if argument and source.lower().endswith(SUFFIXES):
+        if argument and is_config(source):
             source = self._stage_run(argument, source, train)
         elif self.config.earlier_stage:
             if any(arg.startswith("--earlier_stage") for arg in self.args):

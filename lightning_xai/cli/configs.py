@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 
 from lightning_xai.core import InputError, near_names
+from lightning_xai.core.files import CONFIG_SUFFIXES
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
-SUFFIXES = (".yaml", ".yml")
+SUFFIXES = CONFIG_SUFFIXES
 
 # In an indent, or after a key.
 _ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)

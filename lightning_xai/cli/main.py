@@ -65,8 +65,10 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, options: list[str]) -> int:
+    from lightning_xai.cli.allocator import keep_freed_memory
     from lightning_xai.core import InputError
 
+    keep_freed_memory()
     try:
         if command in _OWN_MODULES:
             return getattr(import_module(f"lightning_xai.cli.{command}"), command)(options)

@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from lightning_xai.cli.stopping import asked, stop_now
 from lightning_xai.core import InputError, derive_seed
+from lightning_xai.core.ranks import gathered
 from lightning_xai.data.loading import Shard
 from lightning_xai.results import CSVLog
 
@@ -91,10 +92,7 @@ class Resumable(Checkpoint):
             stop_now()
 
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
-        own = _state(module)
-        self._saving = [own] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(self._saving, own)
+        self._saving = gathered(_state(module), trainer.world_size)
         trainer.save_checkpoint(self.path)
         self._saving, self._saved_at = [], time.monotonic()
 

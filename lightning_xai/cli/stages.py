@@ -70,6 +70,7 @@ def stage_arguments(name: str, later: dict[str, Any]) -> list[str]:
     inherited = {
         "seed_everything": later["seed_everything"],
         "imports": later["imports"],
+        "speed": later["speed"],
         "save_minutes": later["save_minutes"],
         "data": _without_views(later["data"]) if own else later["data"],
         "trainer": {key: later["trainer"][key] for key in _INHERITED},

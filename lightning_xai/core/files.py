@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Telling a config by its name, and writing a file so that it is either whole or untouched."""
 
 import os
 import uuid
@@ -6,6 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+CONFIG_SUFFIXES = (".yaml", ".yml")
+
+
+def is_config(source: object) -> bool:
+    """Return whether a source is the name or the path of a config."""
+    return isinstance(source, str | Path) and str(source).lower().endswith(CONFIG_SUFFIXES)
 
 
 @contextmanager

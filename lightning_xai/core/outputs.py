@@ -1,6 +1,5 @@
 """Telling logits from probabilities, by the operations that make a network's output."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
+from lightning_xai.core.remembering import fingerprint as fingerprint
+from lightning_xai.core.remembering import remembered
 
 _SQUASHES = {"sigmoid": "sigmoid", "hardsigmoid": "hard sigmoid", "_softmax": "softmax"}
 _LOGARITHM = "logarithm"
@@ -20,18 +21,6 @@ _KEEPS = frozenset(
     {"_to_copy", "_unsafe_view", "cat", "clamp", "clone", "index", "stack"}
     | {"add", "amax", "div", "max", "mean", "mul", "rsub", "sum"}
 )
-
-_cleared: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
-
-
-def fingerprint(network: nn.Module) -> int:
-    """Return a number that changes when a module is replaced or a switch on one is set."""
-    return hash(
-        tuple(
-            (id(module), *(v for v in vars(module).values() if isinstance(v, str | bool)))
-            for module in network.modules()
-        )
-    )
 
 
 def require_logits(model: Classifier, image: Tensor, original: nn.Module) -> None:
@@ -45,9 +34,10 @@ def require_logits(model: Classifier, image: Tensor, original: nn.Module) -> Non
         image: (1, 3, H, W), on the model's device and of its type.
         original: The network for which the answer is remembered; the model may hold a copy.
     """
-    structure = fingerprint(original)
-    if _cleared.get(original) == structure:
-        return
+    remembered(original, require_logits, lambda: _refuse_probabilities(model, image))
+
+
+def _refuse_probabilities(model: Classifier, image: Tensor) -> None:
     with torch.no_grad(), _Watcher() as watcher:
         output = model.network(model.normalize(image))
     model.as_logits(output)
@@ -59,7 +49,6 @@ def require_logits(model: Classifier, image: Tensor, original: nn.Module) -> Non
             f"logits. Remove the {squash}: replace its module by nn.Identity(), or return its "
             "input from forward. The weights need no change."
         )
-    _cleared[original] = structure
 
 
 class _Watcher(TorchDispatchMode):

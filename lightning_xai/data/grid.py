@@ -9,7 +9,8 @@ import torch
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, require_valid
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names

@@ -9,7 +9,8 @@ import torch
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, near_names
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
 
 _REMEDY = (
     "Evaluate a model that was trained on these classes, or give it class names that match the "

@@ -10,8 +10,9 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_xai.core import Batch, DataError, Explainer, InputError
+from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice
-from lightning_xai.core.explainer import borrowed
+from lightning_xai.core.ranks import gathered
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
@@ -151,9 +152,7 @@ class Evaluation(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         """Write the tables from all processes' records, and log the means."""
-        shares: list[Any] = [self._seen] * self.trainer.world_size
-        if self.trainer.world_size > 1:
-            torch.distributed.all_gather_object(shares, self._seen)
+        shares = gathered(self._seen, self.trainer.world_size)
         means = None
         if self.trainer.is_global_zero:
             # The sampler repeats some images to even out the shares.

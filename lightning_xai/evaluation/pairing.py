@@ -6,7 +6,8 @@ import torch
 from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer, InputError
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.outputs import require_logits
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.scoring import arguments

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_xai.core import Attribution, Batch
+from lightning_xai.core.ranks import gathered
 from lightning_xai.methods import Outcome
 from lightning_xai.results import Run
 from lightning_xai.results.run import printable
@@ -69,9 +70,7 @@ class ImageRecords(Callback):
         """Gather the processes' records and write them."""
         if trainer.state.fn == TrainerFn.FITTING:
             return
-        shares: list[Any] = [self._records] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(shares, self._records)
+        shares = gathered(self._records, trainer.world_size)
         records = sorted((record for share in shares for record in share), key=lambda r: r.id)
         self._records = []
         if trainer.is_global_zero and records:

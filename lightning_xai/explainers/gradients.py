@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_xai.core.checks import check_images
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
-from lightning_xai.core.explainer import Explainer, check_images
+from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.seeding import image_generator
 from lightning_xai.explainers.settings import Colour, check_choice, check_colour, normalized_colour
 from lightning_xai.models.fast import parts, quick

@@ -1,5 +1,6 @@
 """What every trained method shares: its checkpoint, and its place in the suite."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ class Method(LightningModule):
         monitor: The metric that picks the best checkpoint, and ``"max"`` or ``"min"``.
         earlier_stage: The argument that names the stage trained before this one, if any.
         earlier_method: The method of that stage.
+        weight_arguments: Other arguments that name a file of weights, on which a run depends.
         adjustable: The settings that can be changed once it is trained.
         model: The classifier that the method trains or explains.
     """
@@ -56,6 +58,7 @@ class Method(LightningModule):
     monitor: ClassVar[tuple[str, str]]
     earlier_stage: ClassVar[str | None] = None
     earlier_method: ClassVar[type["Method"]]
+    weight_arguments: ClassVar[tuple[str, ...]] = ()
     adjustable: ClassVar[tuple[str, ...]] = ()
 
     model: Classifier
@@ -167,6 +170,16 @@ class Method(LightningModule):
         seed = os.environ.get("PL_GLOBAL_SEED")
         if seed is not None:
             torch.manual_seed(derive_seed(seed, self.current_epoch, self.global_rank))
+
+    def planned_steps(self, optional: bool = True) -> int:
+        """Return how many steps the schedule spans. If ``optional``, it could be made constant."""
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise InputError(
+                "A cosine schedule needs to know when training ends. Set --trainer.max_epochs "
+                f"above 0{', or use --model.schedule constant' * optional}."
+            )
+        return int(steps)
 
     def require_finite(self, loss: Tensor) -> Tensor:
         """Return the loss, or stop the run before it can spoil a checkpoint."""

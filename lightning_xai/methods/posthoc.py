@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, Classifier, InputError
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
+from lightning_xai.core.files import is_config
 from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.loading import is_run_folder, load_classifier, trained_method
@@ -182,7 +184,7 @@ def explained_classifier(
     for name in options or {}:
         if name not in allowed:
             raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(allowed)}.")
-    if isinstance(source, str | Path) and Path(source).suffix in (".yaml", ".yml"):
+    if is_config(source):
         raise InputError(
             f"{source} is a config, which only the command line trains. In Python, give a trained "
             "classifier, its checkpoint or its run folder."

@@ -199,14 +199,9 @@ class Supervised(Method):
         self._decays = [group["weight_decay"] for group in optimizer.param_groups]
         if self.hparams["schedule"] == "constant":
             return optimizer
-        steps = self.trainer.estimated_stepping_batches
-        if not 0 < steps < math.inf:
-            raise InputError(
-                "A cosine schedule needs to know when training ends. Set --trainer.max_epochs "
-                "above 0, or use --model.schedule constant."
-            )
+        steps = self.planned_steps()
         # A lambda, because the scheduler would put a partial's attributes in the checkpoint.
-        schedule = LambdaLR(optimizer, lambda n: warm_cosine(n, int(steps)))
+        schedule = LambdaLR(optimizer, lambda n: warm_cosine(n, steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _log_metrics(self, stage: str, metrics: MetricCollection) -> None:

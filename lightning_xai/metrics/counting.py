@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core import Attribution
-from lightning_xai.core.explainer import check_images
+from lightning_xai.core.checks import check_images
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.views import chosen, if_finite, raw_maps
 

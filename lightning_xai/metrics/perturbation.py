@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, InputError
-from lightning_xai.core.explainer import check_classes
+from lightning_xai.core.checks import check_classes
 from lightning_xai.core.references import Reference
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.probe import Probe, probe_maps

@@ -17,8 +17,8 @@ from lightning_xai.core import (
     derive_seed,
     image_generator,
 )
-from lightning_xai.core.explainer import (
-    borrowed,
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import (
     check_classes,
     check_classifier,
     check_images,

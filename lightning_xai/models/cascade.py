@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.core.outputs import fingerprint
+from lightning_xai.core.remembering import fingerprint
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Constant scales under this switch a branch off: last norms start at 0, LayerScale near 1e-5.

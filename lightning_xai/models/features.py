@@ -1,16 +1,14 @@
 """Finding a network's last feature map, and reading it as (B, D, h, w)."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
-from lightning_xai.core.outputs import fingerprint
+from lightning_xai.core.remembering import remembered
 from lightning_xai.models.boxes import Layout, find_layout
 from lightning_xai.models.interception import Site, intercept, is_attention_pool
 from lightning_xai.models.tracing import Tracer
@@ -40,10 +38,6 @@ class FeatureLayer:
     def call(self) -> int:
         """Which of that module's calls in one forward pass, from 0."""
         return self.site.call
-
-
-_found: weakref.WeakKeyDictionary[nn.Module, tuple[int, dict[Any, FeatureLayer]]]
-_found = weakref.WeakKeyDictionary()
 
 
 def check_layer(model: Classifier, name: str | None) -> None:
@@ -83,15 +77,13 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
         ('layer4', torch.Size([2, 3]))
     """
     check_layer(model, name)
-    structure = fingerprint(model.network)
-    if _found.get(model.network, (None,))[0] != structure:
-        _found[model.network] = structure, {}
-    known, key = _found[model.network][1], (*size, name)
-    if key not in known:
+
+    def search() -> FeatureLayer:
         image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
         image = image.to(model.device, model.dtype)
-        known[key] = _choose(model, image) if name is None else _named(model, image, name)
-    return known[key]
+        return _choose(model, image) if name is None else _named(model, image, name)
+
+    return remembered(model.network, (find_layer, *size, name), search)
 
 
 def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ import hashlib
 import torch
 from torch import nn
 
+from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.explainer import borrowed
 from lightning_xai.core.sharing import digest
 
 _PROBED_CLASSES = 16

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
 
 _FALLBACK_SIZE = (64, 64)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
-from lightning_xai.core.explainer import borrowed
 from lightning_xai.models.architectures import create_classifier, head_parameters
 from lightning_xai.models.features import FeatureLayer, find_layer, survey
 from lightning_xai.models.interception import Site, intercept

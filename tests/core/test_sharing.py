@@ -42,3 +42,20 @@ def test_a_digest_tells_values_shapes_and_types_apart_but_not_layouts():
     others = [values + 1, values.view(3, 2), values.int(), values > 2, values[0, 0]]
     assert len({digest(values), *map(digest, others)}) == 6
     assert digest(values.T.contiguous().T) == digest(values)
+
+
+def test_a_meter_pays_for_each_piece_once_however_it_is_reached():
+    model = classifier()
+
+    def inner():
+        return shared(model, "inner", lambda: model(torch.rand(3, 3, 2, 2)))
+
+    def outer():
+        return shared(model, "outer", lambda: (inner(), model(torch.rand(4, 3, 2, 2))))
+
+    with sharing(model):
+        for order in ((inner, outer, inner), (outer, inner, outer), (inner, outer)):
+            with metered() as cost:
+                for work in order:
+                    work()
+            assert cost.passes == 7

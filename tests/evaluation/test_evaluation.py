@@ -346,3 +346,18 @@ def test_a_gpu_gives_the_scores_of_a_cpu(tmp_path):
     rows, columns = {"cam": GradCAM()}, {"d": Deletion(), "mass": Mass()}
     gpu = evaluate(tmp_path / "a", rows, columns, trainer={"accelerator": "cuda", "devices": 1})
     assert gpu == pytest.approx(evaluate(tmp_path / "b", rows, columns), abs=1e-3)
+
+
+def test_scores_in_bfloat16_are_marked_and_never_stand_for_those_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_xai.models.fast.passes.has_bfloat16", lambda _: True)
+    found = {}
+    for step, speed in enumerate(["plain", "fastest", "exact"]):
+        metrics = {"deletion": Deletion(points=3), "inside": RegionAttribution()}
+        evaluate(tmp_path, {"ixg": InputXGradient()}, metrics, scenes(2), speed=speed)
+        protocol = json.loads((tmp_path / "protocol.json").read_text())
+        marks = [protocol["metrics"][name]["settings"].get("precision") for name in metrics]
+        assert marks == ["bfloat16" if step == 1 else None, None]
+        assert (protocol["speed"], protocol["precision"]) == (speed, marks[0] or "float32")
+        found[speed] = table(tmp_path).query("metric == 'deletion'")["value"].to_numpy()
+    assert np.array_equal(found["plain"], found["exact"])
+    assert 0 < np.abs(found["fastest"] - found["exact"]).max() < 0.005

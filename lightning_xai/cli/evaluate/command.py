@@ -1,7 +1,6 @@
 """The options of ``evaluate``: those of a training config, and its ``evaluation`` key."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -10,6 +9,7 @@ from lightning_xai.cli.command import Command
 from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.options import typed_options
 from lightning_xai.core import InputError
+from lightning_xai.core.files import is_config as is_config
 from lightning_xai.data import Grid
 from lightning_xai.results.settings import essentials
 
@@ -117,8 +117,3 @@ def fixed_settings(settings: dict[str, Any]) -> dict[str, Any]:
     flat |= {f"evaluation.grid.{name}": value for name, value in (grid or {}).items()}
     flat["evaluation.grid"] = grid is not None
     return {name: v for name, v in flat.items() if name.rpartition(".")[2] not in _GROWING}
-
-
-def is_config(source: str) -> bool:
-    """Return whether a source names a config."""
-    return Path(source).suffix.lower() in (".yaml", ".yml")

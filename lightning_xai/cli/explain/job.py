@@ -15,7 +15,8 @@ from lightning_xai.cli.explain.files import distinct, image_stems, result_stem
 from lightning_xai.cli.explain.methods import Choice
 from lightning_xai.cli.explain.views import View
 from lightning_xai.core import Attribution, Classifier, DataError
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.files import atomic_write
 from lightning_xai.core.sharing import sharing
 from lightning_xai.methods import DiffMask, Learned, PostHoc

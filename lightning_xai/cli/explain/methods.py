@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lightning_xai import explainers
 from lightning_xai.cli.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
-from lightning_xai.core.explainer import borrowed
+from lightning_xai.core.borrowing import borrowed
 from lightning_xai.methods import Learned, Method
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.class_paths import (

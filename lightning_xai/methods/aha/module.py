@@ -1,6 +1,5 @@
 """Training AHA, and explaining with it."""
 
-import math
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
-from lightning_xai.core import Attribution, Batch, Classifier, InputError, require_positive
-from lightning_xai.core.errors import check_choice
-from lightning_xai.core.explainer import borrowed
+from lightning_xai.core import Attribution, Batch, Classifier, require_positive
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.references import Reference
 from lightning_xai.core.sharing import sharing
 from lightning_xai.methods.aha.grid import check_grid
@@ -195,13 +194,7 @@ class AHA(PostHoc):
         """Return the decoder's optimiser, once it is known that training can go ahead."""
         if self.hparams["target"] != "predicted":
             self.require_same_classes()
-        steps = self.trainer.estimated_stepping_batches
-        if not 0 < steps < math.inf:
-            raise InputError(
-                "AHA's rate and temperature need to know when training ends. Set "
-                "--trainer.max_epochs above 0."
-            )
-        self._steps = int(steps)
+        self._steps = self.planned_steps(optional=False)
         return torch.optim.AdamW(self.parameters())
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
@@ -262,7 +255,7 @@ class AHA(PostHoc):
 def _check(settings: Any) -> None:
     require_positive(**{name: settings[name] for name in ("width", "score_scale", "lr")})
     check_choice("target", settings["target"], get_args(Target))
-    for name, valid, wanted in (
+    rules = (
         ("temperatures", lambda x: len(x) == 2 and min(x) > 0, "two numbers above 0"),
         ("backbone_size", lambda x: x is None or x > 0, "a number above 0, or null"),
         ("backbone_size", lambda x: x is None or settings["backbone"], "it only with a backbone"),
@@ -271,6 +264,6 @@ def _check(settings: Any) -> None:
         ("metric_points", lambda x: x >= 2, "2 or more"),
         ("peak_weight", lambda x: x >= 0, "0 or more"),
         ("weight_decay", lambda x: x >= 0, "0 or more"),
-    ):
-        if not valid(settings[name]):
-            raise InputError(f"{name} is {settings[name]!r}. Give {wanted}.")
+    )
+    for name, valid, wanted in rules:
+        require_valid((name, settings[name], valid(settings[name]), wanted))

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
-from lightning_xai.core.explainer import borrowed, explaining_size_errors
+from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.methods.aha.decoder import Decoder
 from lightning_xai.models.stages import Stages
 

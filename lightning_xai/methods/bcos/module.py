@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Batch, Classifier, InputError
-from lightning_xai.core.explainer import check_classes, check_images
+from lightning_xai.core.checks import check_classes, check_images
 from lightning_xai.methods.base import Outcome, SelfExplaining
 from lightning_xai.methods.bcos.explanations import alpha, colours, contributions
 from lightning_xai.methods.bcos.network import BCosResNet, Block

@@ -15,10 +15,9 @@ from lightning_xai.core import (
     Batch,
     CheckpointError,
     Classifier,
-    InputError,
     require_positive,
 )
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.checkpoints import read_checkpoint
 from lightning_xai.methods.diffmask.convergence import ConvergenceWatch, Reading
@@ -92,6 +91,7 @@ class DiffMask(PostHoc):
     """
 
     monitor = ("val/selection", "min")
+    weight_arguments = ("start_from",)
     adjustable = ("inference", "depth", "score_depths")
     class_specific = False
     signed = False
@@ -287,13 +287,7 @@ class DiffMask(PostHoc):
     def _scheduled_share(self) -> float:
         if self.hparams["schedule"] == "constant":
             return 1.0
-        steps = self.trainer.estimated_stepping_batches
-        if not 0 < steps < math.inf:
-            raise InputError(
-                "A cosine schedule needs to know when training ends. Set --trainer.max_epochs "
-                "above 0, or use --model.schedule constant."
-            )
-        return (1 + math.cos(math.pi * self.global_step / steps)) / 2
+        return (1 + math.cos(math.pi * self.global_step / self.planned_steps())) / 2
 
     def _draw_depths(self, images: int) -> Tensor:
         count, draw = len(self.multipliers), self.hparams["draw"]
@@ -330,7 +324,7 @@ def _check(settings: Any, count: int) -> None:
     for name, choices in kinds.items():
         check_choice(name, settings[name], get_args(choices))
     cap, blank = settings["max_multiplier"], settings["initial_masked"]
-    for name, valid, wanted in (
+    rules = (
         ("initial_masked", lambda x: x is None or 1e-6 <= x < 1, "a share above 0 and below 1"),
         ("offset", lambda x: x == _OFFSET or blank is None, "it only with initial_masked null"),
         ("hidden_width", lambda x: x is None or x > 0, "a number above 0, or null"),
@@ -339,6 +333,6 @@ def _check(settings: Any, count: int) -> None:
         ("multiplier", lambda x: 0 <= x <= cap, f"0 to max_multiplier, which is {cap}"),
         ("weight_decay", lambda x: x >= 0, "0 or more"),
         ("stretch", lambda x: len(x) == 2, "two limits, such as (-0.2, 1.0)"),
-    ):
-        if not valid(settings[name]):
-            raise InputError(f"{name} is {settings[name]!r}. Give {wanted}.")
+    )
+    for name, valid, wanted in rules:
+        require_valid((name, settings[name], valid(settings[name]), wanted))

@@ -12,19 +12,21 @@ from lightning_xai.methods.importance.networks import EmbeddingNetwork, PixelNet
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.metrics import (
     ImageMean,
-    MacroIoU,
-    SegmentationDifference,
-    Sparsity,
     macro_iou,
     segmentation_difference,
     sparsity,
 )
 
 _CONTROLS = {"centre": centre_maps, "random": random_maps}
-_MASK_METRICS = {
-    "segmentation_difference": (SegmentationDifference, segmentation_difference),
-    "macro_iou": (MacroIoU, macro_iou),
-}
+_MASK_METRICS = {"segmentation_difference": segmentation_difference, "macro_iou": macro_iou}
+
+
+class KnownScores(ImageMean):
+    """The mean of scores that are already computed, and NaN where they do not apply."""
+
+    def update(self, scores: Tensor) -> None:
+        """Add those that apply."""
+        self.add(scores[scores.isfinite()])
 
 
 class ImageCount(ImageMean):
@@ -50,11 +52,11 @@ class ImportanceMethod(Supervised, SelfExplaining):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.eval_metrics["sparsity"] = Sparsity()
+        self.eval_metrics["sparsity"] = KnownScores()
         self.eval_metrics["images_with_masks"] = ImageCount()
-        for name, (metric, _) in _MASK_METRICS.items():
+        for name in _MASK_METRICS:
             for prefix in ("", *(f"{control}/" for control in _CONTROLS)):
-                self.eval_metrics[prefix + name] = metric()
+                self.eval_metrics[prefix + name] = KnownScores()
 
     @property
     def network(self) -> EmbeddingNetwork | PixelNetwork:
@@ -81,8 +83,8 @@ class ImportanceMethod(Supervised, SelfExplaining):
         importance, components = self.decompose(batch.images)
         logits = self.combine(importance, components).float()
         attribution = Attribution(importance[:, None].float(), logits.argmax(1, keepdim=True))
-        self.eval_metrics["sparsity"].update(attribution)
-        scores = {(self.explainer_name, "sparsity"): sparsity(attribution)[:, 0]}
+        mean = self._counted("sparsity", sparsity(attribution))
+        scores = {(self.explainer_name, "sparsity"): mean}
         if batch.objects is not None and batch.masks is not None:
             has_mask = (batch.objects >= 0).any(1)
             masks = batch.masks.any(1, keepdim=True)
@@ -106,7 +108,12 @@ class ImportanceMethod(Supervised, SelfExplaining):
         scores = {}
         for explainer, maps in rivals.items():
             prefix = f"{explainer}/" if explainer in _CONTROLS else ""
-            for name, (_, score) in _MASK_METRICS.items():
-                self.eval_metrics[prefix + name].update(maps[has_mask], masks[has_mask])
-                scores[explainer, name] = score(maps, masks)[:, 0].where(has_mask, torch.nan)
+            for name, score in _MASK_METRICS.items():
+                values = score(maps, masks).where(has_mask[:, None], torch.nan)
+                scores[explainer, name] = self._counted(prefix + name, values)
         return scores
+
+    def _counted(self, name: str, values: Tensor) -> Tensor:
+        """Add (B, 1) scores to the epoch's mean, and return them as (B,)."""
+        self.eval_metrics[name].update(values)
+        return values[:, 0]

@@ -1,12 +1,14 @@
 """The residual blocks from which the paper's three networks are made."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_xai.core import InputError
+from lightning_xai.methods.importance.stem import pooled_stem
 
 
 class Conv3x3(nn.Conv2d):
@@ -61,8 +63,39 @@ class ResidualBlock(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Map (B, C, h, w) to (B, C', ceil(h / stride), ceil(w / stride))."""
-        features = self.pool(features)
+        return self.after_pool(self.pool(features))
+
+    def after_pool(self, features: Tensor) -> Tensor:
+        """Return the output for features that are already pooled."""
         return self.activation(self.branch(features) + self.shortcut(features))
+
+
+class Trunk(nn.Sequential):
+    """A convolution, BatchNorm and ReLU, then residual blocks."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the features. On a CPU, training takes a quicker way to the same values."""
+        layers: list[Any] = list(self)
+        if not (len(layers) > 3 and self._can_pool_first(input, layers[1], layers[3])):
+            return super().forward(input)
+        conv, norm, _, first, *rest = layers
+        features = first.after_pool(pooled_stem(input, conv, norm, first.pool.stride))
+        for block in rest:
+            features = block(features)
+        return features
+
+    @staticmethod
+    def _can_pool_first(images: Tensor, norm: nn.Module, block: nn.Module) -> bool:
+        return (
+            type(norm) is nn.BatchNorm2d
+            and "forward" not in vars(norm)  # As when processes share their statistics.
+            and norm.training
+            and norm.momentum is not None
+            and isinstance(getattr(block, "pool", None), nn.MaxPool2d)
+            and images.is_cpu
+            and not torch.is_autocast_enabled("cpu")
+            and images.dtype in (torch.float32, torch.float64)
+        )
 
 
 def residual_blocks(
@@ -78,7 +111,7 @@ def residual_trunk(widths: Sequence[int], strides: Sequence[int]) -> nn.Sequenti
 
     The stem's kernel overhangs its stride by a pixel on each side, so it too stays centred.
     """
-    return nn.Sequential(
+    return Trunk(
         nn.Conv2d(3, widths[0], strides[0] + 2, strides[0], padding=1, bias=False),
         nn.BatchNorm2d(widths[0]),
         nn.ReLU(inplace=True),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_xai.core import CheckpointError, InputError
+from lightning_xai.core.files import is_config
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.methods.importance.ia import IA
 
@@ -20,7 +21,7 @@ class SecondStage(ImportanceMethod):
         if isinstance(importance, IA):
             first = IA.from_settings(importance.settings())
             first.load_state_dict(importance.state_dict())
-        elif isinstance(importance, str | Path) and Path(importance).suffix in (".yaml", ".yml"):
+        elif is_config(importance):
             raise InputError(
                 f"{importance} is a config, which only 'lightning_xai fit' trains. In Python, give "
                 "a trained IA, its checkpoint or its run folder."

@@ -1,7 +1,6 @@
 """Deciding whether a classifier can have a twin, and of what design."""
 
 import copy
-import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.outputs import fingerprint
+from lightning_xai.core.remembering import remembered
 from lightning_xai.core.sharing import shared_on
 from lightning_xai.core.speed import prefers_channels_last
 from lightning_xai.models.fast.folding import find_folds
@@ -19,9 +18,6 @@ from lightning_xai.models.interception import Site
 # Of the largest logit. Rounding comes to about a hundredth of this.
 _TOLERANCE = 1e-4
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-_designs: weakref.WeakKeyDictionary[nn.Module, tuple[int, dict[Hashable, Design | None]]]
-_designs = weakref.WeakKeyDictionary()
 
 
 def quick(model: Classifier, size: Sequence[int], keeping: Site | None = None) -> Classifier:
@@ -65,7 +61,8 @@ def _built(
     """Return the twin, and the names of the modules whose output it alters."""
     # Converted weights are kept for later callers, whose modes may be others.
     with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
-        if (design := _design(model, size)) is None:
+        key = (Design, *size, model.device)
+        if (design := remembered(model.network, key, lambda: _tried(model, size))) is None:
             return model, frozenset()
         twin = copy.copy(model)
         twin._modules = {"network": twin_of(model.network, replace(design, bfloat16=halved))}
@@ -86,17 +83,6 @@ def _is_opaque(model: Classifier, halved: bool) -> bool:
         or any(getattr(module, hooks) for hooks in _HOOKS)
         for module in modules
     )
-
-
-def _design(model: Classifier, size: Sequence[int]) -> Design | None:
-    """Return the best design for this network, size and device, which is found once."""
-    structure = fingerprint(model.network)
-    if _designs.get(model.network, (None,))[0] != structure:
-        _designs[model.network] = structure, {}
-    known, key = _designs[model.network][1], (*size, model.device)
-    if key not in known:
-        known[key] = _tried(model, size)
-    return known[key]
 
 
 @torch.no_grad()
