@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning_xai evaluate --config demo.yaml
@@ -20,6 +20,10 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# For example: make benchmark ARGS="gradcam ig --images photos"
+benchmark: $(VENV)/.installed-benchmarks
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -29,4 +33,10 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
+	touch $@ $(VENV)/.installed
+
+# quantus asks for a second OpenCV, which would overwrite ours. The extra has its other needs.
+$(VENV)/.installed-benchmarks: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[benchmarks]'
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/peers quantus==0.6.0
 	touch $@ $(VENV)/.installed

@@ -14,6 +14,7 @@ ENV PATH=/opt/venv/bin:$PATH \
     USER=xai \
     HOME=/tmp \
     HF_HOME=/work/data/huggingface \
+    LIGHTNING_XAI_CACHE=/work/data/lightning_xai \
     WANDB_DIR=/work/runs
 VOLUME ["/work/data", "/work/runs"]
 CMD ["lightning_xai", "--help"]

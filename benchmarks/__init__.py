@@ -1,0 +1,1 @@
+"""Timings of lightning_xai beside its peers. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,98 @@
+"""What a user waits for before any work begins."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+from benchmarks.agreement import DisagreementError
+from benchmarks.setting import Setting
+from benchmarks.table import Row, round_ratios, with_range
+from benchmarks.timing import Timing, race, timed
+from lightning_xai.cli.main import COMMANDS
+from lightning_xai.data import ImageNet, indexed, watching
+from lightning_xai.data.pairing import imagenet_classes
+
+
+def help_text(setting: Setting) -> Iterator[Row]:
+    """The help, from a new process."""
+    command = [sys.executable, "-m", "lightning_xai", "--help"]
+    (ours,) = race([partial(subprocess.check_output, command, text=True)], setting.rounds(5))
+    if absent := [name for name in COMMANDS if name not in ours.output]:
+        raise DisagreementError(f"the help does not list {absent[0]}")
+    yield Row(
+        "`lightning_xai --help`",
+        ours=ours.median,
+        result=with_range(ours.seconds, ".3f", " s"),
+        target="≤ 0.3 s",
+        met=ours.median <= 0.3,
+        first=ours.first,
+    )
+
+
+def imagenet_index(setting: Setting) -> Iterator[Row]:
+    """The data's part of a start of ``fit``, on empty files: the first, and later ones.
+
+    The files are new, so the system has their names in memory. On a cold disk or a network's, a
+    first start takes longer.
+    """
+    files = setting.files or (200 if setting.tiny else ImageNet.published_sizes[0])
+    with TemporaryDirectory() as name:
+        root = Path(name, "imagenet")
+        _generate(root, files)
+        with (
+            mock.patch.dict(os.environ, LIGHTNING_XAI_CACHE=str(Path(name, "cache"))),
+            # A trial with few files is indexed too.
+            mock.patch.object(indexed, "MIN_FILES", min(indexed.MIN_FILES, files // 25)),
+            mock.patch.object(
+                watching, "TICK_SECONDS", 0.02 if setting.tiny else watching.TICK_SECONDS
+            ),
+        ):
+            # An index of folders that have only just changed is not trusted.
+            time.sleep(1.1 * watching.TICK_SECONDS)
+            first, found = timed(partial(_start, root))
+            later = Timing()
+            with (
+                mock.patch("os.scandir", wraps=os.scandir) as scans,
+                mock.patch("os.listdir", wraps=os.listdir) as lists,
+            ):
+                for _ in range(setting.rounds(1)):
+                    later.seconds.append(later.call(partial(_start, root)))
+    if later.output != found or found["train"]["images"] + found["val"]["images"] != files:
+        raise DisagreementError(f"of {files} files, one start finds {found} and one {later.output}")
+    read = {str(call.args[0]) for call in (*scans.call_args_list, *lists.call_args_list)}
+    listed = sum(Path(folder).parent == root / "train" for folder in read)
+    ratios = round_ratios(Timing(seconds=[first] * len(later.seconds)), later)
+    yield Row(
+        f"A later start on ImageNet, {files:,} training files",
+        "the first start",
+        later.median,
+        first,
+        f"{with_range(ratios, '.2f', '×')}; {listed:,} class folders are listed again",
+        "indexed once",
+        not listed,
+    )
+
+
+def _generate(root: Path, files: int) -> None:
+    """Lay out empty training files, and validation files in the real proportion."""
+    wnids = list(imagenet_classes())[: max(2, files // 100)]
+    for split, count in (("train", files), ("val", max(1, files // 25))):
+        for start, wnid in enumerate(wnids):
+            folder = root / split / wnid
+            folder.mkdir(parents=True)
+            for index in range(start, count, len(wnids)):
+                os.close(os.open(f"{folder}/{wnid}_{index}.JPEG", os.O_CREAT | os.O_WRONLY))
+
+
+def _start(root: Path) -> dict[str, Any]:
+    data = ImageNet(root=str(root))
+    data.prepare_data()
+    data.setup("fit")
+    return data.describe()
