@@ -5,7 +5,9 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import torch
@@ -55,7 +57,9 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         setting = Setting(**options)
         show(heading(setting))
-        return max([_run(name, setting, show) for name in names or BENCHMARKS])
+        pretence = mock.patch("torch.cpu._is_avx512_bf16_supported", return_value=True)
+        with pretence if setting.emulate else nullcontext():
+            return max([_run(name, setting, show) for name in names or BENCHMARKS])
     except InputError as error:
         parser.error(str(error))
 
@@ -95,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=_count, help="Timed rounds; by default 1 to 5, fewer for slow rows.")
     add("--device", type=_device, default="cpu", help="cpu (the default), cuda or cuda:N.")
     add("--tiny", action="store_true", help="A small untrained network: checks, but no figures.")
+    add("--emulate", action="store_true", help="Use bfloat16 on a CPU without it, which is slow.")
     add("--out", type=_file, help="Also write the table to this file.")
     add("--images", type=Path, help="A folder of photos; by default, those of scikit-image.")
     add("--scale", type=_count, default=1, help="Multiplies the numbers of images, as for a GPU.")

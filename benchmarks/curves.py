@@ -49,7 +49,7 @@ def deletion_and_insertion(setting: Setting) -> Iterator[Row]:
         return
     difference = agree(ours[1].output, theirs.output, BFLOAT16_LIMIT)
     row = speed_up(f"{work}, bfloat16", peer, ours[1], theirs, 4, difference)
-    images, attribution = _explained(setting, setting.count(32, tiny=4))
+    images, attribution = _explained(setting, setting.count(12, tiny=4))
     score = partial(_mean_areas, our_metrics().values(), images, attribution)
     exact, fastest = (setting.ours(score, speed)() for speed in speeds)
     shift = agree(fastest, exact, BFLOAT16_LIMIT)

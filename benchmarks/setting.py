@@ -44,6 +44,7 @@ class Setting:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     repeats: int | None = None
     tiny: bool = False
+    emulate: bool = False
     images: Path | None = None
     scale: int = 1
     data_root: Path | None = None

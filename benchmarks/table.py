@@ -103,7 +103,8 @@ def heading(setting: Setting) -> str:
         [
             f"- Hardware: {gpu}{_processor()}, {os.cpu_count()} cores, "
             f"threads: {torch.get_num_threads()}, "
-            f"{'with' if has_bfloat16(setting.device) else 'without'} bfloat16.",
+            f"{'with' if has_bfloat16(setting.device) else 'without'} bfloat16"
+            f"{', which is emulated' * setting.emulate}.",
             f"- Versions: {', '.join(versions)}.",
             f"- Model: {f'untrained {TINY_MODEL}' if setting.tiny else MODEL} at {setting.size} "
             f"pixels, in float32 unless said, on the {len(setting.photo_files)} photos of {source} "
