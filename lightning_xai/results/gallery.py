@@ -1,17 +1,13 @@
 """The self-contained page that ``explain`` writes."""
 
-import base64
-import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
-
 from lightning_xai.core.files import atomic_write
+from lightning_xai.results.pages import embedded, html_templates
 
-_THUMBNAIL = (440, 440)
+__all__ = ["Entry", "Panel", "embedded", "write_gallery"]
 
 
 @dataclass(frozen=True)
@@ -48,26 +44,6 @@ class Entry:
     picture: str
     top: list[tuple[str, float]]
     panels: list[Panel]
-
-
-def embedded(picture: Image.Image, size: tuple[int, int] = _THUMBNAIL) -> str:
-    """Return a small copy of a picture as a data URL."""
-    small = picture.copy()
-    small.thumbnail(size)
-    stream = io.BytesIO()
-    small.save(stream, "jpeg", quality=85, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
-
-
-def html_templates() -> Environment:
-    """Return the templates of this package, which escape all that they are given."""
-    return Environment(
-        loader=PackageLoader("lightning_xai.results", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
 
 
 def write_gallery(

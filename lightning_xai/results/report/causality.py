@@ -32,7 +32,8 @@ def causality_table(title: str, method: Row, seeds: Sequence[pd.DataFrame], imag
         images: How many images each was tested on.
     """
     columns = [Column(name, name) for name in CURVES]
-    rows, cells = [], {}
+    rows = []
+    cells: dict[tuple[Row, Column], Cell] = {}
     for threshold, runs in pd.concat(seeds).groupby(level=0):
         row = replace(method, name=f"{method.name}, t={threshold:g}", short_name=f"{threshold:g}")
         rows.append(row)

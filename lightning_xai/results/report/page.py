@@ -7,7 +7,7 @@ from functools import cache
 import pandas as pd
 from jinja2 import Template
 
-from lightning_xai.results.gallery import html_templates
+from lightning_xai.results.pages import html_templates
 from lightning_xai.results.report import figures, pictures, trends, wording
 from lightning_xai.results.report.evidence import Evidence, weigh_evidence
 from lightning_xai.results.report.labels import counted, spelled

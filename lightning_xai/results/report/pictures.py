@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from PIL import Image, ImageOps
 
-from lightning_xai.results.gallery import embedded
+from lightning_xai.results.pages import embedded
 from lightning_xai.results.report.evaluated import Evaluated
 from lightning_xai.results.report.evidence import Evidence
 from lightning_xai.results.report.pooling import Pool
