@@ -17,7 +17,7 @@ evaluation:
     - var:attngrad
   metrics:
     - aic
-  images: 12
+  images: 8
 data:
   class_path: ImageNet
   init_args:

@@ -22,7 +22,7 @@ evaluation:
     - segmentation_difference,patch_size=16,negatives=abs
     - macro_iou,patch_size=16,negatives=abs
   only_with_masks: true
-  images: 200
+  images: 100
 data:
   class_path: Pets
   init_args:
