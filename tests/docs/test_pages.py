@@ -1,12 +1,10 @@
 import re
-from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
 from lightning_xai.cli.explain.methods import EXPLAINERS
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.docs.examples import PAGES, ROOT
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -17,6 +15,15 @@ def test_links_lead_to_files_and_headings_that_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_python_names_and_make_targets_exist(page):
+    text = page.read_text()
+    for name in re.findall(r"`(lightning_xai(?:\.\w+)+)", text):
+        resolve_name(name)
+    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:^|`)make (\w+)(?:`| +[#A-Z]|$)", text, re.MULTILINE)) <= set(targets)
 
 
 def test_the_manual_names_every_method():
