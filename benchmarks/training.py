@@ -166,6 +166,8 @@ def _ia_row(setting: Setting, bfloat16: bool) -> Row:
     plain = copy.deepcopy(module)
     plain.model.network = DefaultLayout(module.network)
 
+    _same_gradients(module, plain, batch)
+
     def stepper(one: IA, bfloat16: bool) -> Callable[[], Tensor]:
         # A rate from the warm-up: at the peak, rounding would soon part the two runs' losses.
         rates = {"lr": options["lr"] / 10, "weight_decay": options["weight_decay"]}
@@ -178,6 +180,17 @@ def _ia_row(setting: Setting, bfloat16: bool) -> Row:
     row = speed_up(work, "eager float32, default layout", ours, theirs, 2, difference)
     fast, slow = (steps * len(images) / timing.median for timing in (ours, theirs))
     return replace(row, result=f"{row.result}; {fast:.0f} against {slow:.0f} images a second")
+
+
+def _same_gradients(module: IA, plain: IA, batch: Batch) -> None:
+    """Compare each weight's gradient, since a few steps' losses would hide a wrong one."""
+    ours, theirs = (
+        torch.autograd.grad(one.train().training_step(batch, 0), list(one.parameters()))
+        for one in (module, plain)
+    )
+    for found, expected in zip(ours, theirs, strict=True):
+        # A bias before a norm has a gradient of 0, up to rounding.
+        agree(found, expected, 0.05 * float(expected.abs().max()) + 1e-5)
 
 
 def _batch(images: Tensor, labels: Tensor) -> Batch:

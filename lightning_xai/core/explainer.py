@@ -21,7 +21,7 @@ from lightning_xai.core.checks import (
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.outputs import require_logits
-from lightning_xai.core.sharing import digest, is_shared, shared, shared_on, sharing, unsteady
+from lightning_xai.core.sharing import is_shared, shared_on, sharing, unsteady
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
 
@@ -132,8 +132,12 @@ class Explainer(ABC):
         """Return :meth:`attribute`'s maps, detached and known to be (B, K, h, w)."""
         if is_shared(model):
             # The result holds on to the explainer, so that its id cannot go to another.
-            key = (id(self), digest(images, targets))
-            maps, _ = shared(model, key, lambda: (self._own_maps(model, images, targets), self))
+            maps, _ = shared_on(
+                model,
+                id(self),
+                [images, targets],
+                lambda: (self._own_maps(model, images, targets), self),
+            )
         else:
             with self._reusing(model), self.working():
                 maps = self.attribute(model, images, targets).detach()

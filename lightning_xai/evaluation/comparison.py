@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
 from lightning_xai.core.explainer import plain_logits
 from lightning_xai.core.sharing import digest, sharing
+from lightning_xai.core.speed import Speed
 from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.scoring import perturbs, score
@@ -59,10 +60,11 @@ class Comparison:
         self.metrics = dict(metrics)
         self.choose = choose
         self.keep_maps = keep_maps
-        self.score_in(torch.float32)
+        self.run_at("plain", torch.float32)
 
-    def score_in(self, precision: torch.dtype) -> None:
-        """Note the type of the perturbed images' passes. Scores in bfloat16 get other keys."""
+    def run_at(self, speed: Speed, precision: torch.dtype) -> None:
+        """Note how the model runs. Fast times, and scores in bfloat16, get keys of their own."""
+        self._pace = "" if speed == "plain" else "-fast"
         self.columns = dict(self._described)
         for name, column in self._described.items():
             if precision == torch.bfloat16 and perturbs(self.metrics[name]):
@@ -75,7 +77,7 @@ class Comparison:
         key = f"{self.row_keys[explainer]}/{self.column_keys[metric]}"
         # The size of a chunk changes no map, and so is not in a row's key, but it does change time.
         timed = isinstance(self.metrics[metric], Seconds)
-        return f"{key}-{self.explainers[explainer].chunk_size}" if timed else key
+        return f"{key}-{self.explainers[explainer].chunk_size}{self._pace}" if timed else key
 
     def complete(self, model: Classifier, batch: Batch, record: Record) -> bool:
         """Add what is missing to the record of a batch of one image, and say if anything was."""

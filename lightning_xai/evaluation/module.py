@@ -25,7 +25,7 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Chooser, TargetRule
 from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
-from lightning_xai.methods.posthoc import explained_classifier
+from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import weights_digest
 from lightning_xai.results import Run
@@ -135,7 +135,7 @@ class Evaluation(LightningModule):
                 "turns gradients, so give 32-true or 64-true."
             )
         self._seen = []
-        self.comparison.score_in(scoring_type(self.model))
+        self.comparison.run_at(self.model.speed, scoring_type(self.model))
         if self.trainer.is_global_zero:
             self._write_protocol(len(self.selection.positions), None)
 

@@ -84,8 +84,7 @@ class Probe:
         missing = list({key: make for key, make in copies if key not in self._known}.items())
         for start in range(0, len(missing), self.chunk_size):
             chunk = dict(missing[start : start + self.chunk_size])
-            images = torch.stack([make() for make in chunk.values()])
-            logits = self._forward(self.model.normalize(images))
+            logits = self._forward(torch.stack([make() for make in chunk.values()]))
             self._known.update(zip(chunk, logits.log_softmax(1), strict=True))
         return torch.stack([self._known[key] for key, _ in copies])
 

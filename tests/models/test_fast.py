@@ -99,6 +99,7 @@ def test_a_twin_has_no_norm_left_and_the_same_logits(build):
         lambda net, x: usual(net, x) + 1e-6 * net.norm(x),
         lambda net, x: net.norm(net.conv(x).mul_(1 + 1e-6)),
         lambda net, x: usual(net, x) if x.max() < 100 else net.conv(x),
+        lambda net, x: usual(net, x) if len(x) > 1 else net.conv(x),
     ],
 )
 def test_a_norm_stays_where_folding_is_wrong_however_little_a_trial_would_show(wiring):
@@ -159,6 +160,62 @@ def test_an_explainer_that_shakes_the_weights_gets_no_stale_pass():
     with sharing(model):
         GradCAM()(model, images)
         close(Shaken()(model, images, [[0, 1, 2]]).values, expected, 1e-3)
+
+
+def test_an_inner_explainer_is_not_answered_from_before_the_weights_were_shaken():
+    inner, seen = GradCAM(), []
+
+    class Twice(GradCAM):
+        def attribute(self, model, images, targets):
+            for _ in range(2):
+                model.network.conv1[0].weight.data.neg_()
+                seen.append(inner(model, images, targets).values)
+            return seen[0]
+
+    Twice()(resnet(), torch.rand(1, 3, *SIZE), [[0, 1, 2]])
+    assert not torch.allclose(*seen)
+
+
+def test_a_network_that_reaches_its_layers_another_way_stays_plain():
+    network = Wired(lambda net, x: net.listed[1](net.listed[0](x)))
+    network.listed = [network.conv, network.norm]
+    with borrowed(trained(network)) as model:
+        assert quick(model, SIZE) is model
+
+
+def test_a_number_that_opens_a_shortcut_is_seen():
+    network = Wired(lambda net, x: net.norm(y := net.conv(x)) + (y if net.skip else 0))
+    model, inputs = trained(network), torch.randn(2, 3, *SIZE)
+    for network.skip in (0.0, 1.0):
+        with borrowed(model):
+            close(forward_only(model, SIZE)(inputs), model.logits(inputs))
+
+
+def test_metrics_call_a_classifiers_own_forward():
+    class Sharpened(Classifier):
+        def forward(self, images):
+            return 10 * self.extra(super().forward(images))
+
+    model, images = Sharpened(resnet().network), torch.rand(1, 3, *SIZE)
+    model.extra = nn.Identity().eval()
+    curve = Deletion(points=2).scores(model, images, GradCAM()(model, images)).curves
+    close(curve[0, 0, 0], model(images).softmax(1).max().detach())
+
+
+@pytest.mark.parametrize("speed", ["plain", "exact"])
+def test_one_image_gets_its_gradient_through_a_norm_before_tokens(speed):
+    class Tokens(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.ReLU(), nn.BatchNorm2d(8))
+            self.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Flatten(), nn.Linear(128, 5))
+            self.spare = nn.Conv2d(1, 1, 1)
+
+        def forward(self, inputs):
+            return self.head(self.stem(inputs).flatten(2).transpose(1, 2).contiguous())
+
+    model, images = load_classifier(trained(Tokens()), speed=speed), torch.rand(2, 3, *SIZE)
+    close(Saliency()(model, images[:1], 0).values, Saliency()(model, images, 0).values[:1])
 
 
 def test_a_hook_of_the_user_sees_the_network_as_it_is():

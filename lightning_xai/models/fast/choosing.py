@@ -1,22 +1,18 @@
-"""Deciding whether a classifier can have a twin, and of what design."""
+"""Deciding whether a classifier can have a twin."""
 
 import copy
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import nn
 
+from lightning_xai.core.borrowing import align_gradient
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.remembering import remembered
 from lightning_xai.core.sharing import shared_on
-from lightning_xai.core.speed import prefers_channels_last
-from lightning_xai.models.fast.folding import find_folds
-from lightning_xai.models.fast.twins import Design, twin_of
+from lightning_xai.models.fast.trial import tried_design
+from lightning_xai.models.fast.twins import twin_of
 from lightning_xai.models.interception import Site
 
-# Of the largest logit. Rounding comes to about a hundredth of this.
-_TOLERANCE = 1e-4
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -61,11 +57,10 @@ def _built(
     """Return the twin, and the names of the modules whose output it alters."""
     # Converted weights are kept for later callers, whose modes may be others.
     with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
-        key = (Design, *size, model.device)
-        if (design := remembered(model.network, key, lambda: _tried(model, size))) is None:
+        if (design := tried_design(model, size, halved)) is None:
             return model, frozenset()
         twin = copy.copy(model)
-        twin._modules = {"network": twin_of(model.network, replace(design, bfloat16=halved))}
+        twin._modules = model._modules | {"network": twin_of(model.network, design)}
     return twin, design.folds.altered
 
 
@@ -80,32 +75,8 @@ def _is_opaque(model: Classifier, halved: bool) -> bool:
         or module.training
         or "forward" in vars(module)
         or module._compiled_call_impl is not None
-        or any(getattr(module, hooks) for hooks in _HOOKS)
+        or any(
+            hook is not align_gradient for kind in _HOOKS for hook in getattr(module, kind).values()
+        )
         for module in modules
     )
-
-
-@torch.no_grad()
-def _tried(model: Classifier, size: Sequence[int]) -> Design | None:
-    """Return the quickest design whose twin gives the network's logits on two images of noise."""
-    # Some reshapes fail in channels-last memory only for more than one image.
-    images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
-    inputs = model.normalize(images.to(model.device))
-    try:
-        folds, output = find_folds(model.network, inputs)
-    except Exception:  # The real pass will fail too, if the fault is not the trial's.
-        return None
-    expected = model.as_logits(output)
-    designs = [Design(folds, channels_last=False)]
-    if prefers_channels_last(model.device):
-        designs.append(Design(folds, channels_last=True))
-        if model.device.type == "cpu":
-            designs.append(Design(folds, channels_last=True, packed=True))
-    for design in reversed(designs):
-        try:
-            found = model.as_logits(twin_of(model.network, design)(inputs.clone()))
-        except Exception:  # A network may do anything with its layers, such as view their output.
-            continue
-        if (found - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-            return design
-    return None

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.speed import has_bfloat16
@@ -32,7 +33,7 @@ def parts(model: Classifier, inputs: Tensor, backward: bool = False) -> Sequence
         >>> [len(part) for part in parts(model, images)]
         [2, 2, 1]
     """
-    if model.speed == "plain" or inputs.device.type != "cpu":
+    if model.speed == "plain" or inputs.device.type != "cpu" or _mixes_images(model):
         return [inputs]
     # Each thread brings a cache of its own, and needs enough work.
     pixels = (_BACKWARD_PIXELS if backward else _FORWARD_PIXELS) * torch.get_num_threads()
@@ -43,20 +44,24 @@ def parts(model: Classifier, inputs: Tensor, backward: bool = False) -> Sequence
 def forward_only(
     model: Classifier, size: Sequence[int], scoring: bool = False
 ) -> Callable[[Tensor], Tensor]:
-    """Return the quickest function from normalised inputs to logits, which have no gradient.
+    """Return the quickest stand-in for ``model.logits``, which gives no gradient.
 
     Args:
         model: As ``borrowed`` yields it. Use the result inside that block.
         size: (H, W) of the inputs.
-        scoring: Whether it runs in :func:`scoring_type`, and not in the model's own.
+        scoring: Stand in for ``model`` itself, on images in [0, 1], in :func:`scoring_type`.
     """
     halved = scoring and scoring_type(model) == torch.bfloat16
     twin = cache(lambda: twin_or_self(model, size, halved))
 
     @torch.no_grad()
     def logits(inputs: Tensor) -> Tensor:
-        forward = twin().logits
+        forward = twin() if scoring else twin().logits
         with torch.autocast(model.device.type, torch.bfloat16 if halved else None, halved):
             return torch.cat([forward(part).to(inputs.dtype) for part in parts(model, inputs)])
 
     return logits
+
+
+def _mixes_images(model: Classifier) -> bool:
+    return any(isinstance(m, _BatchNorm) and m.running_mean is None for m in model.modules())

@@ -1,6 +1,5 @@
 """A copy of a network that computes the same function from weights that are quicker to use."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -50,7 +49,7 @@ def twin_of(network: nn.Module, design: Design) -> nn.Module:
     modules = dict(network.named_modules())
     norms = {modules[layer]: modules[norm] for layer, norm in design.folds.norms.items()}
     head = None if design.folds.head is None else modules[design.folds.head]
-    copies = {norm: remainder(norm) for norm in norms.values()}
+    copies: dict[nn.Module, nn.Module] = {}
 
     def copied(module: nn.Module) -> nn.Module:
         if module not in copies:
@@ -66,6 +65,7 @@ def twin_of(network: nn.Module, design: Design) -> nn.Module:
                 own._conv_forward = packing(own)
         return copies[module]
 
+    copies |= {norm: copied(remainder(norm)) for norm in norms.values()}
     return copied(network)
 
 
@@ -95,7 +95,7 @@ def _convert(layer: nn.Module, norm: nn.Module | None, channels_last: bool, halv
         scale, bias = scale_and_bias(layer, norm)
         layer._parameters["bias"] = nn.Parameter(bias, requires_grad=False)
         checksum = torch.cat([checksum, scale])
-    known: dict[Hashable, _Converted] = _converted.setdefault(weight, {})
+    known: dict[tuple[object, ...], _Converted] = _converted.setdefault(weight, {})
     key = (channels_last, halved, scale is None, weight.device)
     if key not in known or not torch.equal(known[key].checksum, checksum):
         values = weight.detach() if scale is None else weight * scale.view(-1, 1, 1, 1)
@@ -104,6 +104,8 @@ def _convert(layer: nn.Module, norm: nn.Module | None, channels_last: bool, halv
         values = torch.empty(
             values.shape, dtype=dtype, device=values.device, memory_format=layout
         ).copy_(values)
+        for stale in [other for other in known if other[-1] != weight.device]:
+            del known[stale]
         known[key] = _Converted(checksum, nn.Parameter(values, requires_grad=False))
     layer._parameters["weight"] = known[key].weight
 
