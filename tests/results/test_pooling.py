@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.results.fake_runs import evaluated, noisy
+from tests.results.fake_runs import CLASSES, evaluated, noisy
 
 
 def deletion(**means):
@@ -201,3 +201,18 @@ def test_a_metric_that_applied_to_no_image_says_so(runs, written):
     result = written()
     assert result.cell("cam", "inside")[["images", "unscored"]].tolist() == [0, 4]
     assert "| cam |  | – n = 0 |" in result.md
+
+
+def test_vars_gain_is_paired_with_its_own_base_on_the_images_that_both_scored(
+    runs, written, monkeypatch
+):
+    monkeypatch.setitem(CLASSES, "other", "ig")
+    base = np.linspace(0, 1, 32)
+    refined = np.where(base > 0.5, base + noisy(0.1, sd=0.01), np.nan)
+    scores = {"other": base / 2, "ig": base, "VAR": refined}
+    steps = {"other": {"steps": 2}, "ig": {"steps": 8}}
+    settings = steps | {"VAR": {"explainer": {"class": "lightning_xai.ig", "steps": 8}}}
+    evaluated(runs / "a", {k: {"deletion": v} for k, v in scores.items()}, settings=settings)
+    cell = written().cell("VAR minus ig", "deletion")
+    assert (cell["mean"], cell.images) == (pytest.approx(np.nanmean(refined - base)), 16)
+    assert 0.09 < cell.low < cell.high < 0.11

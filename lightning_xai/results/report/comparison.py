@@ -21,12 +21,14 @@ class Measurement(NamedTuple):
         mean: NaN if the metric applied to no image.
         scores: The finite scores, indexed by ``UNIT``, if the run kept them. Two methods are
             paired only where all three agree.
-        seeds: How many it stands for: none for a control, several for a score across seeds.
+        is_seed: False for a control, and for a score that is itself taken across seeds.
+        across: How many seeds such a score is taken across.
     """
 
     mean: float
     scores: pd.Series | None = None
-    seeds: int = 1
+    is_seed: bool = True
+    across: int = 0
 
     @classmethod
     def of(cls, scores: pd.Series) -> "Measurement":
@@ -62,7 +64,7 @@ def compare(column: Column, measured: Mapping[Row, Sequence[Measurement]]) -> di
         each = [one.mean for one in seeds]
         estimate = intervals.get(row) or Estimate(float(np.mean(each)) if each else math.nan)
         spread = float(np.std(each, ddof=1)) if len(each) > 1 else math.nan
-        cells[row] = Cell(estimate, sum(one.seeds for one in seeds), spread)
+        cells[row] = Cell(estimate, sum(one.is_seed + one.across for one in seeds), spread)
 
     means = {row: cells[row].estimate.mean for row in scored if scored[row] and not row.control}
     if len(means) > 1 and means.keys() <= per_image.keys():

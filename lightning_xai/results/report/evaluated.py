@@ -19,7 +19,7 @@ from lightning_xai.results.report.files import (
     require_known_format,
     require_mean,
 )
-from lightning_xai.results.report.precision import trainer_precision
+from lightning_xai.results.report.precision import FULL, trainer_precision
 
 _TARGETS = {
     "id": str,
@@ -121,8 +121,6 @@ class Evaluated:
     folder: Path
     seed: Any
     hardware: str
-    speed: str
-    precision: str
     setting: dict[str, Any]
     weights: str
     explainers: dict[str, Spec]
@@ -133,6 +131,8 @@ class Evaluated:
     curves: pd.DataFrame
     accuracy: float | None
     examples: Examples
+    speed: str = "plain"
+    precision: str = FULL
 
 
 def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:

@@ -72,3 +72,10 @@ def threshold_curves(study: Study) -> Iterator[Chart]:
             lines.append(Line(row.name, mean.index, mean, style, spread=curves[name].std()))
         if lines:
             yield Chart(title, "", line_chart(lines, "threshold t", ylabel, shares=True))
+
+
+def patch_size_charts(study: Study) -> Iterator[Chart]:
+    """Yield the charts of :func:`trends.trend_charts`, under their released name."""
+    from lightning_xai.results.report.trends import trend_charts
+
+    return trend_charts(study)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import pandas as pd
 from jinja2 import Template
@@ -10,10 +10,11 @@ from jinja2 import Template
 from lightning_xai.results.pages import html_templates
 from lightning_xai.results.report import figures, pictures, trends, wording
 from lightning_xai.results.report.evidence import Evidence, weigh_evidence
+from lightning_xai.results.report.gains import gain_table
 from lightning_xai.results.report.labels import counted, spelled
 from lightning_xai.results.report.meanings import meaning
 from lightning_xai.results.report.pooling import Pool, described
-from lightning_xai.results.report.tables import BEST, Row
+from lightning_xai.results.report.tables import BEST, Row, Table
 from lightning_xai.results.report.training import Study
 from lightning_xai.results.report.verdict import Verdict, verdict
 from lightning_xai.version import __version__
@@ -34,6 +35,11 @@ class Findings:
         """Weigh the pool's evidence."""
         evidence = weigh_evidence(pool)
         return cls(pool, evidence, verdict(evidence))
+
+    @cached_property
+    def gains(self) -> Table | None:
+        """What VAR changes, if the pool has refined methods beside their bases."""
+        return gain_table(self.pool)
 
     @property
     def accuracy(self) -> float | None:

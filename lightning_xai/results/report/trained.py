@@ -19,16 +19,12 @@ from lightning_xai.results.report.files import (
     require,
     require_mean,
 )
-from lightning_xai.results.report.precision import trainer_precision
+from lightning_xai.results.report.precision import FULL, trainer_precision
 from lightning_xai.results.run import Run
 
 CONTROLS = ("random", "centre")
-CURVES = (
-    "accuracy_without_unimportant",
-    "masked_unimportant",
-    "accuracy_without_important",
-    "masked_important",
-)
+SIDES = ("unimportant", "important")
+CURVES = tuple(f"{kind}_{side}" for side in SIDES for kind in ("accuracy_without", "masked"))
 
 _WITH_MAPS = ("predictions.csv", "scores.parquet", "maps.npz")
 # What a test of each method always writes. Of other methods, the report reads what is there.
@@ -66,7 +62,6 @@ class Trained:
     method: str
     seed: Any
     hardware: str
-    precision: str
     settings: dict[str, Any]
     split: str
     images: int
@@ -74,6 +69,7 @@ class Trained:
     measured: dict[str | None, dict[str, Measurement]]
     curves: pd.DataFrame | None
     maps: tuple[list[str], np.ndarray] | None
+    precision: str = FULL
 
 
 def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:

@@ -12,6 +12,7 @@ from lightning_xai.results.recipes import TRAINED_WITH
 from lightning_xai.results.report.causality import causality_table
 from lightning_xai.results.report.comparison import UNIT, Measurement, compare
 from lightning_xai.results.report.grouping import Group, seed_groups
+from lightning_xai.results.report.grouping import patch_size as patch_size
 from lightning_xai.results.report.labels import (
     canonical,
     counted,
@@ -50,14 +51,14 @@ class Study:
     Attributes:
         table: Their scores.
         groups: The runs of each row that is not a control.
-        causality: The threshold curves of each row that has them, as a table.
         notes: What was not pooled, and why.
+        causality: The threshold curves of each row that has them, as a table.
     """
 
     table: Table
     groups: dict[Row, Group]
-    causality: list[Table]
     notes: list[str]
+    causality: Sequence[Table] = ()
 
     def differences(self, row: Row) -> str:
         """Return all of a row's settings that differ among the rows of its method."""
@@ -141,7 +142,7 @@ def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Tra
         for row, group in rows.items()
         if (curves := group.curves)
     ]
-    return Study(table, rows, causality, notes)
+    return Study(table, rows, notes, causality)
 
 
 def _controls(rows: Mapping[Row, Group]) -> dict[Row, dict[str, Measurement]]:
@@ -150,7 +151,7 @@ def _controls(rows: Mapping[Row, Group]) -> dict[Row, dict[str, Measurement]]:
     for control in CONTROLS:
         for row, group in rows.items():
             for metric, measurement in group.runs[0].measured.get(control, {}).items():
-                found[control, row.scope].setdefault(metric, measurement._replace(seeds=0))
+                found[control, row.scope].setdefault(metric, measurement._replace(is_seed=False))
     several = len({grid for _, grid in found}) > 1
     return {
         Row(f"{control}, {grid} grid" if several and grid else control, control, grid): measurements
@@ -168,4 +169,4 @@ def _reproducibility(runs: Sequence[Trained]) -> Measurement | None:
         return None
     index = pd.MultiIndex.from_product([[""], maps[0][0], [0]], names=UNIT)
     spread = pd.Series(values.std(0, ddof=1).mean((1, 2)), index, dtype=float)
-    return Measurement.of(spread)._replace(seeds=len(maps))
+    return Measurement.of(spread)._replace(is_seed=False, across=len(maps))

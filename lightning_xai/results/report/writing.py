@@ -58,6 +58,7 @@ def write_report(folders: Sequence[Path], out: Path) -> Report:
     studies = group_runs([run for run in runs if isinstance(run, Trained)])
     findings = [page.Findings.of(pool) for pool in pools]
     tables = [pool.table for pool in pools] + [study.table for study in studies]
+    tables += [found.gains for found in findings if found.gains]
     tables += [table for study in studies for table in study.causality]
     texts = {
         "report.html": page.as_page(findings, studies, left_out),
