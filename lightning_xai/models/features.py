@@ -10,7 +10,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
 from lightning_xai.core.remembering import remembered
 from lightning_xai.models.boxes import Layout, find_layout
-from lightning_xai.models.interception import Site, intercept, is_attention_pool
+from lightning_xai.models.interception import Site, captured, intercept, is_attention_pool
 from lightning_xai.models.tracing import Tracer
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
@@ -240,20 +240,8 @@ def _reaching(
 def _capture(
     model: Classifier, images: Tensor, layers: list[FeatureLayer]
 ) -> tuple[list[Tensor], Tensor]:
-    outputs: dict[Site, Tensor] = {}
-    wanted = {layer.site for layer in layers}
-
-    def keep(site: Site, output: Tensor) -> Tensor:
-        if site not in wanted:
-            return output
-        kept = output if output.requires_grad else output.detach().requires_grad_()
-        outputs[site] = kept
-        # The network goes on with a copy, which it may change in place.
-        return kept.clone()
-
-    names, operations = {site.name for site in wanted}, any(site.operation for site in wanted)
-    with torch.enable_grad(), intercept(model.network, names, keep, operations):
-        logits = model(images.detach())
+    sites = {layer.site for layer in layers}
+    outputs, logits = captured(model, images, sites, sites)
     for layer in layers:
         if layer.site not in outputs:
             raise _changing_path(layer)

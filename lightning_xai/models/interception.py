@@ -1,7 +1,7 @@
 """Reading and replacing the tensors inside a forward pass, whether or not a module returns them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from lightning_xai.core.classifier import Classifier
 from lightning_xai.models.activations import ACTIVATIONS, operation_name
 
 # These make new features from one tensor. Any operation on several tensors does so too.
@@ -73,6 +74,33 @@ def intercept(
                     stack.enter_context(pool.register_forward_pre_hook(interceptor.pause))
             stack.enter_context(interceptor)
         yield
+
+
+def captured(
+    model: Classifier, images: Tensor, sites: Collection[Site], traced: Collection[Site]
+) -> tuple[dict[Site, Tensor], Tensor]:
+    """Return the tensor at each site that a forward pass reaches, and the logits.
+
+    Args:
+        model: Frozen.
+        images: (B, 3, H, W) in [0, 1].
+        sites: Where tensors are kept.
+        traced: Those of them at which the logits can be differentiated.
+    """
+    found: dict[Site, Tensor] = {}
+
+    def keep(site: Site, output: Tensor) -> Tensor:
+        if site not in sites:
+            return output
+        starts = site in traced and not output.requires_grad
+        found[site] = output.detach().requires_grad_() if starts else output
+        # The network goes on with a copy, which it may change in place.
+        return found[site].clone()
+
+    names, operations = {site.name for site in sites}, any(site.operation for site in sites)
+    with torch.enable_grad(), intercept(model.network, names, keep, operations):
+        logits = model(images.detach())
+    return found, logits
 
 
 class _Interceptor(TorchFunctionMode):

@@ -12,7 +12,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.models.architectures import create_classifier, head_parameters
 from lightning_xai.models.features import FeatureLayer, find_layer, survey
-from lightning_xai.models.interception import Site, intercept
+from lightning_xai.models.interception import captured
 
 EVIDENCE_CHANNELS = 4
 UNGATED_BACKBONE = "facebook/dinov2-small"
@@ -94,19 +94,7 @@ class Stages:
         """
         sites = [layer.site for layer in self.layers]
         first = max(len(sites) - traced, 0)
-        found: dict[Site, Tensor] = {}
-
-        def keep(site: Site, output: Tensor) -> Tensor:
-            if site not in sites:
-                return output
-            starts = site in sites[first:] and not output.requires_grad
-            found[site] = output.detach().requires_grad_() if starts else output
-            # The network goes on with a copy, which it may change in place.
-            return found[site].clone()
-
-        names, operations = {site.name for site in sites}, any(site.operation for site in sites)
-        with torch.enable_grad(), intercept(model.network, names, keep, operations):
-            logits = model(images.detach())
+        found, logits = captured(model, images, sites, sites[first:])
         if len(found) < len(sites):
             raise UnsupportedModelError(
                 "The network does not use the same layers for every batch, so it has no fixed "
