@@ -135,17 +135,13 @@ class Classifier(nn.Module):
 
         An exact name wins; otherwise case is ignored and underscores count as spaces.
         """
-
-        def plain(text: str) -> str:
-            return " ".join(text.replace("_", " ").casefold().split())
-
         if self.class_names is None:
             raise InputError(f"The model has no class names, so give {name!r} as an index.")
         names = list(enumerate(self.class_names))
         found = (
             [i for i, full in names if full == name]
-            or [i for i, full in names if plain(full) == plain(name)]
-            or [i for i, full in names if plain(name) in map(plain, full.split(","))]
+            or [i for i, full in names if plain_name(full) == plain_name(name)]
+            or [i for i, full in names if plain_name(name) in map(plain_name, full.split(","))]
         )
         if len(found) > 1:
             choices = "; ".join(f"{i} is {self.class_names[i]!r}" for i in found)
@@ -161,3 +157,8 @@ class Classifier(nn.Module):
     def _first_weight(self) -> Tensor:
         tensors = itertools.chain(self.network.parameters(), self.network.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), self.mean)
+
+
+def plain_name(name: str) -> str:
+    """Return a class name in lower case, with single spaces for its spaces and underscores."""
+    return " ".join(name.replace("_", " ").casefold().split())

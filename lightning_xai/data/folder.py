@@ -11,6 +11,7 @@ from lightning_xai.data.class_folders import composed, images_by_class, subfolde
 from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.images import find_images
 from lightning_xai.data.label_table import read_label_table
+from lightning_xai.data.pairing import are_numbers
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import SPLIT_NAMES, Split, Splits
 
@@ -31,7 +32,8 @@ class Folder(DiskDataModule):
 
     Args:
         labels: A CSV with ``path`` and ``label`` columns, and optionally ``split`` and ``mask``.
-            By default, ``root`` if that is a file, or else ``labels.csv`` in it if there is one.
+            By default, ``labels.csv`` in ``root`` if there is one. A ``root`` that is a file is
+            the CSV, whatever this says.
         masks: A folder of masks that are named after their images, in the same subfolders or in
             none. By default, ``masks`` in ``root`` if there is one.
         test_fraction: The share of the training images held out when there is no test split.
@@ -70,8 +72,7 @@ class Folder(DiskDataModule):
     def class_names(self) -> list[str]:
         """The classes, sorted: by value if they are all whole numbers."""
         names = sorted({entry.class_name for entry in self._entries})
-        numeric = all(name.removeprefix("-").isdecimal() for name in names)
-        return sorted(names, key=int) if numeric else names
+        return sorted(names, key=int) if are_numbers(names) else names
 
     def list_samples(self) -> dict[Split, list[Sample]]:
         """List the images of each split that is given."""

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names

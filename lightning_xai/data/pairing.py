@@ -5,12 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
-import torch
-
-from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.classifier import Classifier, plain_name
 from lightning_xai.core.errors import InputError, near_names
-from lightning_xai.core.borrowing import borrowed
-from lightning_xai.core.checks import explaining_size_errors
+from lightning_xai.models.probing import count_classes
 
 _REMEDY = (
     "Evaluate a model that was trained on these classes, or give it class names that match the "
@@ -31,18 +28,14 @@ def with_names(model: Classifier, image_size: int) -> Classifier:
     """Return the model or, if it has no class names, a view of it that has numbers for names."""
     if model.class_names is not None:
         return model
-    with borrowed(model) as ready, torch.no_grad():
-        size = ready.image_size or (image_size, image_size)
-        blank = torch.zeros(1, 3, *size, device=ready.device, dtype=ready.dtype)
-        with explaining_size_errors(ready, blank):
-            count = ready(blank).shape[1]
+    count = count_classes(model, model.image_size or (image_size, image_size))
     named = copy.copy(model)
     named.class_names = tuple(map(str, range(count)))
     return named
 
 
 def are_numbers(names: Sequence[str]) -> bool:
-    """Say whether a model's class names tell nothing but how many there are."""
+    """Say whether class names are all whole numbers, and so say nothing of their classes."""
     return all(name.removeprefix("-").isdecimal() for name in names)
 
 
@@ -52,7 +45,7 @@ def are_imagenets(names: Sequence[str]) -> bool:
         return False
     # Some lists extend a name to tell it from its double: "crane bird", "maillot tank suit".
     return all(
-        name == wnid or _plain(name).startswith(tuple(map(_plain, _synonyms(known))))
+        name == wnid or plain_name(name).startswith(tuple(map(plain_name, _synonyms(known))))
         for name, (wnid, known) in zip(names, imagenet_classes().items(), strict=True)
     )
 
@@ -111,8 +104,8 @@ def class_finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
         lambda name: [name],
         lambda name: [_described(name)],
         lambda name: _synonyms(_described(name))[:1],
-        lambda name: [_plain(_described(name))],
-        lambda name: map(_plain, _synonyms(_described(name))),
+        lambda name: [plain_name(_described(name))],
+        lambda name: map(plain_name, _synonyms(_described(name))),
     )
     tables: list[dict[str, set[int]]] = [defaultdict(set) for _ in readings]
     for index, output in enumerate(outputs):
@@ -138,7 +131,3 @@ def _described(name: str) -> str:
 
 def _synonyms(name: str) -> list[str]:
     return [part.strip() for part in name.split(",") if part.strip()]
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())

@@ -1,16 +1,20 @@
 """The one way in for a model, whether it was trained here or elsewhere."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
 from lightning_xai.methods.base import Method
 from lightning_xai.methods.checkpoints import checked, has_header
 from lightning_xai.models.class_names import ClassNames
 from lightning_xai.models.loading import load_network
+from lightning_xai.models.probing import count_classes
 from lightning_xai.models.weights import read_tensor_file
 from lightning_xai.results import Run
 
@@ -61,6 +65,31 @@ def load_classifier(
         image_size=image_size,
         speed=speed,
     )
+
+
+def explained_classifier(
+    source: str | Path | nn.Module, image_size: int | None, options: dict[str, Any] | None
+) -> Classifier:
+    """Return a private copy of a classifier, for images of this size if one is given."""
+    allowed = ("architecture", "class_names", "mean", "std")
+    for name in options or {}:
+        if name not in allowed:
+            raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(allowed)}.")
+    if is_config(source):
+        raise InputError(
+            f"{source} is a config, which only the command line trains. In Python, give a trained "
+            "classifier, its checkpoint or its run folder."
+        )
+    method = source if isinstance(source, Method) else trained_method(source)
+    if isinstance(source, nn.Module):
+        source = copy.deepcopy(source if method is None else method.model)
+    elif method is not None:
+        source = method.model
+    if isinstance(source, nn.Module) and image_size is not None:
+        # A network that is already built may be tied to its own size.
+        source = load_network(source, **options or {})
+        count_classes(source, (image_size, image_size))
+    return load_network(source, image_size=image_size, **options or {})
 
 
 def trained_method(source: object) -> Method | None:

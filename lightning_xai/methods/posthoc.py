@@ -1,21 +1,16 @@
 """A method that is trained to explain a classifier which it never changes."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, Classifier, InputError
-from lightning_xai.core.borrowing import borrowed
-from lightning_xai.core.checks import explaining_size_errors
-from lightning_xai.core.files import is_config
-from lightning_xai.methods.base import Method, SelfExplaining
+from lightning_xai.methods.base import SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
-from lightning_xai.methods.loading import is_run_folder, load_classifier, trained_method
+from lightning_xai.methods.loading import explained_classifier, is_run_folder
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.models.identity import probe_logits, same_logits, weights_digest
 
@@ -33,7 +28,8 @@ class PostHoc(SelfExplaining, ABC):
             checkpoint or a module, which is copied. On the command line, also a config.
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
             ``load_classifier`` takes them.
-        num_classes: How many classes the data has. The command line takes it from the data.
+        num_classes: How many classes the data has. The command line takes it from the data, and
+            it is only recorded, as are ``class_names`` and ``crop_fraction``.
         image_size: The side of the images, in pixels; by default the classifier's own. The
             command line takes it from the data.
         class_names: A name for each of the data's classes. The command line takes them from there.
@@ -174,31 +170,3 @@ class PostHoc(SelfExplaining, ABC):
         for name in self.digests:
             getattr(self, name)._apply(fn, recurse)
         return super()._apply(fn, recurse)
-
-
-def explained_classifier(
-    source: str | Path | nn.Module, image_size: int | None, options: dict[str, Any] | None
-) -> Classifier:
-    """Return a private copy of a classifier, for images of this size if one is given."""
-    allowed = ("architecture", "class_names", "mean", "std")
-    for name in options or {}:
-        if name not in allowed:
-            raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(allowed)}.")
-    if is_config(source):
-        raise InputError(
-            f"{source} is a config, which only the command line trains. In Python, give a trained "
-            "classifier, its checkpoint or its run folder."
-        )
-    method = source if isinstance(source, Method) else trained_method(source)
-    if isinstance(source, nn.Module):
-        source = copy.deepcopy(source if method is None else method.model)
-    elif method is not None:
-        source = method.model
-    if isinstance(source, nn.Module) and image_size is not None:
-        # A network that is already built may be tied to its own size.
-        source = load_classifier(source, **options or {})
-        with borrowed(source) as ready, torch.no_grad():
-            probe = torch.zeros(1, 3, image_size, image_size, device=ready.device)
-            with explaining_size_errors(ready, probe):
-                ready(probe)
-    return load_classifier(source, image_size=image_size, **options or {})

@@ -1,6 +1,6 @@
-"""A trial pass, for methods that learn whether they fit a network only by running it."""
+"""Trial passes, for what can be learned about a network only by running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ def trial_pass(model: Classifier, forward: Callable[[Classifier, Tensor], object
             raise
         except (AssertionError, RuntimeError, ValueError):
             return
+
+
+def count_classes(model: Classifier, size: Sequence[int]) -> int:
+    """Return how many logits a blank image of (H, W) gets. A size that does not fit is refused."""
+    with borrowed(model) as ready, torch.no_grad():
+        blank = torch.zeros(1, 3, *size, dtype=ready.dtype, device=ready.device)
+        with explaining_size_errors(ready, blank):
+            return ready(blank).shape[1]
 
 
 def has_one_logit(model: Classifier, inputs: Tensor) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.borrowing import borrowed
-from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.methods.aha.decoder import Decoder
+from lightning_xai.models.probing import count_classes
 from lightning_xai.models.stages import Stages
 
 
@@ -67,9 +67,7 @@ class ExplainerNetwork(nn.Module):
                 "Give 1 or more stages, or 0 with the embedding: the maps must know their class."
             )
         self.size = model.image_size
-        blank = torch.zeros(1, 3, *self.size, device=model.device)
-        with borrowed(model) as ready, explaining_size_errors(ready, blank):
-            classes = ready(blank).shape[1]
+        classes = count_classes(model, self.size)
         self.own = Stages(model, self.size) if evidence_stages or backbone is None else None
         self.traced = min(evidence_stages, len(self.own.layers)) if self.own else 0
         self.other = None
