@@ -13,7 +13,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import is_first_rank, quiet_lightning, say
-from lightning_xai.cli.folders import new_run, occupied, remove_drafts, require_unused
+from lightning_xai.cli.folders import (
+    find_to_resume,
+    new_run,
+    occupied,
+    remove_drafts,
+    require_unused,
+)
 from lightning_xai.cli.stages import launched_outside
 from lightning_xai.cli.stopping import STOPPED, asked, stop_now, stopping
 from lightning_xai.cli.tracking import tracked
@@ -40,6 +46,26 @@ def exit_status(work: Callable[[], None]) -> int:
         # Lightning turns Ctrl-C into status 1.
         return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
     return 0
+
+
+def resumes_run_dir(command: Command) -> bool:
+    """Return whether ``--run_dir`` holds a run to resume. Any other content there is refused."""
+    folder = command.run_dir
+    resumed = command.config.resume and folder is not None and Run(folder).config.is_file()
+    if folder is not None and not resumed and is_first_rank():
+        require_unused(folder)
+    return resumed
+
+
+def chosen_folder(command: Command, resumed: bool) -> tuple[Path | None, bool]:
+    """Return the run's folder, if known, and whether it is resumed. Call once stages are settled.
+
+    With ``--resume`` and no ``--run_dir``, it is the latest that was started with these settings.
+    """
+    if command.config.resume and command.run_dir is None and is_first_rank():
+        found = find_to_resume(command.fingerprint, command.parents[0])
+        return (found.folder, True) if found else (None, False)
+    return command.run_dir, resumed
 
 
 @contextmanager

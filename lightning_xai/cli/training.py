@@ -10,12 +10,15 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_xai.cli.checkpointing import RunCheckpoint
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import is_first_rank, print_metrics, say
-from lightning_xai.cli.folders import (
-    changed_settings,
-    find_to_resume,
-    require_unused,
+from lightning_xai.cli.folders import changed_settings
+from lightning_xai.cli.lifecycle import (
+    chosen_folder,
+    claimed,
+    exit_status,
+    resumes_run_dir,
+    running,
+    write_summary,
 )
-from lightning_xai.cli.lifecycle import claimed, exit_status, running, write_summary
 from lightning_xai.cli.trained import trained_model
 from lightning_xai.cli.trainers import new_trainer
 from lightning_xai.core import InputError
@@ -31,18 +34,13 @@ def run_trainer(name: str, args: list[str]) -> int:
 
 
 def _fit(command: Command) -> None:
-    config, folder = command.config, command.run_dir
-    resumed = config.resume and folder is not None and Run(folder).config.is_file()
-    if folder is not None and not resumed and is_first_rank():
-        require_unused(folder)
+    config, resumed = command.config, resumes_run_dir(command)
     if config.ckpt_path:
         config.ckpt_path = str(checkpoint_file(config.ckpt_path).resolve())
     command.resolve_stage(train=True)
     command.started = time.monotonic()
     key: str | None = command.fingerprint
-    if config.resume and folder is None and is_first_rank():
-        found = find_to_resume(command.fingerprint, command.parents[0])
-        folder, resumed = (found.folder, True) if found else (None, False)
+    folder, resumed = chosen_folder(command, resumed)
     digest = command.data_facts["digest"]
 
     with claimed(command, folder, resumed) as run:

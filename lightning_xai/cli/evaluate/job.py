@@ -12,8 +12,14 @@ from lightning_xai.cli.evaluate.command import EvaluateCommand, fixed_settings
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
 from lightning_xai.cli.evaluate.sources import Sources
 from lightning_xai.cli.explain.methods import default_name
-from lightning_xai.cli.folders import find_to_resume, require_unused
-from lightning_xai.cli.lifecycle import claimed, exit_status, running, write_summary
+from lightning_xai.cli.lifecycle import (
+    chosen_folder,
+    claimed,
+    exit_status,
+    resumes_run_dir,
+    running,
+    write_summary,
+)
 from lightning_xai.cli.trainers import trainer_in_run
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.data import Grid
@@ -21,7 +27,7 @@ from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.methods.posthoc import explained_classifier
+from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.results import Run
 from lightning_xai.results.report import write_report
 
@@ -34,17 +40,12 @@ def evaluate(args: list[str]) -> int:
 
 
 def _run(command: EvaluateCommand) -> None:
-    folder, plan = command.run_dir, command.plan
-    resumed = command.config.resume and folder is not None and Run(folder).config.is_file()
-    if folder is not None and not resumed and is_first_rank():
-        require_unused(folder)
+    plan, resumed = command.plan, resumes_run_dir(command)
     if command.config.trainer.limit_test_batches == 0 and not command.config.get("model"):
         raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
     build = _planned(command)
     command.started = time.monotonic()
-    if command.config.resume and folder is None and is_first_rank():
-        found = find_to_resume(command.fingerprint, command.parents[0])
-        folder, resumed = (found.folder, True) if found else (None, False)
+    folder, resumed = chosen_folder(command, resumed)
     if command.config.resume and not resumed:
         say("Nothing to resume: starting from the beginning.")
 
