@@ -12,7 +12,7 @@ from lightning_xai.core.outputs import require_logits
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.subjects import TargetRule
-from lightning_xai.explainers import VAR
+from lightning_xai.explainers.var import VAR, base_method
 from lightning_xai.methods import Learned
 from lightning_xai.metrics.base import ImageMetric
 
@@ -75,7 +75,7 @@ def check_model(
                     f"{title} contrasts an image's targets, and there is one. Use classes=top, or "
                     "explain the objects of a grid or of COCO."
                 )
-            if not own_weights and isinstance(getattr(explainer, "explainer", explainer), Learned):
+            if not own_weights and isinstance(base_method(explainer), Learned):
                 continue
             where = title
             try:

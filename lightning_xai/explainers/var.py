@@ -252,6 +252,11 @@ class VAR(Explainer):
         return base.checked_maps(model, images, classes)[:, :, None]
 
 
+def base_method(explainer: Explainer) -> Explainer:
+    """Return the method that a wrapper such as VAR holds as ``explainer``, or else this one."""
+    return getattr(explainer, "explainer", explainer)
+
+
 def _is_index_list(classes: object) -> bool:
     if not isinstance(classes, Sequence) or not classes:
         return False

@@ -13,6 +13,7 @@ from lightning_xai import explainers, metrics
 from lightning_xai.cli.explain.methods import Defaults, parse_method
 from lightning_xai.cli.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.core import Explainer, InputError, near_names
+from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned
 from lightning_xai.methods.class_paths import import_subclass
 
@@ -100,7 +101,7 @@ def build_explainers(entries: Iterable[Entry], seed: int, objects: bool) -> dict
     rows = []
     for entry in entries:
         choice = parse_method(entry.text, _CHUNK_SIZE, defaults, entry.init_args)
-        base, inner = entry.text, getattr(choice.explainer, "explainer", choice.explainer)
+        base, inner = entry.text, base_method(choice.explainer)
         if isinstance(inner, Learned):
             base = base.replace(str(inner.source), type(inner.method).__name__.lower(), 1)
         rows.append((entry.title(_without_modules(base)), choice.explainer))

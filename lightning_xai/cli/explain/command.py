@@ -22,9 +22,11 @@ from lightning_xai.cli.explain.methods import (
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import atomic_write
-from lightning_xai.methods import Learned, PostHoc, SelfExplaining
+from lightning_xai.explainers.var import base_method
+from lightning_xai.methods import Learned, Method, PostHoc, SelfExplaining
 from lightning_xai.methods.class_paths import import_modules
 from lightning_xai.methods.loading import load_classifier, trained_method
+from lightning_xai.models.loading import load_network
 from lightning_xai.results.gallery import write_gallery
 
 
@@ -64,9 +66,10 @@ def _plan(options: argparse.Namespace) -> Job:
     parse = partial(parse_method, chunk_size=options.chunk_size)
     choices = [parse(text) for text in dict.fromkeys(options.method) if text != "all"]
     options.model = options.model or _learned_source(choices)
-    trained = trained_method(options.model)
-    model = load_classifier(
-        options.model if trained is None else trained,
+    trained = _loaded_run(options.model, choices) or trained_method(options.model)
+    load = load_network if trained is None else load_classifier
+    model = load(
+        trained or options.model,
         architecture=options.architecture,
         class_names=options.class_names,
         mean=options.mean,
@@ -100,10 +103,19 @@ def _plan(options: argparse.Namespace) -> Job:
     )
 
 
+def _loaded_run(source: str, choices: list[Choice]) -> Method | None:
+    """Return this run's module, if a method holds it with its settings as they were trained."""
+    for choice in choices:
+        learned = base_method(choice.explainer)
+        if isinstance(learned, Learned) and str(learned.source) == source and not learned.settings:
+            return learned.method
+    return None
+
+
 def _learned_size(choices: list[Choice]) -> tuple[int, int] | None:
     """Return the size at which DiffMask or AHA knows the model, so that both see one image."""
     for choice in choices:
-        inner = getattr(choice.explainer, "explainer", choice.explainer)
+        inner = base_method(choice.explainer)
         if isinstance(inner, Learned) and isinstance(inner.method, PostHoc):
             return inner.method.model.image_size
     return None
@@ -125,15 +137,16 @@ def _target(text: str, model: Classifier) -> int:
     index, names = int(text.removeprefix("index:")), model.class_names
     if names is None:
         return index
-    if text in names and names.index(text) != index:
-        if not 0 <= index < len(names):
-            return names.index(text)
-        raise InputError(
-            f"{text} is both the name of class {names.index(text)} and the index of class "
-            f"{names[index]!r}. Give name:{text} or index:{text}."
-        )
+    named = names.index(text) if text in names else None
     if not 0 <= index < len(names):
+        if named is not None:
+            return named
         raise InputError(f"Target {index} is out of range. Give 0 to {len(names) - 1}, or a name.")
+    if named not in (None, index):
+        raise InputError(
+            f"{text} is both the name of class {named} and the index of class {names[index]!r}. "
+            f"Give name:{text} or index:{text}."
+        )
     return index
 
 
