@@ -12,7 +12,7 @@ from lightning_xai.core.files import CONFIG_SUFFIXES
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
-SUFFIXES = CONFIG_SUFFIXES
+SUFFIXES = CONFIG_SUFFIXES  # Its released name.
 
 # In an indent, or after a key.
 _ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)

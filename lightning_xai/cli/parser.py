@@ -1,4 +1,4 @@
-"""The options of fit, validate, test and predict, and short messages when they are wrong."""
+"""The options of the commands that take a config, and short messages when they are wrong."""
 
 import re
 from inspect import isabstract, signature

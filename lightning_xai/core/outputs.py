@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.core.remembering import fingerprint as fingerprint
+from lightning_xai.core.remembering import fingerprint as fingerprint  # Released in this module.
 from lightning_xai.core.remembering import remembered
 
 _SQUASHES = {"sigmoid": "sigmoid", "hardsigmoid": "hard sigmoid", "_softmax": "softmax"}

@@ -28,9 +28,9 @@ from lightning_xai.models.identity import weights_digest
 class Learned(Explainer):
     """The maps of a trained method, on the same contract as every other explainer.
 
-    IA, EA and PA show what *they* rely on, whichever model comes with the call. DiffMask and AHA
-    explain the classifier that they were trained for, and refuse any other. Images of another size
-    are resized to the method's own, so a map still covers its whole image.
+    IA, EA, PA and B-cos show what *they* rely on, whichever model comes with the call. DiffMask and
+    AHA explain the classifier that they were trained for, and refuse any other. Images of another
+    size are resized to the method's own, so a map still covers its whole image.
 
     Args:
         source: A run folder or checkpoint.

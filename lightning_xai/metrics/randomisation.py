@@ -46,8 +46,8 @@ class Randomisation(ImageMetric):
 
     The score is the mean over the stages. A stage whose map is constant has no similarity: it is
     NaN in the curve and left out of the mean, so that an empty map cannot pass. A method that
-    ignores the model scores 1. IA, EA and PA get NaN, since the network that they explain is not
-    the one that is randomised. Maps are compared at their own resolution.
+    ignores the model scores 1. IA, EA, PA and B-cos get NaN, since the network that they explain
+    is not the one that is randomised. Maps are compared at their own resolution.
 
     Args:
         similarity: Spearman's or Pearson's correlation, or the cosine.

@@ -9,7 +9,7 @@ from lightning_xai.cli.command import Command
 from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.options import typed_options
 from lightning_xai.core import InputError
-from lightning_xai.core.files import is_config as is_config
+from lightning_xai.core.files import is_config as is_config  # Released in this module.
 from lightning_xai.data import Grid
 from lightning_xai.results.settings import essentials
 

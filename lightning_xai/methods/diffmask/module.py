@@ -76,7 +76,8 @@ class DiffMask(PostHoc):
         lookahead_factor: Lookahead's step size. 1 is plain Adam.
         patience: Stop after this many validations in a row that mask everything; null never does.
         start_from: A DiffMask run or checkpoint whose gates and b to start from. It may have
-            explained another classifier of the same width and depth.
+            explained another classifier of the same width and depth. ``initial_masked`` and
+            ``offset`` then have no effect.
         inference: The map: ``expected`` is E[z], and ``nonzero`` is P(z ≠ 0).
         depth: The last gate that votes in the map, from 0 to L + 1; by default all do.
         score_depths: Validate and test the mask at every depth, at the cost of a pass for each.

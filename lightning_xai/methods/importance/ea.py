@@ -30,6 +30,7 @@ class EA(SecondStage):
         context_strides: The stride of each block of the CNN.
         dropout: Before the two linear layers.
         context_net: The class path of a ``ContextNet`` to use in place of the built-in ones.
+            The four settings above then have no effect.
     """
 
     def __init__(

@@ -38,8 +38,10 @@ class IA(ImportanceMethod):
         importance_strides: Their strides. The conv head lowers those that would pass the patch.
         component_widths: Channels of ComponentNet's stem, then of each residual block.
         component_strides: Their strides, lowered where they would pass the patch.
-        importance_net: The class path of an ``ImportanceNet`` to use in place of the built-in one.
-        component_net: The class path of a ``ComponentNet`` to use in place of the built-in one.
+        importance_net: The class path of an ``ImportanceNet`` to use in place of the built-in one,
+            to which ``head``, ``important_share``, ``contrast`` and its widths and strides belong.
+        component_net: The class path of a ``ComponentNet`` to use in place of the built-in one,
+            whose widths and strides then have no effect.
 
     Example:
         >>> import torch
