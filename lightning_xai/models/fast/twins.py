@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class Design:
 
 class _Converted(NamedTuple):
     checksum: Tensor
-    weight: Tensor
+    weight: nn.Parameter
 
 
 # By the original weight, so that they go when it does, and networks that share it share them.
@@ -53,7 +53,8 @@ def twin_of(network: nn.Module, design: Design) -> nn.Module:
 
     def copied(module: nn.Module) -> nn.Module:
         if module not in copies:
-            own = copies[module] = _shallow(module)
+            own: Any = _shallow(module)
+            copies[module] = own
             own._modules = {name: m and copied(m) for name, m in module._modules.items()}
             if module is head and design.bfloat16:
                 own.register_forward_pre_hook(_to_own_type)
@@ -77,7 +78,7 @@ def _shallow(module: nn.Module) -> nn.Module:
     return own
 
 
-def _to_own_type(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _to_own_type(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return inputs[0].to(module.weight), *inputs[1:]
 
 
