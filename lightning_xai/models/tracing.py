@@ -76,9 +76,9 @@ class Tracer(TorchDispatchMode):
         given |= kwargs or {}
         # A copy overwrites its destination, so no path leads through what was there.
         read = given["src"] if name == "copy" and given["src"] in self.traces else given
-        sources = [self.traces[t] for t in _tensors(read) if t in self.traces]
+        sources = [self.traces[t] for t in tensors_in(read) if t in self.traces]
         result = func(*args, **(kwargs or {}))
-        outputs = _tensors(result)
+        outputs = tensors_in(result)
         if not sources or not outputs or name.endswith("_like") or name.startswith("new_"):
             return result
         found = self._follow(func, name, given, outputs[0].shape)
@@ -99,8 +99,8 @@ class Tracer(TorchDispatchMode):
         self, func: Any, name: str, given: dict[str, Any], shape: torch.Size
     ) -> Sequence[Tensor] | None:
         """Return the boxes of the outputs, or None for an operation that has no rule."""
-        traced = [self._boxes(t) for t in _tensors(given) if t in self.traces]
-        inputs = _tensors(given)
+        traced = [self._boxes(t) for t in tensors_in(given) if t in self.traces]
+        inputs = tensors_in(given)
         if name in _RESHAPES and func._overloadname != "dtype":
             return [traced[0].reshape(shape)]
         if name in _MOVES:
@@ -130,14 +130,14 @@ class Tracer(TorchDispatchMode):
 
     def _move(self, func: Any, name: str, given: dict[str, Any]) -> Sequence[Tensor] | None:
         indices = {key: given[key] for key in ("index", "indices") if key in given}
-        if any(index in self.traces for index in _tensors(indices)):
+        if any(index in self.traces for index in tensors_in(indices)):
             return None  # The order then differs from image to image.
         moved = tree_map_only(Tensor, self._boxes, given)
         moved |= tree_map_only(Tensor, Tensor.cpu, indices)
         moved.pop("value", None)
         if func._schema.is_mutable:
             func = getattr(torch.ops.aten, name)
-        return _tensors(func(*moved.values()))
+        return tensors_in(func(*moved.values()))
 
     def _write_through(self, view: Tensor, base: Tensor) -> None:
         """Update a tensor after a slice of it has been assigned to."""
@@ -154,7 +154,8 @@ class Tracer(TorchDispatchMode):
         return self.traces[tensor].boxes if tensor in self.traces else boxes.no_boxes(tensor.shape)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Return the tensors among an operation's nested arguments or results."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 

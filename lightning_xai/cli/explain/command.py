@@ -79,6 +79,12 @@ def _plan(options: argparse.Namespace) -> Job:
     ).to(device)
     if model.image_size is None:
         raise InputError("The model does not state the size of its images. Give --image_size.")
+    if options.resize == "crop" and model.crop_mode == "border":
+        print(
+            "lightning_xai: This model is usually tested on padded images, which explain cannot "
+            "draw on. They are squashed instead.",
+            file=sys.stderr,
+        )
     if "all" in options.method:
         given = {choice.name for choice in choices}
         choices += [parse(name) for name in fitting_names(model) if name not in given]

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.models.activations import operation_name
+from lightning_xai.models.tracing import tensors_in
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, BatchNormAct2d)
 # A network that reads a tensor's values may take another path for another image.
@@ -105,7 +105,9 @@ class _Watcher(TorchFunctionMode):
         }
 
     def leave(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
-        self.returned += [(name, self._outputs[t]) for t in _tensors(output) if t in self._outputs]
+        self.returned += [
+            (name, self._outputs[t]) for t in tensors_in(output) if t in self._outputs
+        ]
         if isinstance(module, nn.Conv2d | nn.Linear):
             self.head = name
 
@@ -117,9 +119,9 @@ class _Watcher(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        name, given = operation_name(func), _tensors((args, kwargs))
+        name, given = operation_name(func), tensors_in((args, kwargs))
         self.reads_values |= name in _READS_VALUES
-        if not _tensors(result) and name != "setitem":  # It only asks for a shape or a type.
+        if not tensors_in(result) and name != "setitem":  # It only asks for a shape or a type.
             return result
         owners = {self._owners[id(t)] for t in given if id(t) in self._owners}
         self._uses.update(owners)
@@ -137,7 +139,3 @@ class _Watcher(TorchFunctionMode):
             by_running_values = args[1] is not None and args[1] is module.running_mean
             if by_running_values and args[0] in self._outputs:
                 self._norms[self._outputs[args[0]]] = owner
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -67,7 +67,9 @@ def twin_of(network: nn.Module, design: Design) -> nn.Module:
         return copies[module]
 
     copies |= {norm: copied(remainder(norm)) for norm in norms.values()}
-    return copied(network)
+    twin = copied(network)
+    copies.clear()  # The recursive function is a cycle, which would hold them until a collection.
+    return twin
 
 
 def _shallow(module: nn.Module) -> nn.Module:
