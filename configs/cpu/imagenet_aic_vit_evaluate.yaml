@@ -1,4 +1,4 @@
-# VAR's insertion table for ViT-B/16, sized for a laptop: 160 pixels and short paths.
+# VAR's insertion table for ViT-B/16, sized for a laptop: 112 pixels and short paths.
 seed_everything: 0
 evaluation:
   classifier: google/vit-base-patch16-224
@@ -21,5 +21,5 @@ evaluation:
 data:
   class_path: ImageNet
   init_args:
-    image_size: 160
+    image_size: 112
     crop_fraction: 0.875

@@ -34,7 +34,7 @@ evaluation:
     - seconds
     - passes
   only_with_masks: true
-  images: 30
+  images: 24
 data:
   class_path: Pets
   init_args:

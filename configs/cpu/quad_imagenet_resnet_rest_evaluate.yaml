@@ -1,5 +1,5 @@
 # The rows of VAR's localisation table that cpu/quad_imagenet_resnet_evaluate.yaml leaves out,
-# on the first 20 of its grids.
+# on the first 12 of its grids.
 seed_everything: 0
 evaluation:
   classifier: resnet50.a1_in1k
@@ -18,7 +18,7 @@ evaluation:
     - region_iou
     - region_f1
     - pointing_game
-  grid: {side: 2, count: 20}
+  grid: {side: 2, count: 12}
 data:
   class_path: ImageNet
   init_args:

@@ -1,5 +1,5 @@
 # The rows of VAR's localisation table that cpu/quad_imagenet_vit_evaluate.yaml leaves out,
-# on the first 32 of its grids.
+# on the first 16 of its grids.
 seed_everything: 0
 evaluation:
   classifier: google/vit-base-patch16-224
@@ -18,7 +18,7 @@ evaluation:
     - region_iou
     - region_f1
     - pointing_game
-  grid: {side: 2, count: 32}
+  grid: {side: 2, count: 16}
 data:
   class_path: ImageNet
   init_args:
