@@ -3,7 +3,7 @@ import os
 import pytest
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
-os.environ.update(OMP_NUM_THREADS="1", LIGHTNING_XAI_CACHE="off")
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", LIGHTNING_XAI_CACHE="off")
 
 import torch
 from hypothesis import settings

@@ -7,7 +7,7 @@ import io
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from scipy.interpolate import LinearNDInterpolator
 from scipy.ndimage import binary_dilation
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, InputError, derive_seed, image_generator
@@ -29,6 +30,7 @@ SHARES = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.13, 0.21, 0.34, 0.5,
 _POINTS = 1001
 # The area takes every point. A stored curve, which is only drawn, takes every tenth.
 _STRIDE = 10
+_libraries = cache(ThreadpoolController)
 
 
 def interpolated(image: np.ndarray, kept: np.ndarray, all_vertices: bool = False) -> np.ndarray:
@@ -186,7 +188,9 @@ def _reveal(probe: Probe, masks: list[np.ndarray], all_vertices: bool) -> tuple[
     image = probe.image.values
     original = (image.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
     # Triangulating and compressing take longer than most models, and both release the GIL.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    # SciPy calls BLAS for each triangle, whose threads would spend most of that time waiting.
+    one_thread = _libraries().limit(limits=1, user_api="blas")
+    with one_thread, ThreadPoolExecutor(torch.get_num_threads()) as pool:
         pictures = list(pool.map(partial(interpolated, original, all_vertices=all_vertices), masks))
         lengths = np.array(list(pool.map(information, pictures)))
 
