@@ -18,7 +18,7 @@ from tests.data.layouts import write_my_images, write_pets
         (["--trainer.max_epoch=4"], "Did you mean 'max_epochs'"),
         (["--model.num_classes=4"], "takes it from the data"),
         (["--model.lr=fast"], "lr"),
-        (["--model=IB"], "one of AHA, Classification, DiffMask, EA, IA, PA,"),
+        (["--model=IB"], "one of AHA, BCos, Classification, DiffMask, EA, IA, PA,"),
         (["--data=pets"], "Imagenette, Pets"),
         (["--data.image_size=36"], "--data.image_size 32 or 40"),
         (["--data.limit=1"], "too few images"),
