@@ -41,6 +41,8 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    #: What was taken for granted because neither the user nor the model's files said it.
+    assumptions: tuple[str, ...] = ()
     _speed: Speed = "exact"  # For classifiers that were pickled without one.
 
     def __init__(

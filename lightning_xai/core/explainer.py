@@ -63,6 +63,11 @@ class Explainer(ABC):
     def __post_init__(self) -> None:
         require_positive(chunk_size=self.chunk_size)
 
+    @property
+    def caveat(self) -> str | None:
+        """Why its maps cannot be trusted as they are, in a sentence that goes wherever they do."""
+        return None
+
     def check(self, model: Classifier) -> None:  # noqa: B027
         """Raise ``UnsupportedModelError`` if the method cannot be right for this model.
 
