@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lightning_xai.cli.configs import find_config, read_config
+from lightning_xai.cli.configs import find_config
 from lightning_xai.core import CheckpointError
+from lightning_xai.core.configs import read_config
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method
 from lightning_xai.methods.class_paths import loaded_subclass

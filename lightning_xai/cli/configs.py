@@ -1,57 +1,13 @@
-"""Finding a config or a sweep by name, and reading it as people save it."""
+"""Finding a config or a sweep by name."""
 
-import codecs
-import re
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from lightning_xai.core import InputError, near_names
-from lightning_xai.core.files import CONFIG_SUFFIXES
-
-MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000
-SUFFIXES = CONFIG_SUFFIXES  # Its released name.
-
-# In an indent, or after a key.
-_ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 PACKAGED, PACKAGED_SWEEPS = _HOME / "configs", _HOME / "sweeps"
-
-_CONFIG_KEYS = "A config has keys such as 'model:', 'data:' and 'trainer:'"
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads ``1e-3`` as a number and dates as text, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"{key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """Read 010 as ten and 1:30 as text, where YAML 1.1 has eight and ninety."""
-        if ":" in node.value:
-            return node.value
-        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def packaged_names(folder: Path = PACKAGED) -> list[str]:
@@ -75,49 +31,3 @@ def _find(name: str, folder: Path, kind: str, example: str) -> Path:
             return path
     hint = near_names(name, packaged_names(folder)) or f" Give a path, or a name such as {example}."
     raise InputError(f"There is no {kind} {name!r}, here or among the packaged ones.{hint}")
-
-
-def read_config(path: Path, expected: str = _CONFIG_KEYS) -> dict[str, Any]:
-    """Return the settings in a YAML file: UTF-8 or UTF-16, with any line ending."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than a config may be (1 MiB). Is it the right file?")
-    data = path.read_bytes()
-    try:
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from None
-    if odd := _ODD_SPACE.search(text):
-        line = text.count("\n", 0, odd.start()) + 1
-        raise InputError(
-            f"{path}, line {line}, has a tab or a no-break space where YAML needs a plain space. "
-            "Replace it."
-        )
-    try:
-        _check_expanded_size(yaml.compose(text, _Loader), path)
-        config = yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}," if mark else ""
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise InputError(f"{path}{place} is not valid YAML: {problem}. Correct it.") from None
-    if not isinstance(config, dict) or not all(isinstance(key, str) for key in config):
-        raise InputError(f"{path} holds no settings. {expected}.")
-    return config
-
-
-def _check_expanded_size(root: yaml.Node | None, path: Path) -> None:
-    """Refuse a small file whose aliases stand for a huge or endless one."""
-    pending: list[Any] = [root]
-    for _ in range(MAX_VALUES):
-        node = pending.pop()
-        if isinstance(node, yaml.MappingNode):
-            pending += [part for pair in node.value for part in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        if not pending:
-            return
-        if len(pending) > MAX_VALUES:
-            break
-    raise InputError(f"{path} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")

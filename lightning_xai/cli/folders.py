@@ -8,8 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lightning_xai.cli.configs import read_config
 from lightning_xai.core import InputError
+from lightning_xai.core.configs import read_config
 from lightning_xai.results import Run
 from lightning_xai.results.settings import essentials, short_digest
 

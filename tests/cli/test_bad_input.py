@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from lightning_xai.cli.configs import find_config, read_config
+from lightning_xai.cli.configs import find_config
 from lightning_xai.core import InputError
+from lightning_xai.core.configs import read_config
 from tests.cli.shorthand import BRIEF, IA, contents
 from tests.data.layouts import write_my_images, write_pets
 

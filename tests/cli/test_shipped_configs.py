@@ -21,11 +21,12 @@ import yaml
 from lightning.pytorch import Trainer
 
 from lightning_xai.cli.command import Command
-from lightning_xai.cli.configs import PACKAGED, packaged_names, read_config
+from lightning_xai.cli.configs import PACKAGED, packaged_names
 from lightning_xai.cli.evaluate.command import EvaluateCommand
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
 from lightning_xai.cli.parser import FROM_DATA
 from lightning_xai.cli.stages import stage_arguments
+from lightning_xai.core.configs import read_config
 from lightning_xai.core.sharing import sharing
 from lightning_xai.data import Grid
 from lightning_xai.evaluation.module import target_rule

@@ -6,7 +6,6 @@ from functools import partial
 from lightning.pytorch.callbacks import LambdaCallback
 from torchmetrics import Metric
 
-from lightning_xai.cli.configs import read_config
 from lightning_xai.cli.console import ImageLines, is_first_rank, print_comparison, say
 from lightning_xai.cli.evaluate.command import EvaluateCommand, fixed_settings
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
@@ -22,6 +21,7 @@ from lightning_xai.cli.lifecycle import (
 )
 from lightning_xai.cli.trainers import trainer_in_run
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.configs import read_config
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.module import target_rule

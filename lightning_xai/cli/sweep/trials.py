@@ -9,9 +9,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from lightning_xai.cli.arguments import option_values, with_configs_read
-from lightning_xai.cli.configs import read_config
 from lightning_xai.cli.sweep.space import Settings, Space
 from lightning_xai.core import InputError, near_names
+from lightning_xai.core.configs import read_config
 from lightning_xai.results.settings import short_digest
 
 _COMMANDS = ("fit", "evaluate", "validate", "test")
