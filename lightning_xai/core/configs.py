@@ -1,6 +1,5 @@
 """Reading a config as people save it, within limits that make anyone's file safe to read."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import yaml
 
 from lightning_xai.core.errors import InputError
+from lightning_xai.core.files import read_text
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
@@ -49,15 +49,11 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def read_config(path: Path, expected: str = _CONFIG_KEYS) -> dict[str, Any]:
     """Return the settings in a YAML file: UTF-8 or UTF-16, with any line ending."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing, or is not a file. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than a config may be (1 MiB). Is it the right file?")
-    data = path.read_bytes()
-    try:
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from None
+    text = read_text(path)
     if odd := _ODD_SPACE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
         raise InputError(

@@ -1,5 +1,6 @@
-"""Telling a config by its name, and writing a file so that it is either whole or untouched."""
+"""Reading a user's text file, and writing a file so that it is either whole or untouched."""
 
+import math
 import os
 import uuid
 from collections.abc import Iterator
@@ -7,12 +8,45 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import charset_normalizer
+
+from lightning_xai.core.errors import InputError
+
 CONFIG_SUFFIXES = (".yaml", ".yml")
+UNICODE = ("utf_8", "utf_16", "utf_32")
 
 
 def is_config(source: object) -> bool:
     """Return whether a source is the name or the path of a config."""
     return isinstance(source, str | Path) and str(source).lower().endswith(CONFIG_SUFFIXES)
+
+
+def read_text(
+    path: Path, encodings: tuple[str, ...] = UNICODE, error: type[InputError] = InputError
+) -> str:
+    """Return a file's text without its byte order mark, which UTF-16 and UTF-32 must have.
+
+    Args:
+        path: The file.
+        encodings: Those that it may have. A file that is valid UTF-8 is always read as that.
+        error: What to raise if it cannot be read.
+    """
+    try:
+        content = path.read_bytes()
+    except OSError as cause:
+        raise error(f"Cannot read {path}: {cause.strerror}. Check the path.") from None
+    # With no limit on odd characters, and none sampled, validity decides and not likelihood.
+    text = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=list(encodings),
+        threshold=math.inf,
+        steps=1,
+        chunk_size=1,
+        preemptive_behaviour=False,
+    ).best()
+    if text is None or "\0" in str(text):
+        raise error(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return str(text)
 
 
 @contextmanager

@@ -140,7 +140,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        (CLEAN.encode("cp1252"), "line 6, is not UTF-8"),
+        (CLEAN.encode("cp1252"), "is not UTF-8"),
         (CLEAN.replace("    lr", "\tlr").encode(), "line 3, has a tab"),
         (CLEAN.replace("lr: ", "lr:\xa0").encode(), "line 3, .* no-break space"),
         ((CLEAN + "model: {}").encode(), "line 8, .*'model' is given twice"),
