@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Self
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
+from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import (
     FORMAT_VERSION,
     HEADER,
@@ -65,7 +67,15 @@ class Method(LightningModule):
 
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
-        return self.model(images)
+        with safe_convolutions(images.device):
+            return self.model(images)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Backpropagate. Checkpointed layers run again here, and must do so as they did before."""
+        # Started from a tensor, the backward pass would run outside the context.
+        start = get_gradient_edge(loss)
+        with safe_convolutions(loss.device):
+            torch.autograd.backward(start, *args, **kwargs)
 
     @classmethod
     def stage_source(cls, source: str | Path) -> str:

@@ -2,11 +2,11 @@
 
 from typing import Any, Literal, Self
 
-import torch
 from torch import Tensor
 
 from lightning_xai.core import InputError
 from lightning_xai.methods.backbone import Backbone, stored_backbone
+from lightning_xai.methods.channels_last import run_channels_last
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.models.architectures import head_parameters
 
@@ -47,7 +47,7 @@ class Classification(Supervised):
 
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
-        return self.model(images.contiguous(memory_format=torch.channels_last))
+        return run_channels_last(self.model, images)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode; a network whose head alone is trained stays in eval mode."""

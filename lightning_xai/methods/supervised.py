@@ -13,6 +13,7 @@ from torchmetrics import MeanMetric, Metric, MetricCollection
 
 from lightning_xai.core import Batch, CheckpointError, Classifier, InputError, require_positive
 from lightning_xai.methods.base import Method, Outcome
+from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import HEADER
 from lightning_xai.methods.optimizers import Muon, muon_groups, warm_cosine
 from lightning_xai.metrics import ImageMean
@@ -101,7 +102,8 @@ class Supervised(Method):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss."""
-        logits = self(batch.images).float()
+        with safe_convolutions(self.device):
+            logits = self(batch.images).float()
         smoothing = self.hparams["label_smoothing"]
         loss = self.require_finite(self.losses(logits, batch.labels, smoothing).mean())
         self.train_metrics["loss"].update(loss.detach(), len(logits))

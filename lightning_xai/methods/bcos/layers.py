@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_xai.methods.channels_last import conv2d
+
 _NORM_EPSILON = 1e-6
 _VARIANCE_EPSILON = 1e-5
 _MOMENTUM = 0.1
@@ -94,7 +96,7 @@ class BCosConv2d(nn.Module):
         return f"{inputs}, {outputs}, {self.kernel_size}, stride={self.stride}, B={self.exponent}"
 
     def _convolve(self, features: Tensor, weight: Tensor) -> Tensor:
-        return F.conv2d(features, weight, None, self.stride, self.kernel_size // 2)
+        return conv2d(features, weight, None, self.stride, self.kernel_size // 2)
 
     def _inverse_norms(self, features: Tensor) -> Tensor:
         """Return 1/‖x‖ for each patch, as (B, 1, h, w) in float32 or better."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.methods.channels_last import run_channels_last, safe_convolutions
 from lightning_xai.methods.importance.parts import ComponentNet, ContextNet
 from lightning_xai.metrics import unimportant
 
@@ -36,17 +37,19 @@ class EmbeddingNetwork(nn.Module):
     def importance(self, inputs: Tensor) -> Tensor:
         """Return a, as (B, h, w) in [0, 1]."""
         _check_size(inputs, self.context_net.grid * self.component_net.patch_size)
-        return self.importance_net(inputs.contiguous(memory_format=torch.channels_last))
+        return run_channels_last(self.importance_net, inputs)
 
     def components(self, inputs: Tensor) -> Tensor:
         """Return the embeddings E, as (B, h, w, k)."""
         grid = self.context_net.grid
         patches = cut_patches(inputs, self.component_net.patch_size)
-        return self.component_net(patches).unflatten(0, (len(inputs), grid, grid))
+        with safe_convolutions(inputs.device):
+            return self.component_net(patches).unflatten(0, (len(inputs), grid, grid))
 
     def combine(self, importance: Tensor, embeddings: Tensor) -> Tensor:
         """Return the logits of the weighted embeddings."""
-        return self.context_net(importance[..., None] * embeddings)
+        with safe_convolutions(embeddings.device):
+            return self.context_net(importance[..., None] * embeddings)
 
 
 class PixelNetwork(nn.Module):
@@ -96,7 +99,7 @@ class PixelNetwork(nn.Module):
         if self.image_size is not None:
             _check_size(inputs, self.image_size[0])
         inputs = inputs * self.scale + self.shift
-        return self.importance_net(inputs.contiguous(memory_format=torch.channels_last))
+        return run_channels_last(self.importance_net, inputs)
 
     def components(self, inputs: Tensor) -> Tensor:
         """Return the inputs: importance applies to the pixels themselves."""
@@ -115,7 +118,7 @@ class PixelNetwork(nn.Module):
         if self.blank_colour is not None:
             colour = colour.new_tensor(self.blank_colour).view_as(colour)
         inputs = torch.where(pixels[:, None], (colour - self.mean) / self.std, inputs)
-        return self.backbone(inputs.contiguous(memory_format=torch.channels_last))
+        return run_channels_last(self.backbone, inputs)
 
 
 def _check_size(inputs: Tensor, size: int) -> None:
