@@ -25,6 +25,7 @@ data:
   class_path: ImageNet
   init_args:
     image_size: 128
+    crop_fraction: 1.0 # The whole central square, whatever the classifier's own crop.
     batch_size: 4
     crop_scale: 0.3
     limit: 1000

@@ -24,3 +24,4 @@ data:
   class_path: Pets
   init_args:
     image_size: 112
+    crop_fraction: 1.0 # The whole central square, whatever the classifier's own crop.

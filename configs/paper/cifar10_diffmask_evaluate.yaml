@@ -24,4 +24,5 @@ data:
   class_path: CIFAR10
   init_args:
     image_size: 224
+    crop_fraction: 1.0 # The whole central square, whatever the classifier's own crop.
     num_workers: 6

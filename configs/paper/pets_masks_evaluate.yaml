@@ -27,4 +27,5 @@ data:
   class_path: Pets
   init_args:
     image_size: 224
+    crop_fraction: 1.0 # The whole central square, whatever the classifier's own crop.
     num_workers: 8

@@ -16,12 +16,13 @@ from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.stages import Stage, launched_outside
 from lightning_xai.cli.tracking import as_list
-from lightning_xai.core import InputError
+from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
-from lightning_xai.data import ImageDataModule
-from lightning_xai.methods import Method
+from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.class_paths import import_modules, import_subclass
+from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.results import Run
 
 
@@ -140,6 +141,21 @@ class Command(LightningCLI):
         self.datamodule.prepare_data()
         self.datamodule.setup(self.name)
         self.data_facts = self.datamodule.describe()
+        self.record_view()
+
+    def frame_for(self, model: Classifier) -> None:
+        """Show the images as a trained model expects them, where the config leaves that open."""
+        self.datamodule = self.datamodule.framed_for(model)
+        self.record_view()
+
+    def record_view(self) -> None:
+        """Make the config say at which size, and with which crop, the images are seen."""
+        data, spec = self.datamodule, self.config.data
+        if isinstance(data, Grid):
+            data, spec = data.source, spec.get("init_args.source", spec)
+        for name, value in data.view.items():
+            if f"init_args.{name}" in spec:
+                spec.init_args[name] = value
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -203,7 +219,12 @@ class Command(LightningCLI):
                 )
             say("No stage is named by a config, so the config's earlier_stage does not apply.")
         if argument and source:
-            self.config.model.init_args[argument] = self.method.stage_source(source)
+            arguments = self.config.model.init_args
+            arguments[argument] = self.method.stage_source(source)
+            if issubclass(self.method, PostHoc):
+                size = self.datamodule.given_view.get("image_size")
+                options = arguments.get("classifier_options")
+                self.frame_for(explained_classifier(arguments[argument], size, options))
         self.config.earlier_stage = {}
 
     def _stage_run(self, argument: str, name: str, train: bool) -> Path | None:

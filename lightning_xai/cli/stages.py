@@ -35,9 +35,18 @@ _INHERITED = (
     "logger",
 )
 # The data's options that leave the splits and the training images as they are.
-_OWN_DATA = ("data.batch_size", "data.crop_fraction", "data.resize")
+_OWN_DATA = ("data.batch_size", "data.crop_fraction", "data.interpolation", "data.resize")
 # How the images are batched and shown. With "data: own", a stage does not inherit these.
-_VIEWS = ("batch_size", "cache", "color_jitter", "crop_fraction", "crop_scale", "flip", "resize")
+_VIEWS = (
+    "batch_size",
+    "cache",
+    "color_jitter",
+    "crop_fraction",
+    "crop_scale",
+    "flip",
+    "interpolation",
+    "resize",
+)
 # A sweep agent sets these for its trial, and the stage is a W&B run of its own.
 _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 
@@ -124,6 +133,7 @@ class Stage:
     ) -> "Stage":
         """Resolve a config that a run with the settings ``later`` names."""
         config = parser.parse(stage_arguments(name, later))
+        config.data.init_args.update(Namespace(parser.build(config, "data").view))
         settings = parser.resolved(config)
         return cls(name, config, settings, fingerprint(settings, digest), parents)
 

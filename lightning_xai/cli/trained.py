@@ -35,6 +35,7 @@ def trained_model(command: Command) -> Method:
             config.model.init_args[name] = stored
             if name in flags or option_values(command.args, "--config", "-c"):
                 say(f"Using the checkpoint's {name}, {stored}, and not {value}.")
+    command.frame_for(model.model)
     _require_same_data(model, command.datamodule, source)
     return model
 

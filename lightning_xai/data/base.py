@@ -1,11 +1,12 @@
 """What all data modules share: splits, transforms and loaders."""
 
+import copy
 import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Self, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -15,6 +16,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import (
     DataError,
     InputError,
+    check_choice,
     near_names,
     require_positive,
     require_valid,
@@ -24,7 +26,12 @@ from lightning_xai.data.pairing import match_classes, with_names
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.sample_table import truth_of
 from lightning_xai.data.splits import SPLITS, Split, Splits, carve_absent, limited, spread
-from lightning_xai.data.transforms import Resize, evaluation_transform, training_transform
+from lightning_xai.data.transforms import (
+    Interpolation,
+    Resize,
+    evaluation_transform,
+    training_transform,
+)
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
     "fit": SPLITS,
@@ -32,6 +39,8 @@ _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
     "test": ("test",),
     "predict": ("test",),
 }
+#: The options that say how an evaluation image is framed. They are the model's, or none is.
+_FRAMING = {"resize": "crop", "crop_fraction": 1.0, "interpolation": "bilinear"}
 
 
 class ImageDataModule(LightningDataModule, ABC):
@@ -40,7 +49,8 @@ class ImageDataModule(LightningDataModule, ABC):
     A subclass gives :attr:`class_names` and :meth:`list_samples`.
 
     Args:
-        image_size: The side of each image in a batch, in pixels.
+        image_size: The side of each image in a batch, in pixels. By default a trained model's
+            own, and for a new model the dataset's usual size.
         batch_size: Images in a batch, for each process.
         num_workers: Processes that read images. With 0, the main process does.
         limit: Use only a fixed, class-balanced subset of this many images from each split.
@@ -54,12 +64,15 @@ class ImageDataModule(LightningDataModule, ABC):
         color_jitter: Scale training images' brightness, contrast and saturation by up to this
             share either way. 0 turns it off.
         resize: How evaluation images become square: ``crop`` takes the central square, and
-            ``squash`` the whole image.
-        crop_fraction: The central share of that view's side that evaluation keeps.
+            ``squash`` the whole image. A trained model gets its own ``resize``,
+            ``crop_fraction`` and ``interpolation``, unless one of them is given.
+        crop_fraction: The central share of that view's side that evaluation keeps; else 1.
         cache: Keep decoded images in memory, shrunk to at most twice ``image_size``.
             An evaluation of explanations reads each image once, and keeps none.
+        interpolation: The filter that resizes evaluation images; else ``bilinear``.
     """
 
+    default_image_size: ClassVar[int] = 224
     default_val_fraction: ClassVar[float] = 0.1
     #: The splits that it has. A benchmark has no ``train``.
     splits: ClassVar[tuple[Split, ...]] = SPLITS
@@ -70,7 +83,7 @@ class ImageDataModule(LightningDataModule, ABC):
 
     def __init__(
         self,
-        image_size: int = 224,
+        image_size: int | None = None,
         batch_size: int = 64,
         num_workers: int = 0,
         limit: int | None = None,
@@ -79,25 +92,22 @@ class ImageDataModule(LightningDataModule, ABC):
         crop_scale: float = 0.08,
         flip: bool = True,
         color_jitter: float = 0.0,
-        resize: Resize = "crop",
-        crop_fraction: float = 1.0,
+        resize: Resize | None = None,
+        crop_fraction: float | None = None,
         cache: bool = False,
+        interpolation: Interpolation | None = None,
     ) -> None:
         super().__init__()
         if val_fraction is None:
             val_fraction = self.default_val_fraction
-        require_positive(image_size=image_size, batch_size=batch_size)
+        require_positive(batch_size=batch_size)
         require_valid(
             ("num_workers", num_workers, num_workers >= 0, "0 or more"),
             ("limit", limit, limit is None or limit > 0, "a number above 0, or null"),
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share above 0 and below 1"),
             ("crop_scale", crop_scale, 0 < crop_scale <= 1, "a share above 0, up to 1"),
-            ("crop_fraction", crop_fraction, 0 < crop_fraction <= 1, "a share above 0, up to 1"),
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
-            ("resize", resize, resize in get_args(Resize), "'crop' or 'squash'"),
         )
-        self.image_size = image_size
-        self.crop_fraction = crop_fraction
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.limit = limit
@@ -105,9 +115,12 @@ class ImageDataModule(LightningDataModule, ABC):
         self.cache = cache
         self.held_out: dict[Split, float] = {"val": val_fraction}
         self.missing = dict.fromkeys(SPLITS, 0)
-        self._training = training_transform(image_size, crop_scale, flip, color_jitter)
-        self._evaluation = evaluation_transform(image_size, resize, crop_fraction)
-        self._datasets: dict[Split, ImageDataset] = {}
+        self._augmentation = crop_scale, flip, color_jitter
+        values = image_size, resize, crop_fraction, interpolation
+        view = zip(("image_size", *_FRAMING), values, strict=True)
+        #: The parts of :attr:`view` that were asked for, and so hold for every model.
+        self.given_view = {name: value for name, value in view if value is not None}
+        self._set_view(**{"image_size": self.default_image_size, **_FRAMING, **self.given_view})
 
     @property
     @abstractmethod
@@ -122,6 +135,36 @@ class ImageDataModule(LightningDataModule, ABC):
     def num_classes(self) -> int:
         """The number of labels. Known before ``setup``."""
         return len(self.class_names)
+
+    @property
+    def view(self) -> dict[str, Any]:
+        """The size and the framing of evaluation images, under the names of their options."""
+        return {name: getattr(self, name) for name in ("image_size", *_FRAMING)}
+
+    def framed_for(self, model: Classifier) -> Self:
+        """Return this data as the model expects it: itself, or a copy with another :attr:`view`.
+
+        Raises:
+            InputError: The model's images are not square, and no ``image_size`` was given.
+        """
+        view = self.view
+        if model.image_size is not None and "image_size" not in self.given_view:
+            height, width = model.image_size
+            if height != width:
+                raise InputError(
+                    f"The model takes images of {height}×{width} pixels, and a dataset's are "
+                    "square. If it also takes squares, give their side as the data's image_size."
+                )
+            view["image_size"] = height
+        if not self.given_view.keys() & _FRAMING:
+            view["resize"] = "crop" if model.crop_mode == "center" else "squash"
+            view["crop_fraction"] = min(float(model.crop_fraction), 1.0)
+            view["interpolation"] = model.interpolation
+        if view == self.view:
+            return self
+        framed = copy.copy(self)
+        framed._set_view(**view)
+        return framed
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Return, for each class, the model's outputs that stand for it. Call before ``setup``.
@@ -216,6 +259,25 @@ class ImageDataModule(LightningDataModule, ABC):
     def predict_dataloader(self) -> Loader:
         """Return each test image once."""
         return self._loader("test")
+
+    def _set_view(
+        self, image_size: int, resize: Resize, crop_fraction: float, interpolation: Interpolation
+    ) -> None:
+        require_positive(image_size=image_size)
+        require_valid(
+            ("crop_fraction", crop_fraction, 0 < crop_fraction <= 1, "a share above 0, up to 1"),
+            ("resize", resize, resize in get_args(Resize), "'crop' or 'squash'"),
+        )
+        check_choice("interpolation", interpolation, get_args(Interpolation))
+        self.image_size, self.resize = image_size, resize
+        self.crop_fraction, self.interpolation = crop_fraction, interpolation
+        self._check_view()
+        self._training = training_transform(image_size, *self._augmentation)
+        self._evaluation = evaluation_transform(image_size, resize, crop_fraction, interpolation)
+        self._datasets: dict[Split, ImageDataset] = {}
+
+    def _check_view(self) -> None:
+        """Let a subclass refuse a size or a crop."""
 
     def _variant(self) -> str:
         """Name a choice of regions, so that the digest tells it from the others."""

@@ -43,7 +43,7 @@ class CIFAR10(DiskDataModule):
     """Ten classes of 32-pixel images: 45,000 / 5,000 / 10,000.
 
     Args:
-        image_size: The side of each image in a batch, in pixels.
+        image_size: The side of each image in a batch, in pixels: 32, or a trained model's own.
         **options: See :class:`DiskDataModule`.
     """
 
@@ -59,7 +59,9 @@ class CIFAR10(DiskDataModule):
     )
     published_sizes = (50_000, 10_000)
 
-    def __init__(self, image_size: int = 32, **options: Any) -> None:
+    default_image_size = 32
+
+    def __init__(self, image_size: int | None = None, **options: Any) -> None:
         super().__init__(image_size=image_size, **options)
 
     @property

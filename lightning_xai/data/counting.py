@@ -30,10 +30,12 @@ class Counting(ImageDataModule):
         val_size: Validation images.
         test_size: Test images.
         seed: Fixes the images. The training seed does not change them.
-        image_size: The side of each image, in pixels: three times the classifier's patch size.
+        image_size: The side of each image, in pixels: 48, or a trained model's own. It is three
+            times the classifier's patch size.
         crop_scale: Must stay 1, because a crop changes the count.
         flip: Mirror half the training images from left to right.
         cache: Keep the images in memory once drawn.
+        crop_fraction: Must stay 1, for the same reason.
 
     Example:
         >>> batch = Counting().dataset("test").batch([2, 7])
@@ -41,27 +43,30 @@ class Counting(ImageDataModule):
         (tensor([2, 7]), tensor([2, 7]))
     """
 
+    default_image_size = 48
+
     def __init__(
         self,
         train_size: int = 4000,
         val_size: int = 500,
         test_size: int = 1000,
         seed: int = 0,
-        image_size: int = 48,
+        image_size: int | None = None,
         crop_scale: float = 1.0,
         flip: bool = False,
         cache: bool = True,
+        crop_fraction: float = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(
-            image_size=image_size, crop_scale=crop_scale, flip=flip, cache=cache, **options
+            image_size=image_size,
+            crop_scale=crop_scale,
+            flip=flip,
+            cache=cache,
+            crop_fraction=crop_fraction,
+            **options,
         )
         require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
-        if image_size % _SIDE:
-            raise InputError(
-                f"image_size is {image_size}, which the 3×3 grid does not divide. Give three "
-                "times the classifier's patch size, such as 48."
-            )
         if crop_scale < 1 or self.crop_fraction < 1:
             raise InputError(
                 "A crop of the counting task cuts off cells, and so changes the count. Set "
@@ -81,6 +86,13 @@ class Counting(ImageDataModule):
             split: [self._sample(split, index) for index in range(size)]
             for split, size in self.sizes.items()
         }
+
+    def _check_view(self) -> None:
+        if self.image_size % _SIDE:
+            raise InputError(
+                f"image_size is {self.image_size}, which the 3×3 grid does not divide. Give three "
+                "times the classifier's patch size, such as 48."
+            )
 
     def _sample(self, split: Split, index: int) -> Sample:
         count = index % self.num_classes

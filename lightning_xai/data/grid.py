@@ -1,8 +1,9 @@
 """Grids of images of different classes, in which each class's place is known."""
 
+import copy
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -89,6 +90,21 @@ class Grid(ImageDataModule):
     def prepare_data(self) -> None:
         """Find or download the source."""
         self.source.prepare_data()
+
+    @property
+    def view(self) -> dict[str, Any]:
+        """The size of a grid, and the framing of each cell."""
+        return self.source.view | {"image_size": self.image_size}
+
+    def framed_for(self, model: Classifier) -> Self:
+        """Return grids whose cells are as the model expects an image."""
+        source = self.source.framed_for(model)
+        if source is self.source:
+            return self
+        framed = copy.copy(self)
+        framed.source, framed._confident = source, None
+        framed._set_view(**super().view | {"image_size": self.side * source.image_size})
+        return framed
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair the source's classes with the model's outputs, and apply ``confidence``."""

@@ -24,11 +24,13 @@ class Synthetic(ImageDataModule):
         shortcut: Add a corner mark whose colour gives away the class in training, and is random in
             validation and test.
         seed: Fixes the images. The training seed does not change them.
-        image_size: The side of each image, in pixels.
+        image_size: The side of each image, in pixels: 64, or a trained model's own.
         crop_scale: The least share of an image's area in a random training crop; 1 crops nothing.
         flip: Must stay off, because a mirror image belongs to another class.
         cache: Keep the images in memory once drawn.
     """
+
+    default_image_size = 64
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class Synthetic(ImageDataModule):
         test_size: int = 512,
         shortcut: bool = False,
         seed: int = 0,
-        image_size: int = 64,
+        image_size: int | None = None,
         crop_scale: float = 1.0,
         flip: bool = False,
         cache: bool = True,
@@ -51,8 +53,6 @@ class Synthetic(ImageDataModule):
             raise InputError(
                 "A mirror image of the built-in data belongs to another class. Set flip to false."
             )
-        if image_size < _SMALLEST_IMAGE:
-            raise InputError(f"image_size is {image_size}. Give at least {_SMALLEST_IMAGE}.")
         self.sizes: dict[Split, int] = {"train": train_size, "val": val_size, "test": test_size}
         self.shortcut = shortcut
         self.seed = seed
@@ -68,6 +68,10 @@ class Synthetic(ImageDataModule):
             split: [self._sample(split, index) for index in range(size)]
             for split, size in self.sizes.items()
         }
+
+    def _check_view(self) -> None:
+        if self.image_size < _SMALLEST_IMAGE:
+            raise InputError(f"image_size is {self.image_size}. Give at least {_SMALLEST_IMAGE}.")
 
     def _sample(self, split: Split, index: int) -> Sample:
         label = index % len(CLASS_NAMES)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import cv2
 import numpy as np
+from PIL import Image
 
 # Without this, importing albumentations asks the network for a newer version.
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
@@ -15,6 +16,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 import albumentations
 
 Resize = Literal["crop", "squash"]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 _Edges = tuple[int, int, int, int]
 
 _CROP_RATIO = (3 / 4, 4 / 3)
@@ -41,12 +43,19 @@ def resize_mask(mask: np.ndarray, height: int, width: int) -> np.ndarray:
 class _Fit(albumentations.DualTransform):
     """Resize the middle of an image to a square: a square of it, or all of it squashed."""
 
-    def __init__(self, size: int, resize: Resize, fraction: float) -> None:
+    def __init__(
+        self, size: int, resize: Resize, fraction: float, filter_name: Interpolation = "bilinear"
+    ) -> None:
         super().__init__(p=1)
         self.size, self.resize, self.fraction = size, resize, fraction
+        self.filter_name = filter_name
 
     def apply(self, image: np.ndarray, **params: Any) -> np.ndarray:
-        return resize_image(self._middle(image), self.size, self.size)
+        if self.filter_name == "bilinear":
+            return resize_image(self._middle(image), self.size, self.size)
+        # Published models name Pillow's filters, which differ from OpenCV's of the same names.
+        resample = Image.Resampling[self.filter_name.upper()]
+        return np.array(Image.fromarray(self._middle(image)).resize((self.size,) * 2, resample))
 
     def apply_to_mask(self, mask: np.ndarray, **params: Any) -> np.ndarray:
         return resize_mask(self._middle(mask), self.size, self.size)
@@ -144,8 +153,10 @@ def training_transform(size: int, crop_scale: float, flip: bool, color_jitter: f
     return _Direct(albumentations.Compose(steps), size, min_side, is_random)
 
 
-def evaluation_transform(size: int, resize: Resize, crop_fraction: float) -> Transform:
+def evaluation_transform(
+    size: int, resize: Resize, crop_fraction: float, interpolation: Interpolation = "bilinear"
+) -> Transform:
     """Return the fixed view of an image."""
-    steps = albumentations.Compose([_Fit(size, resize, crop_fraction)])
+    steps = albumentations.Compose([_Fit(size, resize, crop_fraction, interpolation)])
     # Twice the need, so that a coarsely decoded image is still averaged down to the result.
     return _Direct(steps, size, math.ceil(2 * size / crop_fraction), is_random=False)

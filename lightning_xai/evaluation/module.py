@@ -18,6 +18,7 @@ from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison
 from lightning_xai.evaluation.examples import Examples
+from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.protocol import recipe_of
 from lightning_xai.evaluation.publishing import publish_comparison
@@ -25,7 +26,6 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Chooser, TargetRule
 from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
-from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import weights_digest
 from lightning_xai.results import Run
@@ -41,7 +41,7 @@ class Evaluation(LightningModule):
 
     Args:
         classifier: What ``load_classifier`` takes. A module is copied.
-        data: The images.
+        data: The images. Unless it says otherwise, they get the classifier's own size and crop.
         explainers: By their names in the table. ``random`` and ``centre`` are added.
         metrics: By their names in the table: any Metric whose ``update`` takes named arguments
             from ``attribution``, ``masks``, ``model``, ``images``, ``labels`` and ``explainer``.
@@ -103,8 +103,9 @@ class Evaluation(LightningModule):
         _check_kinds("metrics", metrics, Metric)
         self.run, self.seed = Run(Path(folder).expanduser()), seed
         self.store = ImageStore(self.run.folder / "images")
+        model, data = framed(classifier, data, classifier_options)
+        self.model = model.eval()
         self.selection = Selection(data, split, images, only_with_masks)
-        self.model = explained_classifier(classifier, data.image_size, classifier_options).eval()
         self.model.speed = speed or self.model.speed
         self.metrics = nn.ModuleList(metrics.values())
         data.prepare_data()
@@ -216,6 +217,7 @@ class Evaluation(LightningModule):
                 "control": isinstance(explainer, CONTROLS),
                 "signed": explainer.signed,
                 "class_specific": explainer.class_specific,
+                "caveat": explainer.caveat,
             }
             for name, explainer in comparison.explainers.items()
         }
@@ -228,12 +230,12 @@ class Evaluation(LightningModule):
             "speed": self.model.speed,
             "precision": str(scoring_type(self.model)).removeprefix("torch."),
             "targets": comparison.choose.rule,
-            "classifier": self.identity,
+            "classifier": self.identity | {"assumptions": list(self.model.assumptions)},
             "data": {
                 "name": _data_name(data),
                 "split": self.selection.split,
                 "images": images,
-                "image_size": data.image_size,
+                **data.view,
                 "digest": inputs,
             },
             "explainers": explainers,

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import HEADER
 from lightning_xai.methods.optimizers import Muon, muon_groups, warm_cosine
 from lightning_xai.metrics import ImageMean
+from lightning_xai.results.migrations import view_of_checkpoint
 
 
 class Accuracy(ImageMean):
@@ -90,6 +91,35 @@ class Supervised(Method):
         model.crop_fraction = self.hparams["crop_fraction"]
         model.interpolation = "bilinear"
         self.model = model
+
+    def on_fit_start(self) -> None:
+        """Note how the data frames test images, so that the trained model is always shown that."""
+        super().on_fit_start()
+        self._take_view(getattr(getattr(self.trainer, "datamodule", None), "given_view", {}))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Also store how test images are framed."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[HEADER]["view"] = {
+            "resize": "crop" if self.model.crop_mode == "center" else "squash",
+            "crop_fraction": self.model.crop_fraction,
+            "interpolation": self.model.interpolation,
+        }
+
+    @classmethod
+    def restore(cls, checkpoint: dict[str, Any], source: str | Path, **overrides: Any) -> Self:
+        """Also frame test images as the run did."""
+        module = super().restore(checkpoint, source, **overrides)
+        if "crop_fraction" not in overrides:
+            module._take_view(checkpoint[HEADER].get("view") or view_of_checkpoint(source))
+        return module
+
+    def _take_view(self, view: dict[str, Any]) -> None:
+        model = self.model
+        if "resize" in view:
+            model.crop_mode = "squash" if view["resize"] == "squash" else "center"
+        model.crop_fraction = view.get("crop_fraction", model.crop_fraction)
+        model.interpolation = view.get("interpolation", model.interpolation)
 
     def infer(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Return the logits of a batch and all that is recorded of it, updating extra metrics."""

@@ -8,9 +8,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.options import typed_options
-from lightning_xai.core import InputError
-from lightning_xai.core.files import is_config as is_config  # Released in this module.
+from lightning_xai.core import Classifier, InputError
 from lightning_xai.data import Grid
+from lightning_xai.evaluation.framing import framed
 from lightning_xai.results.settings import essentials
 
 #: What a resumed evaluation may change: what is in the table, and how many images.
@@ -87,6 +87,13 @@ class EvaluateCommand(Command):
             options = typed_options(Grid, dict(self.plan.grid), {}, supplied=["source"])
             self.datamodule = Grid(self.datamodule, **options)
         self.datamodule.prepare_data()
+
+    def frame_for_classifier(self) -> Classifier:
+        """Load the plan's classifier, and show the images as it expects them."""
+        plan = self.plan
+        model, self.datamodule = framed(plan.classifier, self.datamodule, plan.classifier_options)
+        self.record_view()
+        return model
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -22,12 +22,13 @@ from lightning_xai.cli.lifecycle import (
 from lightning_xai.cli.trainers import trainer_in_run
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.configs import read_config
+from lightning_xai.core.files import is_config
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
+from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.results import Run
 from lightning_xai.results.report import write_report
 
@@ -53,7 +54,9 @@ def _run(command: EvaluateCommand) -> None:
         if resumed:
             _require_same_settings(run, command)
         evaluation = build(run.folder)
-        command.data_facts = command.datamodule.describe()
+        command.data_facts = evaluation.selection.data.describe()
+        for assumption in evaluation.model.assumptions:
+            say(f"Assumed: {assumption}")
 
         def begin(*_: object) -> None:
             if is_first_rank():
@@ -81,7 +84,10 @@ def _run(command: EvaluateCommand) -> None:
 
 def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
     """Check what is cheap, train what is missing, and return what builds the module in a folder."""
-    plan, data = command.plan, command.datamodule
+    plan = command.plan
+    if plan.classifier and not is_config(plan.classifier):
+        command.frame_for_classifier()
+    data = command.datamodule
     rule = target_rule(plan.targets, data)
     selection = Selection(data, plan.split, plan.images, plan.only_with_masks)
     # Which grids there are can depend on the model, but every grid has regions.
@@ -94,20 +100,19 @@ def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
     ready = explainers(entry for entry in entries if not entry.config)
 
     def rehearse(untrained: Classifier) -> None:
-        model = explained_classifier(untrained, data.image_size, None)
-        check_model(model, ready, metrics, several, own_weights=False)
+        check_model(framed(untrained, data, None)[0], ready, metrics, several, own_weights=False)
 
     resolved = Sources(command, rehearse).resolve(entries)
+    model = command.frame_for_classifier()
     if not entries:
-        model = explained_classifier(plan.classifier, data.image_size, plan.classifier_options)
         resolved.append(Entry(default_name(model)))
     plan.explainers = [entry.stored() for entry in resolved]
     return partial(
         Evaluation,
         plan.classifier,
-        data,
+        command.datamodule,
         explainers(resolved),
-        metrics,
+        _metrics(command, has_masks),
         targets=rule,
         split=plan.split,
         images=plan.images,
