@@ -49,6 +49,8 @@ def _fit(command: Command) -> None:
         elif resumed and run.summary.is_file():
             say(f"{run.folder} is already finished.")
             print_metrics(run.read_summary()["metrics"])
+            if caveat := run.read_summary().get("caveat"):
+                say(caveat)
             return
         elif resumed:
             key = run.read_start()["fingerprint"]
@@ -69,7 +71,7 @@ def _fit(command: Command) -> None:
             begin()
             metrics |= _keep_best(trainer, run)
             # Given a path, the trainer would also wind its step back to that checkpoint's.
-            model.load_state_dict(read_checkpoint(run.best)["state_dict"])
+            model.load_weights(read_checkpoint(run.best))
             for result in trainer.test(model, datamodule=command.datamodule, verbose=False):
                 metrics |= result
         _finish(command, run, trainer, metrics, fingerprint=key)
@@ -139,7 +141,10 @@ def _finish(
 ) -> None:
     if not trainer.is_global_zero:
         return
+    facts["caveat"] = trainer.lightning_module.caveat
     write_summary(command, run, trainer, metrics, method=class_path(command.method), **facts)
     if metrics:
         print_metrics(metrics)
+    if facts["caveat"]:
+        say(facts["caveat"])
     say(f"Finished: {run.folder}")

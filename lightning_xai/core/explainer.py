@@ -65,8 +65,16 @@ class Explainer(ABC):
 
     @property
     def caveat(self) -> str | None:
-        """Why its maps cannot be trusted as they are, in a sentence that goes wherever they do."""
-        return None
+        """Why its maps cannot be trusted as they are, in a sentence that goes wherever they do.
+
+        A wrapper has the caveats of the explainers that it holds, alone or in a list or a dict.
+        """
+        held: list[object] = []
+        for value in vars(self).values():
+            inner = list(value.values()) if isinstance(value, dict) else value
+            held += inner if isinstance(inner, list | tuple) else [inner]
+        caveats = (one.caveat for one in held if isinstance(one, Explainer) and one is not self)
+        return " ".join(dict.fromkeys(filter(None, caveats))) or None
 
     def check(self, model: Classifier) -> None:  # noqa: B027
         """Raise ``UnsupportedModelError`` if the method cannot be right for this model.

@@ -55,6 +55,7 @@ class Method(LightningModule):
         weight_arguments: Other arguments that name a file of weights, on which a run depends.
         adjustable: The settings that can be changed once it is trained.
         model: The classifier that the method trains or explains.
+        caveat: Why these weights cannot be trusted, such as a training that did not converge.
     """
 
     monitor: ClassVar[tuple[str, str]]
@@ -64,6 +65,7 @@ class Method(LightningModule):
     adjustable: ClassVar[tuple[str, ...]] = ()
 
     model: Classifier
+    caveat: str | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
@@ -112,8 +114,17 @@ class Method(LightningModule):
                 "newer release wrote it, upgrade lightning_xai."
             ) from error
         module.check_weights(checkpoint["state_dict"], source)
-        module.load_state_dict(checkpoint["state_dict"])
+        module.load_weights(checkpoint)
         return module.eval()
+
+    def load_weights(self, checkpoint: dict[str, Any]) -> None:
+        """Take a checkpoint's weights, and its caveat on them."""
+        self.load_state_dict(checkpoint["state_dict"])
+        self.caveat = self.stored_caveat(checkpoint)
+
+    def stored_caveat(self, checkpoint: dict[str, Any]) -> str | None:
+        """Return what a checkpoint says against its own weights."""
+        return str(checkpoint[HEADER].get("caveat") or "") or None
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -165,11 +176,13 @@ class Method(LightningModule):
             "format_version": FORMAT_VERSION,
             "method": class_path(type(self)),
             "settings": self.settings(),
+            "caveat": self.caveat,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuse a checkpoint that the trainer is about to load, if it is not this module's."""
         self.check_continues(checkpoint, self.trainer.ckpt_path or "The checkpoint")
+        self.caveat = self.stored_caveat(checkpoint)
 
     def on_fit_start(self) -> None:
         """Leave eval mode, in which a loaded module would otherwise train."""

@@ -1,5 +1,6 @@
 """A trained method as an explainer."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,13 @@ class Learned(Explainer):
         self.class_specific, self.signed = cls.class_specific, self.method.signed
         self.own_network = not issubclass(cls, PostHoc)
         self._accepted: list[tuple[int, int]] | None = None
+        if self.caveat:
+            logging.getLogger(__name__).warning("%s: %s", self.source, self.caveat)
+
+    @property
+    def caveat(self) -> str | None:
+        """Why its maps cannot be trusted, such as a DiffMask that missed its margin."""
+        return self.method.caveat
 
     def check(self, model: Classifier) -> None:
         """Refuse a classifier for which DiffMask or AHA was not trained."""

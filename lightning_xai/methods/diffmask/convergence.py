@@ -11,6 +11,11 @@ from lightning.pytorch.trainer.states import TrainerFn
 _COLLAPSED = 0.01
 _TIE_BREAK = 1e-4
 
+UNVALIDATED = (
+    "DiffMask is not known to have converged: these weights were never validated against its "
+    "margin."
+)
+
 
 class Reading(NamedTuple):
     """One validation: the mean KL, the share of patches kept, and λ at the time."""
@@ -45,6 +50,21 @@ class Reading(NamedTuple):
             return 2.0
         used = self.kl / margin
         return self.kept + _TIE_BREAK * used if used <= 1 else 2 - 1 / used
+
+    def caveat(self, margin: float) -> str | None:
+        """Return why the maps of the validated weights cannot be trusted, if they cannot."""
+        if self.masks_everything or self.masks_nothing:
+            extent = "every" if self.masks_everything else "no"
+            return (
+                f"DiffMask did not converge: it masks almost {extent} patch, so its maps explain "
+                "nothing."
+            )
+        if self.kl <= margin:
+            return None
+        return (
+            f"DiffMask did not converge: its validation KL is {self.kl:.3g}, above its margin of "
+            f"{margin:g}, so its masks remove patches that the classifier needs."
+        )
 
 
 class ConvergenceWatch(Callback):
@@ -85,6 +105,15 @@ class ConvergenceWatch(Callback):
         """Recall them."""
         self.readings = [Reading(*values) for values in state_dict["readings"]]
         self.closed = state_dict.get("closed", 0)
+
+
+def watched_caveat(checkpoint: dict[str, Any], margin: float) -> str | None:
+    """Return the caveat of the last validation that a checkpoint's watch holds, if it has one."""
+    try:
+        readings = checkpoint["callbacks"][ConvergenceWatch.__name__]["readings"]
+        return Reading(*readings[-1]).caveat(margin) if readings else UNVALIDATED
+    except (KeyError, TypeError):
+        return None
 
 
 def diagnosis(readings: Sequence[Reading], margin: float) -> str | None:

@@ -19,8 +19,13 @@ from lightning_xai.core import (
 )
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.methods.base import Outcome
-from lightning_xai.methods.checkpoints import read_checkpoint
-from lightning_xai.methods.diffmask.convergence import ConvergenceWatch, Reading
+from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
+from lightning_xai.methods.diffmask.convergence import (
+    UNVALIDATED,
+    ConvergenceWatch,
+    Reading,
+    watched_caveat,
+)
 from lightning_xai.methods.diffmask.gates import Gates
 from lightning_xai.methods.diffmask.hard_concrete import HardConcrete
 from lightning_xai.methods.diffmask.masker import Inference, Masker
@@ -144,6 +149,7 @@ class DiffMask(PostHoc):
         self.train_tally, self.eval_tally = DepthTally(count), DepthTally(count)
         self.faithful = CountingFaithfulness()
         self.mean_mask = MeanMetric(nan_strategy="disable")
+        self.caveat = UNVALIDATED
         self.configure_optimizers()  # It refuses bad rates, which should not wait for a stage.
         if start_from is not None:
             self._start_from(start_from)
@@ -154,6 +160,12 @@ class DiffMask(PostHoc):
         module = super().from_settings(settings | {"start_from": None})
         module.hparams["start_from"] = settings["start_from"]
         return module
+
+    def stored_caveat(self, checkpoint: dict[str, Any]) -> str | None:
+        """Return the checkpoint's caveat, or else that of the last validation that it holds."""
+        if "caveat" in checkpoint[HEADER]:
+            return super().stored_caveat(checkpoint)
+        return watched_caveat(checkpoint, checkpoint[HEADER]["settings"]["margin"])
 
     @torch.no_grad()
     def depth_maps(self, model: Classifier, images: Tensor) -> Tensor:
@@ -166,6 +178,7 @@ class DiffMask(PostHoc):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the Lagrangian of a sampled mask."""
+        self.caveat = UNVALIDATED
         vit = self._vit(self.model)
         states, logits = patch_states(vit, batch.images)
         depths = self._draw_depths(len(logits))
@@ -231,10 +244,12 @@ class DiffMask(PostHoc):
     on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
-        """Log the means, and the value that chooses the best checkpoint."""
+        """Log the means and the value that chooses the best checkpoint, and judge the weights."""
         found, multiplier = self._log_evaluation("val"), self.multipliers[self.depth].item()
         reading = Reading(float(found.kl), float(found.kept), multiplier)
         selection = reading.selection(self.hparams["margin"])
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.caveat = reading.caveat(self.hparams["margin"])
         self._log(
             "val",
             {

@@ -1,15 +1,18 @@
 import re
+from dataclasses import dataclass
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import ModelCheckpoint
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from lightning_xai.core import Classifier
+from lightning_xai.core import Classifier, Explainer
+from lightning_xai.methods import DiffMask, Learned
 from lightning_xai.methods.diffmask.convergence import Reading, diagnosis
-from tests.methods.diffmask.small import data, diffmask, fit
+from tests.methods.diffmask.small import classifier, data, diffmask, fit, varied
 
 GOOD, MISSED = Reading(0.05, 0.4, 2), Reading(0.3, 0.2, 7)
 EMPTY, FULL = Reading(4, 0, 200), Reading(0, 1, 30)
@@ -65,6 +68,46 @@ def test_a_run_that_keeps_masking_everything_stops_and_says_so(caplog, patience,
 def test_a_young_map_that_is_faint_everywhere_does_not_stop_the_run():
     fitted = fit(diffmask(initial_masked=0.7, patience=1), max_epochs=2, limit_train_batches=1)
     assert (fitted.current_epoch, fitted.callback_metrics["val/kept"]) == (2, 0)
+
+
+@given(READINGS)
+def test_a_validation_has_a_caveat_exactly_when_it_cannot_be_chosen_as_converged(reading):
+    assert (reading.caveat(0.1) is None) == (reading.selection(0.1) < 1)
+
+
+@dataclass
+class Mean(Explainer):
+    parts: list
+
+    def attribute(self, model, images, targets):
+        return sum(part.attribute(model, images, targets) for part in self.parts)
+
+
+@pytest.mark.parametrize(("margin", "caveat"), [(1e-9, "above its margin of 1e-09"), (50, None)])
+@pytest.mark.parametrize("stored", [True, False], ids=["stored", "from the watch"])
+def test_the_caveat_goes_with_the_checkpoint(tmp_path, caplog, margin, caveat, stored):
+    module, path = varied(margin=margin), tmp_path / "best.ckpt"
+    best = ModelCheckpoint(tmp_path, "best", "val/selection")
+    fitted = fit(module, limit_train_batches=1, callbacks=best, enable_checkpointing=True)
+    assert (fitted.callback_metrics["val/kl"] > margin) == bool(caveat)
+    if not stored:
+        checkpoint = torch.load(path)
+        del checkpoint["lightning_xai"]["caveat"]
+        torch.save(checkpoint, path)
+    caplog.clear()
+    learned = Learned(path, settings={"classifier": classifier()})
+    assert learned.caveat == module.caveat == Mean([Mean([learned]), learned]).caveat
+    assert caveat in learned.caveat if caveat else learned.caveat is None
+    assert ("did not converge" in caplog.text) == bool(caveat)
+
+
+def test_weights_that_no_validation_saw_are_marked(tmp_path):
+    module = varied(margin=50)
+    fitted = fit(module, limit_train_batches=3, val_check_interval=2)
+    assert fitted.callback_metrics["val/selection"] < 1
+    fitted.save_checkpoint(tmp_path / "end.ckpt", weights_only=True)
+    loaded = DiffMask.load_from_checkpoint(tmp_path / "end.ckpt", classifier=classifier())
+    assert "never validated" in loaded.caveat
 
 
 def exact_counter():
