@@ -34,7 +34,7 @@ _METHODS: dict[str, Explainer] = {
     "gradcam": explainers.GradCAM(),
     "saliency": explainers.Saliency(),
     "ixg": explainers.InputXGradient(),
-    "guided": explainers.GuidedBackprop(),
+    "guided": explainers.GuidedBackprop(absolute=False),
     "ig": explainers.IntegratedGradients(steps=_IG_STEPS),
 }
 _CONTROLS = {"random": explainers.Random(), "centre": explainers.Centre()}

@@ -5,22 +5,22 @@ evaluation:
   classifier: resnet50.a1_in1k
   explainers:
     - gradcam
-    - var:gradcam
+    - var,rescale=false:gradcam
     - var,preset=paper:gradcam
-    - gbp
-    - var:gbp
-    - var,preset=paper:gbp
-    - guidedgradcam
-    - var:guidedgradcam
-    - var,preset=paper:guidedgradcam
+    - gbp,absolute=false
+    - var,rescale=false:gbp,absolute=false
+    - var,preset=paper:gbp,absolute=false
+    - guidedgradcam,absolute=false
+    - var,rescale=false:guidedgradcam,absolute=false
+    - var,preset=paper:guidedgradcam,absolute=false
     - ixg
-    - var:ixg
+    - var,rescale=false:ixg
     - var,preset=paper:ixg
     - ig,steps=8
-    - var:ig,steps=8
+    - var,rescale=false:ig,steps=8
     - var,preset=paper:ig,steps=8
     - lrp
-    - var:lrp
+    - var,rescale=false:lrp
     - var,preset=paper:lrp
   metrics:
     - region_attribution

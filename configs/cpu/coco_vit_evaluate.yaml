@@ -5,26 +5,26 @@ evaluation:
   classifier: google/vit-base-patch16-224
   explainers:
     - biattn,steps=4
-    - var:biattn,steps=4
+    - var,rescale=false:biattn,steps=4
     - var,preset=paper:biattn,steps=4
     - tattn,steps=4
-    - var:tattn,steps=4
+    - var,rescale=false:tattn,steps=4
     - var,preset=paper:tattn,steps=4
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - var,preset=paper:inflow
     - tlrp
-    - var:tlrp
+    - var,rescale=false:tlrp
     - var,preset=paper:tlrp
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - var,preset=paper:gradrollout
     - attngrad
-    - var:attngrad
+    - var,rescale=false:attngrad
     - var,preset=paper:attngrad
-    - attngradcam
-    - var:attngradcam
-    - var,preset=paper:attngradcam
+    - attngradcam,pooled=true
+    - var,rescale=false:attngradcam,pooled=true
+    - var,preset=paper:attngradcam,pooled=true
   metrics:
     - region_attribution
     - region_iou

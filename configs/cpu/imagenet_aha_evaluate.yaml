@@ -6,17 +6,17 @@ evaluation:
     - cpu/imagenet_aha.yaml
     - cpu/imagenet_aha.yaml,refine_steps=10
     - gradcam
-    - var:gradcam
+    - var,rescale=false:gradcam
     - gradcam++
     - saliency
     - ixg
     - ig,steps=8
     - gradshap,samples=8
-    - gbp
-    - guidedgradcam
+    - gbp,absolute=false
+    - guidedgradcam,absolute=false
     - lrp
     - occlusion,window=32,stride=16
-    - rise,masks=300
+    - rise,masks=300,centred=false
   metrics:
     - insertion_minus_deletion,points=11
     - seconds

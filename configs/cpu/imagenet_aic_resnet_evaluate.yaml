@@ -4,17 +4,17 @@ evaluation:
   classifier: resnet50.a1_in1k
   explainers:
     - gradcam
-    - var:gradcam
-    - gbp
-    - var:gbp
-    - guidedgradcam
-    - var:guidedgradcam
+    - var,rescale=false:gradcam
+    - gbp,absolute=false
+    - var,rescale=false:gbp,absolute=false
+    - guidedgradcam,absolute=false
+    - var,rescale=false:guidedgradcam,absolute=false
     - ixg
-    - var:ixg
+    - var,rescale=false:ixg
     - ig,steps=8
-    - var:ig,steps=8
+    - var,rescale=false:ig,steps=8
     - lrp
-    - var:lrp
+    - var,rescale=false:lrp
   metrics:
     - aic
   images: 16

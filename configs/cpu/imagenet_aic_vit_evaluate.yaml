@@ -4,17 +4,17 @@ evaluation:
   classifier: google/vit-base-patch16-224
   explainers:
     - biattn,steps=4
-    - var:biattn,steps=4
+    - var,rescale=false:biattn,steps=4
     - tattn,steps=4
-    - var:tattn,steps=4
+    - var,rescale=false:tattn,steps=4
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - tlrp
-    - var:tlrp
+    - var,rescale=false:tlrp
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - attngrad
-    - var:attngrad
+    - var,rescale=false:attngrad
   metrics:
     - aic
   images: 8

@@ -5,17 +5,17 @@ evaluation:
   classifier: resnet50.a1_in1k
   explainers:
     - gradcam
-    - var:gradcam
-    - gbp
-    - var:gbp
-    - guidedgradcam
-    - var:guidedgradcam
+    - var,rescale=false:gradcam
+    - gbp,absolute=false
+    - var,rescale=false:gbp,absolute=false
+    - guidedgradcam,absolute=false
+    - var,rescale=false:guidedgradcam,absolute=false
     - ixg
-    - var:ixg
+    - var,rescale=false:ixg
     - ig,steps=4
-    - var:ig,steps=4
+    - var,rescale=false:ig,steps=4
     - lrp
-    - var:lrp
+    - var,rescale=false:lrp
   metrics:
     - randomisation
     - randomisation,similarity=pearson

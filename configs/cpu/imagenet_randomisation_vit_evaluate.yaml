@@ -5,19 +5,19 @@ evaluation:
   classifier: google/vit-base-patch16-224
   explainers:
     - biattn,steps=2
-    - var:biattn,steps=2
+    - var,rescale=false:biattn,steps=2
     - tattn,steps=2
-    - var:tattn,steps=2
+    - var,rescale=false:tattn,steps=2
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - tlrp
-    - var:tlrp
+    - var,rescale=false:tlrp
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - attngrad
-    - var:attngrad
-    - attngradcam
-    - var:attngradcam
+    - var,rescale=false:attngrad
+    - attngradcam,pooled=true
+    - var,rescale=false:attngradcam,pooled=true
   metrics:
     - randomisation
     - randomisation,similarity=pearson

@@ -8,14 +8,14 @@ evaluation:
     - cpu/pets_aha.yaml
     - cpu/pets_aha.yaml,refine_steps=10
     - gradcam
-    - var:gradcam
+    - var,rescale=false:gradcam
     - gradcam++
     - saliency
     - ixg
     - ig,steps=8
     - gradshap,samples=8
-    - gbp
-    - guidedgradcam
+    - gbp,absolute=false
+    - guidedgradcam,absolute=false
     - rollout
     - gradrollout
     - generic
@@ -24,11 +24,11 @@ evaluation:
     - biattn,steps=8
     - inflow
     - attngrad
-    - attngradcam
+    - attngradcam,pooled=true
     - libra
     - occlusion,window=28,stride=14
-    - rise,masks=150
-    - tis,masks=128
+    - rise,masks=150,centred=false
+    - tis,masks=128,centred=false
   metrics:
     - insertion_minus_deletion,points=11
     - seconds

@@ -12,14 +12,14 @@ evaluation:
     - AHA refined: cpu/pets_aha.yaml,refine_steps=10
     - IA: cpu/pets_ia.yaml
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - gradcam
     - rollout
     - tlrp
     - libra
-    - tis,masks=128
+    - tis,masks=128,centred=false
   metrics:
     - deletion,points=11
     - insertion,points=11

@@ -12,10 +12,11 @@ evaluation:
     - gradshap,samples=16
     - occlusion,window=16,stride=16
     - ig,steps=16
-    - gbp
-    - rise,masks=200
+    - gbp,absolute=false
+    - rise,masks=200,centred=false
     - B-cos: cpu/pets_bcos.yaml,explanation=alpha
     - IA: cpu/pets_ia.yaml
+    - random: random,grid=null
   metrics:
     - segmentation_difference,patch_size=16
     - macro_iou,patch_size=16

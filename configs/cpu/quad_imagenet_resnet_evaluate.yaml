@@ -4,13 +4,13 @@ evaluation:
   classifier: resnet50.a1_in1k
   explainers:
     - gradcam
-    - var:gradcam
+    - var,rescale=false:gradcam
     - var,preset=paper:gradcam
-    - gbp
-    - var:gbp
-    - var,preset=paper:gbp
+    - gbp,absolute=false
+    - var,rescale=false:gbp,absolute=false
+    - var,preset=paper:gbp,absolute=false
     - ixg
-    - var:ixg
+    - var,rescale=false:ixg
     - var,preset=paper:ixg
   metrics: [region_attribution, region_iou, region_f1, pointing_game]
   grid: {side: 2, count: 150}

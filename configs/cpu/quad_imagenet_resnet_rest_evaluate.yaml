@@ -4,14 +4,14 @@ seed_everything: 0
 evaluation:
   classifier: resnet50.a1_in1k
   explainers:
-    - guidedgradcam
-    - var:guidedgradcam
-    - var,preset=paper:guidedgradcam
+    - guidedgradcam,absolute=false
+    - var,rescale=false:guidedgradcam,absolute=false
+    - var,preset=paper:guidedgradcam,absolute=false
     - ig,steps=8
-    - var:ig,steps=8
+    - var,rescale=false:ig,steps=8
     - var,preset=paper:ig,steps=8
     - lrp
-    - var:lrp
+    - var,rescale=false:lrp
     - var,preset=paper:lrp
   metrics:
     - region_attribution

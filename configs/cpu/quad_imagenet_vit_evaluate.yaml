@@ -5,16 +5,16 @@ evaluation:
   classifier: google/vit-base-patch16-224
   explainers:
     - biattn,steps=6
-    - var:biattn,steps=6
+    - var,rescale=false:biattn,steps=6
     - var,preset=paper:biattn,steps=6
     - tattn,steps=6
-    - var:tattn,steps=6
+    - var,rescale=false:tattn,steps=6
     - var,preset=paper:tattn,steps=6
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - var,preset=paper:inflow
     - tlrp
-    - var:tlrp
+    - var,rescale=false:tlrp
     - var,preset=paper:tlrp
   metrics: [region_attribution, region_iou, region_f1, pointing_game]
   grid: {side: 2, count: 150}

@@ -5,14 +5,14 @@ evaluation:
   classifier: google/vit-base-patch16-224
   explainers:
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - var,preset=paper:gradrollout
     - attngrad
-    - var:attngrad
+    - var,rescale=false:attngrad
     - var,preset=paper:attngrad
-    - attngradcam
-    - var:attngradcam
-    - var,preset=paper:attngradcam
+    - attngradcam,pooled=true
+    - var,rescale=false:attngradcam,pooled=true
+    - var,preset=paper:attngradcam,pooled=true
   metrics:
     - region_attribution
     - region_iou

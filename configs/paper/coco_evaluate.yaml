@@ -5,17 +5,17 @@ evaluation:
   classifier: resnet50.tv_in1k
   explainers:
     - gradcam
-    - var:gradcam
-    - gbp
-    - var:gbp
-    - guidedgradcam
-    - var:guidedgradcam
+    - var,rescale=false:gradcam
+    - gbp,absolute=false
+    - var,rescale=false:gbp,absolute=false
+    - guidedgradcam,absolute=false
+    - var,rescale=false:guidedgradcam,absolute=false
     - ixg
-    - var:ixg
+    - var,rescale=false:ixg
     - ig,steps=128,quadrature=even
-    - var:ig,steps=128,quadrature=even
+    - var,rescale=false:ig,steps=128,quadrature=even
     - lrp
-    - var:lrp
+    - var,rescale=false:lrp
   metrics:
     - region_attribution
     - region_iou

@@ -16,8 +16,8 @@ evaluation:
     - biattn
     - inflow
     - libra
-    - tis
-    - rise
+    - tis,centred=false
+    - rise,centred=false
   metrics:
     - deletion
     - insertion

@@ -12,7 +12,7 @@ evaluation:
     - gradshap
     - occlusion
     - ig
-    - gbp
+    - gbp,absolute=false
     - rise
     - B-cos: paper/pets_bcos.yaml,explanation=alpha
     - IA: paper/pets_baseline.yaml

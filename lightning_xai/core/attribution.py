@@ -18,6 +18,8 @@ class Attribution:
         values: (B, K, h, w), never rescaled.
         targets: (B, K) classes explained.
         signed: Whether negative values can occur, as evidence against the class.
+        noise: Whether the values are independent random draws. A metric that pools to patches then
+            takes one draw for each patch.
 
     Example:
         >>> attribution = Attribution(torch.ones(2, 1, 7, 7), torch.tensor([[3], [5]]))
@@ -28,6 +30,7 @@ class Attribution:
     values: Tensor
     targets: Tensor
     signed: bool = False
+    noise: bool = False
 
     def __post_init__(self) -> None:
         if self.values.ndim != 4 or self.values.shape[:2] != self.targets.shape:
@@ -43,7 +46,7 @@ class Attribution:
             return self
         shrinks = size[0] < height or size[1] < width
         values = F.interpolate(self.values, size, mode="bilinear", antialias=shrinks)
-        return replace(self, values=values)
+        return replace(self, values=values, noise=False)
 
     def to(self, device: torch.device | str) -> Self:
         """Return the maps on a device."""

@@ -135,13 +135,19 @@ class Comparison:
         for title in metrics:
             scores = Scores(torch.full(subject.targets.shape, torch.nan))
             if maps is not None:
-                attribution = Attribution(maps, subject.targets, explainer.signed)
+                noise = isinstance(explainer, Random) and explainer.grid == "metric"
+                attribution = Attribution(maps, subject.targets, explainer.signed, noise=noise)
                 scores = score(self.metrics[title], model, explainer, subject, attribution)
             cell = self.cell(name, title)
             record[f"{cell}/values"] = scores.values[0].numpy()
             if scores.curves is not None and scores.points is not None:
                 record[f"{cell}/curves"] = _array(scores.curves[0])
                 record[f"{cell}/points"] = _array(scores.points)
+
+
+def for_objects(explainers: Mapping[str, Explainer]) -> dict[str, Explainer]:
+    """Return the rows for images in which several objects are explained."""
+    return {name: e.for_objects() if isinstance(e, VAR) else e for name, e in explainers.items()}
 
 
 def _on_shared_base(explainer: Explainer, by_key: Mapping[str, Explainer]) -> Explainer:

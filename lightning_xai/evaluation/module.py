@@ -16,12 +16,13 @@ from lightning_xai.core.ranks import gathered
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
-from lightning_xai.evaluation.comparison import CONTROLS, Comparison
+from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects
 from lightning_xai.evaluation.examples import Examples
 from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.protocol import recipe_of
 from lightning_xai.evaluation.publishing import publish_comparison
+from lightning_xai.evaluation.scoring import for_images
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Chooser, TargetRule
 from lightning_xai.evaluation.tally import Tally
@@ -107,11 +108,14 @@ class Evaluation(LightningModule):
         self.model = model.eval()
         self.selection = Selection(data, split, images, only_with_masks)
         self.model.speed = speed or self.model.speed
+        metrics = for_images(metrics, data.image_size)
         self.metrics = nn.ModuleList(metrics.values())
         data.prepare_data()
         outputs = data.pair_with(self.model)
         check_data(metrics, data, self.selection.has_masks, rule)
-        check_model(self.model, explainers, metrics, rule == "objects" and data.several_objects)
+        several = rule == "objects" and data.several_objects
+        explainers = for_objects(explainers) if several else explainers
+        check_model(self.model, explainers, metrics, several)
         chooser = Chooser(rule, outputs, data.several_objects, data.min_probability)
         self.comparison = Comparison(explainers, metrics, chooser, keep_maps)
         weights = weights_digest(self.model)

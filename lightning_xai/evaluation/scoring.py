@@ -1,6 +1,7 @@
 """One metric on one image's maps, whether the metric is ours or any torchmetrics Metric."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,15 @@ from torchmetrics import Metric
 from lightning_xai.core import Attribution, Classifier, Explainer, InputError
 from lightning_xai.evaluation.subjects import Subject
 from lightning_xai.metrics.base import VOCABULARY, ImageMetric, Scores
+from lightning_xai.metrics.patches import PatchMetric
+
+
+def for_images(metrics: Mapping[str, Metric], side: int) -> dict[str, Metric]:
+    """Return the metrics with all that depends on the size of the images settled."""
+    return {
+        name: metric.for_images(side) if isinstance(metric, PatchMetric) else metric
+        for name, metric in metrics.items()
+    }
 
 
 def arguments(metric: Metric) -> dict[str, bool]:

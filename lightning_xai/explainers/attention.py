@@ -38,11 +38,17 @@ class AttentionGradient(Explainer):
 class AttentionGradCAM(Explainer):
     """Grad-CAM with the heads of the class token's last attention as its channels.
 
-    This is the baseline of "Transformer Interpretability Beyond Attention Visualization". A head's
-    weight is its gradient's mean over the patches, and the map is the positive part of the weighted
-    heads' mean. That paper then stretches each map to [0, 1]; this one stays raw, so that classes
-    can be compared. It is all zero when every patch's weighted attention is negative.
+    The map is the positive part of the heads' mean of A ⊙ G, where A is the attention and G the
+    logit's gradient for it, as in the code of "Explaining ViTs Using Information Flow". It is not
+    stretched to [0, 1], so that classes can be compared.
+
+    Args:
+        pooled: Replace each head's G by its mean over the patches, as the baseline of "Transformer
+            Interpretability Beyond Attention Visualization" does. The class then only chooses among
+            the heads, and the map can be all zero.
     """
+
+    pooled: bool = False
 
     signed = False
 
@@ -53,6 +59,6 @@ class AttentionGradCAM(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) non-negative maps."""
         trace, gradients = last_gradients(ViT(model, self), model.normalize(images), targets)
-        weights = trace.patches(gradients).mean(-1, keepdim=True)
+        weights = trace.patches(gradients).mean(-1, keepdim=True) if self.pooled else gradients
         attention = trace.row(trace.blocks[-1].attention)[:, None]
         return trace.read_out((weights * attention).mean(2).relu())

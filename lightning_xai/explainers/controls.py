@@ -1,14 +1,16 @@
 """Maps that never look at the model. A method is only as good as its lead over these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_xai.core.attribution import Attribution
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
-from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.explainer import Explainer, Targets
 from lightning_xai.core.seeding import image_generator
 
 
@@ -46,22 +48,29 @@ class Random(Explainer):
 
     Args:
         seed: Combined with each image's pixels.
-        grid: The map's (h, w). By default it has a value for each pixel.
+        grid: The map's (h, w), or ``None`` for a value for each pixel. ``"metric"`` also gives
+            that, but a metric that pools to patches gets one draw for each patch, and not their
+            mean, which is nearly flat.
     """
 
     seed: int = 0
-    grid: tuple[int, int] | None = None
+    grid: tuple[int, int] | Literal["metric"] | None = "metric"
 
     class_specific = False
     signed = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_grid(self.grid)
+        if self.grid != "metric":
+            _check_grid(self.grid)
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, 1, h, w) noise."""
-        return random_maps(images, self.grid, self.seed)
+        return random_maps(images, None if self.grid == "metric" else self.grid, self.seed)
+
+    def __call__(self, model: Classifier, images: Tensor, targets: Targets = None) -> Attribution:
+        """Return the maps, marked as noise if a metric may draw them on its own grid."""
+        return replace(super().__call__(model, images, targets), noise=self.grid == "metric")
 
 
 @dataclass(kw_only=True)
@@ -122,5 +131,5 @@ class Edges(Explainer):
 
 
 def _check_grid(grid: tuple[int, int] | None) -> None:
-    if grid is not None and (isinstance(grid, int) or len(grid) != 2 or min(grid) < 1):
-        raise InputError(f"grid is {grid}. Give (rows, columns), each at least 1, or None.")
+    if grid is not None and (isinstance(grid, int | str) or len(grid) != 2 or min(grid) < 1):
+        raise InputError(f"grid is {grid!r}. Give (rows, columns), each at least 1, or None.")

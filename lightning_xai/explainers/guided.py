@@ -14,12 +14,25 @@ from lightning_xai.models.probing import trial_pass
 
 @dataclass(kw_only=True)
 class GuidedBackprop(ChannelExplainer):
-    """The gradient, with its negative part dropped at every activation.
+    """The size of the gradient, with its negative part dropped at every activation.
 
     From "Striving for Simplicity: The All Convolutional Net", which covers only ReLU. For GELU,
     SiLU and their relatives this extends the rule as [g · df/dx]₊, which is the same for ReLU.
     Sigmoid gates, tanh and softmax keep their true gradient.
+
+    Args:
+        absolute: Take each colour channel's magnitude, as ``Saliency`` does. The sign says whether
+            a brighter pixel would help, and not whether the pixel is evidence: a dark object is
+            mostly negative. If false, the map is Captum's, and metrics read that sign as evidence.
     """
+
+    absolute: bool = True
+
+    signed = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.signed = not self.absolute
 
     def check(self, model: Classifier) -> None:
         """Refuse a network without activations."""
@@ -28,7 +41,8 @@ class GuidedBackprop(ChannelExplainer):
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the guided gradient."""
         gradients_at = quick_gradients(model, images.shape[2:], guided_logits)
-        return gradients_at(model.normalize(images), targets)
+        gradients = gradients_at(model.normalize(images), targets)
+        return gradients.abs() if self.absolute else gradients
 
 
 @dataclass(kw_only=True)
@@ -39,9 +53,17 @@ class GuidedGradCAM(ChannelExplainer):
 
     Args:
         layer: The name of Grad-CAM's layer. By default it is found.
+        absolute: As for ``GuidedBackprop``.
     """
 
     layer: str | None = None
+    absolute: bool = True
+
+    signed = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.signed = not self.absolute
 
     def check(self, model: Classifier) -> None:
         """Refuse a network that either method refuses."""
@@ -50,7 +72,7 @@ class GuidedGradCAM(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the product."""
-        guided = GuidedBackprop().attribute_channels(model, images, targets)
+        guided = GuidedBackprop(absolute=self.absolute).attribute_channels(model, images, targets)
         cam = GradCAM(layer=self.layer, chunk_size=self.chunk_size)
         coarse = cam.checked_maps(model, images, targets)
         return guided * F.interpolate(coarse, images.shape[-2:], mode="bilinear")[:, :, None]

@@ -13,7 +13,7 @@ from lightning_xai.models.relevance import relevance_logits
 
 @dataclass(kw_only=True)
 class LRP(ChannelExplainer):
-    """Passes a relevance of 1 from the target back to the pixels, conserving it at each layer.
+    """Passes a relevance of ±1 from the target back to the pixels, conserving it at each layer.
 
     From "On Pixel-Wise Explanations for Non-Linear Classifier Decisions by Layer-Wise Relevance
     Propagation". The rules are those that Zennit calls EpsilonPlusFlat, with biases left out:
@@ -26,18 +26,19 @@ class LRP(ChannelExplainer):
     - Activations, and a BatchNorm that follows no convolution, pass it on unchanged.
 
     Args:
-        oriented: A map holds each pixel's share of the logit, so for a negative logit a positive
-            share is evidence against the class. If true, such maps start from −1 and positive
-            always means for the class. A network with one logit is always oriented.
+        oriented: Start from −1 where the contributions to the logit have a negative sum, so that
+            positive always means for the class. If false, a map holds each pixel's share of that
+            sum, as in Zennit, and a positive share of a negative sum is evidence against the
+            class. A network with one logit is always oriented.
 
     Example:
         >>> import torch, torchvision
         >>> model = Classifier(torchvision.models.resnet18(num_classes=5))
-        >>> round(float(LRP()(model, torch.rand(1, 3, 32, 32)).values.sum()), 2)
+        >>> round(float(LRP()(model, torch.rand(1, 3, 32, 32)).values.sum().abs()), 2)
         1.0
     """
 
-    oriented: bool = False
+    oriented: bool = True
 
     def check(self, model: Classifier) -> None:
         """Refuse a network that uses an operation without a rule."""

@@ -16,7 +16,7 @@ from lightning_xai.models.fast import forward_only
 
 @dataclass(kw_only=True)
 class RISE(Explainer):
-    """Σ p_c(x ⊙ M) · M / (N · p) over N smooth random masks M on the normalised image x.
+    """Σ (f − mean f) · M / (N · p) over N smooth random masks M, where f is p_c(x ⊙ M).
 
     From "RISE: Randomized Input Sampling for Explanation of Black-box Models". One set of masks
     serves every image and class. It is made a chunk at a time, so memory does not grow with N.
@@ -26,14 +26,16 @@ class RISE(Explainer):
         cells: The side of the grid from which a mask is upsampled, s.
         keep_probability: The chance that a cell is left visible, p.
         seed: Fixes the masks.
+        centred: Subtract the mean of f over the masks, so that a pixel which the model ignores
+            gets 0, and one that speaks against the class less. The paper does not, which adds
+            about that mean to every pixel.
     """
 
     masks: int = 4000
     cells: int = 7
     keep_probability: float = 0.5
     seed: int = 0
-
-    signed = False
+    centred: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,16 +44,27 @@ class RISE(Explainer):
             raise InputError(
                 f"keep_probability is {self.keep_probability}. Give a number between 0 and 1."
             )
+        self.signed = self.centred
 
     @torch.no_grad()
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return (B, K, H, W) estimates of the class's probability given that a pixel is seen."""
+        """Return (B, K, H, W) estimates of what seeing a pixel adds to the class's probability."""
         inputs, forward = model.normalize(images), forward_only(model, images.shape[2:])
         totals = images.new_zeros(*targets.shape, *images.shape[-2:])
-        for masks in self._masks(images):
-            for total, image, classes in zip(totals, inputs, targets, strict=True):
+        origins, sums = images.new_zeros(2, *targets.shape)
+        coverage = images.new_zeros(images.shape[-2:])
+        for chunk, masks in enumerate(self._masks(images)):
+            coverage += masks.sum(0)
+            for index, (image, classes) in enumerate(zip(inputs, targets, strict=True)):
                 probabilities = forward(image * masks[:, None]).softmax(1)[:, classes]
-                total += torch.einsum("nk,nhw->khw", probabilities, masks)
+                if self.centred and chunk == 0:
+                    # Summed from 0, the floor's rounding would drown a faint map.
+                    origins[index] = probabilities[0]
+                gains = probabilities - origins[index]
+                sums[index] += gains.sum(0)
+                totals[index] += torch.einsum("nk,nhw->khw", gains, masks)
+        if self.centred:
+            totals -= sums[..., None, None] / self.masks * coverage
         return totals / (self.masks * self.keep_probability)
 
     def _masks(self, images: Tensor) -> Iterator[Tensor]:

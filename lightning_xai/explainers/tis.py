@@ -22,26 +22,28 @@ class TIS(Explainer):
     From "Explaining through Transformer Input Sampling". Every channel of every block's output is
     a vector over the patches. k-means groups these, and each centre's highest patches are a mask.
     The model runs on each mask's tokens, with the others dropped, and a patch's score is the mean
-    probability of the target over the masks that hold it, or 0 if none does. No class token is
-    needed.
+    probability of the target over the masks that hold it, less the mean over all masks, or 0 if
+    none holds it. No class token is needed.
 
     Args:
         masks: The number of centres. A model with fewer channels gets a mask for each channel.
         keep: The share of the patches in each mask, rounded down to at least one patch.
         seed: Combined with each image's pixels to choose the first centres.
+        centred: Whether the mean over all masks is subtracted. Without that, a patch which the
+            model ignores scores about that mean. The authors stretch their maps to [0, 1] instead.
     """
 
     masks: int = 1024
     keep: float = 0.5
     seed: int = 0
-
-    signed = False
+    centred: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(masks=self.masks)
         if not 0 < self.keep < 1:
             raise InputError(f"keep is {self.keep}. Give a share above 0 and below 1.")
+        self.signed = self.centred
 
     def check(self, model: Classifier) -> None:
         """Require a vision transformer whose tokens carry their own positions."""
@@ -49,7 +51,7 @@ class TIS(Explainer):
 
     @torch.no_grad()
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return (B, K, h, w) mean probabilities."""
+        """Return (B, K, h, w) maps, in units of probability."""
         vit = ViT(model, self, class_token=False)
         # Rounding depends on the batch's size, and k-means would turn that into other masks.
         return torch.stack([self._one(vit, *pair) for pair in zip(images, targets, strict=True)])
@@ -60,12 +62,15 @@ class TIS(Explainer):
         centres = k_means(channels, self.masks, image_generator(image, self.seed))
         count = max(int(self.keep * centres.shape[1]), 1)
         kept = centres.argsort(dim=1, descending=True, stable=True)[:, :count]
-        probabilities = [
+        by_chunk = [
             vit.run_on_patches(trace.blocks[0].input[0], chunk).softmax(1)[:, targets]
             for chunk in kept.split(self.chunk_size)
         ]
+        probabilities = torch.cat(by_chunk)
+        if self.centred:
+            probabilities = probabilities - probabilities.mean(0)
         masks = torch.zeros_like(centres).scatter(1, kept, 1)
-        scores = torch.cat(probabilities).T @ masks / masks.sum(0).clamp(min=1)
+        scores = probabilities.T @ masks / masks.sum(0).clamp(min=1)
         return scores.unflatten(-1, trace.grid)
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,7 +13,9 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
+from lightning_xai.explainers.rise import RISE
 from lightning_xai.explainers.settings import check_choice
+from lightning_xai.explainers.tis import TIS
 from lightning_xai.models.probing import has_one_logit, trial_pass
 
 
@@ -24,6 +27,8 @@ class _Preset(NamedTuple):
     given_threshold: float = 0.0
 
 
+# The default preset's β for maps in units of their root mean square.
+_RESCALED_SHARPNESS = (0.3, 1.0, 5.0)
 _PRESETS = {
     "default": _Preset((1.0, 5.0, 100.0), magnitude=True),
     "paper": _Preset((1.0, 1 / 5, 1 / 100), magnitude=False),
@@ -33,9 +38,10 @@ _PRESETS = {
 
 def refine(
     maps: Tensor,
-    sharpness: Sequence[float] = (1.0, 5.0, 100.0),
+    sharpness: Sequence[float] = _RESCALED_SHARPNESS,
     threshold: float = 0.0,
     magnitude: bool = True,
+    rescale: bool = True,
 ) -> Tensor:
     """Return H · q · 1[q − 1/K > τ], where q is the mean over β of softmax(β · S) across classes.
 
@@ -44,17 +50,22 @@ def refine(
         sharpness: The values of β.
         threshold: τ.
         magnitude: Whether the score S is |H|, and not H.
+        rescale: Whether S is divided by the root mean square of all K maps, so that q does not
+            depend on their scale.
 
     Example:
-        >>> refine(torch.tensor([0.2, 0.1]), sharpness=[10])
+        >>> refine(torch.tensor([0.2, 0.1]), sharpness=[10], rescale=False)
         tensor([0.1462, 0.0000])
     """
     count = len(maps)
     if count < 2:
         raise InputError(f"Got maps for {count} class. VAR needs at least two to contrast.")
     if maps.is_mps:  # Apple's GPUs have no float64.
-        return refine(maps.cpu(), sharpness, threshold, magnitude).to(maps.device)
+        return refine(maps.cpu(), sharpness, threshold, magnitude, rescale).to(maps.device)
     scores = maps.double().abs() if magnitude else maps.double()
+    if rescale and (peak := scores.abs().max()) > 0:
+        scores = scores / peak  # Or the squares could overflow, or vanish.
+        scores = scores / scores.square().mean().sqrt()
     gaps = scores - scores.amax(0)
     # Through expm1, q − 1/K is exactly 0 for equal maps and keeps its sign for very faint ones.
     lead = torch.zeros_like(gaps)
@@ -82,14 +93,20 @@ class VAR(Explainer):
             - A list of class indices: those classes.
             - ``"given"``: the image's other targets. Only here does a map depend on which other
               targets are asked for.
+            - ``"auto"``: ``"top"``, until an evaluation asks for :meth:`for_objects`.
         top: How many of the most probable classes ``"top"`` takes, k.
         preset: ``"paper"`` is the published formula. ``"code"`` follows the authors' code, and
-            keeps colour channels apart when the base has them. ``"default"`` takes magnitudes as
-            the code does, with the paper's three temperatures as multipliers.
+            keeps colour channels apart when the base has them. Both depend on the scale of the
+            base maps. ``"default"`` does not: it takes magnitudes, and rescales them.
         sharpness: The values of β, in place of the preset's.
-        threshold: τ, in place of the preset's.
+        threshold: τ, in place of the preset's. An image is refused if the preset's own τ leaves
+            nothing of any class.
         magnitude: Whether classes compete by |H|, in place of the preset's choice. The classes of a
             two-class model compete by H unless this is set, since their maps can be mirror images.
+            So do those of RISE and TIS, since one class's probability is another's loss.
+        rescale: Whether an image's competing maps are divided by their shared root mean square
+            before they compete. By default, only in the default preset, whose β are 0.3, 1 and 5
+            with it, and 1, 5 and 100 without. The result keeps the base's units.
         chunk_size: A bound on each pass that is tighter than the base method's own.
 
     Example:
@@ -102,12 +119,13 @@ class VAR(Explainer):
     """
 
     explainer: Explainer = field(kw_only=False)
-    classes: Literal["top", "extremes", "given"] | Sequence[int] = "top"
+    classes: Literal["auto", "top", "extremes", "given"] | Sequence[int] = "auto"
     top: int = 2
     preset: Literal["default", "paper", "code"] = "default"
     sharpness: float | Sequence[float] | None = None
     threshold: float | None = None
     magnitude: bool | None = None
+    rescale: bool | None = None
     chunk_size: int = 1024
 
     def __post_init__(self) -> None:
@@ -121,6 +139,9 @@ class VAR(Explainer):
                 f"{type(self.explainer).__name__} gives every class the same map, so VAR would "
                 "leave nothing. Refine a class-specific method, such as GradCAM."
             )
+        self._open = self.classes == "auto" and self.top == VAR.top
+        if self.classes == "auto":
+            self.classes = "top"
         if isinstance(self.classes, str):
             check_choice("classes", self.classes, ("top", "extremes", "given"))
         elif not _is_index_list(self.classes):
@@ -129,6 +150,8 @@ class VAR(Explainer):
                 "indices."
             )
         check_choice("preset", self.preset, _PRESETS)
+        if self.rescale is None:
+            self.rescale = self.preset == "default"
         require_positive(top=self.top, sharpness=min(self._sharpness, default=0))
         if not 0 <= self._threshold < 1:
             raise InputError(f"threshold is {self.threshold}. Give at least 0 and less than 1.")
@@ -147,6 +170,14 @@ class VAR(Explainer):
         self.explainer.check(model)
         if isinstance(self.explainer, Saliency) and model.image_size is not None:
             trial_pass(model, refuse_one_logit)
+
+    def for_objects(self) -> "VAR":
+        """Return the method for images whose targets are their objects: if open, those compete."""
+        if not self._open:
+            return self
+        settled = copy.copy(self)
+        settled.classes, settled._open = "given", False
+        return settled
 
     def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> Explainer:
         """Return a copy for these images that contrasts the classes which this model suggests."""
@@ -167,15 +198,14 @@ class VAR(Explainer):
         one_logit = two_classes and logits.any() and not logits.sum(1).any()
         if one_logit and maps.any() and torch.equal(maps[:, 0], maps[:, 1]):
             raise self._same_maps()
-        magnitude = _PRESETS[self.preset].magnitude and not two_classes
-        settings = (
-            self._sharpness,
-            self._threshold,
-            magnitude if self.magnitude is None else self.magnitude,
-        )
+        mirrored = two_classes or isinstance(self.explainer, RISE | TIS)
+        usual = _PRESETS[self.preset].magnitude and not mirrored
+        magnitude = usual if self.magnitude is None else self.magnitude
         rows = []
         for own, union, sets, wanted in zip(maps, unions, contrasts, targets.tolist(), strict=True):
-            refined = {s: refine(own[[union.index(c) for c in s]], *settings) for s in set(sets)}
+            refined = {
+                s: self._refined(own[[union.index(c) for c in s]], magnitude) for s in set(sets)
+            }
             pairs = zip(sets, wanted, strict=True)
             rows.append(torch.stack([refined[s][s.index(target)] for s, target in pairs]))
         return torch.stack(rows).sum(2)
@@ -183,6 +213,22 @@ class VAR(Explainer):
     def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """Return the logits as the base method gets them."""
         return self.explainer.clean_logits(model, images)
+
+    def _refined(self, maps: Tensor, magnitude: bool) -> Tensor:
+        """Return :func:`refine` of one image's competing maps, unless the preset empties them."""
+        at = partial(refine, maps, self._sharpness, magnitude=magnitude, rescale=bool(self.rescale))
+        refined = at(threshold=self._threshold)
+        # A pinned copy explains randomised networks, whose maps may rightly fade.
+        watched = self.threshold is None and self._threshold > 0 and self._pinned_logits is None
+        if watched and not refined.any() and at(threshold=0.0).any():
+            remedy = "Give threshold=0" if self.rescale else "Give rescale=True, or threshold=0"
+            raise InputError(
+                f"VAR's preset {self.preset!r} leaves nothing of any class: the maps of "
+                f"{type(self.explainer).__name__} peak at {float(maps.abs().max()):.2g}, and no "
+                f"pixel's lead passes its threshold of {self._threshold}. {remedy}. With "
+                f"threshold={self._threshold}, empty maps are accepted."
+            )
+        return refined
 
     def _logits(self, model: Classifier, images: Tensor) -> Tensor:
         pinned = self._pinned_logits
@@ -197,7 +243,8 @@ class VAR(Explainer):
     @property
     def _sharpness(self) -> Sequence[float]:
         if self.sharpness is None:
-            return _PRESETS[self.preset].sharpness
+            rescaled = self.rescale and self.preset == "default"
+            return _RESCALED_SHARPNESS if rescaled else _PRESETS[self.preset].sharpness
         return self.sharpness if isinstance(self.sharpness, Sequence) else (self.sharpness,)
 
     @property
@@ -233,6 +280,11 @@ class VAR(Explainer):
             best = ranking[: self.top]
             rivals = [*best, ranking[-1]] if target in best else best
         contrast = tuple(sorted({target, *rivals}))
+        if self._threshold >= 1 - 1 / len(contrast) > 0:
+            raise InputError(
+                f"threshold is {self._threshold}, and among {len(contrast)} classes no pixel can "
+                f"lead by more than {1 - 1 / len(contrast):.3g}. Give less than that."
+            )
         if len(contrast) < 2:
             raise InputError(
                 f"With classes={self.classes!r}, target {target} has no other class to be "

@@ -110,6 +110,7 @@ def unit_values(attribution: Attribution) -> Tensor:
     if not ((values >= 0) & (values <= 1)).all():
         raise InputError(
             f"The maps range from {float(values.min()):.3g} to {float(values.max()):.3g}, and this "
-            "metric reads them as importance in [0, 1]. Scale them to that range first."
+            "metric reads them as importance in [0, 1]. Give it a patch_size, or scale them to "
+            "that range first."
         )
     return values

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_xai.core import Attribution
 from lightning_xai.core.checks import check_images
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.views import chosen, if_finite, raw_maps
+from lightning_xai.metrics.views import chosen, if_finite, maps_to_pool, raw_maps
 
 Scaling = Literal["none", "max", "range", "best"]
 
@@ -41,9 +41,10 @@ def counting_faithfulness(
     if images.shape[2] % _SIDE or images.shape[3] % _SIDE:
         return values.new_full(values.shape[:2], torch.nan)
     red, is_grid = _red_cells(images.to(values))
+    maps = maps_to_pool(attribution, (_SIDE, _SIDE)).float()
     # Once each value is repeated three times both ways, every cell covers whole values.
-    tripled = F.interpolate(values, scale_factor=_SIDE, mode="nearest-exact")
-    cells = F.avg_pool2d(tripled, values.shape[2:]).flatten(2)
+    tripled = F.interpolate(maps, scale_factor=_SIDE, mode="nearest-exact")
+    cells = F.avg_pool2d(tripled, maps.shape[2:]).flatten(2)
     red = red[:, None]
     if scaling == "best":
         faithful = _lie_above(cells, red) | _lie_above(cells, ~red)

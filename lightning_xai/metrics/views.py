@@ -42,6 +42,22 @@ def raw_maps(attribution: Attribution, images: Tensor | None = None) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def maps_to_pool(attribution: Attribution, grid: tuple[int, int]) -> Tensor:
+    """Return the raw maps, to be averaged over a grid. Noise has one draw for each of its cells.
+
+    The mean of many draws is nearly the same in every cell, and would score as a constant map.
+
+    Example:
+        >>> draws = torch.tensor([0.9, 0.1, 0.4, 0.6]).view(1, 1, 1, 4)
+        >>> maps_to_pool(Attribution(draws, torch.tensor([[0]]), noise=True), (1, 2))
+        tensor([[[[0.9000, 0.1000]]]])
+    """
+    maps, cells = raw_maps(attribution), grid[0] * grid[1]
+    if attribution.noise and maps.shape[2:].numel() >= cells:
+        return maps.flatten(2)[..., :cells].unflatten(2, grid)
+    return maps
+
+
 def viewed(maps: Tensor, negatives: Negatives, size: tuple[int, ...] | None = None) -> Tensor:
     """Return (..., h, w) maps with their negative values treated, then resized to (H, W).
 

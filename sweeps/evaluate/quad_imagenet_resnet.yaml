@@ -13,9 +13,9 @@ command:
 parameters:
   evaluation.explainers:
     values:
-      - [gradcam, "var:gradcam"]
-      - [gbp, "var:gbp"]
-      - [guidedgradcam, "var:guidedgradcam"]
-      - [ixg, "var:ixg"]
-      - ["ig,steps=128,quadrature=even", "var:ig,steps=128,quadrature=even"]
-      - [lrp, "var:lrp"]
+      - [gradcam, "var,rescale=false:gradcam"]
+      - ["gbp,absolute=false", "var,rescale=false:gbp,absolute=false"]
+      - ["guidedgradcam,absolute=false", "var,rescale=false:guidedgradcam,absolute=false"]
+      - [ixg, "var,rescale=false:ixg"]
+      - ["ig,steps=128,quadrature=even", "var,rescale=false:ig,steps=128,quadrature=even"]
+      - [lrp, "var,rescale=false:lrp"]

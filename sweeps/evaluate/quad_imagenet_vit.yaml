@@ -13,10 +13,10 @@ command:
 parameters:
   evaluation.explainers:
     values:
-      - [biattn, "var:biattn"]
-      - [tattn, "var:tattn"]
-      - [inflow, "var:inflow"]
-      - [tlrp, "var:tlrp"]
-      - [gradrollout, "var:gradrollout"]
-      - [attngrad, "var:attngrad"]
-      - [attngradcam, "var:attngradcam"]
+      - [biattn, "var,rescale=false:biattn"]
+      - [tattn, "var,rescale=false:tattn"]
+      - [inflow, "var,rescale=false:inflow"]
+      - [tlrp, "var,rescale=false:tlrp"]
+      - [gradrollout, "var,rescale=false:gradrollout"]
+      - [attngrad, "var,rescale=false:attngrad"]
+      - [attngradcam, "var,rescale=false:attngradcam"]

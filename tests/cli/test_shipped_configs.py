@@ -252,7 +252,7 @@ def test_every_evaluation_makes_and_scores_its_maps(name, datasets, done):
     several = data.several_objects
     ready = [entry for entry in entries if not entry.config]
     metrics = list(map(Entry.read, wanted.metrics))
-    rows = build_explainers(ready, 0, several)
+    rows = build_explainers(ready, 0)
     columns = build_metrics(metrics, 0, data.image_size)
     selection = Selection(data, only_with_masks=wanted.only_with_masks)
     has_masks = wanted.grid is not None or selection.has_masks

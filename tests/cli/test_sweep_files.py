@@ -59,7 +59,7 @@ def assert_parses(settings, line):
     if command == "evaluate":
         found["evaluation.explainers"] = resolved["evaluation"]["explainers"]
         entries = map(Entry.read, found["evaluation.explainers"])
-        assert build_explainers([entry for entry in entries if not entry.config], 0, False)
+        assert build_explainers([entry for entry in entries if not entry.config], 0)
         found["evaluation.classifier"] = resolved["evaluation"]["classifier"]
     wanted = dict(settings)
     if "config" in wanted:

@@ -76,7 +76,7 @@ def parse(args):
         config = parser("evaluate" if command == "evaluate" else "fit").parse(options)
         if command == "evaluate":
             entries = map(Entry.read, config.evaluation.explainers)
-            build_explainers([e for e in entries if not (e.config or "/" in e.text)], 0, False)
+            build_explainers([e for e in entries if not (e.config or "/" in e.text)], 0)
             build_metrics(map(Entry.read, config.evaluation.metrics), 0, 224)
     else:
         raise AssertionError("Its config is in a run that is not here. Name one from RUNS.")

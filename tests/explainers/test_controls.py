@@ -41,7 +41,7 @@ def test_edges_agree_with_scipy_and_pool_to_a_grid():
 
 
 @pytest.mark.parametrize("control", [Random, Centre, Edges])
-@pytest.mark.parametrize("grid", [7, (7,), (0, 7)])
+@pytest.mark.parametrize("grid", [7, (7,), (0, 7), "77"])
 def test_a_bad_grid_is_refused(control, grid):
     with pytest.raises(InputError, match="rows, columns"):
         control(grid=grid)

@@ -28,15 +28,15 @@ from tests.explainers.subjects import (
 pytestmark = pytest.mark.filterwarnings("ignore:Setting backward hooks on ReLU")
 
 
-def captum_guided(model, images, target):
+def captum_guided(model, images, target, absolute=True):
     inputs = model.normalize(images).requires_grad_()
     maps = captum.attr.GuidedBackprop(model.network).attribute(inputs, target=target)
-    return maps.sum(1, keepdim=True)
+    return (maps.abs() if absolute else maps).sum(1, keepdim=True)
 
 
 def plain_gradient(model, images, target):
     targets = torch.full((len(images), 1), target)
-    return input_gradients(model.logits, model.normalize(images), targets).sum(2)
+    return input_gradients(model.logits, model.normalize(images), targets).abs().sum(2)
 
 
 class Calls(nn.Module):
@@ -53,10 +53,12 @@ def overwrite(features):
     return features
 
 
-def test_guided_backprop_agrees_with_captum_on_a_resnet():
+@pytest.mark.parametrize("absolute", [True, False])
+def test_guided_backprop_agrees_with_captum_on_a_resnet(absolute):
     model, images = resnet(), torch.rand(2, 3, 32, 48)
-    maps = GuidedBackprop()(model, images, 3).values
-    assert relative_error(maps, captum_guided(model, images, 3)) < 1e-4
+    attribution = GuidedBackprop(absolute=absolute)(model, images, 3)
+    assert relative_error(attribution.values, captum_guided(model, images, 3, absolute)) < 1e-4
+    assert attribution.signed != absolute
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,7 @@ def test_other_activations_clip_the_gradient_that_leaves_them(activation):
         (signal,) = torch.autograd.grad(features[index + 1], features[index], signal)
         signal = signal.clamp(min=0) if index in (1, 3) else signal
     maps = GuidedBackprop()(model, images, 1).values
-    assert relative_error(maps, signal.sum(1, keepdim=True)) < 1e-10
+    assert relative_error(maps, signal.abs().sum(1, keepdim=True)) < 1e-10
     assert relative_error(maps, plain_gradient(model, images, 1)) > 0.1
 
 
@@ -157,5 +159,7 @@ def test_guided_grad_cam_agrees_with_captum(layer):
         model.network, model.network.get_submodule(layer or "layer4")
     )
     inputs, targets = model.normalize(images).requires_grad_(), model(images).argmax(1)
-    expected = oracle.attribute(inputs, targets, interpolate_mode="bilinear").sum(1, keepdim=True)
-    assert relative_error(GuidedGradCAM(layer=layer)(model, images).values, expected) < 1e-4
+    expected = oracle.attribute(inputs, targets, interpolate_mode="bilinear")
+    for absolute, channels in ((True, expected.abs()), (False, expected)):
+        maps = GuidedGradCAM(layer=layer, absolute=absolute)(model, images).values
+        assert relative_error(maps, channels.sum(1, keepdim=True)) < 1e-4

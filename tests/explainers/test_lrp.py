@@ -53,7 +53,7 @@ def test_timm_and_torchvision_resnets_agree_with_zennit(block, ours, theirs):
     with Gradient(twin, composite) as attributor:
         _, relevance = attributor(model.normalize(images), torch.eye(5)[[1, 4]])
     for subject in (model, classifier(twin)):
-        maps = LRP()(subject, images, [1, 4]).values
+        maps = LRP(oriented=False)(subject, images, [1, 4]).values
         assert relative_error(maps, relevance.sum(1, keepdim=True)) < 1e-4
 
 
@@ -76,7 +76,7 @@ def test_timm_and_torchvision_resnets_agree_with_zennit(block, ours, theirs):
 def test_relevance_is_conserved_and_logits_are_unchanged(build):
     model, images = build().requires_grad_(False), torch.rand(2, 3, 40, 56)
     totals = LRP()(model, images, [[0, 1], [2, 3]]).values.sum((2, 3))
-    torch.testing.assert_close(totals, torch.ones(2, 2), atol=2e-3, rtol=0)
+    torch.testing.assert_close(totals.abs(), torch.ones(2, 2), atol=2e-3, rtol=0)
     inputs = model.normalize(images).requires_grad_()
     assert torch.equal(relevance_logits(model, inputs), model(images))
 
@@ -135,7 +135,7 @@ def densenet_by_hand(network, inputs, target):
 @pytest.mark.parametrize("build", [torchvision_densenet, timm_densenet])
 def test_densenets_agree_with_the_rules_written_out(build):
     model, image = build().double(), torch.rand(1, 3, 16, 24).double()
-    maps = LRP()(model, image, 3).values
+    maps = LRP(oriented=False)(model, image, 3).values
     expected = densenet_by_hand(model.network, model.normalize(image), 3)
     assert relative_error(maps[0, 0], expected) < 1e-9
 
@@ -146,8 +146,9 @@ def test_oriented_maps_are_positive_where_the_evidence_is_for_the_class():
     totals = contributions.sum((2, 3), keepdim=True)
     assert totals.min() < 0 < totals.max()
     targets = [list(range(5))]
-    assert relative_error(LRP()(model, images, targets).values, contributions / totals) < 1e-3
-    oriented = LRP(oriented=True)(model, images, targets).values
+    shares = LRP(oriented=False)(model, images, targets).values
+    assert relative_error(shares, contributions / totals) < 1e-3
+    oriented = LRP()(model, images, targets).values
     assert relative_error(oriented, contributions / totals.abs()) < 1e-3
 
 
@@ -204,4 +205,5 @@ def test_a_unit_that_is_active_through_its_bias_alone_keeps_its_relevance():
     model = convnet()
     nn.init.constant_(model.network[2].weight, -0.01)
     nn.init.constant_(model.network[2].bias, 5.0)
-    assert LRP()(model, torch.rand(1, 3, 9, 9)).values.sum().item() == pytest.approx(1, abs=1e-4)
+    total = LRP(oriented=False)(model, torch.rand(1, 3, 9, 9)).values.sum().item()
+    assert total == pytest.approx(1, abs=1e-4)

@@ -17,11 +17,13 @@ class OnePixel(nn.Module):
         return 20 * (inputs[:, 0, 3, 20] - 0.5)
 
 
-def test_a_constant_probability_gives_a_map_near_that_probability():
+def test_a_constant_probability_gives_an_empty_map_or_uncentred_that_probability():
     model = convnet()
     nn.init.zeros_(model.network[-1].weight)
     images = torch.rand(1, 3, 7, 9)
-    maps = RISE(masks=2000, keep_probability=0.3, chunk_size=500)(model, images, 2).values
+    assert not RISE(masks=50)(model, images, 2).values.any()
+    uncentred = RISE(masks=2000, keep_probability=0.3, chunk_size=500, centred=False)
+    maps = uncentred(model, images, 2).values
     assert (maps / model(images).softmax(1)[0, 2] - 1).abs().max() < 0.12
 
 
@@ -31,13 +33,21 @@ def test_the_map_peaks_at_the_pixel_that_decides():
     assert divmod(int(maps[0].argmax()), 24) == divmod(int(maps[1].argmin()), 24) == (3, 20)
 
 
-def test_the_map_restates_from_the_smooth_masks_that_the_network_saw():
+def test_pixels_that_the_model_ignores_get_next_to_nothing():
+    maps = RISE(masks=2000, chunk_size=500)(Classifier(OnePixel()), torch.ones(1, 3, 18, 24), 1)
+    assert maps.signed
+    assert maps.values[..., 10:, :12].abs().mean() < 0.05 * maps.values.max()
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_the_map_restates_from_the_smooth_masks_that_the_network_saw(centred):
     model, images = convnet().double(), 0.6 + 0.4 * torch.rand(2, 3, 12, 20).double()
     model.class_names = tuple("abcde")
     RISE(masks=1)(model, images)  # A first call also inspects the output.
     seen = []
     with model.network.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-        maps = RISE(masks=30, cells=4, chunk_size=30)(model, images, [[1, 3], [0, 2]]).values
+        explainer = RISE(masks=30, cells=4, chunk_size=30, centred=centred)
+        maps = explainer(model, images, [[1, 3], [0, 2]]).values
     first, second = (s / x for s, x in zip(seen, model.normalize(images), strict=True))
     torch.testing.assert_close(first, second)
     masks = second[:, 0]
@@ -47,8 +57,9 @@ def test_the_map_restates_from_the_smooth_masks_that_the_network_saw():
     assert masks.diff(dim=1).abs().max() == pytest.approx(4 / 15)
     assert masks.diff(dim=2).abs().max() == pytest.approx(4 / 25)
     probabilities = model.network(seen[1]).softmax(1)[:, 2]
+    probabilities = probabilities - centred * probabilities.mean()
     expected = sum(p * mask for p, mask in zip(probabilities, masks, strict=True)) / (30 * 0.5)
-    assert relative_error(maps[1, 1], expected) < 1e-12
+    assert relative_error(maps[1, 1], expected) < 1e-10
 
 
 def test_the_seed_fixes_the_masks():

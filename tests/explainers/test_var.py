@@ -10,6 +10,7 @@ from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedMod
 from lightning_xai.explainers.controls import Centre
 from lightning_xai.explainers.gradients import InputXGradient, IntegratedGradients, Saliency
 from lightning_xai.explainers.lrp import LRP
+from lightning_xai.explainers.rise import RISE
 from lightning_xai.explainers.var import VAR, refine
 from tests.explainers.subjects import convnet, linear, pass_sizes, relative_error, vit
 
@@ -38,9 +39,11 @@ def ranked(*orders):
     return Classifier(Pixels()), logits[:, None, None].expand(-1, 3, 2, -1)
 
 
-def by_the_formula(maps, sharpness=(1, 5, 100), threshold=0.0, magnitude=True):
+def by_the_formula(maps, sharpness=(0.3, 1, 5), threshold=0.0, magnitude=True, rescale=True):
     """Return the first class's refined map."""
     scores = maps.double().abs() if magnitude else maps.double()
+    if rescale:
+        scores = scores / (scores.norm() / scores.numel() ** 0.5)
     q = torch.stack([(beta * scores).softmax(0)[0] for beta in sharpness]).mean(0)
     return (maps[0] * q * (q - 1 / len(maps) > threshold)).float()
 
@@ -62,7 +65,53 @@ def test_refinement_shrinks_keeps_signs_and_ignores_class_order(seed, count, mag
 @pytest.mark.parametrize("scale", [1e4, 1, 1e-8, 1e-30])
 def test_two_classes_split_the_pixels_by_score_at_any_scale(scale):
     maps = scale * torch.randn(2, 20, 20)
-    assert torch.equal(refine(maps)[0] != 0, maps[0].abs() > maps[1].abs())
+    for rescale in (True, False):
+        assert torch.equal(refine(maps, rescale=rescale)[0] != 0, maps[0].abs() > maps[1].abs())
+
+
+@dataclass(kw_only=True)
+class Scaled(Explainer):
+    """The maps of :class:`Lookup`, times a factor for each image."""
+
+    factors: tuple
+
+    def attribute(self, model, images, targets):
+        return TABLE[targets] * torch.tensor(self.factors).view(-1, 1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"classes": "given"}, {"preset": "code", "rescale": True}]
+)
+def test_each_image_is_refined_alike_whatever_the_scale_of_its_maps(settings):
+    factors = (1e-30, 1e-6, 1.0, 1e30)
+    model, images = ranked(*[[3, 1, 4, 0, 5, 2]] * 4)
+    maps = VAR(Scaled(factors=factors), **settings)(model, images, [[3, 0]] * 4).values
+    assert maps[2].any()
+    for found, factor in zip(maps, factors, strict=True):
+        torch.testing.assert_close(found / factor, maps[2])
+
+
+def test_a_preset_that_leaves_nothing_is_refused_and_each_remedy_works():
+    faint, subject = Scaled(factors=(1e-4,)), ranked([3, 1, 4, 0, 5, 2])
+    with pytest.raises(InputError, match=r"leaves nothing.*rescale=True, or threshold=0"):
+        VAR(faint, preset="code")(*subject)
+    for remedy in ({"rescale": True}, {"threshold": 0}):
+        assert VAR(faint, preset="code", **remedy)(*subject).values.any()
+    assert not VAR(faint, preset="code", threshold=0.01)(*subject).values.any()
+    assert not VAR(Scaled(factors=(0.0,)), preset="code")(*subject).values.any()
+
+
+def test_a_rivals_loss_of_probability_is_not_its_claim_on_a_pixel():
+    class Halves(nn.Module):
+        def forward(self, inputs):
+            left, right = (8 * half.mean((1, 2, 3)) for half in inputs.chunk(2, 3))
+            return torch.stack([left, right, 0 * left - 20], 1)
+
+    var = VAR(RISE(masks=600, cells=4, chunk_size=600), classes="given")
+    maps = var(Classifier(Halves()), torch.ones(1, 3, 8, 16), [[0, 1]]).values[0]
+    assert (maps[0, :, :5] > 0).all()
+    assert (maps[1, :, 11:] > 0).all()
+    assert not maps[0, :, 11:].any()
 
 
 @pytest.mark.parametrize("count", range(2, 13))
@@ -116,7 +165,9 @@ def test_given_targets_meet_one_another_and_duplicates_count_once():
 @pytest.mark.parametrize(
     ("settings", "formula"),
     [
+        ({"rescale": False}, {"sharpness": (1, 5, 100)}),
         ({"preset": "paper"}, {"sharpness": (1, 0.2, 0.01), "magnitude": False}),
+        ({"preset": "code", "rescale": True}, {"sharpness": (10,), "threshold": 0.01}),
         ({"preset": "code"}, {"sharpness": (10,), "threshold": 0.01}),
         ({"preset": "code", "classes": [1, 2]}, {"sharpness": (10,), "threshold": 0.1}),
         ({"preset": "code", "threshold": 0, "sharpness": 3}, {"sharpness": (3,)}),
@@ -125,14 +176,17 @@ def test_given_targets_meet_one_another_and_duplicates_count_once():
 )
 def test_presets_and_overrides(settings, formula):
     maps = VAR(Lookup(), **settings)(*ranked([3, 1, 4, 0, 5, 2])).values
-    torch.testing.assert_close(maps[0, 0], by_the_formula(TABLE[[3, 1, 2]], **formula))
+    rescale = settings.get("rescale", "preset" not in settings)
+    expected = by_the_formula(TABLE[[3, 1, 2]], **formula, rescale=rescale)
+    torch.testing.assert_close(maps[0, 0], expected)
 
 
 def test_the_code_preset_lets_classes_compete_in_each_colour_channel():
     (model, weights), images = linear((4, 6)), torch.rand(1, 3, 4, 6)
     maps = VAR(InputXGradient(), preset="code", classes=[2])(model, images, 0).values
     channels = weights[[0, 2]] * model.normalize(images)
-    assert relative_error(maps[0, 0], by_the_formula(channels, (10,), 0.1).sum(0)) < 1e-5
+    expected = by_the_formula(channels, (10,), 0.1, rescale=False).sum(0)
+    assert relative_error(maps[0, 0], expected) < 1e-5
 
 
 @pytest.mark.parametrize("classes", ["top", "extremes"])
@@ -185,6 +239,7 @@ def test_the_base_decides_the_sign_and_which_models_fit():
         (Lookup(), {"top": 0}, 0, "top is 0"),
         (Lookup(), {"sharpness": [1, -1]}, 0, "sharpness"),
         (Lookup(), {"threshold": -0.1}, 0, "threshold"),
+        (Lookup(), {"threshold": 0.5, "classes": [1]}, 0, "lead by more than 0.5"),
     ],
 )
 def test_bad_input_is_refused(base, settings, targets, message):

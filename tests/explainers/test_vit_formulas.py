@@ -41,6 +41,11 @@ CASES = {
     "inflow": (InFlow(), oracles.inflow, {}),
     "attngrad": (AttentionGradient(), oracles.attention_gradient, {}),
     "attngradcam": (AttentionGradCAM(), oracles.attention_grad_cam, {}),
+    "pooled attngradcam": (
+        AttentionGradCAM(pooled=True),
+        oracles.attention_grad_cam,
+        {"pooled": True},
+    ),
     "libra": (LibraFullGrad(), oracles.libra, {}),
 }
 
@@ -85,6 +90,24 @@ def test_tis_has_a_mask_for_each_channel_of_a_small_model(settings):
     assert_restated(model, TIS(chunk_size=5), oracles.tis, keep=6)
 
 
+def test_uncentred_tis_is_the_mean_probability():
+    model = tiny_vit(depth=2, embed_dim=8)
+    assert_restated(model, TIS(centred=False), oracles.tis, keep=6, centred=False)
+
+
+def test_transformer_lrp_shows_no_evidence_for_a_class_that_every_feature_speaks_against():
+    model, image = tiny_vit(), pictures()[:1]
+    features = model.network.forward_features(model.normalize(image))[0, 0].detach()
+    head = model.network.head
+    head.weight.data[0] = head.weight.data[0].abs() * features.sign()
+    head.weight.data[1] = -head.weight.data[0]
+    maps = TransformerLRP()(model, image, [[0, 1]]).values[0]
+    assert maps[0].min() >= 0 < maps[0].max()
+    assert not maps[1].any()
+    head.bias.data -= 1000
+    assert_close(TransformerLRP()(model, image, [[0, 1]]).values[0], maps)
+
+
 @pytest.mark.parametrize(("masks", "keep", "count"), [(7, 0.5, 6), (2, 0.01, 1)])
 def test_tis_masks_are_k_means_centres_and_unseen_patches_score_zero(masks, keep, count):
     model, image = tiny_vit(), pictures()[0]
@@ -96,7 +119,7 @@ def test_tis_masks_are_k_means_centres_and_unseen_patches_score_zero(masks, keep
 
     found = TIS(masks=masks, keep=keep, seed=3)(model, image[None], 2).values[0, 0]
     assert_close(found, oracles.as_map(oracles.tis, model, image, 2, keep=count, cluster=cluster))
-    assert count <= found.count_nonzero() <= masks * count
+    assert 0 < found.count_nonzero() <= masks * count
 
 
 def test_tis_gives_exactly_the_same_map_in_any_batch():

@@ -61,9 +61,10 @@ def attention_gradient(run, target, reader):
     return mean(gradients(run.logits[target], run.blocks[-1]))[reader].clamp(min=0)
 
 
-def attention_grad_cam(run, target, reader):
-    prefix = run.model.network.num_prefix_tokens
-    heads = [g[reader, prefix:].mean() * a[reader] for a, g in pairs(run, target, run.blocks[-1])]
+def attention_grad_cam(run, target, reader, pooled=False):
+    prefix, heads = run.model.network.num_prefix_tokens, []
+    for a, g in pairs(run, target, run.blocks[-1]):
+        heads.append(a[reader] * (g[reader, prefix:].mean() if pooled else g[reader]))
     return mean(heads).clamp(min=0)
 
 
@@ -179,15 +180,17 @@ def libra(run, target, reader):
 
 
 @torch.no_grad()
-def tis(run, target, reader, keep, cluster=lambda channels: channels):
+def tis(run, target, reader, keep, cluster=lambda channels: channels, centred=True):
     network, tokens = run.model.network, run.blocks[0].X
     prefix = list(range(network.num_prefix_tokens))
     channels = torch.stack([c for block in run.blocks for c in block.output[len(prefix) :].T])
-    seen = [[] for _ in tokens]
+    seen = [[] for _ in range(len(tokens) + 1)]  # The last is for every mask.
     for centre in cluster(channels).tolist():
         ranked = sorted(range(len(centre)), key=centre.__getitem__)
         mask = sorted(len(prefix) + patch for patch in ranked[-keep:])
         probability = forward(network, tokens[prefix + mask]).logits.softmax(0)[target]
-        for token in mask:
+        for token in [*mask, -1]:
             seen[token].append(float(probability))
-    return torch.tensor([mean(found) if found else 0 for found in seen], dtype=torch.float64)
+    floor = mean(seen[-1]) if centred else 0
+    scores = [mean(found) - floor if found else 0 for found in seen[:-1]]
+    return torch.tensor(scores, dtype=torch.float64)

@@ -131,4 +131,4 @@ def test_patch_metrics_refuse_what_they_cannot_read():
     with pytest.raises(InputError, match="Pass images too"):
         metrics.sparsity(maps(torch.rand(4, 4)), patch_size=2)
     with pytest.raises(InputError, match="Give a patch_size too"):
-        metrics.Sparsity(negatives="abs")
+        metrics.Sparsity(negatives="abs")(maps(torch.rand(4, 4)))

@@ -1,18 +1,18 @@
 # Overlay for VAR's tables: ViT-B/16, and the paper's methods for it.
 evaluation:
-  classifier: google/vit-base-patch16-224
+  classifier: vit_base_patch16_224.augreg2_in21k_ft_in1k
   explainers:
     - biattn
-    - var:biattn
+    - var,rescale=false:biattn
     - tattn
-    - var:tattn
+    - var,rescale=false:tattn
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - tlrp
-    - var:tlrp
+    - var,rescale=false:tlrp
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - attngrad
-    - var:attngrad
+    - var,rescale=false:attngrad
     - attngradcam
-    - var:attngradcam
+    - var,rescale=false:attngradcam

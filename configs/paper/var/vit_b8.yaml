@@ -3,16 +3,16 @@ evaluation:
   classifier: vit_base_patch8_224.augreg_in21k_ft_in1k
   explainers:
     - biattn
-    - var:biattn
+    - var,rescale=false:biattn
     - tattn
-    - var:tattn
+    - var,rescale=false:tattn
     - inflow
-    - var:inflow
+    - var,rescale=false:inflow
     - tlrp
-    - var:tlrp
+    - var,rescale=false:tlrp
     - gradrollout
-    - var:gradrollout
+    - var,rescale=false:gradrollout
     - attngrad
-    - var:attngrad
+    - var,rescale=false:attngrad
     - attngradcam
-    - var:attngradcam
+    - var,rescale=false:attngradcam

@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 from jsonargparse import Namespace
 from torchmetrics import Metric
 
-from lightning_xai import explainers, metrics
-from lightning_xai.cli.explain.methods import Defaults, parse_method
+from lightning_xai import metrics
+from lightning_xai.cli.explain.methods import parse_method
 from lightning_xai.cli.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.core import Explainer, InputError, near_names
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned
 from lightning_xai.methods.class_paths import import_subclass
+from lightning_xai.metrics.patches import PatchMetric
 
 T = TypeVar("T")
 
-_CHUNK_SIZE = 16
 _CONFIG = re.compile(r"(var(?:,[^:]*)?:)?(.+?\.ya?ml)(,.*)?", re.IGNORECASE)
 
 
@@ -62,6 +62,11 @@ class Entry:
                 return cls(item.strip())
             case {"class_path": str(path), **rest} if rest.keys() <= {"init_args", "name"}:
                 name, options = rest.get("name"), rest.get("init_args") or {}
+                if options and re.search(r",\w+=[^:]*$", path):
+                    raise InputError(
+                        f"The entry {path!r} has options after its name and in init_args. Give "
+                        "them all in one place."
+                    )
                 if isinstance(options, dict):
                     return cls(path, None if name is None else str(name), options)
             case dict() if len(item) == 1 and isinstance(text := next(iter(item.values())), str):
@@ -93,14 +98,11 @@ class Entry:
         return self.name or base + options
 
 
-def build_explainers(entries: Iterable[Entry], seed: int, objects: bool) -> dict[str, Explainer]:
-    """Return the rows. Where ``objects`` are explained, VAR contrasts them unless told not to."""
-    defaults: Defaults = {Explainer: {"seed": seed}}
-    if objects:
-        defaults[explainers.VAR] = {"classes": "given"}
+def build_explainers(entries: Iterable[Entry], seed: int) -> dict[str, Explainer]:
+    """Return the rows."""
     rows = []
     for entry in entries:
-        choice = parse_method(entry.text, _CHUNK_SIZE, defaults, entry.init_args)
+        choice = parse_method(entry.text, seed=seed, init_args=entry.init_args)
         base, inner = entry.text, base_method(choice.explainer)
         if isinstance(inner, Learned):
             base = base.replace(str(inner.source), type(inner.method).__name__.lower(), 1)
@@ -109,19 +111,18 @@ def build_explainers(entries: Iterable[Entry], seed: int, objects: bool) -> dict
 
 
 def build_metrics(entries: Iterable[Entry], seed: int, image_size: int) -> dict[str, Metric]:
-    """Return the columns. Those that compare patches get the largest that give a 7×7 grid."""
-    sides = range(1, max(image_size // 7, 1) + 1)
-    defaults = {"seed": seed, "patch_size": max(side for side in sides if image_size % side == 0)}
+    """Return the columns. A title shows the patch size that these images give an open one."""
     columns = []
     for entry in entries:
         name, *options = split_options(entry.text)
         cls = _metric_class(name)
-        own = defaults if cls in METRICS.values() else {"seed": seed}
-        metric = cls(**typed_options(cls, entry.init_args or options, own))
+        metric = cls(**typed_options(cls, entry.init_args or options, {"seed": seed}))
         text = _without_modules(entry.text)
-        # Pooled maps are also rescaled, so these are not the scores that fit reports.
-        if "patch_size" in own and hasattr(metric, "patch_size") and "patch_size" not in str(entry):
-            text += f",patch_size={own['patch_size']}"
+        if isinstance(metric, PatchMetric):
+            metric = metric.for_images(image_size)
+            # Pooled maps are also rescaled, so these are not the scores that fit reports.
+            if "patch_size" not in str(entry):
+                text += f",patch_size={metric.patch_size}"
         columns.append((entry.title(text), metric))
     return _distinct("metrics", columns)
 

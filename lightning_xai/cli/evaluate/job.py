@@ -95,7 +95,7 @@ def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
     metrics = _metrics(command, has_masks)
     check_data(metrics, data, has_masks, rule)
     several = rule == "objects" and data.several_objects
-    explainers = partial(build_explainers, seed=command.seed, objects=several)
+    explainers = partial(build_explainers, seed=command.seed)
     entries = [Entry.read(item) for item in plan.explainers]
     ready = explainers(entry for entry in entries if not entry.config)
 

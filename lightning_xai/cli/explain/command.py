@@ -105,7 +105,7 @@ def _plan(options: argparse.Namespace) -> Job:
         out=options.out,
         crop=options.resize == "crop",
         top=options.top,
-        chunk_size=options.chunk_size,
+        chunk_size=options.chunk_size or max(choice.explainer.chunk_size for choice in choices),
     )
 
 

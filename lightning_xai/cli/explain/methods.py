@@ -18,8 +18,6 @@ from lightning_xai.methods.class_paths import (
 )
 from lightning_xai.methods.learned import adjustable_settings
 
-Defaults = dict[type[Explainer], dict[str, Any]]
-
 EXPLAINERS: dict[str, type[Explainer]] = {
     "gradcam": explainers.GradCAM,
     "gradcam++": explainers.GradCAMPlusPlus,
@@ -49,8 +47,6 @@ EXPLAINERS: dict[str, type[Explainer]] = {
 }
 _SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
 _SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
-# Pages and metrics read positive values as evidence for the class, whatever its logit's sign.
-_USUAL_SETTINGS: Defaults = {explainers.LRP: {"oriented": True}}
 _DEFAULTS = ("inflow", "libra", "gradcam", "ig")
 
 
@@ -64,27 +60,27 @@ class Choice(NamedTuple):
 
 def parse_method(
     text: str,
-    chunk_size: int,
-    defaults: Defaults | None = None,
+    chunk_size: int | None = None,
+    seed: int | None = None,
     init_args: dict[str, Any] | None = None,
 ) -> Choice:
     """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path.
 
+    Whatever is not given keeps its class's default, as in Python.
+
     Args:
         text: What the user typed. A run's path may also have options.
         chunk_size: For every explainer that is not given its own.
-        defaults: For each class, settings that it and its subclasses get unless told otherwise.
-        init_args: Options from a config, in place of those in the text.
+        seed: Likewise, for those that take one.
+        init_args: Options from a config, for a text that has none.
     """
+    shared = {k: v for k, v in (("chunk_size", chunk_size), ("seed", seed)) if v is not None}
 
     def settings(cls: type[Explainer], options: list[str] | dict[str, Any]) -> dict[str, Any]:
-        usual = {"chunk_size": chunk_size}
-        for base, values in (_USUAL_SETTINGS | (defaults or {})).items():
-            usual |= values if issubclass(cls, base) else {}
-        return typed_options(cls, options, usual, ["explainer"] * (cls is explainers.VAR))
+        return typed_options(cls, options, shared, ["explainer"] * (cls is explainers.VAR))
 
     if refined := re.fullmatch(r"(var(?:,[^:]*)?):(.+)", text, re.IGNORECASE):
-        base = parse_method(refined[2], chunk_size, defaults, init_args)
+        base = parse_method(refined[2], chunk_size, seed, init_args)
         var = explainers.VAR(
             base.explainer, **settings(explainers.VAR, split_options(refined[1])[1:])
         )
@@ -109,7 +105,7 @@ def parse_method(
 
 
 def learned_choice(
-    source: str, chunk_size: int, options: list[str] | dict[str, Any] | None = None
+    source: str, chunk_size: int | None, options: list[str] | dict[str, Any] | None = None
 ) -> Choice:
     """Return the maps of a trained run, named after its method, with these settings changed."""
     changes = {}
@@ -120,7 +116,7 @@ def learned_choice(
     given = {
         name: value for name, value in changes.items() if (name, value) != ("classifier", None)
     }
-    learned = Learned(source, settings=given, chunk_size=chunk_size)
+    learned = Learned(source, settings=given, chunk_size=chunk_size or Learned.chunk_size)
     return Choice(type(learned.method).__name__.lower(), source, learned)
 
 

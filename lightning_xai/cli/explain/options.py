@@ -62,7 +62,7 @@ def parse_options(args: list[str]) -> argparse.Namespace:
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1 or mps. By default, the best there is.")
-    add("--chunk_size", type=int, default=8, help="Most images in one pass; bounds memory (8).")
+    add("--chunk_size", type=int, help="Most images in one pass; bounds memory (16).")
     add(
         "--speed",
         choices=get_args(Speed),
@@ -70,7 +70,9 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     )
 
     options = parser.parse_intermixed_args(args)
-    require_positive(top=options.top, chunk_size=options.chunk_size)
+    require_positive(top=options.top)
+    if options.chunk_size is not None:
+        require_positive(chunk_size=options.chunk_size)
     return options
 
 
