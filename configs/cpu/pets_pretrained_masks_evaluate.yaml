@@ -16,7 +16,6 @@ evaluation:
     - rise,masks=200,centred=false
     - B-cos: cpu/pets_bcos.yaml,explanation=alpha
     - IA: cpu/pets_ia.yaml
-    - random: random,grid=null
   metrics:
     - segmentation_difference,patch_size=16
     - macro_iou,patch_size=16

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
 from lightning_xai.explainers.rise import RISE
 from lightning_xai.explainers.settings import check_choice
@@ -155,6 +156,11 @@ class VAR(Explainer):
         require_positive(top=self.top, sharpness=min(self._sharpness, default=0))
         if not 0 <= self._threshold < 1:
             raise InputError(f"threshold is {self.threshold}. Give at least 0 and less than 1.")
+        if self.classes != "top":
+            refuse_unused(VAR, f"with classes={self.classes!r}", top=self.top)
+        if not self.explainer.signed:
+            cause = f"on the maps of {type(self.explainer).__name__}, which are never negative"
+            refuse_unused(VAR, cause, magnitude=self.magnitude)
         self.chunk_size = min(self.chunk_size, self.explainer.chunk_size)
         self.signed = self.explainer.signed
         self.reuses_clean_pass = self.explainer.reuses_clean_pass

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
+from lightning_xai.core.unused import allowing_unused
 from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import (
     FORMAT_VERSION,
@@ -106,7 +107,7 @@ class Method(LightningModule):
         if method is not cls:
             return method.restore(checkpoint, source, **overrides)
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), allowing_unused():
                 module = cls.from_settings(header["settings"] | overrides)
         except (TypeError, KeyError) as error:
             raise CheckpointError(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier
 from lightning_xai.core.references import Reference
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.probe import Keyed, Probe, probe_maps
 from lightning_xai.metrics.views import Negatives, chosen, whole
@@ -58,6 +59,8 @@ class ProbabilityCurve(ImageMetric):
     ) -> None:
         super().__init__(**options)
         self.protocol = chosen("protocol", protocol, DeletionProtocol)
+        if reference is not None and points is not None:
+            refuse_unused(ProbabilityCurve, "beside a reference and points", protocol=protocol)
         self.reference = None if reference is None else chosen("reference", reference, Reference)
         self.points = _PRESETS[protocol].points if points is None else whole("points", points, 2)
         self.negatives = chosen("negatives", negatives, Negatives)

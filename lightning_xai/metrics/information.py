@@ -20,6 +20,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, InputError, derive_seed, image_generator
 from lightning_xai.core.sharing import digest
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.probe import Probe, pixel_count, probe_maps
 from lightning_xai.metrics.views import Negatives, chosen, viewed, whole
@@ -79,7 +80,8 @@ class InformationCurve(ImageMetric):
     takes the median of SIC's curves.
 
     Args:
-        min_score: An image whose own score is lower is skipped.
+        min_score: An image whose own score is lower is skipped. It is for SIC: AIC always skips
+            the images whose top class is not the target.
         selection: ``"rank"`` reveals exact shares of the pixels. ``"quantile"`` follows the
             authors' code: it reveals all at or above a quantile, which for a sparse map is the
             whole image, and triangulates in their slower way.
@@ -103,6 +105,8 @@ class InformationCurve(ImageMetric):
         super().__init__(**options)
         if not 0 <= min_score <= 1:
             raise InputError(f"min_score is {min_score}. Give a number from 0 to 1.")
+        if isinstance(self, AIC) and min_score > 0:
+            refuse_unused(InformationCurve, "in AIC, whose score is 0 or 1", min_score=min_score)
         self.min_score = min_score
         self.selection = chosen("selection", selection, Selection)
         self.negatives = chosen("negatives", negatives, Negatives)

@@ -25,11 +25,17 @@ def settled(module):
 
 def ia(**options):
     defaults = {"patch_size": 8, "embedding_size": 8, "head": "conv", "important_share": 0.4}
-    return IA(**DATA | NARROW | defaults | options)
+    settings = DATA | NARROW | defaults
+    if "importance_net" in options:
+        settings = {k: v for k, v in settings.items() if not k.startswith(("importan", "head"))}
+    if "component_net" in options:
+        settings = {k: v for k, v in settings.items() if not k.startswith("component")}
+    return IA(**settings | options)
 
 
 def ea(first=None, **options):
-    return EA(first or settled(ia()), **DATA | {"context_widths": [8, 8, 8]} | options)
+    narrow = {} if "context_net" in options else {"context_widths": [8, 8, 8]}
+    return EA(first or settled(ia()), **DATA | narrow | options)
 
 
 def pa(first=None, **options):

@@ -23,6 +23,7 @@ from lightning_xai.cli.trainers import trainer_in_run
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.files import is_config
+from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.framing import framed
@@ -44,7 +45,8 @@ def _run(command: EvaluateCommand) -> None:
     plan, resumed = command.plan, resumes_run_dir(command)
     if command.config.trainer.limit_test_batches == 0 and not command.config.get("model"):
         raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
-    build = _planned(command)
+    with allowing_unused(resumed):
+        build = _planned(command)
     command.started = time.monotonic()
     folder, resumed = chosen_folder(command, resumed)
     if command.config.resume and not resumed:

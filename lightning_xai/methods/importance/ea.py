@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from lightning_xai.core import InputError
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.class_paths import class_path, import_subclass, loaded_subclass
 from lightning_xai.methods.frozen import Frozen
 from lightning_xai.methods.importance.ia import IA
@@ -30,7 +31,7 @@ class EA(SecondStage):
         context_strides: The stride of each block of the CNN.
         dropout: Before the two linear layers.
         context_net: The class path of a ``ContextNet`` to use in place of the built-in ones.
-            The four settings above then have no effect.
+            The four settings above are then refused.
     """
 
     def __init__(
@@ -51,11 +52,20 @@ class EA(SecondStage):
         if context_net is not None:
             network.context_net = import_subclass(context_net, ContextNet)(*shape)
             self.hparams["context_net"] = class_path(type(network.context_net))
+            refuse_unused(
+                EA,
+                "with a context_net",
+                context=context,
+                context_widths=context_widths,
+                context_strides=context_strides,
+                dropout=dropout,
+            )
         elif context == "cnn":
             network.context_net = ResidualContextNet(
                 *shape, context_widths, context_strides, dropout
             )
         elif context == "transformer":
+            refuse_unused(EA, "in a transformer", context_strides=context_strides)
             network.context_net = TransformerContextNet(*shape, context_widths, dropout)
         else:
             raise InputError(f"context is {context!r}. Give 'cnn' or 'transformer'.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from lightning_xai.core import Classifier, InputError, require_positive
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.class_paths import class_path, import_subclass, loaded_subclass
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.methods.importance.networks import EmbeddingNetwork
@@ -39,9 +40,9 @@ class IA(ImportanceMethod):
         component_widths: Channels of ComponentNet's stem, then of each residual block.
         component_strides: Their strides, lowered where they would pass the patch.
         importance_net: The class path of an ``ImportanceNet`` to use in place of the built-in one,
-            to which ``head``, ``important_share``, ``contrast`` and its widths and strides belong.
+            whose ``head``, ``important_share``, ``contrast``, widths and strides are then refused.
         component_net: The class path of a ``ComponentNet`` to use in place of the built-in one,
-            whose widths and strides then have no effect.
+            whose widths and strides are then refused.
 
     Example:
         >>> import torch
@@ -76,6 +77,8 @@ class IA(ImportanceMethod):
                 f"--data.image_size {below}{(grid + 1) * patch_size}, or another patch_size."
             )
         if importance_net is None:
+            if important_share is None:
+                refuse_unused(IA, "without an important_share", contrast=contrast)
             scorer: ImportanceNet = ResidualImportanceNet(
                 patch_size,
                 grid,
@@ -88,6 +91,15 @@ class IA(ImportanceMethod):
         else:
             scorer = import_subclass(importance_net, ImportanceNet)(patch_size, grid)
             self.hparams["importance_net"] = class_path(type(scorer))
+            refuse_unused(
+                IA,
+                "with an importance_net",
+                head=head,
+                important_share=important_share,
+                contrast=contrast,
+                importance_widths=importance_widths,
+                importance_strides=importance_strides,
+            )
         if component_net is None:
             embedder: ComponentNet = ResidualComponentNet(
                 patch_size, embedding_size, component_widths, component_strides
@@ -95,6 +107,12 @@ class IA(ImportanceMethod):
         else:
             embedder = import_subclass(component_net, ComponentNet)(patch_size, embedding_size)
             self.hparams["component_net"] = class_path(type(embedder))
+            refuse_unused(
+                IA,
+                "with a component_net",
+                component_widths=component_widths,
+                component_strides=component_strides,
+            )
         context = SumContextNet(embedding_size, grid, self.num_classes)
         self.adopt(Classifier(EmbeddingNetwork(scorer, embedder, context), _MEAN, _STD))
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.core.files import is_config
+from lightning_xai.core.unused import allowing_unused
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.methods.importance.ia import IA
 
@@ -19,7 +20,8 @@ class SecondStage(ImportanceMethod):
     def borrow(self, importance: str | Path | IA) -> IA:
         """Return a private copy of the first stage."""
         if isinstance(importance, IA):
-            first = IA.from_settings(importance.settings())
+            with allowing_unused():
+                first = IA.from_settings(importance.settings())
             first.load_state_dict(importance.state_dict())
         elif is_config(importance):
             raise InputError(
