@@ -149,8 +149,7 @@ def captum_gradcam(network: nn.Module, inputs: Tensor, targets: Tensor) -> Tenso
 def refined(maps: Tensor) -> tuple[Tensor, Tensor]:
     """Return VAR's (B, K, h, w) maps by the plain formula, and each class's lead over 1/K."""
     scores = maps.double().abs()
-    scores = (scores / scores.square().mean((1, 2, 3), keepdim=True).sqrt()).nan_to_num()
-    shares = torch.stack([(beta * scores).softmax(1) for beta in (0.3, 1, 5)]).mean(0)
+    shares = torch.stack([(beta * scores).softmax(1) for beta in (1, 5, 100)]).mean(0)
     lead = shares - 1 / maps.shape[1]
     return (maps * shares * (lead > 0)).float(), lead
 

@@ -48,6 +48,13 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
     output = getattr(output, "logits", output)
     logits = model.as_logits(output)
     rules.require_seen(output)
+    if oriented and rules.pools_scores:
+        # Pooling goes by magnitude, so a place that scores far below 0 would get much relevance.
+        raise UnsupportedModelError(
+            "This network averages class scores over the image, and LRP would show the places that "
+            "speak against a class as evidence for it. Pool first and end in an nn.Linear with the "
+            "same weights, or use GradCAM or IntegratedGradients."
+        )
     single = output.numel() == len(inputs)
     if not (oriented or single):
         return logits
@@ -134,6 +141,9 @@ class _Rules(TorchFunctionMode):
     def __init__(self, inputs: Tensor) -> None:
         super().__init__()
         self.last: _Shares | None = None
+        #: Whether all that follows the latest layer is linear, and includes average pooling.
+        self.pools_scores = False
+        self._holds_scores = False
         self._image = inputs.grad_fn
         # Keyed by autograd node, which unlike the tensor changes with each in-place operation.
         self._operations: dict[Any, str] = {self._image: "image"}
@@ -181,10 +191,13 @@ class _Rules(TorchFunctionMode):
         source = x.clone()
         scratch = x.detach().clone() if name in ACTIVATIONS else x.detach()
         value = func(scratch, *args, **kwargs)
+        averages = name in _AVERAGES
+        self.pools_scores = self._holds_scores and averages
+        self._holds_scores = name not in ACTIVATIONS and (self._holds_scores or not averages)
         if name in ACTIVATIONS:
             output = _Step.apply(value, None, source)
             return x.copy_(output) if value is scratch else output
-        if name in _AVERAGES:
+        if averages:
 
             def average(features: Tensor) -> Tensor:
                 return func(features.abs(), *args, **kwargs)

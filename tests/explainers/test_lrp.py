@@ -161,6 +161,24 @@ def test_one_logit_is_explained_for_the_class_asked_for():
     assert relative_error(LRP()(model, images, [[0, 1]] * 6).values, expected) < 1e-3
 
 
+def test_a_head_that_pools_class_scores_is_refused_and_the_remedy_is_oriented():
+    body, head, pool = convnet().network[:4], nn.Conv2d(8, 5, 1), nn.AdaptiveAvgPool2d(1)
+    head.weight.data[1] = -head.weight.data[1].abs()
+    model, images = (
+        classifier(nn.Sequential(body, head, pool, nn.Flatten())),
+        torch.rand(1, 3, 9, 9),
+    )
+    assert LRP(oriented=False)(model, images, 1).values.sum() > 0
+    with pytest.raises(UnsupportedModelError, match="Pool first"):
+        LRP().check(model)
+    LRP().check(classifier(nn.Sequential(body, head, nn.ReLU(), pool, nn.Flatten())))
+    last = nn.Linear(8, 5)
+    last.weight.data, last.bias.data = head.weight.data.flatten(1), head.bias.data
+    mended = classifier(nn.Sequential(body, pool, nn.Flatten(), last))
+    torch.testing.assert_close(mended(images), model(images))
+    assert LRP()(mended, images, 1).values.sum().item() == pytest.approx(-1, abs=1e-3)
+
+
 def preactivation_resnet():
     return classifier(
         timm.models.resnetv2.ResNetV2([2], [32], norm_layer=timm.layers.BatchNormAct2d)
