@@ -107,7 +107,7 @@ def _our_table(
     """Return the (rows, 4) means, each from 0 to 1."""
     rows = {}
     for name in methods:
-        rows |= {name: _METHODS[name], f"var:{name}": explainers.VAR(_METHODS[name])}
+        rows |= {name: _METHODS[name], f"var:{name}": explainers.VAR(_METHODS[name], rescale=False)}
     metrics = our_metrics(steps) | {"drop": AverageDrop(), "increase": AverageIncrease()}
     with TemporaryDirectory() as folder:
         data = _Photos(images, setting.plain)

@@ -62,7 +62,7 @@ def var(setting: Setting) -> Iterator[Row]:
     """VAR among each image's four most probable classes."""
     require("captum")
     images, inputs, targets = _subject(setting, 8, classes=4)
-    network, explainer = setting.network(), VAR(GradCAM(), classes="given")
+    network, explainer = setting.network(), VAR(GradCAM(), classes="given", rescale=False)
     ours, theirs = race(
         [
             setting.ours(lambda model: explainer(model, images, targets).values),
@@ -147,7 +147,7 @@ def captum_gradcam(network: nn.Module, inputs: Tensor, targets: Tensor) -> Tenso
 
 
 def refined(maps: Tensor) -> tuple[Tensor, Tensor]:
-    """Return VAR's (B, K, h, w) maps by the plain formula, and each class's lead over 1/K."""
+    """Return VAR's (B, K, h, w) maps without rescaling, and each class's lead over 1/K."""
     scores = maps.double().abs()
     shares = torch.stack([(beta * scores).softmax(1) for beta in (1, 5, 100)]).mean(0)
     lead = shares - 1 / maps.shape[1]
