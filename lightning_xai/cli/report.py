@@ -34,7 +34,7 @@ def report(args: list[str]) -> int:
 
     for reason in written.left_out:
         print(f"lightning_xai: left out: {reason}", file=sys.stderr)
-    for line in (*written.notes, *written.verdicts):
+    for line in (*written.notes, *written.caveats, *written.verdicts):
         print(line)
     page, *tables = written.files
     names = ", ".join(table.name for table in tables)

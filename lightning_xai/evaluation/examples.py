@@ -1,6 +1,7 @@
-"""The few images that a report shows: the worst cases, and some typical ones."""
+"""The few images that a report shows: mistakes, the worst maps, and some typical ones."""
 
-from collections.abc import Callable
+import heapq
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lightning_xai.core import Batch, Classifier
+from lightning_xai.core import Batch, Classifier, Explainer
 from lightning_xai.core.files import atomic_write
 from lightning_xai.core.sharing import sharing
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison
@@ -18,7 +19,9 @@ from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
 from lightning_xai.results.run import printable
 from lightning_xai.viz import contact_sheet, overlay
+from lightning_xai.viz.sheets import marked, with_caveats
 
+_MISTAKES = 12
 _WORST = 8
 _TYPICAL = 4
 _TILE = (160, 160)
@@ -28,10 +31,10 @@ _TELLING = (RegionAttribution, InsertionMinusDeletion)
 
 @dataclass(frozen=True)
 class Examples:
-    """The arrays of examples.npz, and whether each explainer's maps are signed."""
+    """The arrays of examples.npz, and the explainers whose maps they hold."""
 
     arrays: dict[str, Any]
-    signed: list[bool]
+    explainers: Mapping[str, Explainer]
 
     @classmethod
     def gather(
@@ -39,7 +42,9 @@ class Examples:
     ) -> "Examples":
         """Choose the examples, and fetch their maps from the store or make them again."""
         comparison = tally.comparison
-        metric, rows, worst = _chosen(tally)
+        mistakes = _confident_mistakes(tally)
+        metric, others, worst = _by_score(tally, mistakes)
+        rows = mistakes + others
         images, masks, targets = [], [], []
         maps: dict[str, list[np.ndarray | None]] = {name: [] for name in comparison.explainers}
         for image, column in (tally.places[row] for row in rows):
@@ -64,9 +69,10 @@ class Examples:
             "mean_maps": np.stack([tally.layout(name) for name in maps]),
             "mean_mask": tally.layout(None),
             "ranked_by": metric,
+            "mistakes": len(mistakes),
             "worst": worst,
         }
-        return cls(arrays, [explainer.signed for explainer in comparison.explainers.values()])
+        return cls(arrays, comparison.explainers)
 
     def write(self, run: Run) -> None:
         """Write examples.npz."""
@@ -74,21 +80,33 @@ class Examples:
             np.savez_compressed(stream, **self.arrays)
 
     def sheet(self) -> Image.Image:
-        """Draw the images, worst on the left, above each explainer's maps."""
+        """Draw the images, mistakes on the left, above each explainer's maps."""
         pictures = [Image.fromarray(image).resize(_TILE) for image in self.arrays["images"]]
         rows = {"": pictures}
-        for at, name in enumerate(self.arrays["explainers"].tolist()):
+        for at, (name, explainer) in enumerate(self.explainers.items()):
             pairs = zip(pictures, torch.from_numpy(self.arrays[f"maps_{at}"]), strict=True)
-            rows[name] = [overlay(picture, values, self.signed[at]) for picture, values in pairs]
-        return contact_sheet(rows)
+            drawn = [overlay(picture, values, explainer.signed) for picture, values in pairs]
+            rows[marked(name, explainer.caveat)] = drawn
+        kinds = ["mistake"] * self.arrays["mistakes"] + ["worst-scoring map"] * self.arrays["worst"]
+        sheet = contact_sheet(rows, kinds + ["typical map"] * (len(pictures) - len(kinds)))
+        caveats = [f"{name}: {one.caveat}" for name, one in self.explainers.items() if one.caveat]
+        return with_caveats(sheet, caveats)
 
 
-def _chosen(tally: Tally) -> tuple[str, list[int], int]:
-    """Return the metric that ranks, the rows to show, and how many of them are the worst."""
+def _confident_mistakes(tally: Tally) -> list[int]:
+    """Return a row of each of the images on which the model is most sure, and wrong."""
+    rows = {image: row for row, (image, _) in enumerate(tally.places) if image in tally.mistakes}
+    return [rows[image] for image in heapq.nlargest(_MISTAKES, rows, tally.mistakes.__getitem__)]
+
+
+def _by_score(tally: Tally, shown: list[int]) -> tuple[str, list[int], int]:
+    """Return the metric that ranks, further rows to show, and how many of them score worst."""
     comparison, values = tally.comparison, tally.values()
     metric = _ranking_metric(comparison)
     methods = [name for name, e in comparison.explainers.items() if not isinstance(e, CONTROLS)]
-    means = values.xs(metric, axis=1, level=1)[methods or list(comparison.explainers)].mean(axis=1)
+    trusted = [name for name in methods if not comparison.explainers[name].caveat]
+    scores = values.xs(metric, axis=1, level=1)[trusted or methods or list(comparison.explainers)]
+    means = scores.mean(axis=1).drop(shown)
     rising = comparison.metrics[metric].higher_is_better is not False
     ranked = means.dropna().sort_values(ascending=rising, kind="stable").index.tolist()
     worst = min(_WORST, (2 * len(ranked) + 2) // 3)

@@ -188,7 +188,10 @@ class Evaluation(LightningModule):
         values = tally.values()
         scored = values.notna().groupby([image for image, _ in tally.places]).any()
         self.counts = scored.sum().to_dict()
-        publish_comparison(self.trainer, self.run, values, tally.curves(), examples.sheet())
+        caveats = {name: one.caveat for name, one in self.comparison.explainers.items()}
+        publish_comparison(
+            self.trainer, self.run, values, tally.curves(), examples.sheet(), caveats
+        )
         means = {"/".join(cell): mean for cell, mean in values.mean().items()}
         means["images"] = len(images)
         if not data.several_objects:

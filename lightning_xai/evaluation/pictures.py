@@ -8,12 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from PIL import Image
 from torch import Tensor
 
-from lightning_xai.core import Batch
+from lightning_xai.core import Batch, InputError
 from lightning_xai.evaluation.publishing import publish_picture
 from lightning_xai.methods import AHA, DiffMask
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.results import Run
 from lightning_xai.viz import as_picture, contact_sheet, depth_sheet, importance_sheet, overlay
+from lightning_xai.viz.sheets import with_caveats
 
 _TILE = (160, 160)
 
@@ -45,8 +46,17 @@ class Pictures(Callback, ABC):
         """Name a validation. A long epoch may have several."""
         return f"step_{trainer.global_step:06d}"
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Write ``<name>_<moment>.png``."""
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Refuse a module that it cannot draw."""
+        if not isinstance(pl_module, self.method):
+            raise InputError(
+                f"{type(self).__name__} draws the maps of {self.method.__name__}, and this module "
+                f"is a {type(pl_module).__name__}. Leave the callback out. To draw a classifier's "
+                "maps, use an explainer and lightning_xai.viz.overlay, or 'lightning_xai explain'."
+            )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write ``<name>_<moment>.png``, once the module has judged its weights."""
         if not trainer.sanity_checking:
             self._draw(trainer, pl_module, f"{self.name}_{self.moment(trainer)}")
 
@@ -56,10 +66,11 @@ class Pictures(Callback, ABC):
 
     @torch.no_grad()
     def _draw(self, trainer: Trainer, module: Any, file: str) -> None:
-        if not (trainer.is_global_zero and issubclass(type(module), self.method)):
+        if not trainer.is_global_zero:
             return
         images = self.batch.images.to(module.device, module.model.dtype)
-        publish_picture(trainer, self.run, self.name, file, self.sheet(module, images))
+        sheet = with_caveats(self.sheet(module, images), [module.caveat] * bool(module.caveat))
+        publish_picture(trainer, self.run, self.name, file, sheet)
 
 
 class ImportancePictures(Pictures):

@@ -1,5 +1,6 @@
 """Sending pictures and tables to the run's folder and to W&B."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from lightning.pytorch import Trainer
@@ -8,6 +9,7 @@ from PIL import Image
 
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results import Run
+from lightning_xai.viz.sheets import marked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +29,12 @@ def publish_picture(trainer: Trainer, run: Run, key: str, name: str, picture: Im
 
 
 def publish_comparison(
-    trainer: Trainer, run: Run, values: "pd.DataFrame", curves: "pd.DataFrame", sheet: Image.Image
+    trainer: Trainer,
+    run: Run,
+    values: "pd.DataFrame",
+    curves: "pd.DataFrame",
+    sheet: Image.Image,
+    caveats: Mapping[str, str | None],
 ) -> None:
     """Save the sheet of examples, and log it to W&B with the table of means and the curves.
 
@@ -37,17 +44,21 @@ def publish_comparison(
         values: A row for each map, and a column for each explainer and metric.
         curves: The rows of score_curves.csv.
         sheet: The examples.
+        caveats: Each explainer's.
     """
     publish_picture(trainer, run, "examples", "examples", sheet)
     for logger in wandb_loggers(trainer):
         import wandb
 
         table = values.agg(["mean", "std", "count"]).T.rename_axis(["explainer", "metric"])
-        logger.log_table("scores", dataframe=table.reset_index(), step=trainer.global_step)
+        table = table.reset_index()
+        table["caveat"] = [caveats[name] or "" for name in table["explainer"]]
+        logger.log_table("scores", dataframe=table, step=trainer.global_step)
         for metric, rows in curves.groupby("metric", sort=False):
             lines = dict(list(rows.groupby("explainer", sort=False)))
             xs, ys = (
                 [line[axis].tolist() for line in lines.values()] for axis in ("point", "value")
             )
-            chart = wandb.plot.line_series(xs, ys, list(lines), str(metric), "point")
+            names = [marked(name, caveats[name]) for name in map(str, lines)]
+            chart = wandb.plot.line_series(xs, ys, names, str(metric), "point")
             logger.experiment.log({f"curves/{metric}": chart})

@@ -61,6 +61,8 @@ class Tally:
         #: The image's id and the target's column in its record, for each row of :meth:`values`.
         self.places: list[tuple[str, int]] = []
         self.correct = 0
+        #: The model's confidence in each wrong prediction, by the image's id.
+        self.mistakes: dict[str, float] = {}
         self._values = array("d")
         self._predictions: list[tuple[Any, ...]] = []
         self._targets: list[tuple[Any, ...]] = []
@@ -73,16 +75,21 @@ class Tally:
         name, targets = printable(image), record["targets"].tolist()
         label, prediction = int(record["label"][0]), int(record["prediction"][0])
         self.inputs.update(name.encode() + record["inputs"].tobytes())
-        self.correct += prediction in self.comparison.choose.outputs[label]
+        confidence, choose = record["confidence"][0], self.comparison.choose
+        correct = prediction in choose.outputs[label]
+        self.correct += correct
+        if not (correct or choose.several_objects):
+            self.mistakes[image] = float(confidence)
+        judged = ("", "") if choose.several_objects else (self._label(label), int(correct))
         self._predictions.append(
-            (name, label, prediction, self._named(prediction), record["confidence"][0])
+            (name, label, prediction, self._named(prediction), confidence, *judged)
         )
         facts = zip(
             targets, record["objects"], record["probability"], record["chance"], strict=True
         )
         for column, (target, owner, probability, chance) in enumerate(facts):
             self.places.append((image, column))
-            names = self._named(target), printable(self.class_names[owner])
+            names = self._named(target), self._label(owner)
             self._targets.append((name, target, *names, probability, chance))
         values = np.stack([record[f"{cell}/values"] for cell in self.cells.values()], axis=1)
         self._values.extend(values.ravel().tolist())
@@ -124,6 +131,7 @@ class Tally:
         targets = pd.DataFrame(self._targets, columns=columns)
         run.write_pieces("scores.parquet", self._scores(targets))
         columns = ["id", "label", "prediction", "prediction_name", "probability"]
+        columns += ["label_name", "correct"]
         tables = {
             "targets.parquet": targets,
             "defects.parquet": pd.DataFrame(
@@ -155,3 +163,6 @@ class Tally:
 
     def _named(self, output: int) -> str:
         return printable(self.output_name(output))
+
+    def _label(self, label: int) -> str:
+        return printable(self.class_names[label])

@@ -1,10 +1,16 @@
 """Reading what version 0.1 stored. No other module knows how that differs from today's files."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.results.run import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
@@ -17,3 +23,59 @@ def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
         case {"data": {"init_args": {"resize": resize}}}:
             return {"resize": resize}
     return {}
+
+
+def caveat_of_run(run: Run, summary: dict[str, Any]) -> str:
+    """Return a training run's caveat. Without one, DiffMask's ``val/selection`` tells."""
+    if "caveat" in summary or not str(summary.get("method")).endswith("DiffMask"):
+        return str(summary.get("caveat") or "")
+    selection = summary["metrics"].get("val/selection")
+    if selection is None and summary["command"] != "fit":
+        return _caveat_of_weights(read_config(run.config).get("ckpt_path"), run) or ""
+    if selection is None:
+        return "DiffMask is not known to have converged: its weights were never validated."
+    failed = "DiffMask did not converge: no validation found a usable mask within its margin."
+    return failed * (selection >= 1)
+
+
+def caveats_of_evaluation(run: Run, protocol: dict[str, Any]) -> dict[str, str | None]:
+    """Return each explainer's caveat: empty if it has none, and ``None`` if nothing tells.
+
+    Where the protocol has no caveats, a DiffMask's is that of the run that the config names.
+    """
+    caveats: dict[str, str | None] = {}
+    for at, (name, entry) in enumerate(protocol["explainers"].items()):
+        caveats[name] = str(entry.get("caveat") or "")
+        if "caveat" not in entry and str(entry["class"]).endswith(".DiffMask"):
+            caveats[name] = None
+            with suppress(InputError, LookupError, TypeError):
+                text = read_config(run.config)["evaluation"]["explainers"][at]
+                if isinstance(text, dict):
+                    text = text.get("class_path") or next(iter(text.values()))
+                caveats[name] = _caveat_of_weights(re.split(r",(?=\w+=)", text)[0], run)
+    return caveats
+
+
+def _caveat_of_weights(source: object, user: Run) -> str | None:
+    """Return the caveat of the fit whose folder or best checkpoint another run names, if found."""
+    path = Path(str(source))
+    if path.parts[-2:] == Run(Path()).best.parts:
+        path = path.parent.parent
+    for folder in (path, user.folder.resolve().parent / path.name):
+        with suppress(InputError, LookupError, TypeError):
+            if (summary := Run(folder).read_summary())["command"] == "fit":
+                return caveat_of_run(Run(folder), summary)
+    return None
+
+
+def mistaken(predictions: "pd.DataFrame", accuracy: float) -> "pd.Series | None":
+    """Return which rows of an evaluation's predictions are wrong, where no column says so.
+
+    Labels and outputs may be numbered or named differently, so a way to compare them counts only
+    if it gives the run's accuracy.
+    """
+    names = (predictions[column].str.casefold() for column in ("label_name", "prediction_name"))
+    for wrong in (next(names) != next(names), predictions["label"] != predictions["prediction"]):
+        if wrong.sum() == round((1 - accuracy) * len(predictions)):
+            return wrong
+    return None

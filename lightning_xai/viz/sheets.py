@@ -1,5 +1,6 @@
-"""Several pictures on one sheet."""
+"""Several pictures on one sheet, with their names and caveats."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
@@ -7,23 +8,50 @@ from torch import Tensor
 
 from lightning_xai.viz.overlays import as_picture, overlay
 
+#: Follows the name of a method that has a caveat.
+UNRELIABLE = "unreliable"
+
 _GAP = 4
 _TILE = 160
+_FONT_SIZE, _LINE = 15, 22
+_ALERT = "#a3261a"
 
 
-def contact_sheet(rows: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
-    """Lay out rows of equally sized pictures, each row with its name on the left."""
-    font = ImageFont.load_default(15)
+def marked(name: str, caveat: object) -> str:
+    """Return a method's name, with the mark of a caveat if it has one."""
+    return f"{name} ({UNRELIABLE})" if caveat else name
+
+
+def contact_sheet(
+    rows: Mapping[str, Sequence[Image.Image]], headings: Sequence[str] = ()
+) -> Image.Image:
+    """Lay out rows of equally sized pictures, with names on the left and any headings on top."""
+    font = ImageFont.load_default(_FONT_SIZE)
     margin = round(max(font.getlength(name) for name in rows)) + 4 * _GAP
     width, height = (side + _GAP for side in next(iter(rows.values()))[0].size)
-    columns = max(len(pictures) for pictures in rows.values())
-    sheet = Image.new("RGB", (margin + columns * width, len(rows) * height + _GAP), "white")
+    columns, start = max(len(pictures) for pictures in rows.values()), _GAP + _LINE * bool(headings)
+    sheet = Image.new("RGB", (margin + columns * width, start + len(rows) * height), "white")
+    draw = ImageDraw.Draw(sheet)
+    for column, heading in enumerate(headings):
+        draw.text((margin + (column + 0.5) * width, start / 2), heading, "black", font, "mm")
     for row, (name, pictures) in enumerate(rows.items()):
-        top = _GAP + row * height
-        ImageDraw.Draw(sheet).text((margin - 2 * _GAP, top + height / 2), name, "black", font, "rm")
+        top = start + row * height
+        draw.text((margin - 2 * _GAP, top + height / 2), name, "black", font, "rm")
         for column, picture in enumerate(pictures):
             sheet.paste(picture, (margin + column * width, top))
     return sheet
+
+
+def with_caveats(sheet: Image.Image, caveats: Sequence[str]) -> Image.Image:
+    """Return the sheet with these sentences written below it, so that they travel together."""
+    letters = max(1, round(sheet.width / (0.55 * _FONT_SIZE)))
+    lines = [line for caveat in caveats for line in textwrap.wrap(caveat, letters)]
+    taller = Image.new("RGB", (sheet.width, sheet.height + _LINE * len(lines)), "white")
+    taller.paste(sheet)
+    draw, font = ImageDraw.Draw(taller), ImageFont.load_default(_FONT_SIZE)
+    for at, line in enumerate(lines):
+        draw.text((_GAP, sheet.height + at * _LINE), line, _ALERT, font)
+    return taller
 
 
 def importance_sheet(images: Tensor, importance: Tensor, masks: Tensor | None) -> Image.Image:

@@ -57,7 +57,7 @@ def test_real_training_runs_are_reported_and_damaged_ones_named(run, capsys):
 def test_the_command_prints_the_verdict_and_the_page(run):
     evaluated(Path("one"), {"cam": {"inside": noisy(0.8)}})
     printed = run("report", "--out", "one", "one")
-    assert "net on Toy: The model’s evidence lies mostly on the object." in printed
+    assert "wrong on 0 of 32 images. Most of the attribution falls on the object. That" in printed
     assert printed.endswith(f"Open {Path('one/report.html')}\n")
 
 

@@ -235,13 +235,19 @@ def test_a_subset_is_balanced_and_can_grow(tmp_path):
         assert CALLS.count(("map", 1)) == new
 
 
-def test_the_examples_begin_with_the_worst(tmp_path):
-    evaluate(tmp_path, {"a": Channel()}, {"d": Deletion(points=3)}, scenes(16))
+def test_the_examples_are_confident_mistakes_and_then_the_worst_maps(tmp_path):
+    logged = evaluate(tmp_path, {"a": Channel()}, {"d": Deletion(points=3)}, scenes(28))
     scores = cell(tmp_path, "a", "d").set_index("id").value.sort_values(ascending=False)
+    rows = pd.read_csv(tmp_path / "predictions.csv", index_col="id")
+    assert rows.correct.tolist() == (rows.label == rows.prediction).tolist()
+    assert 0 < rows.correct.mean() == pytest.approx(logged["test/accuracy"])
+    wrong = rows.probability[rows.correct == 0]
     with np.load(tmp_path / "examples.npz") as examples:
         ids = examples["ids"].tolist()
-        assert ids[:8] == scores.index[:8].tolist()
-        assert (len(set(ids)), ids[-1]) == (12, scores.index[-1])
+        assert wrong[ids[:12]].tolist() == wrong.nlargest(12).tolist()
+        scores = scores.drop(ids[:12])
+        assert ids[12:20] == scores.index[:8].tolist()
+        assert (len(set(ids)), ids[-1]) == (24, scores.index[-1])
         shown = examples["images"][0, ..., examples["targets"][0] % 3] / 255
         assert examples["maps_0"][0] == pytest.approx(shown)
         assert examples["mean_maps"].sum((1, 2)) == pytest.approx(1, abs=1e-5)

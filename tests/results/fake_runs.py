@@ -37,10 +37,15 @@ def evaluated(
     defects=(),
     curves=False,
     examples=0,
+    wrong=None,
+    caveats=None,
+    assumptions=(),
+    data=None,
     **recorded,
 ):
     """Write a run of evaluate. scores[explainer][metric] has a value for each target, and
-    owners says which image each target belongs to."""
+    owners says which image each target belongs to. wrong is the confidence of each mistake, by
+    the image's number."""
     settings, metrics = settings or {}, list(next(iter(scores.values())))
     size = len(next(iter(scores.values()))[metrics[0]])
     owners = np.arange(size) if owners is None else np.asarray(owners)
@@ -65,18 +70,21 @@ def evaluated(
         **recorded,
         "seed": seed,
         "targets": targets,
-        "classifier": {"name": classifier, "weights": weights, "recipe": recipe},
+        "classifier": {"name": classifier, "weights": weights, "recipe": recipe}
+        | ({"assumptions": assumptions} if assumptions else {}),
         "data": {
             "name": "Toy",
             "split": "test",
             "images": len(images),
             "image_size": 16,
             "digest": digest,
+            **(data or {}),
         },
         "explainers": {
             name: spec(
                 name, control=name in ("random", "centre"), signed=False, class_specific=True
             )
+            | ({} if caveats is None else {"caveat": caveats.get(name)})
             for name in scores
         },
         "metrics": {
@@ -115,7 +123,18 @@ def evaluated(
         ],
         columns=["explainer", "metric", "point", "value"],
     ).assign(count=1).to_csv(folder / "score_curves.csv", index=False)
-    run.write_table("predictions.csv", {"id": images, "label": 0, "prediction": 0})
+    wrong, places = wrong or {}, range(len(images))
+    predicted = [(at + (at in wrong)) % len(labels) for at in places]
+    run.write_table(
+        "predictions.csv",
+        {
+            "id": images,
+            "label": [at % len(labels) for at in places],
+            "prediction": predicted,
+            "prediction_name": [labels[at] for at in predicted],
+            "probability": [wrong.get(at, 0.9) for at in places],
+        },
+    )
     random = np.random.default_rng(0)
     np.savez(
         folder / "examples.npz",
@@ -136,7 +155,10 @@ def evaluated(
         for metric, values in own.items()
     }
     run.write_summary(
-        means | {"test/accuracy": 0.5}, command="evaluate", seed=seed, hardware=hardware
+        means | {"test/accuracy": 1 - len(wrong) / len(images)},
+        command="evaluate",
+        seed=seed,
+        hardware=hardware,
     )
     return folder
 

@@ -59,16 +59,21 @@ def test_no_hotspot(mean_map, mean_mask):
             "alert",
             "top left corner, away",
         ),
-        (inside(a=0.7, b=0.7, c=0.7), {"mean_maps": {"a": MARK}}, "good", "mostly on the object"),
+        (
+            inside(a=0.7, b=0.7, c=0.7),
+            {"mean_maps": {"a": MARK}},
+            "measured",
+            "falls on the object. That does not rule out",
+        ),
         (
             inside(a=0.7, random=0.25),
             {"mean_maps": {"random": MARK}},
-            "good",
-            "mostly on the object",
+            "measured",
+            "falls on the object. That does not rule out",
         ),
-        (inside(a=0.4, centre=0.3), {}, "good", "favours the object"),
+        (inside(a=0.4, centre=0.3), {}, "measured", "favours the object"),
         (inside(a=0.4, centre=0.5), {}, "unclear", "no more than a centred blob"),
-        (inside(a=0.25, b=0.2), {}, "unclear", "not shown to favour"),
+        (inside(a=0.25, b=0.2), {}, "unclear", "does not significantly favour"),
         (inside(4, a=0.1), {"mean_maps": {"a": MARK}}, "unclear", "Too few images"),
         (
             inside(a=np.nan),
@@ -83,12 +88,15 @@ def test_the_verdict(runs, written, scores, options, level, said):
     result = written()
     (verdict,) = result.report.verdicts
     assert said in verdict
+    assert "A shortcut that moves from image to image, or that lies on the object" in result.html
     assert re.search(rf'class="{level}">\s*<strong>[^<]*{said}', result.html)
 
 
-def test_without_masks_or_a_hotspot_there_is_no_verdict(runs, written):
-    evaluated(runs / "a", inside(a=np.nan), mean_mask=0 * OBJECT)
-    assert written().report.verdicts == []
+def test_without_masks_or_a_hotspot_only_the_mistakes_are_counted(runs, written):
+    evaluated(runs / "a", inside(a=np.nan), mean_mask=0 * OBJECT, wrong={3: 0.9})
+    result = written()
+    assert result.report.verdicts == ["net on Toy: The model is wrong on 1 of 32 images."]
+    assert "cannot say whether it falls on the object" in result.html
 
 
 def test_many_classes_show_the_worst_and_fold_the_rest_away(runs, written):

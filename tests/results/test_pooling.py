@@ -134,7 +134,7 @@ def test_marks_follow_the_direction_and_controls_are_never_best(runs, written):
     assert [marks[n] for n in ("good", "close", "bad", "centre")] == [["**"], ["†"], ["‡"], []]
 
     result = written(evaluated(runs / "b", deletion(one=0.5, other=0.6, random=0.1)))
-    assert result.rows.best.tolist() == [True, False, False]
+    assert not result.rows.best.any()
 
 
 def test_a_metric_without_a_direction_has_no_best(runs, written):

@@ -52,6 +52,8 @@ def odd(tmp_path_factory):
             labels=NAMES,
             curves=True,
             examples=2,
+            caveats={NAMES[3]: NAMES[0]},
+            assumptions=NAMES,
             defects=[(0, NAMES[1], "map is empty"), (1, NAMES[1], "map is empty")],
         )
     write_report([folder], folder)
@@ -65,7 +67,7 @@ def test_names_stay_text_on_the_page_and_in_its_charts(odd):
     assert "<b>a" not in html
     (chart,) = (link for link in page.links if link.startswith("data:image/svg"))
     drawn = ElementTree.fromstring(base64.b64decode(chart.partition(",")[2]))
-    assert set(NAMES) <= set(drawn.itertext())
+    assert {*NAMES[:3], f"{NAMES[3]} (unreliable)"} <= set(drawn.itertext())
 
 
 def test_the_page_needs_nothing_else(odd):
@@ -76,17 +78,23 @@ def test_the_page_needs_nothing_else(odd):
     assert not re.search(r"url\(|@import|<script", html)
 
 
-def test_the_page_counts_defects_over_seeds_and_starts_with_the_worst_case(odd):
+def test_the_page_counts_defects_over_seeds_and_starts_with_the_worst_map(odd):
     texts = list(filter(None, Page((odd / "report.html").read_text("utf-8")).texts))
     counts = texts[texts.index("Not finite") :]
     assert counts[counts.index(NAMES[1]) + 1 :][:4] == ["32", "0", "4", "0"]
-    order = ["Worst cases (1)", "test/00000", "Typical cases, the best last (1)", "test/00001"]
+    order = [
+        "Worst-scoring maps (1)",
+        "test/00000",
+        "Typical maps, the best last (1)",
+        "test/00001",
+    ]
     assert [text for text in texts if text in order] == order
 
 
 def test_names_stay_text_in_markdown(odd):
     html = MarkdownIt().enable("table").render((odd / "table.md").read_text("utf-8"))
-    assert set(NAMES) <= set(Page(html).texts)
+    assert {*NAMES[:3], f"{NAMES[3]} (unreliable)"} <= set(Page(html).texts)
+    assert f"Caveat: {NAMES[3]} is unreliable. For 2 of 2 seeds: {NAMES[0]}" in Page(html).texts
 
 
 def test_no_name_is_a_formula_in_csv(odd):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -69,13 +70,21 @@ def compare(column: Column, measured: Mapping[Row, Sequence[Measurement]]) -> di
     means = {row: cells[row].estimate.mean for row in scored if scored[row] and not row.control}
     if len(means) > 1 and means.keys() <= per_image.keys():
         means = _on_common_images({row: per_image[row] for row in means}) or means
-    merit = {row: column.sign * mean for row, mean in means.items() if column.sign}
-    best = max(merit, key=merit.__getitem__) if len(merit) > 1 else None
-    for row in merit:
-        cells[row].best = best is not None and math.isclose(merit[row], merit[best])
+    merit = {row: column.sign * mean for row, mean in means.items() if not row.caveat}
+    ranked = column.sign and len(means) > 1
+    leader = max(merit, key=merit.__getitem__) if ranked and merit else None
     rivals = {row: seeds for row, seeds in per_image.items() if not (column.cost and row.control)}
-    if len(rivals) > 1:
-        _test(column, cells, rivals, best)
+    beating = _test(column, cells, rivals, leader) if len(rivals) > 1 else set()
+    if not any(row.control and seeds for row, seeds in scored.items()):
+        beating = set(means)
+    for row in means:
+        cells[row].weak = bool(column.sign) and not column.cost and row not in beating
+    if leader is not None:
+        for row in merit.keys() & beating:
+            cells[row].best = math.isclose(merit[row], merit[leader])
+        for cell in cells.values() if leader in beating else ():
+            if BEST in cell.contrasts:
+                cell.tied = not (cell.best or cell.contrasts[BEST].significant)
     return cells
 
 
@@ -101,9 +110,14 @@ def _test(
     column: Column,
     cells: dict[Row, Cell],
     rivals: Mapping[Row, Sequence[Measurement]],
-    best: Row | None,
-) -> None:
-    """Give each method its contrasts with the best and with the controls."""
+    leader: Row | None,
+) -> set[Row]:
+    """Give each method its contrasts with the leader and the controls.
+
+    Returns:
+        The methods that are significantly better than every control that they can be paired with,
+        which must be at least one of each kind.
+    """
     frame = pd.concat([over_seeds(seeds) for seeds in rivals.values()], axis=1, sort=False)
     images = pd.factorize(frame.index.get_level_values("id"), sort=True)[0]
     values = dict(zip(rivals, frame.to_numpy().T, strict=True))
@@ -111,7 +125,7 @@ def _test(
     def difference(row: Row, reference: Row) -> Sample:
         return Sample.of(values[row] - values[reference], images)
 
-    # The best is chosen by the same scores, so the family is every pair that it might have been in.
+    # The leader is chosen by the same scores, so the family is every pair that it could be in.
     pairs = [pair for pair in itertools.combinations(rivals, 2) if _comparable(*pair)]
     corrected = holm([p_value(difference(*pair)) for pair in pairs])
     p = dict(zip(map(frozenset, pairs), corrected, strict=True))
@@ -120,8 +134,9 @@ def _test(
         (row, reference)
         for row, reference in itertools.permutations(rivals, 2)
         if not row.control and _comparable(row, reference)
-        if reference.control or reference == best
+        if reference.control or reference == leader
     ]
+    wins: dict[Row, list[bool]] = defaultdict(list)
     for (row, reference), gap in zip(
         wanted, estimates([difference(*pair) for pair in wanted]), strict=True
     ):
@@ -129,14 +144,15 @@ def _test(
         cell, kind = cells[row], reference.control or BEST
         if kind not in cell.contrasts or gap.images > cell.contrasts[kind].difference.images:
             cell.contrasts[kind] = contrast
-    for cell in cells.values():
-        for kind, contrast in cell.contrasts.items():
-            if kind == BEST:
-                cell.tied = not (cell.best or contrast.significant)
-            elif column.sign:
-                cell.weak |= not (
-                    contrast.significant and column.sign * contrast.difference.mean > 0
-                )
+        # A control that was scored for other weights has no image in common with this row.
+        if reference.control and gap.images:
+            wins[row].append(contrast.significant and column.sign * gap.mean > 0)
+    return {
+        row
+        for row, won in wins.items()
+        if all(won)
+        and all(one.difference.images for kind, one in cells[row].contrasts.items() if kind != BEST)
+    }
 
 
 def _comparable(one: Row, other: Row) -> bool:

@@ -16,7 +16,7 @@ _FIELDS = (
 )
 _CONTRAST_FIELDS = ("name", "difference", "low", "high", "images", "p")
 # After the contrasts, so that the columns of earlier releases keep their places.
-_LAST_FIELDS = ("seed_low", "seed_high", "precision")
+_LAST_FIELDS = ("seed_low", "seed_high", "precision", "caveat")
 SIGNATURE = ",".join(_FIELDS)
 
 
@@ -54,7 +54,7 @@ def _values(table: Table, row: Row, column: Column, kinds: list[str]) -> list[An
             values += [contrast.reference, *contrast.difference, contrast.p]
         else:
             values += [None] * len(_CONTRAST_FIELDS)
-    return [*values, *cell.seed_interval, row.precision or column.precision]
+    return [*values, *cell.seed_interval, row.precision or column.precision, row.caveat]
 
 
 def _field(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_xai.results.migrations import caveats_of_evaluation, mistaken
 from lightning_xai.results.report.comparison import UNIT
 from lightning_xai.results.report.files import (
     PREDICTIONS,
@@ -20,6 +21,7 @@ from lightning_xai.results.report.files import (
     require_mean,
 )
 from lightning_xai.results.report.precision import FULL, trainer_precision
+from lightning_xai.results.run import Run
 
 _TARGETS = {
     "id": str,
@@ -29,6 +31,8 @@ _TARGETS = {
     "probability": float,
     "chance": float,
 }
+_PREDICTIONS = PREDICTIONS | {"prediction_name": str, "probability": float}
+_LABELLED = {"label_name": str, "correct": int}
 _DEFECTS = {"id": str, "explainer": str, "target": int, "defect": str}
 _CURVES = {"explainer": str, "metric": str, "point": float, "value": float, "count": int}
 _OTHER_RUN = "it does not match the run's other files"
@@ -46,6 +50,7 @@ class Spec:
         signed: Whether its maps are signed.
         class_specific: Whether they depend on the class.
         higher_is_better: The metric's direction.
+        caveat: Why the explainer's maps cannot be trusted; ``None`` if that is not known.
     """
 
     kind: str
@@ -55,9 +60,10 @@ class Spec:
     signed: bool
     class_specific: bool
     higher_is_better: bool | None
+    caveat: str | None = ""
 
     @classmethod
-    def parse(cls, entry: dict[str, Any]) -> "Spec":
+    def parse(cls, entry: dict[str, Any], caveat: str | None = "") -> "Spec":
         """Read one entry of the protocol."""
         direction = entry.get("higher_is_better")
         return cls(
@@ -68,12 +74,13 @@ class Spec:
             bool(entry.get("signed")),
             bool(entry.get("class_specific")),
             None if direction is None else bool(direction),
+            caveat,
         )
 
 
 @dataclass(frozen=True)
 class Examples:
-    """A few explained images, worst first, and the mean maps of all.
+    """A few explained images, and the mean maps of all.
 
     Attributes:
         keys: The id and target of each.
@@ -82,8 +89,9 @@ class Examples:
         maps: By explainer, (E, h, w) raw values.
         mean_maps: By explainer, the mean share of positive attribution in each cell of a grid.
         mean_mask: The mean of the masks on that grid.
-        ranked_by: The metric that orders them.
-        worst: How many are the worst cases; the rest are typical.
+        ranked_by: The metric that orders their maps.
+        mistakes: How many come first because the model is wrong about them.
+        worst: How many follow because their maps score worst; the rest are typical.
     """
 
     keys: list[tuple[str, int]]
@@ -93,6 +101,7 @@ class Examples:
     mean_maps: dict[str, np.ndarray]
     mean_mask: np.ndarray
     ranked_by: str
+    mistakes: int
     worst: int
 
 
@@ -115,7 +124,10 @@ class Evaluated:
         defects: A row for each map that shows nothing.
         curves: The mean curves.
         accuracy: The classifier's on these images, if the summary has it.
+        mistakes: The wrong predictions by id, the most confident first, if the run can tell.
         examples: The pictures.
+        assumptions: What was assumed about the classifier.
+        data: What the protocol says of the data.
     """
 
     folder: Path
@@ -130,7 +142,10 @@ class Evaluated:
     defects: pd.DataFrame
     curves: pd.DataFrame
     accuracy: float | None
+    mistakes: pd.DataFrame | None
     examples: Examples
+    assumptions: list[str]
+    data: dict[str, Any]
     speed: str = "plain"
     precision: str = FULL
 
@@ -140,12 +155,12 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
     with reading(folder / "protocol.json") as path:
         protocol = json.loads(path.read_bytes())
         require_known_format(path, protocol)
-        explainers, metrics = (
-            {name: Spec.parse(entry) for name, entry in protocol[part].items()}
-            for part in ("explainers", "metrics")
-        )
+        caveats = caveats_of_evaluation(Run(folder), protocol)
+        explainers = {n: Spec.parse(one, caveats[n]) for n, one in protocol["explainers"].items()}
+        metrics = {name: Spec.parse(entry) for name, entry in protocol["metrics"].items()}
         classifier, data, seed = protocol["classifier"], protocol["data"], protocol["seed"]
         weights = str(classifier["weights"])
+        assumptions = [str(text) for text in classifier.get("assumptions") or ()]
         setting = {
             "classifier": str(classifier["name"]),
             "data": str(data["name"]),
@@ -165,12 +180,14 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
             if mean is not None
         }
     with reading(folder / "predictions.csv") as path:
-        predictions = read_frame(path, PREDICTIONS)
+        predictions = read_frame(path, _PREDICTIONS)
         require(len(predictions) == setting["images"], _OTHER_RUN)
     with reading(folder / "targets.parquet") as path:
         targets = read_frame(path, _TARGETS).assign(model=weights).set_index(UNIT)
         require(targets.index.is_unique, "it lists a target twice")
         require(set(targets.index.unique("id")) <= set(predictions["id"]), _OTHER_RUN)
+    with reading(folder / "predictions.csv") as path:
+        mistakes = _mistakes(path, predictions, targets, means.get("accuracy"))
     with reading(folder / "scores.parquet") as path:
         long = read_frame(path, SCORES).assign(model=weights)
         scores = long.pivot(index=UNIT, columns=["explainer", "metric"], values="value")
@@ -208,8 +225,28 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         defects=defects,
         curves=curves,
         accuracy=means.get("accuracy"),
+        mistakes=mistakes,
         examples=examples,
+        assumptions=assumptions,
+        data=data,
     )
+
+
+def _mistakes(
+    path: Path, predictions: pd.DataFrame, targets: pd.DataFrame, accuracy: float | None
+) -> pd.DataFrame | None:
+    if accuracy is None:  # An image with several objects has no one right class.
+        return None
+    if "correct" in pd.read_csv(path, nrows=0):
+        rows = predictions.join(read_frame(path, _LABELLED))
+        wrong = rows["correct"] == 0
+    else:
+        names = targets.groupby("id")["label_name"].first()
+        labels = predictions["id"].map(names).fillna(predictions["label"].astype(str))
+        rows = predictions.assign(label_name=labels)
+        if (wrong := mistaken(rows, accuracy)) is None:
+            return None
+    return rows[wrong].sort_values("probability", ascending=False, kind="stable").set_index("id")
 
 
 def _read_examples(path: Path) -> Examples:
@@ -223,6 +260,7 @@ def _read_examples(path: Path) -> Examples:
             mean_maps=dict(zip(names, stored["mean_maps"].astype(float), strict=True)),
             mean_mask=stored["mean_mask"].astype(float),
             ranked_by=str(stored["ranked_by"]),
+            mistakes=int(stored.get("mistakes", 0)),
             worst=int(stored["worst"]),
         )
     grid, stacks = examples.mean_mask.shape, (examples.masks, *examples.maps.values())

@@ -102,7 +102,8 @@ def weigh_evidence(pool: Pool) -> Evidence:
     hotspots = {row: spot for row, spot in spots.items() if spot and images >= FEWEST_IMAGES}
 
     # A map that is the same for every class may show what is salient, and not what decides.
-    witnesses = [row for row in mean_maps if pool.specs[row].class_specific] or [*mean_maps]
+    trusted = [row for row in mean_maps if not row.caveat]
+    witnesses = [row for row in trusted if pool.specs[row].class_specific] or trusted
     by_class, classes = _classes(shares, targets, witnesses)
     return Evidence(images, witnesses, methods, classes, by_class, mean_maps, mean_mask, hotspots)
 
@@ -123,10 +124,10 @@ def _shares(pool: Pool, targets: pd.DataFrame) -> dict[Row, pd.Series]:
 def _classes(
     shares: dict[Row, pd.Series], targets: pd.DataFrame, witnesses: list[Row]
 ) -> tuple[pd.DataFrame, list[Inside]]:
-    names = [row.name for row in witnesses if row in shares]
+    names = [row.caption for row in witnesses if row in shares]
     if not names:
         return pd.DataFrame(), []
-    methods = {row.name: values for row, values in shares.items() if not row.control}
+    methods = {row.caption: values for row, values in shares.items() if not row.control}
     frame = pd.concat(methods, axis=1, sort=False)
     share = frame[names].mean(axis=1).dropna()
     known = targets.loc[share.index].assign(share=share)

@@ -43,7 +43,7 @@ def score_curves(pool: Pool) -> Iterator[Chart]:
             ]
             if any(seed["value"].notna().any() for seed in seeds):
                 mean = pd.concat(seeds).groupby("point")["value"].mean()
-                lines.append(Line(row.name, mean.index, mean, style, bool(row.control)))
+                lines.append(Line(row.caption, mean.index, mean, style, bool(row.control)))
                 counts = pd.concat(seeds).groupby("point")["count"].sum()
                 if lost := (counts.max() - counts).sum():
                     thinned.append(f"{row.name}: {lost / counts.max() / len(counts):.0%}")
@@ -69,13 +69,6 @@ def threshold_curves(study: Study) -> Iterator[Chart]:
         lines = []
         for style, (row, curves) in enumerate(seeds.items()):
             mean = curves[name].mean()
-            lines.append(Line(row.name, mean.index, mean, style, spread=curves[name].std()))
+            lines.append(Line(row.caption, mean.index, mean, style, spread=curves[name].std()))
         if lines:
             yield Chart(title, "", line_chart(lines, "threshold t", ylabel, shares=True))
-
-
-def patch_size_charts(study: Study) -> Iterator[Chart]:
-    """Yield the charts of :func:`trends.trend_charts`, under their released name."""
-    from lightning_xai.results.report.trends import trend_charts
-
-    return trend_charts(study)

@@ -21,7 +21,7 @@ def gain_table(pool: Pool) -> Table | None:
             if (base := _base(source)) is not None:
                 scores = source.run.scores
                 gain = scores[source.explainer, source.metric] - scores[base, source.metric]
-                own = rows.setdefault(row, Row(f"{row.name} minus {base}"))
+                own = rows.setdefault(row, Row(f"{row.name} minus {base}", caveat=row.caveat))
                 measured[column].setdefault(own, []).append(Measurement.of(gain))
     if not rows:
         return None

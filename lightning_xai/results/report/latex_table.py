@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from lightning_xai.results.report.tables import Column, Row, Table
-from lightning_xai.results.report.wording import Printed, legend, printed
+from lightning_xai.results.report.wording import Printed, caveats, legend, printed
 
 SIGNATURE = "% Written by lightning_xai report, which replaces this file."
 
@@ -43,7 +43,7 @@ def as_latex(tables: Sequence[Table]) -> str:
     """Return a float for each table, or several for a large one."""
     lines = [SIGNATURE + _OPENING]
     for table in tables:
-        caption = " ".join([f"{table.title}.", table.description, *legend(table)])
+        caption = " ".join([f"{table.title}.", table.description, *legend(table), *caveats(table)])
         for columns in _parts(table.columns, _MOST_COLUMNS):
             for rows in _parts(table.rows, _MOST_ROWS):
                 lines += _float(table, rows, columns, caption)
@@ -71,7 +71,7 @@ def _float(table: Table, rows: list[Row], columns: list[Column], caption: str) -
             yield r"\midrule"
         cells = [printed(table, row, column) for column in columns]
         # The braces keep a leading [ or * from being read as part of the line break before it.
-        name = f"{{{_text(row.label)}{' (control)' * bool(row.control)}}}"
+        name = "{" + _text(row.label) + f" ({row.tag})" * bool(row.tag) + "}"
         first = _line(name, str(table.seeds_in(row) or ""), *map(_mean, cells))
         below = [_text(f"{cell.interval} {cell.counts}".strip()) for cell in cells]
         if any(below):

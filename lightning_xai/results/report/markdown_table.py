@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lightning_xai.results.report.tables import Table
-from lightning_xai.results.report.wording import Printed, legend, printed
+from lightning_xai.results.report.wording import Printed, caveats, legend, printed
 
 SIGNATURE = "<!-- Written by lightning_xai report, which replaces this file. -->"
 
@@ -22,10 +22,12 @@ def as_markdown(tables: Sequence[Table]) -> str:
         lines += [_line([table.heading, "Seeds", *names]), "|---|" + "--:|" * (len(names) + 1)]
         for row in table.rows:
             cells = (_cell(printed(table, row, column)) for column in table.columns)
-            name = _text(row.label) + " (control)" * bool(row.control)
+            name = _text(row.label) + f" ({row.tag})" * bool(row.tag)
             lines.append(_line([name, str(table.seeds_in(row) or ""), *cells]))
         counts = (f"{n:,}" if (n := table.images_in(column)) else "" for column in table.columns)
-        lines += [_line(["n", "", *counts]), "", " ".join(legend(table))]
+        lines += [_line(["n", "", *counts]), "", _text(" ".join(legend(table)))]
+        for caveat in caveats(table):
+            lines += ["", f"Caveat: {_text(caveat)}"]
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""The heatmaps of a report: single images, worst first, and the means over all."""
+"""The heatmaps of a report: single images, mistakes first, and the means over all."""
 
 import math
 from collections.abc import Iterator
@@ -27,9 +27,10 @@ class Tile(NamedTuple):
 
 
 class Case(NamedTuple):
-    """One explained image: its id, what was explained, and the image followed by its maps."""
+    """One image: the model's mistake if any, what was explained, and the image with its maps."""
 
     id: str
+    mistake: str
     subject: str
     tiles: list[Tile]
 
@@ -38,6 +39,7 @@ class Gallery(NamedTuple):
     """The examples of one run."""
 
     run: Evaluated
+    mistakes: list[Case]
     worst: list[Case]
     typical: list[Case]
 
@@ -56,21 +58,26 @@ def mean_tiles(pool: Pool, evidence: Evidence) -> list[Tile]:
         picture, remark = share_picture(mean_map, _SIDE), ""
         if spot := evidence.hotspots.get(row):
             picture, remark = boxed(picture, spot.box, grid), f"{spot.share:.0%} in the box"
-        tiles.append(Tile(row.name, remark, embedded(picture)))
+        tiles.append(Tile(row.caption, remark, embedded(picture)))
     return tiles
 
 
 def galleries(pool: Pool) -> Iterator[Gallery]:
-    """Yield the examples of the first run of each method. Runs choose their own worst cases."""
+    """Yield the examples of the first run of each method. Each run chose its own."""
     labels: dict[Evaluated, dict[str, str]] = {}
     for row in pool.table.rows:
         for run, name in pool.explained(row)[:1]:
             if not row.control and name in run.examples.maps:
-                labels.setdefault(run, {})[name] = row.name
+                labels.setdefault(run, {})[name] = row.caption
     for run, names in labels.items():
         cases = [_case(run, names, at) for at in range(len(run.examples.keys))]
+        first, worst = run.examples.mistakes, run.examples.worst
+        # Examples that were chosen by their maps alone may hold some of the mistakes.
+        wrong = {case.id: case for case in cases[: first or None] if case.mistake}
+        order = () if run.mistakes is None else run.mistakes.index
         if cases:
-            yield Gallery(run, cases[: run.examples.worst], cases[run.examples.worst :])
+            mistakes = [wrong[image] for image in order if image in wrong]
+            yield Gallery(run, mistakes, cases[first:][:worst], cases[first + worst :])
 
 
 def _picture(run: Evaluated, at: int) -> Image.Image:
@@ -92,6 +99,12 @@ def _case(run: Evaluated, labels: dict[str, str], at: int) -> Case:
             drawn = blank_picture(picture.size, "not explained")
         tiles.append(Tile(label, "" if math.isnan(score) else f"{score:.3f}", embedded(drawn)))
     subject = f"Explains “{target['target_name']}” ({target['probability']:.0%})"
-    if isinstance(truth := target["label_name"], str) and truth != target["target_name"]:
+    image, mistake = examples.keys[at][0], ""
+    if run.mistakes is not None and image in run.mistakes.index:
+        called, sure, truth = run.mistakes.loc[
+            image, ["prediction_name", "probability", "label_name"]
+        ]
+        mistake = f"“{truth}” is called “{called}” ({sure:.0%})."
+    elif isinstance(truth := target["label_name"], str) and truth != target["target_name"]:
         subject += f"; the label is “{truth}”"
-    return Case(examples.keys[at][0], subject, tiles)
+    return Case(image, mistake, subject, tiles)

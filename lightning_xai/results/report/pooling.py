@@ -19,7 +19,7 @@ from lightning_xai.results.report.labels import (
     without_needless,
 )
 from lightning_xai.results.report.precision import metric_precision
-from lightning_xai.results.report.tables import TIME, Cell, Column, Row, Table
+from lightning_xai.results.report.tables import TIME, Cell, Column, Row, Table, pooled_caveat
 
 _MUST_AGREE = {
     "data_digest": "images",
@@ -33,14 +33,16 @@ _TARGETS = {
 }
 
 _DIGESTS = ("classifier_recipe", "data_digest")
-_SEEDED = ("seed", "weights")
+_UNRECORDED = "unrecorded"
+# Two runs of one seed may differ by this share of a score through rounding on other hardware.
+_ROUNDING = 0.01
 
 
 class Key(NamedTuple):
     """What scores must have in common to share a row or a column.
 
     Attributes:
-        recipe: The explainer's or the metric's.
+        recipe: All that is recorded of the explainer or the metric, but its seeds.
         repeat: How often its run named that recipe before.
         precision: A metric's.
         hardware: Where a time was measured.
@@ -129,19 +131,27 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
     explainers: dict[Key, tuple[str, Spec]] = {}
     metrics: dict[Key, tuple[str, Spec]] = {}
     seeds: dict[tuple[Key, Key], dict[str, Source]] = defaultdict(dict)
-    repeats: dict[tuple[Evaluated, Evaluated], dict[str, None]] = defaultdict(dict)
+    caveats: dict[Key, dict[str, str | None]] = defaultdict(dict)
+    repeats: list[tuple[Source, Source]] = []
     for run in runs:
         for row_key, explainer, spec in _keyed(run.explainers):
             explainers.setdefault(row_key, (explainer, spec))
+            known, seed = caveats[row_key], _seed(run, spec)
+            if known.get(seed) is None or spec.caveat:
+                known[seed] = spec.caveat
             for column_key, metric, protocol in _keyed_metrics(run):
                 metrics.setdefault(column_key, (metric, protocol))
                 source = Source(run, explainer, metric)
                 first = seeds[row_key, column_key].setdefault(_seed(run, spec, protocol), source)
-                if first.run is not run and not spec.control:
-                    repeats[run, first.run][explainer] = None
+                if first.run is not run:
+                    repeats.append((source, first))
 
     rows = {
-        key: Row(label, name if spec.control else None)
+        key: Row(
+            label,
+            name if spec.control else None,
+            caveat=pooled_caveat([caveat or "" for caveat in caveats[key].values()]),
+        )
         for key, label, name, spec in sorted(_labelled(explainers), key=lambda it: it[3].control)
     }
     columns = {
@@ -161,20 +171,64 @@ def _pool(runs: list[Evaluated], title: str, description: str) -> Pool:
     table = Table(title, description, images, [*rows.values()], [*columns.values()], cells)
     specs: dict[Row | Column, Spec] = {row: explainers[key][1] for key, row in rows.items()}
     specs |= {column: metrics[key][1] for key, column in columns.items()}
-    notes = [
-        f"{again.folder} repeats seed {again.seed} of {first.folder} for {listed([*names])}. A "
-        "repeat is not a second seed: where both have a score, the first run's is used."
-        for (again, first), names in repeats.items()
+    notes = [*_repeat_notes(repeats)]
+    notes += [
+        f"It is not known whether the training of {row.name} converged: its evaluation does not "
+        "record that, and its own run was not found. Put that run beside the evaluation."
+        for key, row in rows.items()
+        if None in caveats[key].values()
     ]
     return Pool(runs, table, specs, sources, notes)
 
 
+def _repeat_notes(repeats: Sequence[tuple[Source, Source]]) -> Iterator[str]:
+    """Say which runs repeat a seed, and where the two do not agree."""
+    names: dict[tuple[Evaluated, Evaluated], dict[str, None]] = defaultdict(dict)
+    gaps: dict[tuple[Evaluated, Evaluated], dict[str, str]] = defaultdict(dict)
+    for again, first in repeats:
+        pair, new, old = (again.run, first.run), again.measurement.mean, first.measurement.mean
+        timed = again.run.metrics[again.metric].kind == TIME
+        if not timed and abs(new - old) > _ROUNDING * max(abs(new), abs(old), 0.1):
+            gap = f"{again.explainer} has {again.metric} {new:.3g} against {old:.3g}"
+            gaps[pair].setdefault(again.explainer, gap)
+        if again.explainer in gaps[pair] or not again.run.explainers[again.explainer].control:
+            names[pair][again.explainer] = None
+    for (run, earlier), repeated in names.items():
+        note = (
+            f"{run.folder} repeats seed {run.seed} of {earlier.folder} for {listed([*repeated])}. "
+            "A repeat is not a second seed: where both have a score, the first run's is used."
+        )
+        if found := gaps[run, earlier]:
+            note += (
+                f" The two disagree: {listed([*found.values()])}. Something that they do not "
+                f"record has changed, so report on {run.folder} by itself too."
+            )
+        yield note
+
+
 def _keyed(specs: Mapping[str, Spec]) -> Iterator[tuple[Key, str, Spec]]:
-    """Key by recipe. What one run names twice stays apart."""
+    """Key by all that is recorded. What one run names twice stays apart."""
     uses: Counter[str] = Counter()
     for name, spec in specs.items():
-        yield Key(spec.recipe, uses[spec.recipe]), name, spec
-        uses[spec.recipe] += 1
+        recipe = canonical(_recorded(spec))
+        yield Key(recipe, uses[recipe]), name, spec
+        uses[recipe] += 1
+
+
+def _recorded(spec: Spec) -> dict[str, Any]:
+    """Return what tells an explainer or a metric from others, and not from its other seeds."""
+    flat = flattened(spec.settings)
+    # A trained method's weights differ between seeds, and its "training" stands for them.
+    seeded = {
+        name.removesuffix("training") + "weights" for name in flat if _last(name) == "training"
+    }
+    settings = {k: v for k, v in flat.items() if _last(k) != "seed" and k not in seeded}
+    facts = {"signed": spec.signed, "higher_is_better": spec.higher_is_better}
+    return settings | {"class": spec.kind, "recipe": spec.recipe} | facts
+
+
+def _last(dotted: str) -> str:
+    return dotted.rpartition(".")[2]
 
 
 def _keyed_metrics(run: Evaluated) -> Iterator[tuple[Key, str, Spec]]:
@@ -188,15 +242,15 @@ def _keyed_metrics(run: Evaluated) -> Iterator[tuple[Key, str, Spec]]:
 def _labelled(specs: Mapping[Key, tuple[str, Spec]]) -> list[tuple[Key, str, str, Spec]]:
     """Give each a label, which says how it differs from others of its name."""
     settings = [
-        {
-            "class": spec.kind,
-            "hardware": key.hardware,
-            "speed": key.speed,
-            "precision": key.precision,
-        }
-        | {k: v for k, v in flattened(spec.settings).items() if k.rpartition(".")[2] not in _SEEDED}
+        {"class": spec.kind, "hardware": key.hardware, "speed": key.speed}
+        | {"precision": key.precision}
+        | {name: value for name, value in _recorded(spec).items() if name != "recipe"}
         for key, (_, spec) in specs.items()
     ]
+    options: dict[str, dict[str, str]] = defaultdict(dict)
+    for own in settings:
+        options[own["class"]] |= dict.fromkeys(own, _UNRECORDED)
+    settings = [options[own["class"]] | own for own in settings]
     labels = distinct_names([name for name, _ in specs.values()], settings)
     return [(key, label, *specs[key]) for key, label in zip(specs, labels, strict=True)]
 

@@ -1,10 +1,13 @@
 """A methods × metrics table, before it takes the form of a page or a file."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lightning_xai.results.report.labels import counted
 from lightning_xai.results.report.statistics import ALPHA, Estimate
+from lightning_xai.viz.sheets import UNRELIABLE, marked
 
 BEST = "best"
 TIME, _PASSES = "Seconds", "Passes"
@@ -21,6 +24,7 @@ class Row:
         scope: A method is tested against the controls that have the same scope.
         precision: That of a training run's scores.
         short_name: Printed in place of its name, where the table's title says the rest.
+        caveat: Why its maps cannot be trusted. Such a row is marked, and is never the best.
     """
 
     name: str
@@ -28,11 +32,30 @@ class Row:
     scope: str = ""
     precision: str = ""
     short_name: str = ""
+    caveat: str = ""
 
     @property
     def label(self) -> str:
         """What a printed table calls it."""
         return self.short_name or self.name
+
+    @property
+    def tag(self) -> str:
+        """The word that follows its label, if any."""
+        return "control" if self.control else UNRELIABLE * bool(self.caveat)
+
+    @property
+    def caption(self) -> str:
+        """What a chart or a picture calls it."""
+        return marked(self.name, self.caveat)
+
+
+def pooled_caveat(seeds: Sequence[str]) -> str:
+    """Return the caveat of a row, from that of each seed. One failed seed spoils the mean."""
+    found = [caveat for caveat in seeds if caveat]
+    if not found or len(seeds) == 1:
+        return "".join(found)
+    return f"For {len(found)} of {counted(len(seeds), 'seed')}: {found[0]}"
 
 
 @dataclass(frozen=True)
@@ -88,10 +111,10 @@ class Cell:
         estimate: The mean over seeds, with its interval over images.
         seeds: How many seeds it pools.
         spread: The standard deviation of their means; NaN for one seed.
-        best: Whether no other method has a better mean.
-        contrasts: Against ``BEST`` and against each kind of control.
-        tied: Whether it is not shown to differ from the best.
-        weak: Whether it is not shown to beat every control.
+        best: Whether it leads the methods without a caveat, and beats every control.
+        contrasts: Against the leading method, under ``BEST``, and against each kind of control.
+        tied: Whether there is a best, and it is not significantly different from that.
+        weak: Whether it does not significantly beat every control.
         seed_interval: The mean's 95% interval over seeds, where runs keep no per-image scores.
     """
 

@@ -1,13 +1,14 @@
 """A finished run of ``fit``, ``test`` or ``validate``, read and checked."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lightning_xai.results.migrations import caveat_of_run
 from lightning_xai.results.report.comparison import UNIT, Measurement
 from lightning_xai.results.report.files import (
     PREDICTIONS,
@@ -55,6 +56,8 @@ class Trained:
         measured: By control, or ``None`` for the method itself, and then by metric.
         curves: The threshold curves.
         maps: The ids of the images, and their (N, h, w) maps.
+        caveat: Why its weights cannot be trusted, if they cannot.
+        data: What its summary says of its data.
     """
 
     folder: Path
@@ -70,6 +73,8 @@ class Trained:
     curves: pd.DataFrame | None
     maps: tuple[list[str], np.ndarray] | None
     precision: str = FULL
+    caveat: str = ""
+    data: dict[str, Any] = field(default_factory=dict)
 
 
 def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
@@ -127,6 +132,8 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         measured=measured,
         curves=curves,
         maps=maps,
+        caveat=caveat_of_run(Run(folder), summary),
+        data=data,
     )
 
 

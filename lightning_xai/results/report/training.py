@@ -12,7 +12,6 @@ from lightning_xai.results.recipes import TRAINED_WITH
 from lightning_xai.results.report.causality import causality_table
 from lightning_xai.results.report.comparison import UNIT, Measurement, compare
 from lightning_xai.results.report.grouping import Group, seed_groups
-from lightning_xai.results.report.grouping import patch_size as patch_size
 from lightning_xai.results.report.labels import (
     canonical,
     counted,
@@ -22,7 +21,7 @@ from lightning_xai.results.report.labels import (
     spelled,
     without_needless,
 )
-from lightning_xai.results.report.tables import Column, Row, Table
+from lightning_xai.results.report.tables import Column, Row, Table, pooled_caveat
 from lightning_xai.results.report.trained import CONTROLS, Trained
 
 # In the order of the columns. Losses of different methods do not compare, so loss is not ranked.
@@ -99,7 +98,12 @@ def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Tra
     shown = without_needless([g.settings for g in groups], lambda k: k.startswith(TRAINED_WITH))
     names = distinct_names([group.method for group in groups], shown)
     rows = {
-        Row(name, scope=group.grid, precision=group.runs[0].precision): group
+        Row(
+            name,
+            scope=group.grid,
+            precision=group.runs[0].precision,
+            caveat=pooled_caveat([run.caveat for run in group.runs]),
+        ): group
         for name, group in zip(names, groups, strict=True)
     }
     if len(precisions := sorted({row.precision for row in rows})) > 1:

@@ -10,6 +10,7 @@ from lightning_xai.results.report.labels import Settings, canonical, distinct_na
 from lightning_xai.results.report.tables import Cell, Row
 from lightning_xai.results.report.training import Study
 from lightning_xai.viz.charts import Line, line_chart
+from lightning_xai.viz.sheets import marked
 
 # By name, the rows of a line at each value of the setting, in rising order.
 Families = dict[str, dict[Any, Row]]
@@ -104,7 +105,10 @@ def _families(
             rows[canonical(rest)][value] = row
             about[canonical(rest)] = group.method, rest
     names = distinct_names([name for name, _ in about.values()], [s for _, s in about.values()])
-    return {name: dict(sorted(rows[key].items())) for name, key in zip(names, about, strict=True)}
+    return {
+        marked(name, any(row.caveat for row in rows[key].values())): dict(sorted(rows[key].items()))
+        for name, key in zip(names, about, strict=True)
+    }
 
 
 def _points(families: Families, scores: Scores) -> dict[str, dict[Any, Cell]]:

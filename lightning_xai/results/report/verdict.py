@@ -1,4 +1,4 @@
-"""Saying in plain words whether a model's evidence lies on the object."""
+"""Saying in plain words what the heatmaps show, and what they cannot."""
 
 from statistics import median
 from typing import Literal, NamedTuple
@@ -6,11 +6,21 @@ from typing import Literal, NamedTuple
 from lightning_xai.results.report.evidence import FEWEST_IMAGES, Evidence, Inside
 from lightning_xai.results.report.labels import counted
 
+LIMITS = (
+    "Heatmaps cannot show that a model is right for the right reasons. A shortcut that moves from "
+    "image to image, or that lies on the object, does not show in these figures. Look at the "
+    "mistakes, and test the model on images from another source."
+)
+_NO_ALL_CLEAR = "That does not rule out a shortcut."
+
 
 class Verdict(NamedTuple):
-    """A sentence, how much it should worry the reader, and the figures behind it."""
+    """A sentence, how much it should worry the reader, and the figures behind it.
 
-    level: Literal["good", "unclear", "alert"]
+    No level clears a model: ``measured`` only says that these heatmaps raise no doubt.
+    """
+
+    level: Literal["measured", "unclear", "alert"]
     headline: str
     grounds: list[str]
 
@@ -24,7 +34,7 @@ def verdict(evidence: Evidence) -> Verdict | None:
 
 
 def _of_a_hotspot(evidence: Evidence, scored: list[Inside]) -> Verdict:
-    headline = f"The model’s evidence gathers in {evidence.hotspots[evidence.agreeing[0]].place}"
+    headline = f"The attribution gathers in {evidence.hotspots[evidence.agreeing[0]].place}"
     inside = [_inside(scored)] if scored else []
     if not evidence.mean_mask.any():
         advice = "The data has no masks: check in the examples whether the object is there."
@@ -37,7 +47,7 @@ def _of_a_hotspot(evidence: Evidence, scored: list[Inside]) -> Verdict:
 
 def _of_the_object(evidence: Evidence, scored: list[Inside]) -> Verdict:
     if max(inside.share.images for inside in scored) < FEWEST_IMAGES:
-        headline = "Too few images have masks to say where the model’s evidence lies."
+        headline = "Too few images have masks to say where the attribution falls."
         return Verdict("unclear", headline, [_inside(scored), f"Score {FEWEST_IMAGES} or more."])
     above = sum(inside.above_chance for inside in scored)
     grounds = [
@@ -46,18 +56,19 @@ def _of_the_object(evidence: Evidence, scored: list[Inside]) -> Verdict:
         _hotspot(evidence),
     ]
     if 2 * above <= len(scored):
-        headline = "The model’s evidence is not shown to favour the object."
+        headline = "The attribution does not significantly favour the object."
         return Verdict("unclear", headline, grounds)
     share = median(inside.share.mean for inside in scored)
     for row, centre in evidence.methods.items():
         if row.control == "centre" and centre.share.mean >= share:
-            headline = "The model’s evidence favours the object, but no more than a centred blob."
+            headline = "The attribution favours the object, but no more than a centred blob does."
             blob = f"A centred blob that ignores the image puts {centre.share.mean:.0%} inside."
             return Verdict("unclear", headline, [*grounds, blob])
     if share < 0.5:
-        headline = "The model’s evidence favours the object, though most of it lies outside."
-        return Verdict("good", headline, grounds)
-    return Verdict("good", "The model’s evidence lies mostly on the object.", grounds)
+        headline = "The attribution favours the object, but most of it falls outside."
+    else:
+        headline = "Most of the attribution falls on the object."
+    return Verdict("measured", f"{headline} {_NO_ALL_CLEAR}", grounds)
 
 
 def _inside(scored: list[Inside]) -> str:
@@ -71,7 +82,7 @@ def _inside(scored: list[Inside]) -> str:
 
 def _hotspot(evidence: Evidence) -> str:
     if not evidence.agreeing:
-        return "No fixed place off the object stands out."
+        return "No fixed place off the object stands out in the mean maps."
     spot = evidence.hotspots[evidence.agreeing[0]]
     return (
         f"For {len(evidence.agreeing)} of {counted(len(evidence.witnesses), 'method')}, "

@@ -8,6 +8,7 @@ from lightning_xai.results.report.labels import counted, listed
 from lightning_xai.results.report.precision import FULL
 from lightning_xai.results.report.statistics import FEWEST_FOR_INTERVAL, RESAMPLES, Estimate
 from lightning_xai.results.report.tables import Column, Row, Table
+from lightning_xai.viz.sheets import UNRELIABLE
 
 MISSING = "–"
 _MOST_DECIMALS = 6
@@ -105,15 +106,19 @@ def legend(table: Table) -> list[str]:
         ),
         "±: standard deviation over seeds.": table.seeded,
         "Each score is of one seed.": not table.seeded,
-        "Bold: the best on the images that all methods scored, controls aside.": any(
-            cell.best for cell in cells
-        ),
-        "†: not shown to differ from the best.": any(cell.tied for cell in cells),
-        "‡: not shown to beat every control.": any(cell.weak for cell in cells),
+        "Bold: the best mean on the images that all methods scored, if it significantly beats "
+        "every control that has a score in its column.": any(cell.best for cell in cells),
+        "†: not significantly different from the best.": any(cell.tied for cell in cells),
+        "‡: does not significantly beat every control.": any(cell.weak for cell in cells),
         "Tests are two-sided paired t-tests over images, at the 5% level after Holm’s correction "
         "within each metric; they take the seeds as given.": any(cell.contrasts for cell in cells),
     }
     return [*(sentence for sentence, used in sentences.items() if used), _precisions(table)]
+
+
+def caveats(table: Table) -> list[str]:
+    """Return a sentence for each row whose maps cannot be trusted."""
+    return [f"{row.name} is {UNRELIABLE}. {row.caveat}" for row in table.rows if row.caveat]
 
 
 def _precisions(table: Table) -> str:

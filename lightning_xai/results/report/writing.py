@@ -12,6 +12,7 @@ from lightning_xai.results.report.pooling import pool_runs
 from lightning_xai.results.report.reading import read_runs
 from lightning_xai.results.report.trained import Trained
 from lightning_xai.results.report.training import group_runs
+from lightning_xai.results.report.wording import caveats
 
 # The text near the top of each file by which a report knows its own.
 _SIGNATURES = {
@@ -32,7 +33,8 @@ class Report:
         runs: The folders that were read.
         left_out: Each folder that was not used, with the reason.
         notes: What was not pooled, such as a repeated seed.
-        verdicts: For each classifier that allows one, a sentence on where its evidence lies.
+        verdicts: For each classifier, how often it is wrong and where its attribution falls.
+        caveats: For each method whose maps cannot be trusted, the reason.
     """
 
     files: list[Path]
@@ -40,6 +42,7 @@ class Report:
     left_out: list[str]
     notes: list[str]
     verdicts: list[str]
+    caveats: list[str]
 
 
 def write_report(folders: Sequence[Path], out: Path) -> Report:
@@ -57,8 +60,8 @@ def write_report(folders: Sequence[Path], out: Path) -> Report:
     pools = pool_runs([run for run in runs if isinstance(run, Evaluated)])
     studies = group_runs([run for run in runs if isinstance(run, Trained)])
     findings = [page.Findings.of(pool) for pool in pools]
-    tables = [pool.table for pool in pools] + [study.table for study in studies]
-    tables += [found.gains for found in findings if found.gains]
+    scores = [pool.table for pool in pools] + [study.table for study in studies]
+    tables = scores + [found.gains for found in findings if found.gains]
     tables += [table for study in studies for table in study.causality]
     texts = {
         "report.html": page.as_page(findings, studies, left_out),
@@ -76,7 +79,8 @@ def write_report(folders: Sequence[Path], out: Path) -> Report:
         runs=[run.folder for run in runs],
         left_out=left_out,
         notes=notes,
-        verdicts=[f"{it.pool.table.title}: {it.verdict.headline}" for it in findings if it.verdict],
+        verdicts=[f"{it.pool.table.title}: {it.summary}" for it in findings if it.summary],
+        caveats=[f"{table.title}: {text}" for table in scores for text in caveats(table)],
     )
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.demos.boring_classes import BoringModel
 from PIL import Image
 
+from lightning_xai.core import InputError
 from lightning_xai.evaluation import ClassPictures
 from lightning_xai.results import Run
 from tests.methods.aha.known import squares
@@ -55,3 +57,8 @@ def test_the_pictures_show_each_class_on_its_own_square(tmp_path):
     for tile, target in zip(tiles, targets, strict=True):
         assert tile[batch.masks[0, target]].float().mean() > 50
         assert tile[batch.masks[0, 1 - target]].float().mean() < 0
+
+
+def test_pictures_of_a_module_that_they_cannot_draw_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"ClassPictures draws the maps of AHA.*BoringModel"):
+        trainer(callbacks=ClassPictures(Run(tmp_path), squares(1))).fit(BoringModel())
