@@ -2,16 +2,10 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 from lightning_xai.cli.configs import find_config
-from lightning_xai.core import CheckpointError
 from lightning_xai.core.configs import read_config
-from lightning_xai.data import ImageDataModule
-from lightning_xai.methods import Method
-from lightning_xai.methods.class_paths import loaded_subclass
-from lightning_xai.results import Run
 
 _CONFIG = ("--config", "-c")
 
@@ -47,43 +41,6 @@ def with_flat_stage_options(options: list[str]) -> list[str]:
 def as_json(settings: dict[str, Any]) -> str:
     """Return settings in the form that ``--config`` takes."""
     return json.dumps(settings, default=str, ensure_ascii=False)
-
-
-def with_default_config(command: str, args: list[str]) -> list[str]:
-    """Start from a run's own config when the command line names the run and no config."""
-    resumable = command in ("fit", "evaluate")
-    if option_values(args, *_CONFIG) or (resumable and "--resume" not in args):
-        return args
-    options = ("--run_dir",) if resumable else ("--ckpt_path", "--run_dir")
-    for value in (value for option in options for value in option_values(args, option)):
-        path = Path(value).expanduser().absolute()
-        run = Run(path if path.is_dir() else path.parent.parent)
-        if (path.is_dir() or path.parent == run.checkpoints) and run.config.is_file():
-            config = str(run.config) if resumable else as_json(_inert_settings(run))
-            return ["--config", config, *args]
-    return args
-
-
-def _inert_settings(run: Run) -> dict[str, Any]:
-    """Return what is needed to score a run, which may be someone else's: nothing that imports."""
-    stored = read_config(run.config)
-    try:
-        settings = {"seed_everything": stored["seed_everything"]}
-        settings["trainer"] = {"precision": stored["trainer"]["precision"]}
-        for key, base in (("model", Method), ("data", ImageDataModule)):
-            path, arguments = stored[key]["class_path"], stored[key].get("init_args", {})
-            ours = path.startswith("lightning_xai.")
-            cls = loaded_subclass(path.rpartition(".")[2] if ours else path, base)
-            if '"class_path"' in as_json(arguments):
-                raise KeyError(key)
-            path = f"{cls.__module__}.{cls.__qualname__}"
-            settings[key] = {"class_path": path, "init_args": arguments}
-    except (KeyError, TypeError, AttributeError):
-        raise CheckpointError(
-            f"{run.config} is incomplete or names further classes, so it is not read unasked. If "
-            f"you trust it, add --config {run.config}."
-        ) from None
-    return settings
 
 
 def _separated(args: list[str], options: tuple[str, ...]) -> list[str]:

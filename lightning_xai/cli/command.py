@@ -9,12 +9,13 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_xai.cli.arguments import option_values, with_default_config
+from lightning_xai.cli.arguments import option_values
 from lightning_xai.cli.console import say
 from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.stages import Stage, launched_outside
+from lightning_xai.cli.stored import confine, with_stored_config
 from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
@@ -62,7 +63,7 @@ class Command(LightningCLI):
                 "description": COMMANDS[name],
                 "allow_abbrev": False,
             },
-            args=with_default_config(name, args),
+            args=with_stored_config(name, args),
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -127,6 +128,7 @@ class Command(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """Parse, with configs found by name."""
         self.config = self.parser.parse(args)
+        confine(self.config, self.name, self.args)
         import_modules(as_list(self.config.imports))
         if launched_outside() and self.run_dir is None and not self.is_stage:
             raise InputError("Under torchrun or SLURM, give all ranks one --run_dir.")

@@ -20,7 +20,7 @@ COMMANDS = {
 }
 
 # Each is a function of that name, in a module of that name.
-_OWN_MODULES = ("evaluate", "explain", "report", "sweep")
+_OWN_MODULES = ("explain", "report", "sweep")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]
@@ -72,9 +72,16 @@ def _run(command: str, options: list[str]) -> int:
     try:
         if command in _OWN_MODULES:
             return getattr(import_module(f"lightning_xai.cli.{command}"), command)(options)
-        from lightning_xai.cli.training import run_trainer
+        from lightning_xai.cli.stored import guarding_imports
 
-        return run_trainer(command, options)
+        with guarding_imports(command, options):
+            if command == "evaluate":
+                from lightning_xai.cli.evaluate import evaluate
+
+                return evaluate(options)
+            from lightning_xai.cli.training import run_trainer
+
+            return run_trainer(command, options)
     except InputError as error:
         return _refuse(str(error))
     except OSError as error:

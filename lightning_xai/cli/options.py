@@ -12,6 +12,15 @@ from lightning_xai.methods.class_paths import constructor_arguments
 CLASS_PATH = re.compile(r"\w+(\.\w+)*\.[A-Z]\w*")
 
 
+def denied_import(message: str) -> str | None:
+    """Return the remedy, if jsonargparse has denied an import that a stored run asks for."""
+    found = re.search(r"Importing '([\w.]+)' is not allowed", message)
+    return found and (
+        f"The run's config names {found[1]}, and a stored run never imports code. If you trust "
+        f"it, pass --imports {found[1].rpartition('.')[0]}, or give its config.yaml with --config."
+    )
+
+
 def split_options(text: str) -> list[str]:
     """Split at the commas that are not inside a list."""
     return re.split(r",(?![^\[]*\])", text)
@@ -61,7 +70,7 @@ def typed_options(
         else:
             parsed = parser.parse_args([f"--{word}" for word in words])
     except ArgumentError as error:
-        reason = " ".join(str(error).split())[:300]
+        reason = denied_import(str(error)) or " ".join(str(error).split())[:300]
         raise InputError(f"{cls.__name__} cannot take {','.join(words)}. {reason}") from None
     built = parser.instantiate(parsed)
     return settings | {name: built[name] for name in names}

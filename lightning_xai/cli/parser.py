@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_xai import data, methods
 from lightning_xai.cli.arguments import with_configs_read, with_flat_stage_options
+from lightning_xai.cli.options import denied_import
 from lightning_xai.core import InputError, near_names
 from lightning_xai.core.speed import has_bfloat16
 from lightning_xai.data import ImageDataModule
@@ -78,6 +79,8 @@ class Parser(LightningArgumentParser):
         raise ArgumentError(None, message) from ex
 
     def _explained(self, message: str) -> str:
+        if remedy := denied_import(message):
+            return remedy
         lines = [line.strip(" -") for line in message.splitlines()]
         lines = [line for line in lines if line and not _TYPE_REPORT.match(line)]
         shown = "\n  ".join(line[:300] for line in lines[:_MAX_LINES]).rstrip(".")

@@ -61,29 +61,33 @@ def read_config(path: Path, expected: str = _CONFIG_KEYS) -> dict[str, Any]:
             "Replace it."
         )
     try:
-        _check_expanded_size(yaml.compose(text, _Loader), path)
-        config = yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        too_large = expands_beyond(yaml.compose(text, _Loader), MAX_VALUES)
+        config = None if too_large else yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}," if mark else ""
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise InputError(f"{path}{place} is not valid YAML: {problem}. Correct it.") from None
+    if too_large:
+        raise InputError(f"{path} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
     if not isinstance(config, dict) or not all(isinstance(key, str) for key in config):
         raise InputError(f"{path} holds no settings. {expected}.")
     return config
 
 
-def _check_expanded_size(root: yaml.Node | None, path: Path) -> None:
-    """Refuse a small file whose aliases stand for a huge or endless one."""
-    pending: list[Any] = [root]
-    for _ in range(MAX_VALUES):
-        node = pending.pop()
-        if isinstance(node, yaml.MappingNode):
-            pending += [part for pair in node.value for part in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        if not pending:
-            return
-        if len(pending) > MAX_VALUES:
-            break
-    raise InputError(f"{path} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+def expands_beyond(root: Any, limit: int) -> bool:
+    """Return whether values or YAML nodes, with each alias written out, are more than the limit.
+
+    Text counts as one value for every 100 characters, and one more.
+    """
+    pending, count = [root], 1
+    while pending and count <= limit:
+        value = pending.pop()
+        value = value.value if isinstance(value, yaml.Node) else value
+        if isinstance(value, str | bytes):
+            count += len(value) // 100
+        elif isinstance(value, dict | list | tuple | set):
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            pending += parts
+            count += len(parts)
+    return count > limit

@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
 from lightning_xai.core.unused import allowing_unused
+from lightning_xai.methods.allocation import within_stored_size
 from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import (
     FORMAT_VERSION,
@@ -22,7 +23,7 @@ from lightning_xai.methods.checkpoints import (
     checkpoint_file,
     read_checkpoint,
 )
-from lightning_xai.methods.class_paths import class_path, loaded_subclass
+from lightning_xai.methods.class_paths import class_path, importing_only, loaded_subclass
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,13 @@ class Method(LightningModule):
             raise CheckpointError(_other_method(source, header["method"], cls))
         if method is not cls:
             return method.restore(checkpoint, source, **overrides)
+        limited = within_stored_size(header["settings"], checkpoint["state_dict"], source)
         try:
-            with torch.random.fork_rng(devices=[]), allowing_unused():
+            with torch.random.fork_rng(devices=[]), allowing_unused(), importing_only(), limited:
                 module = cls.from_settings(header["settings"] | overrides)
-        except (TypeError, KeyError) as error:
+        except InputError:
+            raise
+        except Exception as error:  # Settings of the wrong types can fail in any way.
             raise CheckpointError(
                 f"The settings in {source} do not describe a {header['method']} ({error}). If a "
                 "newer release wrote it, upgrade lightning_xai."

@@ -7,12 +7,15 @@ import torch
 from lightning.pytorch.plugins import CheckpointIO
 
 from lightning_xai.core import CheckpointError
+from lightning_xai.core.configs import expands_beyond
 from lightning_xai.core.files import atomic_write
 from lightning_xai.models.weights import read_tensor_file
 from lightning_xai.results import Run
 
 FORMAT_VERSION = 1
 HEADER = "lightning_xai"
+# More than a config may hold, because the settings include every class name.
+_MAX_HEADER_VALUES = 1_000_000
 
 
 def checkpoint_file(source: str | Path) -> Path:
@@ -47,6 +50,11 @@ def checked(contents: Any, path: str | Path) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} is not a lightning_xai checkpoint. Give one that 'lightning_xai fit' wrote, "
             "or its run folder."
+        )
+    if expands_beyond(header, _MAX_HEADER_VALUES):
+        raise CheckpointError(
+            f"The settings in {path} expand to more than {_MAX_HEADER_VALUES:,} values. It is "
+            "damaged or was edited: copy it again."
         )
     if header["format_version"] > FORMAT_VERSION:
         raise CheckpointError(

@@ -2,12 +2,27 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from lightning_xai.core import CheckpointError, InputError
 
 T = TypeVar("T")
+
+_vouched: ContextVar[Collection[str] | None] = ContextVar("vouched", default=None)
+
+
+@contextmanager
+def importing_only(vouched: Collection[str] = ()) -> Iterator[None]:
+    """Within the block, names may come from a file: import only these modules and classes."""
+    token = _vouched.set(vouched)
+    try:
+        yield
+    finally:
+        _vouched.reset(token)
 
 
 def class_path(cls: type) -> str:
@@ -28,7 +43,10 @@ def import_modules(names: list[str]) -> None:
 
 
 def import_subclass(path: str, base: type[T]) -> type[T]:
-    """Import a subclass of ``base`` that the user has named."""
+    """Import a subclass of ``base`` that the user has named, or find one that a file has."""
+    vouched = _vouched.get()
+    if vouched is not None and not any(f"{path}.".startswith(f"{one}.") for one in vouched):
+        return loaded_subclass(path, base)
     module, _, name = path.rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)
@@ -44,8 +62,11 @@ def import_subclass(path: str, base: type[T]) -> type[T]:
 
 def loaded_subclass(path: str, base: type[T]) -> type[T]:
     """Return a subclass of ``base`` that a file has named. Nothing is imported."""
+    named = loaded(str(path))
     for cls in descendants(base):
-        if class_path(cls) == path:
+        # Another library's subclass of a base of its own may do anything with its arguments.
+        extends_ours = any(parent.__module__.startswith("lightning_xai.") for parent in cls.__mro__)
+        if extends_ours and (cls is named if named else class_path(cls) == path):
             return cls
     module = str(path).rpartition(".")[0]
     remedy = (
@@ -54,9 +75,15 @@ def loaded_subclass(path: str, base: type[T]) -> type[T]:
         else "It may come from a newer release: upgrade lightning_xai."
     )
     raise CheckpointError(
-        f"The checkpoint needs the {base.__name__} {path!r}, which is not loaded, and a checkpoint "
-        f"never imports code. {remedy}"
+        f"The run needs the {base.__name__} {path!r}, which is not loaded, and a stored run never "
+        f"imports code. {remedy}"
     )
+
+
+def loaded(path: str) -> object:
+    """Return what ``module.name`` is, if that module is loaded. Lazy attributes stay unloaded."""
+    module, _, name = path.rpartition(".")
+    return vars(sys.modules.get(module) or object).get(name)
 
 
 def constructor_arguments(cls: type) -> dict[str, inspect.Parameter]:

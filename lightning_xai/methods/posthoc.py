@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, Classifier, InputError
+from lightning_xai.methods.allocation import any_size
 from lightning_xai.methods.base import SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.loading import explained_classifier, is_run_folder
@@ -56,7 +57,8 @@ class PostHoc(SelfExplaining, ABC):
         self.save_hyperparameters(ignore="classifier", logger=False)
         self.digests: dict[str, str] = {}
         self.source = None if isinstance(classifier, nn.Module) else self.stage_source(classifier)
-        self.hold("model", explained_classifier(classifier, image_size, classifier_options))
+        with any_size():
+            self.hold("model", explained_classifier(classifier, image_size, classifier_options))
         size = self.model.image_size
         self.probe = probe_logits(self.model, size) if size else []
 

@@ -150,6 +150,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         (b"[" * 5000, "not valid YAML"),
         (LAUGHS.encode(), "expands"),
         (b"a: &a [*a]", "expands"),
+        (b"a: &a " + b"x" * 10**5 + b"\nb: [" + b"*a," * 1000 + b"]", "expands"),
+        (b"a: !!bool perhaps", "not valid YAML"),
         (b"#" * (2**20 + 1), "larger"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,12 +5,13 @@ from contextlib import redirect_stderr
 from io import StringIO
 from unittest.mock import patch
 
-from lightning_xai.cli.arguments import option_values, with_default_config
+from lightning_xai.cli.arguments import option_values
 from lightning_xai.cli.configs import PACKAGED_SWEEPS, packaged_names
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
 from lightning_xai.cli.explain.methods import parse_method
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.cli.main import main
+from lightning_xai.cli.stored import with_stored_config
 from lightning_xai.cli.sweep.processes import trial_arguments
 from tests.cli.test_shipped_configs import CONFIGS, EVALUATED, FITTED, parser
 
@@ -72,7 +73,7 @@ def parse(args):
         for method in parse_options(options).method:
             if method != "all" and "/" not in method:
                 parse_method(method, 1)
-    elif option_values(options := with_default_config(command, options), "--config", "-c"):
+    elif option_values(options := with_stored_config(command, options), "--config", "-c"):
         config = parser("evaluate" if command == "evaluate" else "fit").parse(options)
         if command == "evaluate":
             entries = map(Entry.read, config.evaluation.explainers)

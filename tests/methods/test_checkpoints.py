@@ -182,3 +182,39 @@ def test_learned_refuses_a_run_that_makes_no_maps(path):
     saved(classification(), path)
     with pytest.raises(CheckpointError, match="no maps of its own"):
         Learned(path)
+
+
+def laughs():
+    value = ["x"]
+    for _ in range(12):
+        value = [value] * 9
+    return value
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "cause"),
+    [
+        (classification, {"num_classes": 10**10, "class_names": None}, "far larger"),
+        (classification, {"architecture_options": {"layers": [10**5, 1, 1, 1]}}, "far larger"),
+        (
+            classification,
+            {"architecture": "test_vit", "architecture_options": {"depth": 10**5}},
+            "far larger",
+        ),
+        (ia, {"embedding_size": 10**9}, "far larger"),
+        (ea, {"context_widths": [8, 10**6, 10**6]}, "far larger"),
+        (classification, {"image_size": 10**5}, "up to 4096"),
+        (classification, {"architecture_options": {"layers": laughs()}}, "expand to more"),
+        (ia, {"importance_widths": [4, -4, 4], "patch_size": 0.5}, None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_size_that_the_weights_do_not_bear_out_is_never_built(make, settings, cause, path):
+    module = make()
+    checkpoint = {"state_dict": module.state_dict()}
+    module.on_save_checkpoint(checkpoint)
+    checkpoint["lightning_xai"]["settings"] |= settings
+    checkpoint["state_dict"]["view"] = torch.zeros(1).expand(10**12)
+    torch.save(checkpoint, path)
+    with pytest.raises(InputError, match=cause):
+        load_classifier(path)

@@ -17,6 +17,7 @@ from lightning_xai.methods.aha.grid import check_grid
 from lightning_xai.methods.aha.loss import SoftCurves, peak_penalty, with_second_class
 from lightning_xai.methods.aha.network import Decoded, ExplainerNetwork
 from lightning_xai.methods.aha.refinement import Refinement
+from lightning_xai.methods.allocation import any_size
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.optimizers import warm_cosine
 from lightning_xai.methods.posthoc import PostHoc
@@ -132,7 +133,8 @@ class AHA(PostHoc):
             check_grid(grid_sizes[1], size)
             if backbone is not None:
                 self.hparams["backbone"] = self.stage_source(backbone)
-                self.hold("backbone", load_backbone(backbone, backbone_size or max(size)))
+                with any_size():
+                    self.hold("backbone", load_backbone(backbone, backbone_size or max(size)))
         self.network = ExplainerNetwork(
             self.model, self.backbone, width, evidence_stages, class_embedding, score_scale
         )
