@@ -163,9 +163,6 @@ def test_interpolation_stays_text(refused, monkeypatch):
 
 @pytest.mark.parametrize("args", [TEST, FIT, EVALUATE, ["report", "fit", "--out=page"]])
 def test_a_runs_config_has_the_limits_of_any_other(args, refused):
-    laughs = "a0: &a0 [x]\n" + "".join(
-        f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)
-    )
     for folder in ("fit", "scores"):
         with Path(folder, "config.yaml").open("a") as stream:
             stream.write(LAUGHS)
