@@ -41,8 +41,8 @@ class LRP(ChannelExplainer):
     oriented: bool = True
 
     def check(self, model: Classifier) -> None:
-        """Refuse a network that uses an operation without a rule."""
-        trial_pass(model, relevance_logits)
+        """Refuse a network that uses an operation without a rule, or cannot be oriented."""
+        trial_pass(model, partial(relevance_logits, oriented=self.oriented))
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the relevance that reaches each input."""
