@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_xai.core.checkpointing import checkpointing_off
 from lightning_xai.core.classifier import Classifier
-
-# The switches for gradient checkpointing in timm and torchvision.
-_CHECKPOINTING = ("grad_checkpointing", "memory_efficient")
 
 
 @contextmanager
@@ -27,26 +25,19 @@ def borrowed(model: Classifier) -> Iterator[Classifier]:
             model = copy.deepcopy(model)
         modes = [(module, module.training) for module in model.modules()]
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        # Checkpointing runs layers again in the backward pass, after a method's hooks have gone.
-        switches = [
-            (m, name) for m, _ in modes for name in _CHECKPOINTING if vars(m).get(name) is True
-        ]
         try:
             if any(training for _, training in modes):
                 model.eval()
             for parameter in trainable:
                 parameter.requires_grad_(False)
-            for module, name in switches:
-                setattr(module, name, False)
             with (
+                checkpointing_off([module for module, _ in modes]),
                 _gradients_aligned([module for module, _ in modes]),
                 torch.autocast(model.device.type, enabled=False),
                 torch.compiler.set_stance("force_eager"),  # Compiled code would skip new hooks.
             ):
                 yield model
         finally:
-            for module, name in switches:
-                setattr(module, name, True)
             for module, training in modes:
                 if module.training != training:
                     module.training = training

@@ -38,6 +38,12 @@ def operation_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", repr(function)).strip("_")
 
 
+def in_autograd_function() -> bool:
+    """Return whether this is the forward of a custom autograd function, which has no graph."""
+    # Unlike no_grad, it turns forward-mode gradients off too.
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def guided_logits(model: Classifier, inputs: Tensor) -> Tensor:
     """Return the usual logits, whose gradient is clipped at zero as it leaves each activation.
 
@@ -90,6 +96,12 @@ class _Guide(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if self._in_module is not None or operation_name(func) not in ACTIVATIONS:
             return func(*args, **kwargs)
+        if in_autograd_function():
+            raise UnsupportedModelError(
+                "Guided backpropagation cannot reach the activations inside a custom autograd "
+                "function, such as hand-written gradient checkpointing. Turn that off, or use "
+                "torch.utils.checkpoint, InputXGradient or IntegratedGradients."
+            )
         original = args[0] if args else kwargs.pop("input")
         copy = self._clipped(original)
         return _written_back(func(copy, *args[1:], **kwargs), original, copy)
