@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
+from lightning_xai.core.paths import forward_path
 from lightning_xai.core.remembering import fingerprint
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -36,7 +37,8 @@ def cascade(model: Classifier, image: Tensor, seed: int) -> list[Classifier]:
     """
     network = model.network
     tensors = _tensors(network)
-    key = (seed, fingerprint(network), *((id(t), t.device, t.dtype) for t in tensors.values()))
+    path = fingerprint(network), forward_path(model, image.shape[2:])
+    key = (seed, path, *((id(t), t.device, t.dtype) for t in tensors.values()))
     if _cascades.get(network, (None,))[0] != key:
         order = stages(network, model.normalize(image))
         fresh = reinitialised(network, seed)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.paths import attribute_hash, forward_path
 from lightning_xai.core.remembering import remembered
 from lightning_xai.core.speed import prefers_channels_last
 from lightning_xai.models.fast.folding import Folds, find_folds
@@ -20,41 +21,24 @@ _GPU_TOLERANCE = 1e-2
 _BFLOAT16_TOLERANCE = 0.25
 
 
-@dataclass
-class _Verdict:
-    numbers: int
-    design: Design | None
-
-
 def tried_design(model: Classifier, size: Sequence[int], halved: bool) -> Design | None:
-    """Return the design for this network, size and device, or ``None`` if no twin is right."""
-
-    def trial() -> _Verdict:
-        return _Verdict(_numbers(model), _first_to_agree(model, size, halved))
-
-    verdict = remembered(model.network, (Design, *size, model.device, halved), trial)
-    # A number may open another path. A network that has failed, perhaps by counting, stays plain.
-    if verdict.design is not None and verdict.numbers != _numbers(model):
-        vars(verdict).update(vars(trial()))
-    return verdict.design
-
-
-def _numbers(model: Classifier) -> int:
-    values = (value for module in model.modules() for value in vars(module).values())
-    return hash(tuple(value for value in values if type(value) in (int, float)))
+    """Return the design for this size, device and path, or ``None`` if no twin is right."""
+    key = (Design, *size, model.device, halved, forward_path(model, size))
+    return remembered(model.network, key, lambda: _first_to_agree(model, size, halved))
 
 
 @torch.no_grad()
 def _first_to_agree(model: Classifier, size: Sequence[int], halved: bool) -> Design | None:
     images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
-    before = _numbers(model)
+    before = attribute_hash(model.network)
     try:
         # One image may take another path, and some reshapes fail only for several.
         pair = model.normalize(images.to(model.device))
         (folds, output), (others, single) = (find_folds(model.network, x) for x in (pair, pair[:1]))
     except Exception:  # The real pass will fail too, if the fault is not the trial's.
         return None
-    if folds != others or _numbers(model) != before:
+    # A network that counts its calls would not see those of a twin.
+    if folds != others or attribute_hash(model.network) != before:
         return None
     cases = [(pair, model.as_logits(output)), (pair[:1], model.as_logits(single))]
     designs = (replace(design, bfloat16=halved) for design in _designs(model, folds))
