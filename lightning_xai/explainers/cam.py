@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.remembering import remembered
 from lightning_xai.core.sharing import shared_on
 from lightning_xai.models.fast import parts, quick
 from lightning_xai.models.features import FeatureLayer, check_layer, find_layer, forward_from
@@ -19,7 +20,8 @@ class GradCAM(Explainer):
 
     The map is ReLU(Σ_k w_k F_k), at the layer's resolution. From "Grad-CAM: Visual Explanations
     from Deep Networks via Gradient-based Localization". In a transformer the cells are the patch
-    tokens.
+    tokens. If the network crops or pads the image, the map has the image's size instead, with the
+    cells on the pixels that they stand for and 0 elsewhere.
 
     Args:
         layer: A name from ``model.network.named_modules()``. By default, the last feature map
@@ -39,9 +41,15 @@ class GradCAM(Explainer):
 
     def check(self, model: Classifier) -> None:
         """Refuse an unknown layer and, if the image size is known, one that gives no map."""
+
+        def find(ready: Classifier, blank: Tensor) -> None:
+            # The real pass checks the layer again, so a network's path need not be watched here.
+            size, name = blank.shape[2:], self.layer
+            remembered(ready.network, (GradCAM, *size, name), lambda: find_layer(ready, size, name))
+
         check_layer(model, self.layer)
         if model.image_size is not None:
-            trial_pass(model, lambda ready, blank: find_layer(ready, blank.shape[2:], self.layer))
+            trial_pass(model, find)
 
     def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """Return the logits of the pass from which the maps are made."""
@@ -52,7 +60,8 @@ class GradCAM(Explainer):
         layer, passes = self._passes(model, images)
         classes = targets.split([len(logits) for _, logits in passes])
         pairs = zip(passes, classes, strict=True)
-        return torch.cat([self._maps(layer, *found, wanted) for found, wanted in pairs])
+        maps = torch.cat([self._maps(layer, *found, wanted) for found, wanted in pairs])
+        return layer.extent.place(maps, images.shape[2:])
 
     def _passes(
         self, model: Classifier, images: Tensor

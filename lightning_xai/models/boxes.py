@@ -18,6 +18,9 @@ from torch import Tensor
 SIDE = 2**14 - 1
 """The length of each side of the image, in the units of boxes."""
 
+ROUNDING = 2.5
+"""By how much lengths that are made from several boxes can differ, and still be the same."""
+
 
 def pixel_boxes(shape: Sequence[int]) -> Tensor:
     """Return the boxes of a (B, C, H, W) image."""
@@ -72,7 +75,7 @@ def strided(boxes: Tensor, axis: int, count: int, reach: int, stride: int, paddi
     centre = _windows(boxes, axis, starts + (reach - 1) // 2 - (stride - 1) // 2, stride)
     # The centre may lie in padding that was added beforehand.
     parts = torch.where(centre == 0, _windows(boxes, axis, starts, reach), centre)
-    return _pack(parts)
+    return _pack(parts).expand(*boxes.shape[:axis], count, *boxes.shape[axis + 1 :])
 
 
 def resized(boxes: Tensor, size: Sequence[int]) -> Tensor:
@@ -82,6 +85,62 @@ def resized(boxes: Tensor, size: Sequence[int]) -> Tensor:
     shrunk = F.adaptive_max_pool2d(parts.float(), pooled)
     grown = F.interpolate(shrunk, tuple(size), mode="bilinear", align_corners=True)
     return _pack(grown.round().short().movedim(1, -1)[:, None])
+
+
+def edges(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (n, 2) starts and ends along y and along x, without the empty boxes."""
+    parts = _unpack(boxes).view(-1, 4).long()
+    parts = parts[parts.any(1)]
+    parts[:, ::2] = SIDE - parts[:, ::2]
+    return parts[:, :2], parts[:, 2:]
+
+
+def direction(boxes: Tensor, axis: int) -> tuple[int, int] | None:
+    """Return whether an axis runs along y (0) or x (1), and forwards (1) or backwards (-1)."""
+    line = _line(boxes, axis).long()
+    line = line[line.any(1)]
+    travel = (line[-1:] - line[:1]).sum(0).tolist()
+    moves = [(side, travel[2 * side + 1] - travel[2 * side]) for side in (0, 1)]
+    moves = [(side, 1 if distance > 0 else -1) for side, distance in moves if distance]
+    return moves[0] if len(moves) == 1 else None
+
+
+def unpadded(boxes: Tensor, axis: int) -> tuple[Tensor, tuple[int, int]]:
+    """Return the boxes without the padding at both ends of an axis, and how wide that was.
+
+    Padding has empty boxes, or, if it is circular, those of the other end.
+    """
+    line = _line(boxes, axis).long()
+    filled, count = line.any(1).nonzero()[:, 0].tolist(), len(line.unique(dim=0))
+    if 0 < len(filled) < len(line):
+        first, count = filled[0], filled[-1] + 1 - filled[0]
+    elif 1 < count < len(line) and torch.equal(line[count:], line[:-count]):
+        # The longest jump is from one end to the other.
+        first = int(line[: count + 1].diff(dim=0).abs().sum(1).argmax() + 1) % count
+        if not 0 <= len(line) - first - count < count:
+            return boxes, (0, 0)
+    else:
+        return boxes, (0, 0)
+    return boxes.narrow(axis, first, count), (first, len(line) - first - count)
+
+
+def padded(boxes: Tensor, axis: int, pads: Sequence[int]) -> Tensor:
+    """Return the boxes with the first and the last along an axis repeated so many more times."""
+    if not any(pads):
+        return boxes
+    steps = torch.arange(-pads[0], boxes.shape[axis] + pads[1])
+    shape = *boxes.shape[:axis], len(steps), *boxes.shape[axis + 1 :]
+    return _pack(_windows(boxes, axis, steps, 1)).expand(shape)
+
+
+def respaced(boxes: Tensor, axis: int, pads: Sequence[int], side: int, sign: int) -> Tensor:
+    """As :func:`padded`, but evenly spaced in the axis's :func:`direction`, and so all distinct."""
+    longer, old = padded(boxes, axis, pads), edges(boxes)[side]
+    cuts = torch.linspace(int(old.min()), int(old.max()), longer.shape[axis] + 1).round().short()
+    spans = torch.stack([SIDE - cuts[:-1], cuts[1:]], 1)
+    parts = _unpack(longer)
+    parts.movedim(axis, -2)[..., 2 * side : 2 * side + 2] = spans if sign > 0 else spans.flip(0)
+    return _pack(parts).expand(longer.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,16 +184,20 @@ def _grid(parts: Tensor) -> Tensor | None:
     starts, ends = SIDE - parts[:, ::2], parts[:, 1::2]
     whole = ends.amax(0) - starts.amin(0)
     # A class token stands for nothing at first, and for everything once it has attended.
-    local = ((ends > 0).all(1) & (ends - starts < 0.9 * whole).any(1)).nonzero()[:, 0]
-    centres = (starts + ends)[local] / (2 * SIDE)
-    (ys, rows), (xs, columns) = (centres[:, i].unique(return_inverse=True) for i in (0, 1))
-    places = rows * len(xs) + columns
-    if len(local) < 2 or not len(local) == len(ys) * len(xs) == len(places.unique()):
-        return None
-    # A map is drawn over the whole image, so its cells must not huddle in a part of it.
-    if any(len(c) > 1 and c[-1] - c[0] < 0.55 * (1 - 1 / len(c)) for c in (ys, xs)):
-        return None
-    return local[places.argsort()].view(len(ys), len(xs))
+    # But the first cell of a tiny grid can stand for nearly everything too: 32 pixels of 33.
+    for share in (0.9, 1.0):
+        local = ((ends > 0).all(1) & (ends - starts < share * whole).any(1)).nonzero()[:, 0]
+        centres = (starts + ends)[local]
+        (ys, rows), (xs, columns) = (centres[:, i].unique(return_inverse=True) for i in (0, 1))
+        places = rows * len(xs) + columns
+        if 2 <= len(local) == len(ys) * len(xs) == len(places.unique()):
+            return local[places.argsort()].view(len(ys), len(xs))
+    return None
+
+
+def _line(boxes: Tensor, axis: int) -> Tensor:
+    """Return (n, 4): the union of all boxes at each step along an axis."""
+    return _unpack(boxes).movedim(axis, 0).flatten(1, -2).amax(1)
 
 
 def _windows(boxes: Tensor, axis: int, starts: Tensor, width: int) -> Tensor:

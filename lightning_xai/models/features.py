@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+from lightning_xai.core.paths import forward_path
 from lightning_xai.core.remembering import remembered
+from lightning_xai.models.activations import in_autograd_function
 from lightning_xai.models.boxes import Layout, find_layout
+from lightning_xai.models.extents import Extent
 from lightning_xai.models.interception import Site, captured, intercept, is_attention_pool
-from lightning_xai.models.tracing import Tracer
+from lightning_xai.models.tracing import Trace, Tracer
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
 _LAYERS_PER_PASS = 8
@@ -24,10 +27,12 @@ class FeatureLayer:
     Attributes:
         site: Where the forward pass makes it.
         layout: Where it holds each cell.
+        extent: Where the grid lies on the image, which the network may have cropped or padded.
     """
 
     site: Site
     layout: Layout
+    extent: Extent
 
     @property
     def name(self) -> str:
@@ -62,7 +67,7 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
     It need not be a module's output: a sum or an activation written in ``forward`` counts too.
     Where only a class token is read, the patches leaving the last block reach nothing, so the
     layer is that block's first norm. The answer comes from passes over one synthetic image, and
-    is remembered for each network and size.
+    is remembered for each network, size and path of the forward pass.
 
     Args:
         model: In eval mode and frozen, as an explainer receives it.
@@ -83,7 +88,7 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
         image = image.to(model.device, model.dtype)
         return _choose(model, image) if name is None else _named(model, image, name)
 
-    return remembered(model.network, (find_layer, *size, name), search)
+    return remembered(model.network, (find_layer, *size, name, forward_path(model, size)), search)
 
 
 def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tuple[Tensor, Tensor]:
@@ -155,34 +160,39 @@ def survey(
     A tensor that no module returns is listed only if no path avoids it.
     """
     tracer = Tracer(image)
-    outputs: list[tuple[Site, Tensor]] = []
+    outputs: list[tuple[Site, Trace]] = []
 
     def mark(site: Site, output: Tensor) -> Tensor:
         if output not in tracer.traces:
             return output
         trace, output = tracer.traces[output], output.clone()
-        tracer.traces[output] = replace(trace, through=trace.through | 1 << len(outputs))
-        outputs.append((site, trace.boxes))
+        # The gradient goes around what a custom function computes, as in hand-made checkpointing.
+        bit = 0 if in_autograd_function() else 1 << len(outputs)
+        tracer.traces[output] = replace(trace, through=trace.through | bit)
+        outputs.append((site, trace))
         return output
 
-    names = [name] if name else _candidates(model.network)
+    # A module that several blocks share is hooked under one of its names.
+    paths = [name] if name else _candidates(model.network)
+    names = {model.network.get_submodule(path): path for path in paths}.values()
     with torch.enable_grad(), intercept(model.network, names, mark, name is None), tracer:
         logits = model(image)
     final = tracer.traces.get(logits)
     layers: list[FeatureLayer] = []
     unavoidable: list[FeatureLayer] = []
-    for bit, (site, boxes) in enumerate(outputs):
+    for bit, (site, trace) in enumerate(outputs):
         on_every_path = final and final.through >> bit & 1
         if site.operation and not (on_every_path and layers):
             continue
-        # What is pooled matters only if paths have met out of sight, as in TorchScript.
-        if site.is_input and layers[-1] in unavoidable:
+        # What is pooled matters only if paths have met out of sight, as in TorchScript, or if it
+        # was cropped.
+        if site.is_input and layers[-1] in unavoidable and layers[-1].extent == trace.extent:
             continue
-        layout = find_layout(boxes)
+        layout = find_layout(trace.boxes)
         # An operation that leaves a single row or column is the first half of a pooling.
         if layout is None or (site.operation and _lines(layout) > _lines(layers[-1].layout)):
             continue
-        layers.append(FeatureLayer(site, layout))
+        layers.append(FeatureLayer(site, layout, trace.extent))
         if on_every_path:
             unavoidable.append(layers[-1])
     return layers, unavoidable, final.lost_at if final else None

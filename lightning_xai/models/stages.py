@@ -1,16 +1,18 @@
 """A network's features at several depths, and what each of them says for a class."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.models.architectures import create_classifier, head_parameters
+from lightning_xai.models.extents import Extent
 from lightning_xai.models.features import FeatureLayer, find_layer, survey
 from lightning_xai.models.interception import captured
 
@@ -27,11 +29,13 @@ class Reading:
         features: (B, D, h, w) for each stage, detached.
         logits: (B, C).
         traced: The last stages, with the outputs at which the logits can be differentiated.
+        size: (H, W) of the images.
     """
 
     features: list[Tensor]
     logits: Tensor
     traced: list[tuple[FeatureLayer, Tensor]]
+    size: Sequence[int]
 
     def evidence(self, targets: Tensor) -> list[Tensor]:
         """Return (B, 4, h, w) maps of the evidence for (B,) classes, at each traced stage.
@@ -45,15 +49,19 @@ class Reading:
         layers, outputs = zip(*self.traced, strict=True)
         chosen = torch.zeros_like(self.logits).scatter(1, targets[:, None], 1)
         gradients = torch.autograd.grad(self.logits, outputs, chosen, retain_graph=True)
-        stages = zip(self.features[-len(layers) :], layers, gradients, strict=True)
-        return [_evidence(values, layer.layout.arrange(raw)) for values, layer, raw in stages]
+        maps = []
+        for layer, output, gradient in zip(layers, outputs, gradients, strict=True):
+            cells = _evidence(*map(layer.layout.arrange, (output.detach(), gradient)))
+            maps.append(_on_image(layer, cells, self.size))
+        return maps
 
 
 class Stages:
     """Up to four feature maps of a CNN or a transformer, from early to late.
 
     A pyramid gives the last map of each of its coarsest grids. A network with a single grid gives
-    the outputs of evenly spaced blocks.
+    the outputs of evenly spaced blocks. Every grid covers the whole image, also where the network
+    crops or pads it.
 
     Args:
         model: Any network in which ``find_layer`` finds a feature map.
@@ -101,8 +109,9 @@ class Stages:
                 "stages. Read the features of a backbone, with no evidence."
             )
         pairs = [(layer, found[layer.site]) for layer in self.layers]
-        features = [layer.layout.arrange(output.detach()) for layer, output in pairs]
-        return Reading(features, logits, pairs[first:])
+        size = images.shape[2:]
+        features = [_on_image(layer, layer.layout.arrange(x.detach()), size) for layer, x in pairs]
+        return Reading(features, logits, pairs[first:], size)
 
 
 def load_backbone(name: str, image_size: int) -> Classifier:
@@ -133,6 +142,21 @@ def load_backbone(name: str, image_size: int) -> Classifier:
 def _grid(layer: FeatureLayer) -> tuple[int, int]:
     rows, columns = layer.layout.cells.shape
     return rows, columns
+
+
+def _on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor:
+    """Return (B, D, h, w) cells, resampled so that their grid covers the whole image."""
+    if layer.extent.is_whole(size):
+        return cells
+    # Placing is linear, and works on each side alone: a matrix says what becomes of each line.
+    rows, columns = (torch.eye(n) for n in cells.shape[2:])
+    down = Extent(y=layer.extent.y).place(rows[None, None], (size[0], len(rows)))
+    across = Extent(x=layer.extent.x).place(columns[None, None], (len(columns), size[1]))
+    down, across = (
+        F.adaptive_avg_pool2d(down, len(rows)),
+        F.adaptive_avg_pool2d(across, len(columns)),
+    )
+    return down.to(cells) @ cells @ across.to(cells)
 
 
 def _spaced(layers: list[FeatureLayer], last: FeatureLayer) -> Iterator[FeatureLayer]:

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_xai.models import boxes
+from lightning_xai.models import boxes, extents
+from lightning_xai.models.extents import Extent
 
 
 def _names(text: str) -> frozenset[str]:
@@ -25,12 +27,15 @@ def _names(text: str) -> frozenset[str]:
 
 _RESHAPES = _names("view _unsafe_view _reshape_alias")
 _MOVES = _names(
-    "cat channel_shuffle constant_pad_nd expand flip gather im2col index index_select permute "
-    "pixel_shuffle pixel_unshuffle reflection_pad2d repeat replication_pad2d roll rot90 select "
-    "slice split split_with_sizes squeeze stack t transpose unbind unfold unsqueeze"
+    "cat channel_shuffle expand flip im2col native_channel_shuffle permute pixel_shuffle "
+    "pixel_unshuffle repeat roll rot90 squeeze stack t transpose unfold unsqueeze"
 )
+_PADS = _names("constant_pad_nd reflection_pad2d replication_pad2d")
+# Moves that may leave a part of the image out. A pad does so if it is negative.
+_CROPS = _PADS | _names("gather index index_select select slice split split_with_sizes unbind")
 # Besides those that torch tags as pointwise.
 _KEEP_PLACES = _names(
+    "_batch_norm_no_update _batch_norm_with_update "
     "_fused_rms_norm _log_softmax _native_batch_norm_legit _native_batch_norm_legit_no_training "
     "_prelu_kernel _safe_softmax _softmax _to_copy alias celu clone cudnn_batch_norm detach elu "
     "gelu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward masked_fill "
@@ -41,7 +46,11 @@ _REDUCTIONS = _names(
     "amax amin linalg_vector_norm logsumexp max mean median min prod std std_mean sum var var_mean"
 )
 _PRODUCTS = _names("addmm baddbmm bmm mm")
-_KERNELS = _names("avg_pool2d convolution max_pool2d max_pool2d_with_indices")
+_KERNELS = _names(
+    "_conv_depthwise2d _convolution _mps_convolution avg_pool2d convolution cudnn_convolution "
+    "max_pool2d max_pool2d_with_indices miopen_convolution mkldnn_convolution"
+)
+# The first stands for the kernels of the CPU, CUDA and MPS.
 _FUSED_ATTENTION = ("_scaled_dot_product", "_native_multi_head", "_transformer_encoder_layer")
 
 
@@ -53,11 +62,13 @@ class Trace:
         boxes: The part of the image that each element stands for.
         through: A bit for each marked tensor that lies on every path from the image to this one.
         lost_at: The operation that could not be followed, if that left the boxes unknown.
+        extent: Where its elements lie on the image, taken together.
     """
 
     boxes: Tensor
     through: int = 0
     lost_at: str | None = None
+    extent: Extent = extents.WHOLE
 
 
 class Tracer(TorchDispatchMode):
@@ -81,7 +92,16 @@ class Tracer(TorchDispatchMode):
         outputs = tensors_in(result)
         if not sources or not outputs or name.endswith("_like") or name.startswith("new_"):
             return result
-        found = self._follow(func, name, given, outputs[0].shape)
+        found: Sequence[Tensor] | None
+        extent, shape = _joint_extent(sources), outputs[0].shape
+        if name in _KERNELS and not given.get("transposed"):
+            places, extent = _slide(self._boxes(args[0]), extent, given, shape)
+            found = [places]
+        elif _resizes(name) and len(shape) == 4:
+            places, extent = _resize(self._boxes(args[0]), extent, shape)
+            found = [places]
+        else:
+            found = self._follow(func, name, given, shape)
         lost_at = next((source.lost_at for source in sources if source.lost_at), None)
         if found is None:
             found, lost_at = [], lost_at or name
@@ -90,7 +110,8 @@ class Tracer(TorchDispatchMode):
         through = functools.reduce(operator.and_, (source.through for source in sources))
         for i, output in enumerate(outputs):
             places = found[i] if i < len(found) else boxes.no_boxes(())
-            self.traces[output] = Trace(places.expand(output.shape), through, lost_at)
+            kept = extents.cropped(extent, sources[0].boxes, places) if name in _CROPS else extent
+            self.traces[output] = Trace(places.expand(output.shape), through, lost_at, kept)
         if func._schema.is_mutable and outputs[0]._base is not None:
             self._write_through(outputs[0], outputs[0]._base)
         return result
@@ -103,7 +124,10 @@ class Tracer(TorchDispatchMode):
         inputs = tensors_in(given)
         if name in _RESHAPES and func._overloadname != "dtype":
             return [traced[0].reshape(shape)]
-        if name in _MOVES:
+        if name in _PADS:
+            # A mirrored pixel is padding too, and does not stand for the place that it came from.
+            return [F.pad(self._boxes(inputs[0]), given.get("pad") or given["padding"])]
+        if name in _MOVES or name in _CROPS:
             return self._move(func, name, given)
         if name == "copy":
             return [self._boxes(given["src"]).expand(shape)]
@@ -117,13 +141,9 @@ class Tracer(TorchDispatchMode):
             pairs = zip(inputs[-2:], (-1, -2), strict=True)
             sides = [boxes.union(self._boxes(t), [axis]) for t, axis in pairs if t in self.traces]
             return [boxes.finest(sides or traced, shape)]
-        if name in _KERNELS and not given.get("transposed"):
-            return [_slide(self._boxes(inputs[0]), given, shape)]
-        if name.startswith(_FUSED_ATTENTION):
+        # Only MPS has a kernel for a linear layer. Elsewhere it comes as a product.
+        if name == "linear" or name.startswith(_FUSED_ATTENTION):
             return [boxes.union(self._boxes(inputs[0]), [-1])]
-        resizes = "adaptive_" in name or "upsample_" in name or name == "convolution"
-        if resizes and len(shape) == 4:
-            return [boxes.resized(self._boxes(inputs[0]), shape[2:])]
         if all(map(boxes.is_uniform, traced)):
             return [boxes.union(traced[0], range(traced[0].ndim)).reshape(())]
         return None
@@ -134,7 +154,6 @@ class Tracer(TorchDispatchMode):
             return None  # The order then differs from image to image.
         moved = tree_map_only(Tensor, self._boxes, given)
         moved |= tree_map_only(Tensor, Tensor.cpu, indices)
-        moved.pop("value", None)
         if func._schema.is_mutable:
             func = getattr(torch.ops.aten, name)
         return tensors_in(func(*moved.values()))
@@ -148,7 +167,8 @@ class Tracer(TorchDispatchMode):
         places.copy_(self._boxes(base)).as_strided(view.shape, view.stride(), offset).copy_(
             new.boxes
         )
-        self.traces[base] = Trace(places, old.through & new.through, new.lost_at or old.lost_at)
+        through, lost_at = old.through & new.through, new.lost_at or old.lost_at
+        self.traces[base] = Trace(places, through, lost_at, _joint_extent([old, new]))
 
     def _boxes(self, tensor: Tensor) -> Tensor:
         return self.traces[tensor].boxes if tensor in self.traces else boxes.no_boxes(tensor.shape)
@@ -165,8 +185,31 @@ def _is_pointwise(func: Any, name: str) -> bool:
     return torch.Tag.pointwise in (*func.tags, *plain.tags)
 
 
-def _slide(places: Tensor, given: dict[str, Any], shape: torch.Size) -> Tensor:
-    """Return the boxes after a convolution or a pooling kernel."""
+def _joint_extent(sources: Sequence[Trace]) -> Extent:
+    if len({source.extent for source in sources}) == 1:
+        return sources[0].extent
+    # What is pooled, as for a gate, has no place of its own.
+    spread = [source for source in sources if not boxes.is_uniform(source.boxes)]
+    return extents.merged([source.extent for source in spread or sources])
+
+
+def _resizes(name: str) -> bool:
+    transposed = name in _KERNELS or name.endswith("_convolution_transpose")
+    return transposed or "adaptive_" in name or "upsample_" in name
+
+
+def _resize(places: Tensor, extent: Extent, shape: torch.Size) -> tuple[Tensor, Extent]:
+    """Return the boxes and the extent after adaptive pooling or interpolation."""
+    places, margins = _without_margins(places, (2, 3))
+    for axis, pads in margins.items():
+        places, extent = extents.filled(places, extent, axis, pads)
+    return boxes.resized(places, shape[2:]), extent
+
+
+def _slide(
+    places: Tensor, extent: Extent, given: dict[str, Any], shape: torch.Size
+) -> tuple[Tensor, Extent]:
+    """Return the boxes and the extent after a convolution or a pooling kernel."""
     if "weight" in given:
         kernel = given["weight"].shape[2:]
         places = boxes.union(places, [1])
@@ -177,9 +220,28 @@ def _slide(places: Tensor, given: dict[str, Any], shape: torch.Size) -> Tensor:
         values = given.get(name) or default
         return values[i % len(values)]
 
-    for i, size in enumerate(kernel):
-        axis = len(shape) - len(kernel) + i
-        reach = setting("dilation", [1], i) * (size - 1) + 1
+    places, margins = _without_margins(places, range(len(shape) - len(kernel), len(shape)))
+    for i, (axis, pads) in enumerate(margins.items()):
+        reach = setting("dilation", [1], i) * (kernel[i] - 1) + 1
         stride, padding = setting("stride", kernel, i), setting("padding", [0], i)
+        if any(pads) and sum(pads) + 2 * padding <= reach - (stride >= reach):
+            # No more than the kernel needs: "same" padding, on whichever side it was put.
+            padding = (reach - 1) // 2 - (stride - 1) // 2
+        else:
+            # Its own padding widens the grid where whole steps see nothing else.
+            excess = padding - (reach - 1) // 2 if padding >= reach else 0
+            places, extent = extents.filled(places, extent, axis, [pad + excess for pad in pads])
+            padding -= excess
+            extent = extents.trimmed(places, extent, axis, (reach - stride + 1) // 2 - padding)
         places = boxes.strided(places, axis, shape[axis], reach, stride, padding)
-    return places
+    return places, extent
+
+
+def _without_margins(
+    places: Tensor, axes: Sequence[int]
+) -> tuple[Tensor, dict[int, tuple[int, int]]]:
+    """Return the boxes without any padding that was added beforehand, and its widths."""
+    margins = {}
+    for axis in axes:
+        places, margins[axis] = boxes.unpadded(places, axis)
+    return places, margins

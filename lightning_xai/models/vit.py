@@ -9,10 +9,12 @@ from timm import layers
 from timm.models import beit, deit, eva, vision_transformer
 from torch import Tensor, nn
 
+from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.core.sharing import count_passes
 from lightning_xai.models.building import ClassAndMeanPool
+from lightning_xai.models.features import find_layer
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
 _RELATIVE = (beit.Beit, eva.Eva)
@@ -99,6 +101,7 @@ class ViT:
         self.network: Any = network
         self._method = type(method).__name__
         self._require_known_structure()
+        self._require_whole_image()
         self.blocks: list[Any] = list(network.blocks)
         self.prefix: int = network.num_prefix_tokens
         self.readers = 2 if isinstance(network, deit.VisionTransformerDistilled) else 1
@@ -225,6 +228,19 @@ class ViT:
                     f"it needs timm's plain softmax attention, and block {index} has a "
                     f"{'gated' if gated else 'different'} {type(block.attn).__name__}"
                 )
+
+    def _require_whole_image(self) -> None:
+        """Refuse a crop or padding on the way to the patches, as a hook or a new stem can make."""
+        network, size = self.network, self.model.image_size
+        embedding = network.patch_embed
+        stock = isinstance(embedding, layers.PatchEmbed) and type(embedding.proj) is nn.Conv2d
+        hooked = any(m._forward_pre_hooks for m in (self.model, network, *embedding.modules()))
+        if size is None or (stock and not hooked and type(self.model) is Classifier):
+            return
+        with borrowed(self.model) as ready:
+            extent = find_layer(ready, size, "patch_embed").extent
+        if not extent.is_whole(size):
+            self.refuse("it crops or pads the image on the way to its patches")
 
     def _require_whole_patches(self, height: int, width: int) -> None:
         embedding = self.network.patch_embed
