@@ -16,8 +16,8 @@ from lightning_xai.cli.options import denied_import
 from lightning_xai.core import InputError, near_names
 from lightning_xai.core.speed import has_bfloat16
 from lightning_xai.data import ImageDataModule
-from lightning_xai.methods import Method
-from lightning_xai.methods.class_paths import descendants
+from lightning_xai.methods import Method, PostHoc
+from lightning_xai.methods.class_paths import constructor_arguments, descendants, import_subclass
 
 #: The model's arguments that are attributes of the data module.
 FROM_DATA = ("num_classes", "image_size", "class_names", "crop_fraction")
@@ -58,6 +58,10 @@ class Parser(LightningArgumentParser):
     def build(self, config: Namespace, key: str, **extra: Any) -> Any:
         """Instantiate ``data`` or ``model``, with further arguments that replace its own."""
         spec = config[key].clone()
+        if key == "model" and issubclass(cls := import_subclass(spec.class_path, Method), PostHoc):
+            # Its classes and its crop are its classifier's, whatever the data's are.
+            idle = set(FROM_DATA) - constructor_arguments(cls).keys()
+            extra = {name: value for name, value in extra.items() if name not in idle}
         for name in extra:
             spec.init_args.pop(name, None)
         spec.dict_kwargs = {**spec.get("dict_kwargs", {}), **extra}

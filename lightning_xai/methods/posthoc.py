@@ -11,9 +11,11 @@ from lightning_xai.core import CheckpointError, Classifier, InputError
 from lightning_xai.methods.allocation import any_size
 from lightning_xai.methods.base import SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
+from lightning_xai.methods.class_paths import constructor_arguments
 from lightning_xai.methods.loading import explained_classifier, is_run_folder
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.models.identity import probe_logits, same_logits, weights_digest
+from lightning_xai.results.migrations import posthoc_settings
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -29,12 +31,8 @@ class PostHoc(SelfExplaining, ABC):
             checkpoint or a module, which is copied. On the command line, also a config.
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
             ``load_classifier`` takes them.
-        num_classes: How many classes the data has. The command line takes it from the data, and
-            it is only recorded, as are ``class_names`` and ``crop_fraction``.
         image_size: The side of the images, in pixels; by default the classifier's own. The
             command line takes it from the data.
-        class_names: A name for each of the data's classes. The command line takes them from there.
-        crop_fraction: The centre crop at test time. The command line takes it from the data.
 
     Attributes:
         digests: A digest of each held network's weights.
@@ -48,10 +46,7 @@ class PostHoc(SelfExplaining, ABC):
         self,
         classifier: str | Path | nn.Module,
         classifier_options: dict[str, Any] | None = None,
-        num_classes: int | None = None,
         image_size: int | None = None,
-        class_names: list[str] | None = None,
-        crop_fraction: float = 1.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="classifier", logger=False)
@@ -119,7 +114,7 @@ class PostHoc(SelfExplaining, ABC):
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         """Build the module around the frozen networks that it was trained with."""
-        arguments = dict(settings)
+        arguments = posthoc_settings(settings, constructor_arguments(cls))
         del arguments["digests"]
         arguments.pop("probe", None)
         if arguments["classifier"] is None:
@@ -144,7 +139,17 @@ class PostHoc(SelfExplaining, ABC):
                     "its new place as the classifier, or put its run folder beside this one."
                 )
             overrides["classifier"] = beside
-        return super().restore(checkpoint, source, **overrides)
+        module = super().restore(checkpoint, source, **overrides)
+        module.require_effect(overrides, scored=True)
+        return module
+
+    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
+        """Refuse changes to a trained module's settings that would do nothing.
+
+        Args:
+            changes: The new values, which it already has.
+            scored: Whether it may validate or test itself, and not only make maps.
+        """
 
     def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
         """Also refuse a checkpoint that was trained with other frozen networks."""

@@ -1,6 +1,7 @@
 """Reading what version 0.1 stored. No other module knows how that differs from today's files."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,12 @@ def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
         case {"data": {"init_args": {"resize": resize}}}:
             return {"resize": resize}
     return {}
+
+
+def posthoc_settings(settings: dict[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """Return a post-hoc method's settings without the facts about its data that it only stored."""
+    stored_only = {"num_classes", "class_names", "crop_fraction"}.difference(taken)
+    return {name: value for name, value in settings.items() if name not in stored_only}
 
 
 def caveat_of_run(run: Run, summary: dict[str, Any]) -> str:

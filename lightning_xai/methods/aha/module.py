@@ -13,6 +13,7 @@ from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.references import Reference
 from lightning_xai.core.sharing import sharing
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.aha.grid import check_grid
 from lightning_xai.methods.aha.loss import SoftCurves, peak_penalty, with_second_class
 from lightning_xai.methods.aha.network import Decoded, ExplainerNetwork
@@ -25,6 +26,8 @@ from lightning_xai.metrics import Deletion, Insertion
 from lightning_xai.models.stages import load_backbone
 
 Target = Literal["predicted", "label", "both"]
+
+_MOST_STAGES = 4
 
 
 class AHA(PostHoc):
@@ -128,6 +131,7 @@ class AHA(PostHoc):
         self.refinement = Refinement(
             refine_steps, refine_lr, refine_points, metric_reference, metric_points, chunk_size
         )
+        self.require_effect(dict(self.hparams), scored=True)
         self.backbone = None
         if size := self.model.image_size:
             check_grid(grid_sizes[1], size)
@@ -147,6 +151,13 @@ class AHA(PostHoc):
     def explain(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, H, W) maps, refined by ``refine_steps``. Zero is a map's mean."""
         return self._decoded(model, images, targets, refined=True).maps
+
+    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
+        """Refuse the settings of refinement, unless there is any."""
+        idle = ["refine_lr", "refine_points", *["metric_reference", "metric_points"] * (not scored)]
+        if not self.refinement.steps:
+            given = {name: changes[name] for name in idle if name in changes}
+            refuse_unused(AHA, "while refine_steps is 0", **given)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss."""
@@ -269,3 +280,6 @@ def _check(settings: Any) -> None:
     )
     for name, valid, wanted in rules:
         require_valid((name, settings[name], valid(settings[name]), wanted))
+    if (stages := settings["evidence_stages"]) > _MOST_STAGES:
+        cause = f"above {_MOST_STAGES}, the most stages that are read"
+        refuse_unused(AHA, cause, evidence_stages=stages)

@@ -18,6 +18,7 @@ from lightning_xai.core import (
     require_positive,
 )
 from lightning_xai.core.errors import check_choice, require_valid
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.diffmask.convergence import (
@@ -81,8 +82,8 @@ class DiffMask(PostHoc):
         lookahead_factor: Lookahead's step size. 1 is plain Adam.
         patience: Stop after this many validations in a row that mask everything; null never does.
         start_from: A DiffMask run or checkpoint whose gates and b to start from. It may have
-            explained another classifier of the same width and depth. ``initial_masked`` and
-            ``offset`` then have no effect.
+            explained another classifier of the same width and depth. It takes the place of
+            ``initial_masked`` and ``offset``.
         inference: The map: ``expected`` is E[z], and ``nonzero`` is P(z ≠ 0).
         depth: The last gate that votes in the map, from 0 to L + 1; by default all do.
         score_depths: Validate and test the mask at every depth, at the cost of a pass for each.
@@ -160,6 +161,12 @@ class DiffMask(PostHoc):
         module = super().from_settings(settings | {"start_from": None})
         module.hparams["start_from"] = settings["start_from"]
         return module
+
+    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
+        """Refuse ``score_depths`` where nothing is scored."""
+        if not scored and "score_depths" in changes:
+            cause = "in an explainer, which only makes maps"
+            refuse_unused(DiffMask, cause, score_depths=changes["score_depths"])
 
     def stored_caveat(self, checkpoint: dict[str, Any]) -> str | None:
         """Return the checkpoint's caveat, or else that of the last validation that it holds."""
@@ -352,3 +359,9 @@ def _check(settings: Any, count: int) -> None:
     )
     for name, valid, wanted in rules:
         require_valid((name, settings[name], valid(settings[name]), wanted))
+    if settings["start_from"] is not None:
+        start = {"offset": settings["offset"]} if blank is None else {"initial_masked": blank}
+        refuse_unused(DiffMask, "with start_from, whose gates are taken as they are", **start)
+    if settings["lookahead_factor"] == 1:
+        cause = "with lookahead_factor 1, which is plain Adam"
+        refuse_unused(DiffMask, cause, lookahead_steps=settings["lookahead_steps"])
