@@ -1,11 +1,12 @@
 """Refusing models, images and classes that no explainer or metric can take."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
@@ -15,7 +16,9 @@ _PIXEL_TOLERANCE = 0.01
 # torch and timm have no exception type for an input of the wrong size.
 _ABOUT_SIZE = re.compile("size|shape|height|width|divisible", re.IGNORECASE)
 _ABOUT_CHANNELS = re.compile(r"to have \d+ channels, but got 3 channels")
-_FAILURES = (AssertionError, RuntimeError, ValueError)
+FAILURES = (AssertionError, RuntimeError, ValueError)
+_QUANTISED = re.compile(r"torch\.ao\.nn\.(intrinsic\.|sparse\.)?quantized\.(?!.*functional)")
+_OTHER_TASKS = {"multi_label_classification": "multi-label", "regression": "regression"}
 
 
 def check_classifier(model: Classifier) -> None:
@@ -25,6 +28,48 @@ def check_classifier(model: Classifier) -> None:
             f"Got a {type(model).__name__} as the model, whose preprocessing is unknown. "
             "Pass load_classifier(model), with its mean and std."
         )
+
+
+def check_network(network: nn.Module) -> None:
+    """Refuse the kinds of network that can be told without running them."""
+    for module in network.modules():
+        if _QUANTISED.match(type(module).__module__):
+            raise quantised()
+        if isinstance(module, torch.export.UnflattenedModule) or (
+            isinstance(module, torch.fx.GraphModule) and "eval" in vars(module)
+        ):
+            raise exported()
+        # A backbone's config says nothing of the head that a user has put on it.
+        if "ForImageClassification" in type(module).__name__ or module is network:
+            config = getattr(module, "config", None)
+            check_task(getattr(config, "problem_type", None), f"This {type(module).__name__}")
+
+
+def check_task(problem_type: object, name: str) -> None:
+    """Refuse a Hugging Face model whose ``problem_type`` is not one class for each image."""
+    if task := _OTHER_TASKS.get(str(problem_type)):
+        raise UnsupportedModelError(
+            f"{name} is a {task} model: its problem_type is {problem_type!r}. Only models that "
+            "choose one class for each image are supported, since scores take a softmax over the "
+            "outputs. If it is one, set problem_type to 'single_label_classification'. To explain "
+            "one label of a multi-label model, pass a module that returns that logit alone."
+        )
+
+
+def quantised() -> UnsupportedModelError:
+    """Return the refusal of a quantised network."""
+    return UnsupportedModelError(
+        "The network is quantised, so it has no gradients, and its layers cannot be read. Give the "
+        "float model that it was made from."
+    )
+
+
+def exported() -> UnsupportedModelError:
+    """Return the refusal of a program from ``torch.export``."""
+    return UnsupportedModelError(
+        "The network is an exported program, whose layers and mode are fixed. Give the nn.Module "
+        "that it was exported from."
+    )
 
 
 def check_classes(name: str, indices: Tensor, classes: int) -> None:
@@ -59,24 +104,70 @@ def check_images(images: Tensor, name: str = "images") -> None:
 @contextmanager
 def explaining_size_errors(model: Classifier, images: Tensor) -> Iterator[None]:
     """Blame the images' size or channels for a failure, if it also stops a plain forward pass."""
-    height, width = images.shape[-2:]
     try:
         yield
     except (InputError, torch.OutOfMemoryError):
         raise
-    except _FAILURES:
-        inputs = model.normalize(images[:1].to(model.device, model.dtype))
-        complaint = _complaint(model, inputs)
-        if complaint is None:
-            raise
-        if _ABOUT_CHANNELS.search(complaint) or _complaint(model, inputs[:, :1]) is None:
-            raise UnsupportedModelError(
-                "The network does not take three channels, and only RGB images are supported. If "
-                "it takes one, pass nn.Sequential(torchvision.transforms.Grayscale(), network), "
-                "with its mean and std each repeated three times."
-            ) from None
-        if tuple(model.image_size or ()) == (height, width) or not _ABOUT_SIZE.search(complaint):
-            raise
+    except FAILURES:
+        _blame_images(model, model.normalize(images[:1].to(model.device, model.dtype)))
+        raise
+
+
+def explain_failure(model: Classifier, pair: Tensor, error: Exception) -> None:
+    """Raise the known cause, if any, of a network's error on one of two normalised images."""
+    network = model.network
+    if isinstance(error, InputError) and "not logits" not in str(error):
+        return
+    if _needs_more(network, error):
+        raise UnsupportedModelError(
+            "The network needs a second input beside the images. Wrap it in a module whose "
+            f"forward takes only the images, and supplies the rest. It says: {first_line(error)}"
+        ) from error
+    if any(parameter.ndim == 5 for parameter in network.parameters()):
+        raise UnsupportedModelError(
+            "The network has 3D convolutions, for volumes or videos, and only 2D images are "
+            "supported. Give a network that takes (B, 3, H, W), or wrap this one in a module that "
+            "makes its input from such an image."
+        ) from error
+    if isinstance(error, InputError) or not isinstance(error, (*FAILURES, IndexError)):
+        return
+    if _complaint(model, pair[:1]) is not None and _complaint(model, pair) is None:
+        raise UnsupportedModelError(
+            "The network takes a batch of two images but not one image. Replace any squeeze() by "
+            "flatten(1), and give each BatchNorm running statistics and let it follow eval mode. "
+            f"It says: {first_line(error)}"
+        ) from error
+    _blame_images(model, pair[:1])
+
+
+def first_line(error: BaseException) -> str:
+    """Return another library's error as one short sentence."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    text = " ".join(line.strip() for line in lines[: 2 if lines[0].endswith(":") else 1])
+    return text[:240].rstrip(".") + "."
+
+
+def _needs_more(network: nn.Module, error: Exception) -> bool:
+    if re.search(r"forward\(\) (is )?missing", str(error)):
+        return True
+    if isinstance(network, torch.jit.ScriptModule):
+        return False
+    others = list(inspect.signature(network.forward).parameters)
+    unset = len(others) > 1 and "NoneType" in str(error)
+    return unset or "input_ids" in others
+
+
+def _blame_images(model: Classifier, inputs: Tensor) -> None:
+    height, width = inputs.shape[-2:]
+    if (complaint := _complaint(model, inputs)) is None:
+        return
+    if _ABOUT_CHANNELS.search(complaint) or _complaint(model, inputs[:, :1]) is None:
+        raise UnsupportedModelError(
+            "The network does not take three channels, and only RGB images are supported. If "
+            "it takes one, pass nn.Sequential(torchvision.transforms.Grayscale(), network), "
+            "with its mean and std each repeated three times."
+        ) from None
+    if tuple(model.image_size or ()) != (height, width) and _ABOUT_SIZE.search(complaint):
         size = "×".join(map(str, model.image_size or ())) or "the size it was trained on"
         raise InputError(
             f"The model cannot take images of {height}×{width}. Resize them to {size}. "
@@ -88,9 +179,9 @@ def _complaint(model: Classifier, inputs: Tensor) -> str | None:
     """Return the error with which the network rejects these inputs, if it does."""
     try:
         with torch.no_grad():
-            model.network(inputs)
+            model.network(inputs.clone())
     except torch.OutOfMemoryError:
         raise
-    except _FAILURES as error:
+    except (*FAILURES, IndexError) as error:
         return str(error)
     return None

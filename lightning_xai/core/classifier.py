@@ -43,7 +43,6 @@ class Classifier(nn.Module):
     std: Tensor
     #: What was taken for granted because neither the user nor the model's files said it.
     assumptions: tuple[str, ...] = ()
-    _speed: Speed = "exact"  # For classifiers that were pickled without one.
 
     def __init__(
         self,
@@ -107,20 +106,13 @@ class Classifier(nn.Module):
     def logits(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits for inputs that are already normalised."""
         count_passes(len(inputs))
-        return self.as_logits(self.network(inputs.to(self.dtype)))
+        return self.as_logits(self.network(inputs.to(self.dtype)), len(inputs))
 
-    def as_logits(self, output: Tensor) -> Tensor:
-        """Return (B, C) logits, with C at least 2, from the network's own output."""
-        output = getattr(output, "logits", output)
-        if not isinstance(output, Tensor) or output.ndim not in (1, 2):
-            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise UnsupportedModelError(
-                f"The network returns {found}, not logits of shape (B, classes). Wrap it in a "
-                "module that returns only the logits."
-            )
-        if output.ndim == 1 or output.shape[1] == 1:
-            half = output.reshape(-1, 1) / 2
-            output = torch.cat([-half, half], dim=1)
+    def as_logits(self, output: Tensor, count: int | None = None) -> Tensor:
+        """Return (B, C) logits, with C at least 2, from the output for ``count`` images."""
+        output = output_rows(output, count)
+        if output.shape[1] == 1:
+            output = torch.cat([-output / 2, output / 2], dim=1)
         if self.class_names is not None and output.shape[1] != len(self.class_names):
             raise InputError(
                 f"The network has {output.shape[1]} classes but {len(self.class_names)} class "
@@ -159,6 +151,28 @@ class Classifier(nn.Module):
     def _first_weight(self) -> Tensor:
         tensors = itertools.chain(self.network.parameters(), self.network.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), self.mean)
+
+
+def output_rows(output: object, count: int | None = None) -> Tensor:
+    """Return a network's output as (B, outputs), with the axes that a ``squeeze()`` took away.
+
+    Example:
+        >>> output_rows(torch.zeros(4), 1).shape, output_rows(torch.zeros(4), 4).shape
+        (torch.Size([1, 4]), torch.Size([4, 1]))
+    """
+    output = getattr(output, "logits", output)
+    found = type(output).__name__
+    if isinstance(output, Tensor):
+        found = f"{str(output.dtype).removeprefix('torch.')} of shape {tuple(output.shape)}"
+        if output.ndim < 2:
+            output = output.reshape((1, -1) if count == 1 else (-1, 1))
+        if output.ndim == 2 and output.is_floating_point() and count in (None, len(output)):
+            return output
+    images = "" if count is None else f" for a batch of {count}"
+    raise UnsupportedModelError(
+        f"The network returns {found}{images}, not logits of shape (B, classes). Wrap it in a "
+        "module that returns only the logits."
+    )
 
 
 def plain_name(name: str) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.attribution import Attribution
+from lightning_xai.core.backward import with_backward
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import (
     check_classes,
@@ -20,7 +21,6 @@ from lightning_xai.core.checks import (
 )
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
-from lightning_xai.core.outputs import require_logits
 from lightning_xai.core.sharing import is_shared, shared_on, sharing, unsteady
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
@@ -99,7 +99,8 @@ class Explainer(ABC):
 
         Gradients are on and autocast is off. The model is in eval mode, frozen, and in float32 or
         float64. ``images`` are at most ``chunk_size`` private copies, in [0, 1], on the model's
-        device and of its type. ``targets`` is (B, K) and in range.
+        device and of its type. ``targets`` is (B, K) and in range. A method may also call
+        ``.backward()``: it then gets trainable weights, whose gradients are discarded.
         """
 
     def __call__(self, model: Classifier, images: Tensor, targets: Targets = None) -> Attribution:
@@ -115,8 +116,7 @@ class Explainer(ABC):
         """
         check_classifier(model)
         check_images(images)
-        with borrowed(model) as ready, explaining_size_errors(ready, images):
-            require_logits(ready, next(self._chunks(ready, images[:1])), model.network)
+        with borrowed(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
             self.check(_sized_for(ready, images))
             given = None if targets is None else self._targets(ready, images, targets)
             maps, chosen = [], []
@@ -134,7 +134,7 @@ class Explainer(ABC):
 
     def working(self) -> AbstractContextManager[None]:
         """Return the context of :meth:`attribute`. Only our own is known not to touch weights."""
-        return nullcontext() if type(self).__module__.startswith("lightning_xai.") else unsteady()
+        return nullcontext() if self._is_ours() else unsteady()
 
     def _chunks(self, model: Classifier, images: Tensor) -> Iterator[Tensor]:
         for chunk in images.split(self.chunk_size):
@@ -153,7 +153,7 @@ class Explainer(ABC):
             )
         else:
             with self._reusing(model), self.working():
-                maps = self.attribute(model, images, targets).detach()
+                maps = self._attribute(model, images, targets)
         if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
             maps = maps.expand(-1, targets.shape[1], -1, -1)
         if maps.ndim != 4 or maps.shape[:2] != targets.shape:
@@ -165,7 +165,17 @@ class Explainer(ABC):
 
     def _own_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         with self.working():
-            return self.attribute(model, images.detach().clone(), targets.clone()).detach()
+            return self._attribute(model, images.detach().clone(), targets.clone())
+
+    def _attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        if self._is_ours():
+            return self.attribute(model, images, targets).detach()
+        return with_backward(
+            self, model, lambda: self.attribute(model, images.detach().clone(), targets.clone())
+        ).detach()
+
+    def _is_ours(self) -> bool:
+        return type(self).__module__.startswith("lightning_xai.")
 
     @torch.no_grad()
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:

@@ -1,77 +1,146 @@
-"""Telling logits from probabilities, by the operations that make a network's output."""
+"""Telling logits from probabilities and their logarithms, by how a network's output behaves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.overrides import TorchFunctionMode
 
-from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.dataflow import Dataflow, Origin
 from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.core.remembering import fingerprint as fingerprint  # Released in this module.
-from lightning_xai.core.remembering import remembered
 
-_SQUASHES = {"sigmoid": "sigmoid", "hardsigmoid": "hard sigmoid", "_softmax": "softmax"}
-_LOGARITHM = "logarithm"
-# Probabilities are still probabilities once they are moved, clipped, averaged or taken from 1.
-_KEEPS = frozenset(
-    {"_to_copy", "_unsafe_view", "cat", "clamp", "clone", "index", "stack"}
-    | {"add", "amax", "div", "max", "mean", "mul", "rsub", "sum"}
-)
+_SQUASHES = {
+    "_softmax": "softmax",
+    "sigmoid": "sigmoid",
+    "hardsigmoid": "hard sigmoid",
+    "exp": "softmax or sigmoid",
+    "tanh": "tanh",
+    "erf": "normal distribution function",
+}
+_LOGARITHMS = frozenset({"_log_softmax", "log", "log_sigmoid_forward", "logsumexp"})
+# Logits follow a push of the last layers. Probabilities, even percentages, stay under the bound.
+_PUSH, _BOUND = 1e6, 1e3
+_ROUNDING = 1e-4
 
 
-def require_logits(model: Classifier, image: Tensor, original: nn.Module) -> None:
-    """Refuse a network that ends in a sigmoid or a softmax. This takes one pass per network.
+def refuse_probabilities(
+    outputs: Tensor, origin: Origin, flow: Dataflow, pushed: Callable[[float], Tensor]
+) -> None:
+    """Refuse outputs that cannot leave a range, however far the last layers are pushed.
 
-    Values alone cannot tell, since logits may lie in [0, 1] too. Nor can they be turned back into
-    logits: a confident probability rounds to 1 and has no gradient.
+    Values alone cannot tell, since logits may lie in [0, 1] too. Nor can probabilities be turned
+    back into logits: a confident one rounds to 1 and has no gradient.
 
     Args:
-        model: In eval mode.
-        image: (1, 3, H, W), on the model's device and of its type.
-        original: The network for which the answer is remembered; the model may hold a copy.
+        outputs: The network's own, as (B, C), for different images.
+        origin: Of the last image's output.
+        flow: That image's pass.
+        pushed: Returns its output with the last layers moved this far.
     """
-    remembered(original, require_logits, lambda: _refuse_probabilities(model, image))
+
+    def stays_within(low: float, high: float) -> bool:
+        # An exponential that is written out overflows, and its quotient is NaN.
+        extremes = (pushed(push) for push in (_PUSH, -_PUSH))
+        return not any(((values < low) | (values > high)).any() for values in extremes)
+
+    squash = next((text for name, text in _SQUASHES.items() if name in origin.operations), None)
+    if (outputs >= 0).all():
+        shares = _are_shares(outputs)
+        if (shares and "_softmax" in flow.operations) or (
+            (shares or squash) and stays_within(-_ROUNDING, _BOUND)
+        ):
+            step = squash or "normalisation"
+            raise UnsupportedModelError(
+                f"The network ends in a {step}, so it returns probabilities, and explanations "
+                f"need logits. Remove the {step}: replace its module by "
+                "nn.Identity(), or return its input from forward. The weights need no change. "
+                "An ensemble may return the logarithm of its mean probabilities."
+            )
+    elif (
+        (outputs <= 0).all()
+        and origin.operations & _LOGARITHMS
+        and (outputs.shape[1] == 1 or origin.operations & {"sigmoid", "log_sigmoid_forward"})
+        and stays_within(-torch.inf, _ROUNDING)
+    ):
+        raise log_probabilities()
 
 
-def _refuse_probabilities(model: Classifier, image: Tensor) -> None:
-    with torch.no_grad(), _Watcher() as watcher:
-        output = model.network(model.normalize(image))
-    model.as_logits(output)
-    output = getattr(output, "logits", output)
-    squash = watcher.origins.get(output)
-    if squash in _SQUASHES.values() and output.min() >= 0 and output.max() <= 1:
-        raise UnsupportedModelError(
-            f"The network ends in a {squash}, so it returns probabilities, and explanations need "
-            f"logits. Remove the {squash}: replace its module by nn.Identity(), or return its "
-            "input from forward. The weights need no change."
-        )
+def are_log_probabilities(outputs: Tensor, origin: Origin) -> bool:
+    """Return whether (B, C) outputs have been through a log-softmax, however it is written."""
+    normalised = bool((outputs.logsumexp(1).abs() < 10 * _ROUNDING).all())
+    return "_log_softmax" in origin.operations or (
+        normalised and bool(origin.operations & _LOGARITHMS)
+    )
 
 
-class _Watcher(TorchDispatchMode):
-    """Notes which tensors are probabilities, and what made them so."""
+def log_probabilities() -> UnsupportedModelError:
+    """Return the refusal of log-probabilities whose logits cannot be reached."""
+    return UnsupportedModelError(
+        "The network returns log-probabilities in a way that hides its logits, and explanations "
+        "need those. Remove the final log-softmax or log-sigmoid, and return its input from "
+        "forward. The weights need no change."
+    )
+
+
+def without_log_softmax(network: nn.Module) -> ExitStack:
+    """Return a context in which the network returns the logits that its log-softmax is given.
+
+    Both give the same probabilities, but the gradient of a log-probability is a contrast with the
+    other classes, and vanishes for a confident prediction.
+
+    Example:
+        >>> network = nn.LogSoftmax(1)
+        >>> with without_log_softmax(network):
+        ...     network(torch.tensor([[1.0, 5.0]]))
+        tensor([[1., 5.]])
+    """
+    hooks, skipper = ExitStack(), _SkipLogSoftmax()
+    # TorchScript modules hide these methods, though they run the hooks.
+    hooks.enter_context(nn.Module.register_forward_pre_hook(network, skipper.start))
+    hooks.enter_context(nn.Module.register_forward_hook(network, skipper.stop, always_call=True))
+    return hooks
+
+
+def _are_shares(outputs: Tensor) -> bool:
+    """Return whether outputs differ between images, and yet add up to 1 or to 100 for each."""
+    sums, spread = outputs.sum(1), (outputs - outputs[0]).abs().max()
+    error = min((sums - whole).abs().max() for whole in (1, 100))
+    return bool(error < _ROUNDING * sums[0] and error < spread / 100)
+
+
+class _SkipLogSoftmax(TorchFunctionMode):
+    """Skips ``log_softmax(z)``, and ``log(softmax(z))`` on logits."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.origins = WeakIdKeyDictionary()
+        self._running = False
+        self._softmax: tuple[Tensor, Tensor] | None = None
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    def start(self, *_: Any) -> None:
+        self._running = True
+        self.__enter__()
+
+    def stop(self, *_: Any) -> None:
+        if self._running:
+            self._running, self._softmax = False, None
+            self.__exit__(None, None, None)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        name = func.overloadpacket.__name__.removesuffix("_")
-        sources = {self.origins.get(x) for x in tree_leaves(args) if isinstance(x, Tensor)}
-        origin = _SQUASHES.get(name)
-        if name == "_log_softmax":
-            origin = _LOGARITHM
-        elif name == "exp" and sources == {_LOGARITHM}:
-            origin = "softmax"
-        elif (func.is_view or name in _KEEPS) and len(sources) == 1:
-            (origin,) = sources
-        result = func(*args, **(kwargs or {}))
-        for output in tree_leaves(result):
-            if isinstance(output, Tensor):
-                self.origins[output] = origin
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        first = args[0] if args else kwargs.get("input")
+        if name in ("log_softmax", "special_log_softmax"):
+            return first
+        if name == "log" and self._softmax and first is self._softmax[1]:
+            return self._softmax[0]
+        result = func(*args, **kwargs)
+        if name == "softmax" and isinstance(first, Tensor):
+            self._softmax = first, result
         return result

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 
-import torch
 from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.borrowing import borrowed
-from lightning_xai.core.checks import explaining_size_errors
-from lightning_xai.core.outputs import require_logits
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.subjects import TargetRule
@@ -66,9 +63,6 @@ def check_model(
     """
     problems = []
     with borrowed(model) as ready:
-        image = torch.full((1, 3, *(model.image_size or ())), 0.5).to(ready.device, ready.dtype)
-        with explaining_size_errors(ready, image), torch.no_grad():
-            require_logits(ready, image, model.network)
         for title, explainer in explainers.items():
             if contrasts_targets(explainer) and not several_targets:
                 problems.append(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_xai.core.borrowing import require_gradient
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.remembering import remembered
@@ -45,7 +46,9 @@ class GradCAM(Explainer):
         def find(ready: Classifier, blank: Tensor) -> None:
             # The real pass checks the layer again, so a network's path need not be watched here.
             size, name = blank.shape[2:], self.layer
-            remembered(ready.network, (GradCAM, *size, name), lambda: find_layer(ready, size, name))
+            key = (GradCAM, *size, name)
+            layer = remembered(ready.network, key, lambda: find_layer(ready, size, name))
+            require_gradient(ready, layer.name)
 
         check_layer(model, self.layer)
         if model.image_size is not None:
@@ -68,6 +71,7 @@ class GradCAM(Explainer):
     ) -> tuple[FeatureLayer, list[tuple[Tensor, Tensor]]]:
         """Return the layer, with its output and the logits for each part of the images."""
         layer = find_layer(model, images.shape[2:], self.layer)
+        require_gradient(model, layer.name)
 
         def forward() -> list[tuple[Tensor, Tensor]]:
             twin = quick(model, images.shape[2:], keeping=layer.site)

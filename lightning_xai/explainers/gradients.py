@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_xai.core.borrowing import require_gradient
 from lightning_xai.core.checks import check_images
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
@@ -53,6 +54,10 @@ def quick_gradients(
 @dataclass(kw_only=True)
 class ChannelExplainer(Explainer):
     """A method that scores each colour channel of each pixel. Its map is their sum."""
+
+    def check(self, model: Classifier) -> None:
+        """Refuse a network whose gradient leaves out a part of the prediction."""
+        require_gradient(model)
 
     @abstractmethod
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:

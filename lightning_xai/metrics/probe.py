@@ -24,7 +24,6 @@ from lightning_xai.core.checks import (
     check_images,
     explaining_size_errors,
 )
-from lightning_xai.core.outputs import require_logits
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.sharing import digest, shared
 from lightning_xai.metrics.views import Negatives, raw_maps, viewed
@@ -155,8 +154,7 @@ def ready_for(model: Classifier, images: Tensor, attribution: Attribution) -> It
     check_classifier(model)
     check_images(images)
     raw_maps(attribution, images)
-    with borrowed(model) as ready, explaining_size_errors(ready, images):
-        require_logits(ready, own_copy(ready, images[:1]), model.network)
+    with borrowed(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
         yield ready
 
 

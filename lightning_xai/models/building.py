@@ -9,6 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import InputError, near_names
 
 CLASS_AND_MEAN = "token+avg"
@@ -116,13 +117,6 @@ def as_size(image_size: Any) -> tuple[int, int]:
     if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
         raise InputError(f"image_size is {image_size!r}. Give a whole number of pixels above 0.")
     return sides[0], sides[1]
-
-
-def first_line(error: BaseException) -> str:
-    """Return another library's error as one short sentence."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    text = " ".join(line.strip() for line in lines[: 2 if lines[0].endswith(":") else 1])
-    return text[:240].rstrip(".") + "."
 
 
 def check_options(options: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
-from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.classifier import Classifier, output_rows
 from lightning_xai.core.errors import InputError
 
 _FALLBACK_SIZE = (64, 64)
@@ -36,7 +36,7 @@ def trial_pass(model: Classifier, forward: Callable[[Classifier, Tensor], object
 
 def count_classes(model: Classifier, size: Sequence[int]) -> int:
     """Return how many logits a blank image of (H, W) gets. A size that does not fit is refused."""
-    with borrowed(model) as ready, torch.no_grad():
+    with borrowed(model, size) as ready, torch.no_grad():
         blank = torch.zeros(1, 3, *size, dtype=ready.dtype, device=ready.device)
         with explaining_size_errors(ready, blank):
             return ready(blank).shape[1]
@@ -44,6 +44,4 @@ def count_classes(model: Classifier, size: Sequence[int]) -> int:
 
 def has_one_logit(model: Classifier, inputs: Tensor) -> bool:
     """Return whether the network gives a single output for each of these inputs."""
-    output = model.network(inputs)
-    model.as_logits(output)
-    return getattr(output, "logits", output).numel() == len(inputs)
+    return output_rows(model.network(inputs), len(inputs)).shape[1] == 1

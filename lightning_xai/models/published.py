@@ -9,9 +9,10 @@ from typing import Any
 import timm
 from torch import Tensor, nn
 
+from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
 from lightning_xai.models import huggingface
-from lightning_xai.models.building import as_size, build_network, first_line, registered_config
+from lightning_xai.models.building import as_size, build_network, registered_config
 from lightning_xai.models.repository import Repository
 from lightning_xai.models.state_dicts import load_strictly
 

@@ -46,7 +46,7 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
     with _Rules(inputs) as rules:
         output = model.network(inputs)
     output = getattr(output, "logits", output)
-    logits = model.as_logits(output)
+    logits = model.as_logits(output, len(inputs))
     rules.require_seen(output)
     if oriented and rules.pools_scores:
         # Pooling goes by magnitude, so a place that scores far below 0 would get much relevance.
@@ -60,7 +60,7 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
         return logits
     if rules.last is not None and rules.last.totals.numel() == output.numel():
         output = torch.where(rules.last.totals.reshape(output.shape) < 0, -output, output)
-    return model.as_logits(2 * output if single else output)
+    return model.as_logits(2 * output if single else output, len(inputs))
 
 
 class _Shares:

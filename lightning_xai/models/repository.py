@@ -11,8 +11,8 @@ import huggingface_hub
 from huggingface_hub import errors
 from torch import Tensor
 
+from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import CheckpointError, InputError
-from lightning_xai.models.building import first_line
 from lightning_xai.models.weights import read_tensor_file
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")

@@ -1,13 +1,14 @@
 """Tiny classifiers to explain, and ways to compare and watch them."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from timm.models.resnet import BasicBlock, ResNet
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from lightning_xai.core import Classifier
+from lightning_xai.core import Classifier, borrowing
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -74,5 +75,19 @@ def pass_sizes(model):
     sizes = []
     body = getattr(model.network, "blocks", model)
     first = next(m for m in body.modules() if isinstance(m, nn.Conv2d | nn.Linear))
-    with first.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+    hook = first.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    with hook, without_the_trial(sizes):
         yield sizes
+
+
+def without_the_trial(records):
+    """Return a context that takes out of a list whatever a network's trial adds to it."""
+    behaviour_of = borrowing.behaviour_of
+
+    def unrecorded(*args):
+        length = len(records)
+        found = behaviour_of(*args)
+        del records[length:]
+        return found
+
+    return patch.object(borrowing, "behaviour_of", unrecorded)

@@ -117,8 +117,9 @@ def test_in_place_layers_change_nothing(explainer):
 @each(ALL)
 def test_passes_are_bounded_by_the_chunk_size_and_shared_by_targets(explainer):
     model, sizes = tiny_vit(), []
-    explainer(model, pictures(1), 1)  # A first call also inspects the output.
     model.network.blocks[0].register_forward_hook(lambda _m, _a, out: sizes.append(len(out)))
+    explainer(model, pictures(1), 1)  # A first call also tries the network.
+    sizes.clear()
     chunked = replace(explainer, chunk_size=2)
     one = chunked(model, pictures(3), 1).values
     for_one = sizes.copy()
@@ -135,7 +136,9 @@ def test_only_the_last_block_has_a_graph_when_only_its_gradient_is_needed(explai
     model, graphs = tiny_vit(), set()
     for index, block in enumerate(model.network.blocks):
         block.register_forward_hook(lambda _m, _a, out, i=index: graphs.add((i, out.requires_grad)))
-    explainer(model, pictures(), TARGETS)
+    for _ in range(2):  # A first call also tries the network.
+        graphs.clear()
+        explainer(model, pictures(), TARGETS)
     assert {index for index, has_graph in graphs if has_graph} == {2}
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lightning_xai.core import Attribution, Classifier
+from tests.explainers.subjects import without_the_trial
 
 
 def maps(values, target=0):
@@ -57,5 +58,6 @@ def convnet(classes=4):
 def passes_through(model):
     """Collect the number of images in each call of the network."""
     sizes = []
-    with model.network.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+    hook = model.network.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    with hook, without_the_trial(sizes):
         yield sizes

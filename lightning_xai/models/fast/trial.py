@@ -40,7 +40,7 @@ def _first_to_agree(model: Classifier, size: Sequence[int], halved: bool) -> Des
     # A network that counts its calls would not see those of a twin.
     if folds != others or attribute_hash(model.network) != before:
         return None
-    cases = [(pair, model.as_logits(output)), (pair[:1], model.as_logits(single))]
+    cases = [(pair, model.as_logits(output, 2)), (pair[:1], model.as_logits(single, 1))]
     designs = (replace(design, bfloat16=halved) for design in _designs(model, folds))
     return next((design for design in designs if _agrees(model, design, cases)), None)
 
@@ -71,7 +71,7 @@ def _agrees(model: Classifier, design: Design, cases: list[tuple[Tensor, Tensor]
                 )
             stack.enter_context(torch.autocast(device, torch.bfloat16 if halved else None, halved))
             for inputs, expected in cases:
-                error = (model.as_logits(twin(inputs.clone())) - expected).abs().max()
+                error = (model.as_logits(twin(inputs.clone()), len(inputs)) - expected).abs().max()
                 if originals or not error <= tolerance * expected.abs().max():
                     return False
     except Exception:  # A network may do anything with its layers, such as view their output.

@@ -1,0 +1,58 @@
+"""Running a user's explainer that calls ``.backward()``, as pytorch-grad-cam's methods do."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from lightning_xai.core.borrowing import require_gradient
+from lightning_xai.core.classifier import Classifier
+
+# How torch says that a backward pass, a hook or retain_grad() has found no graph.
+_NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+_needs_graph: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def with_backward(explainer: object, model: Classifier, attribute: Callable[[], Tensor]) -> Tensor:
+    """Return ``attribute()``, and leave no gradients on the model.
+
+    The weights stay frozen, so that outputs take no memory and convert to NumPy, unless the
+    explainer's class has asked for a graph that frozen weights do not give.
+    """
+    if type(explainer) not in _needs_graph:
+        state = dict(vars(explainer))
+        tables = [getattr(module, name) for module in model.modules() for name in _HOOKS]
+        hooks = [set(table) for table in tables]
+        try:
+            with _weights_lent(model, trainable=False):
+                return attribute()
+        except RuntimeError as error:
+            if not _NO_GRAPH.search(str(error)):
+                raise
+        # The second attempt starts as the first did.
+        for table, before in zip(tables, hooks, strict=True):
+            for key in table.keys() - before:
+                del table[key]
+        vars(explainer).clear()
+        vars(explainer).update(state)
+        _needs_graph.add(type(explainer))
+    # Its graph starts at the first layer, so it needs what a gradient at the image needs.
+    require_gradient(model)
+    with _weights_lent(model, trainable=True):
+        return attribute()
+
+
+@contextmanager
+def _weights_lent(model: Classifier, trainable: bool) -> Iterator[None]:
+    weights = [(p, p.requires_grad, p.grad) for p in model.parameters() if p.is_floating_point()]
+    try:
+        for parameter, flag, _ in weights:
+            parameter.requires_grad_(trainable or flag).grad = None
+        yield
+    finally:
+        for parameter, flag, gradient in weights:
+            parameter.requires_grad_(flag).grad = gradient
