@@ -9,6 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_xai.core.checkpointing import checkpointing_off
+from lightning_xai.core.checks import check_network
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import UnsupportedModelError
+from lightning_xai.core.outputs import without_log_softmax
+from lightning_xai.core.precision import full_float32
+from lightning_xai.core.trial import Behaviour, behaviour_of
+
 # The networks inside a block of borrowed() that has tried them.
 _tried: dict[nn.Module, Behaviour] = {}
 
