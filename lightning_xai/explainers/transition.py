@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.core.sharing import digest, shared
+from lightning_xai.core.sharing import shared_on
 from lightning_xai.explainers.attention import last_gradients
 from lightning_xai.explainers.rollout import check_start_block, gradient_rows, sum_to_one
 from lightning_xai.explainers.settings import check_choice
@@ -36,7 +36,7 @@ def path_weights(vit: ViT, inputs: Tensor, targets: Tensor, steps: int, chunk_si
             total = total + gradients.unflatten(0, (len(chunk), -1)).sum(0)
         return (total / steps).relu().mean(2)
 
-    return shared(vit.model, (path_weights, steps, chunk_size, digest(inputs, targets)), integrate)
+    return shared_on(vit.model, (path_weights, steps, chunk_size), [inputs, targets], integrate)
 
 
 def weighted_heads(attention: Tensor, gradient: Tensor) -> Tensor:
