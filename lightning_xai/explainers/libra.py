@@ -31,4 +31,5 @@ class LibraFullGrad(Explainer):
         vit = ViT(model, self, class_token=False)
         trace = LibraTrace(vit, model.normalize(images))
         scores = [inputs.sum(0) + biases for inputs, biases in map(trace.terms, targets.T)]
-        return torch.stack(scores, dim=1)[..., vit.prefix :].unflatten(-1, trace.grid)
+        maps = torch.stack(scores, dim=1)[..., vit.prefix :].unflatten(-1, trace.grid)
+        return vit.placed(maps, images.shape[2:])

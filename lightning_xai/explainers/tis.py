@@ -71,7 +71,7 @@ class TIS(Explainer):
             probabilities = probabilities - probabilities.mean(0)
         masks = torch.zeros_like(centres).scatter(1, kept, 1)
         scores = probabilities.T @ masks / masks.sum(0).clamp(min=1)
-        return scores.unflatten(-1, trace.grid)
+        return vit.placed(scores.unflatten(-1, trace.grid), image.shape[1:])
 
 
 def k_means(points: Tensor, count: int, generator: torch.Generator) -> Tensor:

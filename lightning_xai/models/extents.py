@@ -48,22 +48,25 @@ class Extent(NamedTuple):
         return self.pixels(size) == (range(size[0]), range(size[1]))
 
     def place(self, maps: Tensor, size: Sequence[int]) -> Tensor:
-        """Return (B, K, h, w) maps of this extent as maps of the whole image of (H, W).
+        """Return (..., h, w) maps of this extent as maps of the whole image of (H, W).
 
         They are returned as they are if the two are the same. Otherwise they get the image's size:
         pixels outside the extent are 0, and what lies on padding is left out.
 
         Example:
             >>> import torch
-            >>> Extent(x=Span(0.5, 1.5)).place(torch.ones(1, 1, 1, 2), (1, 4))
-            tensor([[[[0., 0., 1., 1.]]]])
+            >>> Extent(x=Span(0.5, 1.5)).place(torch.ones(1, 2), (1, 4))
+            tensor([[0., 0., 1., 1.]])
         """
         if self.is_whole(size):
             return maps
         rows, columns = self.pixels(size)
-        shrinks = len(rows) < maps.shape[2] or len(columns) < maps.shape[3]
-        maps = F.interpolate(maps, (len(rows), len(columns)), mode="bilinear", antialias=shrinks)
-        return F.pad(maps, (columns.start, size[1] - columns.stop, rows.start, size[0] - rows.stop))
+        *others, height, width = maps.shape
+        shrinks = len(rows) < height or len(columns) < width
+        planes = maps.reshape(-1, 1, height, width)
+        drawn = F.interpolate(planes, (len(rows), len(columns)), mode="bilinear", antialias=shrinks)
+        margins = columns.start, size[1] - columns.stop, rows.start, size[0] - rows.stop
+        return F.pad(drawn, margins).reshape(*others, *size)
 
 
 WHOLE = Extent()
@@ -108,6 +111,14 @@ def filled(places: Tensor, extent: Extent, axis: int, pads: Sequence[int]) -> tu
     shares = [pad / places.shape[axis] for pad in pads][::sign]
     wider = extent.along(side, extent[side].widened(*shares))
     return boxes.respaced(places, axis, pads, side, sign), wider
+
+
+def shortened(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
+    """Return the extent without so many cells at the end of an axis."""
+    if not cells or (direction := boxes.direction(places, axis)) is None:
+        return extent
+    side, sign = direction
+    return extent.along(side, extent[side].widened(*[0, -cells / places.shape[axis]][::sign]))
 
 
 def trimmed(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:

@@ -52,6 +52,9 @@ _KERNELS = _names(
 )
 # The first stands for the kernels of the CPU, CUDA and MPS.
 _FUSED_ATTENTION = ("_scaled_dot_product", "_native_multi_head", "_transformer_encoder_layer")
+# Patches of this size or more crop off what is left over, or reach into padding. The few pixels by
+# which smaller kernels miss the image's edge are drawn over, as is customary.
+_PATCH = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,7 +227,8 @@ def _slide(
     for i, (axis, pads) in enumerate(margins.items()):
         reach = setting("dilation", [1], i) * (kernel[i] - 1) + 1
         stride, padding = setting("stride", kernel, i), setting("padding", [0], i)
-        if any(pads) and sum(pads) + 2 * padding <= reach - (stride >= reach):
+        patches = "weight" in given and stride >= reach >= _PATCH
+        if any(pads) and not patches and sum(pads) + 2 * padding <= reach - (stride >= reach):
             # No more than the kernel needs: "same" padding, on whichever side it was put.
             padding = (reach - 1) // 2 - (stride - 1) // 2
         else:
@@ -233,6 +237,9 @@ def _slide(
             places, extent = extents.filled(places, extent, axis, [pad + excess for pad in pads])
             padding -= excess
             extent = extents.trimmed(places, extent, axis, (reach - stride + 1) // 2 - padding)
+            if patches and not padding:
+                left_over = (places.shape[axis] - reach) % stride
+                extent = extents.shortened(places, extent, axis, left_over)
         places = boxes.strided(places, axis, shape[axis], reach, stride, padding)
     return places, extent
 

@@ -1,6 +1,6 @@
 """Recognising the vision transformers whose insides an explainer can rely on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.sharing import count_passes
 from lightning_xai.models.building import ClassAndMeanPool
+from lightning_xai.models.extents import Extent, Span
 from lightning_xai.models.features import find_layer
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
@@ -101,7 +103,6 @@ class ViT:
         self.network: Any = network
         self._method = type(method).__name__
         self._require_known_structure()
-        self._require_whole_image()
         self.blocks: list[Any] = list(network.blocks)
         self.prefix: int = network.num_prefix_tokens
         self.readers = 2 if isinstance(network, deit.VisionTransformerDistilled) else 1
@@ -186,6 +187,22 @@ class ViT:
             logits = self.model.logits(inputs.detach())
         return logits, grids[0]
 
+    def placed(self, maps: Tensor, size: Sequence[int]) -> Tensor:
+        """Return (..., h, w) maps of the patches as maps of whole images of (H, W).
+
+        They differ if the patches leave the last pixels out, as 14 do of 384, or if a hook or a
+        new stem crops or pads the image.
+        """
+        model, embedding = self.model, self.network.patch_embed
+        stock = isinstance(embedding, layers.PatchEmbed) and type(embedding.proj) is nn.Conv2d
+        if stock and not runs_own_code(model):
+            sides = zip(size, embedding.patch_size, strict=True)
+            return Extent(*(Span(0, 1 - n % patch / n) for n, patch in sides)).place(maps, size)
+        with borrowed(model, size) as ready:
+            layer = find_layer(ready, size, "patch_embed")
+        cells = maps.flatten(-2)[..., layer.layout.cells.to(maps.device)]
+        return layer.extent.place(cells, size)
+
     def head(self, features: Tensor) -> Tensor:
         """Return (B, C) logits for (B, N, D) tokens that have passed the final norm."""
         return self.model.as_logits(self.network.forward_head(features))
@@ -228,19 +245,6 @@ class ViT:
                     f"it needs timm's plain softmax attention, and block {index} has a "
                     f"{'gated' if gated else 'different'} {type(block.attn).__name__}"
                 )
-
-    def _require_whole_image(self) -> None:
-        """Refuse a crop or padding on the way to the patches, as a hook or a new stem can make."""
-        network, size = self.network, self.model.image_size
-        embedding = network.patch_embed
-        stock = isinstance(embedding, layers.PatchEmbed) and type(embedding.proj) is nn.Conv2d
-        hooked = any(m._forward_pre_hooks for m in (self.model, network, *embedding.modules()))
-        if size is None or (stock and not hooked and type(self.model) is Classifier):
-            return
-        with borrowed(self.model) as ready:
-            extent = find_layer(ready, size, "patch_embed").extent
-        if not extent.is_whole(size):
-            self.refuse("it crops or pads the image on the way to its patches")
 
     def _require_whole_patches(self, height: int, width: int) -> None:
         embedding = self.network.patch_embed

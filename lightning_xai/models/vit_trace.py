@@ -103,7 +103,7 @@ class Trace:
         gradients: bool = False,
         every_layer: bool = False,
     ) -> None:
-        self.vit = vit
+        self.vit, self._size = vit, inputs.shape[2:]
         self.recording = Recording()
         kept = vit.blocks[start:]
         if every_layer:
@@ -156,7 +156,7 @@ class Trace:
 
     def read_out(self, row: Tensor) -> Tensor:
         """Return a row as (B, h, w) maps, averaged over the tokens that the head reads."""
-        return self.patches(row).mean(-2).unflatten(-1, self.grid)
+        return self.vit.placed(self.patches(row).mean(-2).unflatten(-1, self.grid), self._size)
 
     def _differentiate(
         self, logits: Tensor, targets: Tensor, blocks: Sequence[BlockTrace]

@@ -8,8 +8,24 @@ from timm.layers import Conv2dSame
 from torch import nn
 from torchvision.transforms import CenterCrop, Pad, Resize
 
-from lightning_xai.core import Classifier, UnsupportedModelError
-from lightning_xai.explainers import VAR, GradCAM, GuidedGradCAM, Rollout
+from lightning_xai.core import Batch, Classifier
+from lightning_xai.explainers import (
+    TIS,
+    VAR,
+    AttentionGradCAM,
+    AttentionGradient,
+    BidirectionalAttention,
+    GenericRelevance,
+    GradCAM,
+    GradRollout,
+    GuidedGradCAM,
+    InFlow,
+    LibraFullGrad,
+    Rollout,
+    TransformerLRP,
+    TransitionAttention,
+)
+from lightning_xai.methods.diffmask import DiffMask
 from lightning_xai.models.stages import Stages
 from tests.explainers.test_cam import (
     Apply,
@@ -138,15 +154,90 @@ def test_stages_cover_the_whole_image():
     assert error(reading.features[-1][..., 4:], F.avg_pool2d(own, (1, 2))) < 0.2
 
 
-def test_attention_refuses_a_hook_that_crops_but_not_one_that_brightens():
-    network, images = small_vit(), torch.rand(1, 3, 32, 48)
-    model = Classifier(network, image_size=(32, 48))
-    expected = Rollout()(model, images / 2).values
-    with network.register_forward_pre_hook(lambda _, args: args[0] / 2):
-        assert error(Rollout()(model, images).values, expected) < 1e-5
-    network.register_forward_pre_hook(lambda _, args: Resize((32, 48))(args[0][..., 8:]))
-    with pytest.raises(UnsupportedModelError, match="crops"):
-        Rollout()(model, images)
+on_patches = pytest.mark.parametrize(
+    "explainer",
+    [
+        AttentionGradCAM(),
+        AttentionGradient(),
+        BidirectionalAttention(steps=2),
+        GenericRelevance(),
+        GradCAM(),
+        GradRollout(),
+        InFlow(),
+        LibraFullGrad(),
+        Rollout(),
+        TIS(masks=1000),
+        TransformerLRP(),
+        TransitionAttention(steps=2),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+
+
+def with_patches_of_14(**options):
+    """Return a ViT, and the same one for just the 42×56 pixels that fill its patches."""
+    network = small_vit(img_size=SIZE, patch_size=14, **options)
+    exact = small_vit(img_size=(42, 56), patch_size=14, **options)
+    exact.load_state_dict(network.state_dict())
+    return network, exact
+
+
+@on_patches
+def test_patches_that_leave_the_last_pixels_out(explainer):
+    network, exact = with_patches_of_14()
+    images, targets = torch.rand(1, 3, *SIZE), [[0, 1, 2]]
+    expected = explainer(Classifier(exact), images[..., :42, :56], targets).values
+    assert expected.shape[2:] == (3, 4)
+    maps = explainer(Classifier(network), images, targets).values
+    assert error(maps, pasted(expected, 0, 42, 0, 56)) < 1e-3
+
+
+@on_patches
+def test_a_hook_that_crops_and_mirrors_before_the_patches(explainer):
+    def change(x):
+        return Resize(SIZE)(x[..., 16:]).flip(2)
+
+    network, images, targets = small_vit(img_size=SIZE), torch.rand(1, 3, *SIZE), [[0, 1, 2]]
+    expected = explainer(Classifier(network), change(images), targets).values.flip(2)
+    network.register_forward_pre_hook(lambda _, args: change(args[0]))
+    maps = explainer(Classifier(network), images, targets).values
+    assert error(maps, pasted(expected, 0, 48, 16, 64)) < 1e-3
+
+
+def test_a_stem_that_crops_for_a_transformer_of_any_size():
+    network, images = small_vit(dynamic_img_size=True), torch.rand(1, 3, *SIZE)
+    expected = Rollout()(Classifier(network), images[..., 16:]).values
+    embedding = network.patch_embed
+    embedding.proj = nn.Sequential(Apply(lambda x: x[..., 16:]), embedding.proj)
+    maps = Rollout()(Classifier(network), images).values
+    assert error(maps, pasted(expected, 0, 48, 16, 64)) < 1e-4
+
+
+def test_patches_that_reach_into_padding():
+    network = small_vit(img_size=(56, 70), patch_size=14, dynamic_img_size=True)
+    network.patch_embed.dynamic_img_pad = True
+    model, images, targets = Classifier(network), torch.rand(1, 3, *SIZE), [[0, 1, 2]]
+    expected = GradCAM()(model, F.pad(images, (0, 6, 0, 8)), targets).values
+    assert error(GradCAM()(model, images, targets).values, pasted(expected, 0, 56, 0, 70)) < 1e-4
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_diffmask_lies_on_the_patches(hooked):
+    network, exact = with_patches_of_14()
+    images, box = torch.rand(2, 3, *SIZE), (0, 42, 0, 56)
+    if hooked:
+        network.register_forward_pre_hook(lambda _, args: args[0].flip(2, 3))
+        box = 6, 48, 8, 64
+    module, twin = (DiffMask(x, initial_masked=None, offset=0.0) for x in (network, exact))
+    twin.load_state_dict(module.state_dict())
+    turned = (2, 3) * hooked
+    expected = twin.depth_maps(twin.model, images.flip(turned)[..., :42, :56]).flip(turned)
+    expected = pasted(expected, *box)
+    assert error(module.depth_maps(module.model, images), expected) < 1e-4
+    batch = Batch(images, torch.tensor([0, 1]), ["a", "b"])
+    for step in module.validation_step, module.predict_step:
+        with torch.inference_mode():
+            assert error(step(batch, 0).attribution.values, expected[:, -1:]) < 1e-4
 
 
 def halving(convolution, depth=4):

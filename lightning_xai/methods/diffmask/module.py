@@ -177,7 +177,8 @@ class DiffMask(PostHoc):
     @torch.no_grad()
     def depth_maps(self, model: Classifier, images: Tensor) -> Tensor:
         """Return the (B, L + 2, h, w) map at each depth, for (B, 3, H, W) images in [0, 1]."""
-        return self._maps(patch_states(self._vit(model), images).states)
+        vit = self._vit(model)
+        return vit.placed(self._maps(patch_states(vit, images).states), images.shape[2:])
 
     def explain(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the (B, 1, h, w) map at ``depth``, whatever the targets."""
@@ -209,9 +210,9 @@ class DiffMask(PostHoc):
             effects[depth] = effect(logits, masked, kept)
             self.require_finite(effects[depth].kl.sum())
             self.eval_tally.update(effects[depth], torch.full_like(batch.labels, depth))
-        outcome = self._outcome(logits, maps)
+        outcome = self._outcome(vit, batch.images, logits, maps)
         assert outcome.attribution is not None
-        self.mean_mask.update(outcome.attribution.values.mean((2, 3)))
+        self.mean_mask.update(maps[:, self.depth].float().mean((1, 2)))
         faithful = counting_faithfulness(outcome.attribution, batch.images)[:, 0]
         self.faithful.update(outcome.attribution, batch.images)
         for name, values in (effects[self.depth]._asdict() | {"faithful": faithful}).items():
@@ -224,8 +225,9 @@ class DiffMask(PostHoc):
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
         """Return the classifier's predictions, and the maps."""
-        states, logits = patch_states(self._vit(self.model), batch.images)
-        return self._outcome(logits, self._maps(states))
+        vit = self._vit(self.model)
+        states, logits = patch_states(vit, batch.images)
+        return self._outcome(vit, batch.images, logits, self._maps(states))
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Set the rates from this run's settings, whichever a checkpoint brought."""
@@ -320,8 +322,9 @@ class DiffMask(PostHoc):
     def _maps(self, states: list[Tensor]) -> Tensor:
         return self.masker.maps(self.masker.gates(states), self.hparams["inference"])
 
-    def _outcome(self, logits: Tensor, maps: Tensor) -> Outcome:
-        attribution = Attribution(maps[:, self.depth, None].float(), logits.argmax(1, keepdim=True))
+    def _outcome(self, vit: ViT, images: Tensor, logits: Tensor, maps: Tensor) -> Outcome:
+        values = vit.placed(maps[:, self.depth, None].float(), images.shape[2:])
+        attribution = Attribution(values, logits.argmax(1, keepdim=True))
         return Outcome(logits.float().softmax(1), attribution)
 
     def _log_evaluation(self, stage: str) -> Effect:
