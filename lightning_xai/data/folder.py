@@ -1,42 +1,45 @@
 """The user's own images."""
 
-import os
-import unicodedata
 from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
+from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError
-from lightning_xai.data.class_folders import composed, images_by_class, subfolders
 from lightning_xai.data.disk import DiskDataModule
-from lightning_xai.data.images import find_images
-from lightning_xai.data.label_table import read_label_table
-from lightning_xai.data.pairing import are_numbers
+from lightning_xai.data.image_lookup import ImageLookup, match_masks
+from lightning_xai.data.inventory import Columns, FolderReader, Inventory
+from lightning_xai.data.loading import ImageDataset
+from lightning_xai.data.pairing import are_numbers, is_unnamed, require_one_order
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.splits import SPLIT_NAMES, Split, Splits
-
-
-class _Entry(NamedTuple):
-    id: str
-    class_name: str
-    split: Split
-    image: Path
-    mask: Path | None = None
+from lightning_xai.data.split_files import stated_beside
+from lightning_xai.data.splits import Split, Splits
+from lightning_xai.data.stated_splits import OR_IGNORE, Statement, agreed, from_paths
+from lightning_xai.data.table import as_value
 
 
 class Folder(DiskDataModule):
     """Your own images: in a folder per class, or listed in a CSV.
 
-    The class folders are in ``root``, or in its ``train``, ``val`` and ``test`` folders. A
-    validation or test split that is not given is carved from the training images.
+    A split that folders, columns or lists state is kept. A validation or test split that is not
+    given is carved from the training images.
 
     Args:
-        labels: A CSV with ``path`` and ``label`` columns, and optionally ``split`` and ``mask``.
-            By default, ``labels.csv`` in ``root`` if there is one. A ``root`` that is a file is
-            the CSV, whatever this says.
+        labels: A CSV with a column of paths and one of labels, and optionally splits and masks.
+            By default, ``labels.csv`` in ``root``, or else the class folders, or else the only
+            table there. A ``root`` that is a file is the CSV, whatever this says.
         masks: A folder of masks that are named after their images, in the same subfolders or in
             none. By default, ``masks`` in ``root`` if there is one.
         test_fraction: The share of the training images held out when there is no test split.
+        path_column: The heading of the images' paths or ids, if it is not a usual one.
+        label_column: That of their labels.
+        split_column: That of their splits. No other column or folder is then asked.
+        mask_column: That of their masks.
+        test_fold: The value in ``split_column`` that marks the test images, such as a fold.
+        val_fold: The value that marks the validation images. All others are for training.
+        image_folder: Where the table's images are. By default, anywhere in ``root``.
+        ignore_splits: Carve new splits from all the images, whatever the files state.
+        combined_labels: Take each combination such as ``Mass|Nodule`` for a class of its own.
         **options: See :class:`DiskDataModule`.
     """
 
@@ -45,6 +48,15 @@ class Folder(DiskDataModule):
         labels: str | None = None,
         masks: str | None = None,
         test_fraction: float = 0.1,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        split_column: str | None = None,
+        mask_column: str | None = None,
+        test_fold: int | str | None = None,
+        val_fold: int | str | None = None,
+        image_folder: str | None = None,
+        ignore_splits: bool = False,
+        combined_labels: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -57,6 +69,19 @@ class Folder(DiskDataModule):
         self.held_out = {"test": test_fraction, **self.held_out}
         self.labels = labels
         self.masks = masks
+        self.image_folder = image_folder
+        self.ignore_splits = ignore_splits
+        given: dict[Split, int | str | None] = {"test": test_fold, "val": val_fold}
+        folds = {as_value(str(fold)): split for split, fold in given.items() if fold is not None}
+        if folds and split_column is None:
+            raise InputError("test_fold and val_fold are values in a column. Give split_column.")
+        if test_fold is not None and "test" not in folds.values():
+            raise InputError(f"test_fold and val_fold are both {val_fold}. Give two folds.")
+        if ignore_splits and split_column is not None:
+            raise InputError("With ignore_splits, split_column would do nothing. Give only one.")
+        self.columns = Columns(
+            path_column, label_column, split_column, mask_column, folds, combined_labels
+        )
 
     @cached_property
     def folder(self) -> Path:
@@ -71,18 +96,43 @@ class Folder(DiskDataModule):
     @cached_property
     def class_names(self) -> list[str]:
         """The classes, sorted: by value if they are all whole numbers."""
-        names = sorted({entry.class_name for entry in self._entries})
+        names = sorted({entry.label for entry in self._inventory.entries})
         return sorted(names, key=int) if are_numbers(names) else names
+
+    def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
+        """Pair as any dataset does, unless a model without names leaves the order in doubt."""
+        outputs = super().pair_with(model)
+        # A table's labels from 0 upwards are themselves the positions of the outputs.
+        positions = self._inventory.tables and self.class_names == list(
+            map(str, range(len(outputs)))
+        )
+        if is_unnamed(model) and not positions:
+            require_one_order(self.class_names, self._inventory.class_order)
+        return outputs
 
     def list_samples(self) -> dict[Split, list[Sample]]:
         """List the images of each split that is given."""
         labels = {name: label for label, name in enumerate(self.class_names)}
-        masks = self._masks()
+        entries, masks = self._inventory.entries, self._masks()
+        stated = agreed(self._statements, [entry.id for entry in entries])
+        if set(stated) == {"val"}:
+            # With nothing to train on, held-out images can serve only for a test.
+            stated = ["test"] * len(stated)
         splits: dict[Split, list[Sample]] = {"train": []}
-        for entry in self._entries:
-            sample = Sample(entry.id, labels[entry.class_name], entry.image, masks.get(entry.id))
-            splits.setdefault(entry.split, []).append(sample)
+        for entry, split in sorted(zip(entries, stated, strict=True), key=lambda one: one[0].id):
+            sample = Sample(entry.id, labels[entry.label], entry.image, masks.get(entry.id))
+            splits.setdefault(split, []).append(sample)
         return splits
+
+    def dataset(self, split: Split) -> ImageDataset:
+        """Return a split, or say which file holds all the images out of training."""
+        stated = [one for one in self._statements if one.named] if split == "train" else []
+        if stated and all(None not in one.splits and "train" not in one.named for one in stated):
+            raise DataError(
+                f"By {stated[0].source}, every image in {self.folder} is held out, so none is left "
+                f"for training. Add training images. {OR_IGNORE}"
+            )
+        return super().dataset(split)
 
     def _check_splits(self, splits: Splits) -> None:
         trained = {sample.label for sample in splits["train"]}
@@ -95,17 +145,45 @@ class Folder(DiskDataModule):
             )
 
     @cached_property
-    def _entries(self) -> list[_Entry]:
+    def _lookup(self) -> ImageLookup:
+        images = self._located(self.image_folder, "") if self.image_folder else None
+        return ImageLookup(images or self.folder, self._mask_folder)
+
+    @cached_property
+    def _inventory(self) -> Inventory:
         table = self.root if self.root.is_file() else self._located(self.labels, "labels.csv")
-        entries = self._from_table(table) if table else self._from_folders()
-        names = {entry.class_name for entry in entries}
+        reader = FolderReader(self.folder, self._lookup, self.columns, self._warn)
+        inventory = reader.of_table(table, not self.ignore_splits) if table else reader.of_folder()
+        names = {entry.label for entry in inventory.entries}
         if len(names) < 2:
             found = f"only the class {names.pop()!r}" if names else "no images"
             raise DataError(
                 f"{table or self.folder} has {found}. Give --data.root a folder that holds a "
                 "folder for each of two or more classes, or list paths and labels in a CSV."
             )
-        return sorted(entries, key=lambda entry: entry.id)
+        return inventory
+
+    @cached_property
+    def _statements(self) -> list[Statement]:
+        """What the user's files say of the splits."""
+        inventory = self._inventory
+        if self.ignore_splits:
+            return []
+        stated, doubts = inventory.stated_splits(self.columns)
+        chosen = self.columns.split is not None
+        if not chosen or inventory.is_split_by_paths(self.columns):
+            ids = [inventory.place(entry) for entry in inventory.entries]
+            stated += from_paths(ids, [entry.label for entry in inventory.entries])
+        if not chosen:
+            stated += stated_beside(inventory, stated, self._lookup, self.columns.path)
+        if doubts and not any(len(set(one.splits)) > 1 for one in stated):
+            raise DataError(doubts[0])
+        if inventory.unused and not any("test" in one.named for one in stated):
+            raise DataError(
+                f"{inventory.unused[0]} holds the same classes as the splits beside it, but is "
+                "not named train, val or test. Rename it after its split, or move it away."
+            )
+        return stated
 
     @cached_property
     def _mask_folder(self) -> Path | None:
@@ -119,102 +197,12 @@ class Folder(DiskDataModule):
                 return path
         raise DataError(f"{given} is not in {self.folder} or the working folder. Check the path.")
 
-    def _from_folders(self) -> list[_Entry]:
-        masks = self._mask_folder and self._mask_folder.resolve()
-        inner = {
-            name: one for name, one in subfolders(self.folder).items() if one.resolve() != masks
-        }
-        parts = {
-            path: SPLIT_NAMES[name.casefold()]
-            for name, path in inner.items()
-            if name.casefold() in SPLIT_NAMES
-        }
-        # Without class folders inside it, "train" is itself a class: railway trains.
-        if not any(subfolders(path) for path in parts):
-            parts = {self.folder: "train"}
-        elif others := [path for path in inner.values() if path not in parts and find_images(path)]:
-            self._warn(f"{others[0]} is not named train, val or test, so its images are not used.")
-        return [
-            _Entry(self._id(image), name, split, image)
-            for folder, split in parts.items()
-            for name, images in images_by_class(folder).items()
-            if (folder / name).resolve() != masks
-            for image in images
-        ]
-
-    def _from_table(self, table: Path) -> list[_Entry]:
-        rows = read_label_table(table)
-        starts = [self.folder, table.parent]
-        images = _locate([row.path for row in rows], [*starts, self.folder / "images"])
-        named = [row.mask for row in rows if row.mask]
-        masks = _locate(named, [*starts, self._mask_folder or self.folder])
-        return [
-            _Entry(
-                self._id(images[row.path]) if Path(row.path).is_absolute() else row.path,
-                row.label,
-                row.split or "train",
-                images[row.path],
-                masks[row.mask] if row.mask else None,
-            )
-            for row in rows
-        ]
-
-    def _id(self, image: Path) -> str:
-        image, folder = image.absolute(), self.folder.absolute()
-        return composed(
-            (image.relative_to(folder) if folder in image.parents else image).as_posix()
-        )
-
     def _masks(self) -> dict[str, Path]:
-        listed = {entry.id: entry.mask for entry in self._entries if entry.mask}
+        entries = self._inventory.entries
+        listed = {entry.id: entry.mask for entry in entries if entry.mask}
         if not listed:
-            ids = [entry.id for entry in self._entries]
-            return _match_masks(ids, self._mask_folder) if self._mask_folder else {}
+            ids = sorted({entry.id for entry in entries})
+            return match_masks(ids, self._mask_folder) if self._mask_folder else {}
         if absent := [mask for mask in listed.values() if not mask.is_file()]:
             self._tolerate(absent, f"the {len(listed):,} masks")
         return {name: mask for name, mask in listed.items() if mask.is_file()}
-
-
-def _locate(names: list[str], starts: list[Path]) -> dict[str, Path]:
-    """Find a column's files from the first folder that has any, however it stores accents."""
-
-    def find(start: Path, name: str) -> Path | None:
-        spellings = (start / name, start / unicodedata.normalize("NFD", name))
-        return next(filter(os.path.isfile, spellings), None)
-
-    start = next((one for one in starts if any(find(one, name) for name in names)), starts[0])
-    return {name: find(start, name) or start / name for name in names}
-
-
-def _match_masks(ids: list[str], folder: Path) -> dict[str, Path]:
-    """Pair each image with the mask whose path matches the most of the end of its own."""
-    masks: dict[tuple[str, ...], Path] = {}
-    for path in find_images(folder):
-        key = _stem_parts(composed(path.relative_to(folder).as_posix()))
-        if masks.setdefault(key, path) != path:
-            raise DataError(f"{masks[key]} and {path} are masks for one image. Remove one.")
-    owners: dict[Path, str] = {}
-    for name in ids:
-        *parents, stem = _stem_parts(name)
-        keys = (
-            (*parents[start:], ending)
-            for start in range(len(parents) + 1)
-            for ending in (stem, f"{stem}_mask", PurePosixPath(name).name)
-        )
-        mask = next((masks[key] for key in keys if key in masks), None)
-        if mask and owners.setdefault(mask, name) != name:
-            raise DataError(
-                f"The mask {mask} could belong to {owners[mask]} or to {name}. "
-                "Give the masks the same subfolders as the images, and each image its own name."
-            )
-    if not owners:
-        raise DataError(
-            f"No mask in {folder} is named after an image. The mask of {ids[0]} would be "
-            f"{PurePosixPath(ids[0]).with_suffix('.png')} in that folder. Rename the masks, or "
-            "the folder if it holds something else."
-        )
-    return {name: mask for mask, name in owners.items()}
-
-
-def _stem_parts(name: str) -> tuple[str, ...]:
-    return PurePosixPath(name).with_suffix("").parts

@@ -1,196 +1,233 @@
-"""Tables of image paths and labels, as people and spreadsheets save them."""
+"""The path, the label and the mask in each row of a table."""
 
-import codecs
-import csv
-import io
 import re
-import unicodedata
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.images import is_image_name
-from lightning_xai.data.splits import SPLIT_NAMES, Split
+from lightning_xai.data.stated_splits import speaks_of_splits, split_named
+from lightning_xai.data.table import (
+    LABEL_HEADINGS,
+    OTHER_LABEL_HEADINGS,
+    Table,
+    as_flags,
+    as_path,
+    as_value,
+    is_blank,
+    listed,
+)
 
-# Where a table has several headings for one column, the earliest here is taken.
-_HEADINGS = {
-    "path": ("path", "imagepath", "filepath", "filename", "file", "image", "imagename", "img"),
-    "label": ("label", "labels", "class", "classname", "category", "target"),
-    "split": ("split", "subset", "set"),
-    "mask": ("mask", "maskpath", "maskfile"),
-}
-_BLANKS = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
-_HEADER_SEARCH_ROWS = 50
+_MASK_HEADINGS = ("mask", "maskpath", "maskfile", "maskfilename", "maskname", "masks")
+_ONE_LABEL = "Only one label for each image is supported."
 
 
 class Row(NamedTuple):
-    """One image of a table. Paths have forward slashes, and all text has composed accents."""
+    """One image of a table. Paths have forward slashes."""
 
     path: str
     label: str
-    split: Split | None
     mask: str | None
 
 
-def read_label_table(file: Path) -> list[Row]:
-    """Read a CSV with ``path`` and ``label`` columns, and optionally ``split`` and ``mask``.
+@dataclass(frozen=True)
+class LabelTable:
+    """A table whose columns are understood.
 
-    The encoding, the delimiter and the header's line are worked out. A table with just the first
-    two columns needs no header.
+    Attributes:
+        table: Its cells.
+        rows: What each row says.
+        used: The positions of the columns of paths, labels and masks.
+        one_hot: The headings in their order, if each class has a column of its own.
+    """
+
+    table: Table
+    rows: list[Row]
+    used: set[int]
+    one_hot: list[str]
+
+
+def read_labels(
+    table: Table,
+    label_column: str | None = None,
+    mask_column: str | None = None,
+    combined_labels: bool = False,
+) -> LabelTable:
+    """Read one label for each image, from one column or from a column for each class.
 
     Raises:
         DataError: Naming the line and the cause, for anything that would take a guess.
     """
-    text = _decode(file)
-    delimiter, start, header = _find_header(text, file)
-    columns = _columns(header)
-    for name, index in columns.items():
-        if [_heading(cell) for cell in header].count(_heading(header[index])) > 1:
-            raise DataError(f"{file} has two {name} columns. Remove or rename one.")
-    rows: dict[str, tuple[int, Row]] = {}
-    for line, cells in _records(text, delimiter, file):
-        if line <= start or cells == header:
-            continue
-        where = f"{file}, line {line}"
-        if len(cells) > len(header):
-            raise DataError(
-                f"{where} has {len(cells)} cells, but the table has {len(header)} columns. "
-                f"Put quotes round a value that contains {delimiter!r}."
-            )
-        cells += [""] * (len(header) - len(cells))
-        row = _row({name: cells[index] for name, index in columns.items()}, where)
-        if row.path in rows:
-            raise DataError(
-                f"{where} lists {row.path} again, after line {rows[row.path][0]}. "
-                "Keep one row for each image."
-            )
-        rows[row.path] = line, row
-    if not rows:
-        raise DataError(f"{file} lists no images. Add a row for each, below the header.")
-    bare = [(line, row) for line, row in rows.values() if not PurePosixPath(row.path).suffix]
-    if 0 < len(bare) < len(rows):
-        raise DataError(
-            f"{file}, line {bare[0][0]} has {bare[0][1].path!r} where the other lines have a file "
-            "name with an extension. Complete it, or remove the row."
-        )
-    _refuse_respelt_labels(list(rows.values()), file)
-    return [row for _, row in rows.values()]
-
-
-def _decode(file: Path) -> str:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise DataError(f"{file} is a workbook or an archive, not text. Save the table as CSV.")
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in content[:2]:
-        encodings = ["utf-16-le" if content[0] else "utf-16-be"]
+    paths = [as_path(cell) for cell in table.filled(table.paths, "path")]
+    _refuse_stray_rows(table, paths)
+    column, one_hot = label_position(table, label_column), []
+    if column is None:
+        one_hot = _indicators(table)
+        labels, used = _one_hot_labels(table, one_hot), set(one_hot)
     else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        # Joined files have byte-order marks inside them, and DOS ends a file with Ctrl-Z.
-        return unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a\0"))
-    raise DataError(f"The text encoding of {file} is not recognised. Save it as CSV UTF-8.")
+        labels, used = [as_value(cell) for cell in table.filled(column, "label")], {column}
+        _refuse_respelt_labels(table, labels)
+        if not combined_labels:
+            _refuse_joined_labels(table, labels)
+    _refuse_repeats(table, paths, labels)
+    masks: list[str | None] = [None] * len(paths)
+    found = table.positions(*_MASK_HEADINGS)
+    if mask_column or found:
+        at = table.chosen(mask_column, "mask_column") if mask_column else found[0]
+        masks = [None if is_blank(c) else as_path(c) for c in table.cells(table.only(at, "mask"))]
+        used.add(at)
+    rows = list(map(Row, paths, labels, masks))
+    return LabelTable(table, rows, used | {table.paths}, [table.header[at] for at in one_hot])
 
 
-def _records(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row that is neither empty nor a comment, with its line number."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for record in reader:
-            cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            is_note = cells and cells[0].startswith(("#", "```")) and not _columns(cells)
-            if cells and (not is_note or any(map(is_image_name, cells))):
-                yield reader.line_num, cells
-    except csv.Error as error:
+def label_position(table: Table, given: str | None) -> int | None:
+    """Return the column of labels, if a heading or an option names one."""
+    if given:
+        return table.chosen(given, "label_column")
+    if usual := table.positions(*LABEL_HEADINGS):
+        return table.only(usual[0], "label")
+    others = table.positions(*OTHER_LABEL_HEADINGS)
+    if len(others) > 1:
         raise DataError(
-            f"{file}, line {reader.line_num} is not valid CSV: {error}. Look for an unclosed quote."
-        ) from None
+            f"The labels of {table.file} could be in any of the columns "
+            f"{listed([table.header[at] for at in others])}. Choose one with --data.label_column."
+        )
+    return others[0] if others else None
 
 
-def _find_header(text: str, file: Path) -> tuple[str, int, list[str]]:
-    """Return the delimiter, the header's line (0 if there is none) and its cells."""
-    top = "".join(text.splitlines(keepends=True)[:_HEADER_SEARCH_ROWS])
-    readings = {delimiter: list(_records(top, delimiter, file)) for delimiter in ",;\t|"}
-    for delimiter, records in readings.items():
-        for line, cells in records:
-            if _columns(cells):
-                return delimiter, line, cells
-    for delimiter, records in readings.items():
-        if records and len(first := records[0][1]) == 2 and is_image_name(first[0]):
-            return delimiter, 0, ["path", "label"]
-    raise DataError(
-        f"{file} has no header that names a path column and a label column; it starts with "
-        f"{top.strip()[:60]!r}. Give it the header path,label (and split and mask if it has them), "
-        "separated by commas, semicolons or tabs."
-    )
+def may_hold_labels(table: Table, given: str | None) -> bool:
+    """Say whether a table has anything to read labels from, rightly or not."""
+    named = table.positions(*([given] if given else LABEL_HEADINGS + OTHER_LABEL_HEADINGS))
+    if named or given:
+        return any(not is_blank(cell) for at in named for cell in table.cells(at))
+    return len(_indicators(table)) > 1
 
 
-def _heading(cell: str) -> str:
-    return "".join(filter(str.isalnum, cell)).casefold()
-
-
-def _columns(cells: list[str]) -> dict[str, int]:
-    """Return the position of each known column, or nothing if these cells are not a header."""
-    headings = [_heading(cell) for cell in cells]
-    columns = {
-        name: headings.index(known[0])
-        for name, spellings in _HEADINGS.items()
-        if (known := [spelling for spelling in spellings if spelling in headings])
-    }
-    return columns if {"path", "label"} <= columns.keys() else {}
-
-
-def _row(cells: dict[str, str], where: str) -> Row:
-    for name, value in cells.items():
-        if "\n" in value:
-            raise DataError(f"{where} ends a {name} of several lines. Look for an unclosed quote.")
-        if name != "mask" and value.casefold() in _BLANKS:
-            found = f" (it reads {value!r})" if value else ""
-            raise DataError(f"{where} has no {name}{found}. Fill it in, or remove the row.")
-    split = SPLIT_NAMES.get(cells.get("split", "").casefold())
-    if "split" in cells and split is None:
-        raise DataError(f"{where} has the split {cells['split']!r}. Give train, val or test.")
-    label = _label(cells["label"])
-    mask = cells.get("mask", "")
-    return Row(
-        _path(cells["path"]), label, split, None if mask.casefold() in _BLANKS else _path(mask)
-    )
-
-
-def _label(cell: str) -> str:
-    """Give one spelling to a whole number, which programs also write as 1.0, 1,0 or 1e+00."""
-    label = " ".join(unicodedata.normalize("NFKC", cell).replace("\0", "").split())
-    # 1.000 may be one or a thousand, so it stays a name of its own.
-    if re.fullmatch(r"-?\d+([.,](?!000$)0+|(\.\d+)?[eE][+-]\d\d)", label):
-        number = float(label.replace(",", "."))
-        return str(int(number)) if number.is_integer() else label
-    return label
-
-
-def _path(cell: str) -> str:
-    return str(PurePosixPath(cell.replace("\\", "/")))
-
-
-def _refuse_respelt_labels(rows: list[tuple[int, Row]], file: Path) -> None:
-    spellings: dict[str, str] = {}
-    for line, row in rows:
+def _indicators(table: Table) -> list[int]:
+    """Return the columns of ones and zeros. CheXpert's also have gaps, and -1 for uncertain."""
+    columns = []
+    for at, heading in enumerate(table.header):
+        cells = [cell for cell in set(table.cells(at)) if not is_blank(cell)]
+        certain = [cell for cell in cells if as_value(cell) != "-1"]
+        if heading and at != table.paths and cells and as_flags(certain) is not None:
+            columns.append(at)
+    classes = [at for at in columns if not speaks_of_splits(table.header[at])]
+    # Among vehicles, "train" is a class: it is marked where no other is.
+    for at in set(columns) - set(classes):
         if (
-            first := spellings.setdefault(row.label.casefold().rstrip("."), row.label)
-        ) != row.label:
-            raise DataError(
-                f"{file}, line {line} has the label {row.label!r}, and an earlier line has "
-                f"{first!r}. Spell each class one way."
+            classes
+            and all(
+                not _is_marked(row[at]) or not any(_is_marked(row[other]) for other in classes)
+                for row in table.rows
             )
+            and any(map(_is_marked, table.cells(at)))
+        ):
+            classes.append(at)
+    return sorted(classes)
+
+
+def _is_marked(cell: str) -> bool:
+    return not is_blank(cell) and as_flags([cell]) != [False]
+
+
+def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:
+    unclear = DataError(
+        f"{table.file} has no column that clearly holds the labels. Its columns are "
+        f"{listed(table.header)}. Choose one with --data.label_column or, if each class has a "
+        "column of ones and zeros, keep only those and the paths."
+    )
+    if len(columns) < 2:
+        raise unclear
+    spellings = {row[at] for row in table.rows for at in columns}
+    marks = {cell for cell in spellings if _is_marked(cell)}
+    labels = []
+    for number, row in enumerate(table.rows):
+        marked = [at for at in columns if row[at] in marks]
+        if len(marked) != 1 or as_value(row[marked[0]]) == "-1":
+            names = [table.header[at] for at in marked]
+            found = f"marks {listed(names)}" if len(marked) > 1 else "marks none for certain"
+            raise DataError(
+                f"{table.file} has a column for each label, and line {table.lines[number]} "
+                f"{found}: it is a multi-label table. {_ONE_LABEL} Choose one column with "
+                f"--data.label_column, such as {(names or [table.header[columns[0]]])[0]!r}, or "
+                "keep only the rows that have exactly one label."
+            )
+        labels.append(as_value(table.header[marked[0]]))
+    # The ones and zeros may be "male" and "female", beside a column of diagnoses.
+    for at in set(range(len(table.header))) - {table.paths, *columns}:
+        values = set(table.cells(at))
+        is_split = speaks_of_splits(table.header[at]) or all(map(split_named, values))
+        if 1 < len(values) <= len(labels) / 2 and not is_split:
+            raise unclear
+    return labels
+
+
+def _refuse_stray_rows(table: Table, paths: list[str]) -> None:
+    bare = [at for at, path in enumerate(paths) if not re.search(r"\.\w+$", path)]
+    if bare and any(map(is_image_name, paths)):
+        raise DataError(
+            f"{table.where(bare[0])} has {paths[bare[0]]!r} where other lines have a file name "
+            "with an extension. Complete it, or remove the row."
+        )
+
+
+def _refuse_repeats(table: Table, paths: list[str], labels: list[str]) -> None:
+    firsts: dict[str, int] = {}
+    for at, path in enumerate(paths):
+        if (first := firsts.setdefault(path, at)) != at:
+            other = f", with another label. {_ONE_LABEL}" if labels[first] != labels[at] else "."
+            raise DataError(
+                f"{table.where(at)} lists {path} again, after line {table.lines[first]}{other} "
+                "Keep one row for each image, and give its folder if names repeat."
+            )
+
+
+def _refuse_respelt_labels(table: Table, labels: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for at, label in enumerate(labels):
+        if (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
+            raise DataError(
+                f"{table.where(at)} has the label {label!r}, and an earlier line has {first!r}. "
+                "Spell each class one way."
+            )
+
+
+def _refuse_joined_labels(table: Table, labels: list[str]) -> None:
+    if joined := _joined(list(dict.fromkeys(labels))):
+        raise DataError(
+            f"{table.where(labels.index(joined[0]))} has {joined[0]!r}, which joins several "
+            f"labels: it is a multi-label table. {_ONE_LABEL} Keep only the rows that have one, "
+            "or make a column for the one that you want and choose it with --data.label_column. "
+            "If each combination is a class of its own, give --data.combined_labels true."
+        )
+
+
+def _joined(labels: list[str]) -> list[str]:
+    """Return the labels that join others.
+
+    Bars and lists always do. Commas and spaces also occur within names, as in "tiger cat", so
+    they count only where many labels are made of other labels.
+    """
+    if sure := [
+        one for one in labels if re.search(r"[^|]\|[^|]|^[\[({].+(,|['\"\d] ).+[])}]$", one)
+    ]:
+        return sure
+    alone = set(labels)
+    for separator, test, share in ((r"\s*[,;+/&]\s*", any, 0.1), (" ", all, 0.25)):
+        parts = {one: [part for part in re.split(separator, one) if part] for one in labels}
+        several = [one for one in labels if len(parts[one]) > 1]
+        made = [one for one in several if test(part in alone for part in parts[one])]
+        if len(made) >= share * len(labels):
+            return made
+        # Tags that never occur alone: few words make many labels, and some extend others.
+        words = {part for each in parts.values() for part in each}
+        if len(words) < len(labels):
+            sets = {frozenset(each) for each in parts.values() if len(set(each)) == len(each)}
+            longer = [
+                one
+                for one in several
+                if any(frozenset(parts[one]) - {p} in sets for p in parts[one])
+            ]
+            if len(longer) >= share * len(labels):
+                return longer
+    return []

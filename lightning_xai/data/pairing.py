@@ -1,6 +1,7 @@
 """Which of a model's outputs stand for each class of a dataset."""
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -13,6 +14,10 @@ _REMEDY = (
     "Evaluate a model that was trained on these classes, or give it class names that match the "
     "data's, in the order of its outputs."
 )
+
+
+class _Positions(tuple[str, ...]):
+    """Numbers that stand in for the class names of a model that has none."""
 
 
 @cache
@@ -30,8 +35,43 @@ def with_names(model: Classifier, image_size: int) -> Classifier:
         return model
     count = count_classes(model, model.image_size or (image_size, image_size))
     named = copy.copy(model)
-    named.class_names = tuple(map(str, range(count)))
+    named.class_names = _Positions(map(str, range(count)))
     return named
+
+
+def is_unnamed(model: Classifier) -> bool:
+    """Say whether a model came without class names, even if :func:`with_names` has numbered it."""
+    return model.class_names is None or isinstance(model.class_names, _Positions)
+
+
+def require_one_order(classes: Sequence[str], written: Sequence[str] = ()) -> None:
+    """Refuse classes that the usual training tools would number in different orders.
+
+    Args:
+        classes: The names in our order.
+        written: The same names in an order that the user's file gives them, if it does.
+    """
+    orders = {
+        "torchvision's": sorted(classes),
+        "timm's": sorted(classes, key=_natural),
+        "that of the table's columns": [name for name in written if name in classes] or classes,
+    }
+    for tool, order in orders.items():
+        if list(order) != list(classes):
+            at = next(at for at, name in enumerate(order) if name != classes[at])
+            raise InputError(
+                f"The model has no class names, and the order of the data's classes is ambiguous: "
+                f"output {at} is {classes[at]!r} in our order and {order[at]!r} in {tool}. Write "
+                "the names in the order of the model's outputs into a file, one on each line. "
+                "Give it as class_names: to load_classifier, or in the command's "
+                "classifier_options, as in --evaluation.classifier_options.class_names FILE."
+            )
+
+
+def _natural(name: str) -> list[str | int]:
+    """Order by the values of numbers, and whatever the case."""
+    parts = re.split(r"(\d+)", name.lower())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
 def are_numbers(names: Sequence[str]) -> bool:
@@ -66,7 +106,10 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
     """
     if list(classes) == list(outputs) or (are_imagenets(classes) and are_imagenets(outputs)):
         return list(range(len(classes)))
-    if are_numbers(outputs) and set(classes) != set(outputs):
+    # Outputs called 1, 2 and 10 are named after classes. Those called 0, 1 and 2 are only counted.
+    counted = list(outputs) == list(map(str, range(len(outputs))))
+    unnamed = counted or (are_numbers(outputs) and not are_numbers(classes))
+    if unnamed and set(classes) != set(outputs):
         if len(classes) != len(outputs):
             raise InputError(
                 f"The data has {len(classes)} classes, from {classes[0]!r}, and the model has "

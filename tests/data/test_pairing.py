@@ -67,6 +67,7 @@ def test_classes_are_found_by_name_or_else_by_position(classes, outputs, expecte
     ("classes", "outputs", "message"),
     [
         (["cat", "dogs", "x"], ["cat", "dog", "y"], "class 'dogs' is not.*Did you mean 'dog'"),
+        (["1", "2", "11"], ["1", "2", "10"], "class '11' is not"),
         (["cat", "dog"], ["0", "1", "2"], "2 classes.*3 outputs"),
         (["crane", "cat"], ["crane", "cat", "crane"], r"'crane' could be.*0 .* or 2 "),
         (["sofa", "couch"], ["couch, sofa", "cat"], "'sofa' and 'couch' are both"),

@@ -1,0 +1,305 @@
+"""Which images a user's folder holds and what their labels are, by its folders or its tables."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_xai.core.errors import DataError, InputError
+from lightning_xai.data.class_folders import composed, images_by_class, split_folders, subfolders
+from lightning_xai.data.image_lookup import ImageLookup
+from lightning_xai.data.images import find_images, is_clutter, is_image_name
+from lightning_xai.data.label_table import LabelTable, may_hold_labels, read_labels
+from lightning_xai.data.splits import Split
+from lightning_xai.data.stated_splits import (
+    Rank,
+    Statement,
+    beside_split,
+    from_column,
+    from_columns,
+    split_in,
+    split_named,
+    words_of,
+)
+from lightning_xai.data.table import is_one_column, listed, read_table
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+# Folders called images_001 and images_002 are parts of a download.
+_PART_WORDS = frozenset({"image", "images", "img", "imgs", "part", "batch", "shard", "fold"})
+
+
+class Columns(NamedTuple):
+    """The options that say how to read a table. :class:`Folder` describes them."""
+
+    path: str | None
+    label: str | None
+    split: str | None
+    mask: str | None
+    folds: dict[str, Split]
+    combined_labels: bool
+
+    def given(self) -> list[str]:
+        """Return the names of those that are set."""
+        names = ["path_column", "label_column", "split_column", "mask_column"]
+        named = [name for name, value in zip(names, self, strict=False) if value]
+        return named + ["combined_labels"] * self.combined_labels
+
+
+class Entry(NamedTuple):
+    """One labelled image."""
+
+    id: str
+    label: str
+    image: Path
+    mask: Path | None = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A folder's labelled images.
+
+    Attributes:
+        folder: Where their ids count from.
+        entries: The images, in the order of the tables' rows.
+        tables: The tables that list them, if any.
+        unused: Folders that look like a split, but are not named after one.
+    """
+
+    folder: Path
+    entries: list[Entry]
+    tables: list[LabelTable] = field(default_factory=list)
+    unused: list[Path] = field(default_factory=list)
+
+    @property
+    def class_order(self) -> list[str]:
+        """The order in which a table's headings name the classes, if they do."""
+        return self.tables[0].one_hot if self.tables else []
+
+    def place(self, entry: Entry) -> str:
+        """Return where an image was found, which may say more than its id."""
+        return _id(entry.image, self.folder) if self.tables else entry.id
+
+    def is_split_by_paths(self, columns: Columns) -> bool:
+        """Say whether the column that was chosen for the splits is that of the paths."""
+        return any(
+            one.table.paths in one.table.positions(columns.split or "") for one in self.tables
+        )
+
+    def stated_splits(self, columns: Columns) -> tuple[list[Statement], list[str]]:
+        """Return what the tables say of the splits, and a message for each unclear column."""
+        statements, doubts, before = [], [], 0
+        names: list[Split | None] = []
+        if columns.split and not any(one.table.positions(columns.split) for one in self.tables):
+            self.tables[0].table.chosen(columns.split, "split_column")
+        for one in self.tables:
+            table, own, name = one.table, [], split_in(one.table.file.stem)
+            if columns.split is None:
+                own, unclear = from_columns(table, one.used)
+                doubts += unclear
+            elif (chosen := table.positions(columns.split)) and chosen[0] != table.paths:
+                own, name = [from_column(table, chosen[0], columns.folds)], None
+            after = len(self.entries) - before - len(one.rows)
+            for statement in own:
+                splits = [*[None] * before, *statement.splits, *[None] * after]
+                statements.append(statement._replace(splits=splits))
+            # Alone, blood_test.csv is no test split.
+            names += [name if len(self.tables) > 1 or split_named(table.file.stem) else None] * len(
+                one.rows
+            )
+            before += len(one.rows)
+        if any(names) and not self.is_split_by_paths(columns):
+            files = listed([one.table.file.name for one in self.tables])
+            statements.append(
+                Statement(f"the name of its table ({files})", names, Rank.TABLE_NAMES)
+            )
+        return statements, doubts
+
+
+@dataclass(frozen=True)
+class FolderReader:
+    """Lists a folder's images.
+
+    Attributes:
+        folder: Where ids count from.
+        lookup: Finds the images that a table names.
+        columns: How to read a table.
+        warn: Tells the user what is left out.
+    """
+
+    folder: Path
+    lookup: ImageLookup
+    columns: Columns
+    warn: Callable[[str], None]
+
+    def of_folder(self) -> Inventory:
+        """List by the class folders or, if the folders are not classes, by the folder's table."""
+        if options := self.columns.given() + ["image_folder"] * (self.lookup.folder != self.folder):
+            if table := self._only_table():
+                return self.of_table(table)
+            raise InputError(
+                f"{options[0]} is for a label table, and none was found in {self.folder}. Give "
+                "the table with --data.labels, or leave the option out."
+            )
+        try:
+            inventory, are_classes = self._of_class_folders()
+        except DataError:
+            if not (table := self._only_table()):
+                raise
+            return self.of_table(table)
+        table = None if are_classes else self._only_table()
+        return self.of_table(table) if table else inventory
+
+    def of_table(self, file: Path, with_siblings: bool = True) -> Inventory:
+        """List by a table, and by those of the other splits if it is named after one."""
+        tables = [self._read(file)]
+        for sibling in _siblings(file) if with_siblings else ():
+            if self._is_unlabelled(sibling, tables[0]):
+                self.warn(f"{sibling} has no labels, so its images are not used.")
+            else:
+                tables.append(self._read(sibling))
+        entries = [entry for one in tables for entry in self._entries(one, len(tables) == 1)]
+        labels: dict[str, str] = {}
+        for entry in entries:
+            if labels.setdefault(entry.id, entry.label) != entry.label:
+                raise DataError(
+                    f"{entry.id} has the labels {labels[entry.id]!r} and {entry.label!r} in "
+                    f"{listed([one.table.file.name for one in tables])}. Correct one of them."
+                )
+        return Inventory(self.folder, entries, tables)
+
+    def _read(self, file: Path) -> LabelTable:
+        given = self.columns
+        table = read_table(file, given.path)
+        return read_labels(table, given.label, given.mask, given.combined_labels)
+
+    def _is_unlabelled(self, file: Path, labelled: LabelTable) -> bool:
+        """Say whether a table is the first one without its labels, as a competition's test is."""
+        try:
+            table = read_table(file, self.columns.path)
+        except DataError:
+            return is_one_column(file)
+        known = all(map(labelled.table.positions, table.header))
+        return known and not may_hold_labels(table, self.columns.label)
+
+    def _entries(self, one: LabelTable, alone: bool) -> Iterator[Entry]:
+        file, starts = one.table.file, [self.lookup.folder]
+        beside = [self.folder, file.parent]
+        if self.lookup.folder == self.folder:
+            starts = [*beside, self.folder / "images"]
+        paths = [row.path for row in one.rows]
+        named = [row.mask for row in one.rows if row.mask]
+        within = self.lookup.masks or self.folder
+        found = ImageLookup(within).locate(named, [*beside, within]) if named else []
+        masks, taken = dict(zip(named, found, strict=True)), set(found)
+        images = self.lookup.locate(paths, starts, split_in(file.stem), lambda p: p not in taken)
+        for row, image in zip(one.rows, images, strict=True):
+            as_written = alone and is_image_name(row.path) and not Path(row.path).is_absolute()
+            name = row.path if as_written else _id(image, self.folder)
+            if row.mask and masks[row.mask] == image:
+                raise DataError(
+                    f"The mask of {row.path} in {file} would be the image itself. Write the "
+                    "mask's folder in the table."
+                )
+            yield Entry(name, row.label, image, masks[row.mask] if row.mask else None)
+
+    def _only_table(self) -> Path | None:
+        """Return the folder's one label table, or the first of a set with one for each split."""
+        files = []
+        for file in files_in(self.folder, TABLE_SUFFIXES):
+            with suppress(DataError):
+                if "submission" not in words_of(file.stem) and (
+                    split_named(file.stem) == "train"
+                    or may_hold_labels(read_table(file, self.columns.path), self.columns.label)
+                ):
+                    files.append(file)
+        files.sort(
+            key=lambda file: (split_named(file.stem) != "train", split_in(file.stem) != "train")
+        )
+        if (
+            files
+            and split_named(files[0].stem) != "train"
+            and set(files[1:]) - {*_siblings(files[0])}
+        ):
+            raise DataError(
+                f"The labels in {self.folder} could be those of "
+                f"{listed([file.name for file in files])}. Choose one with --data.labels."
+            )
+        return files[0] if files else None
+
+    def _of_class_folders(self) -> tuple[Inventory, bool]:
+        """Also say whether the folders look like classes, and not like patients or parts."""
+        masks = self.lookup.masks and self.lookup.masks.resolve()
+        inner = [one for one in subfolders(self.folder).values() if one.resolve() != masks]
+        parts = split_folders(inner)
+        classes = [
+            {
+                name: images
+                for name, images in images_by_class(part).items()
+                if (part / name).resolve() != masks
+            }
+            for part in parts.values() or [self.folder]
+        ]
+        entries = [
+            Entry(_id(image, self.folder), name, image)
+            for part in classes
+            for name, images in part.items()
+            for image in images
+        ]
+        names = {entry.label for entry in entries}
+        if len(names) > 1 and all(map(split_named, names)):
+            raise DataError(
+                f"The folders {listed(sorted(names))} in {self.folder} are splits, and their "
+                "images have no labels. Sort each into class folders, or give a table of labels "
+                "with --data.labels."
+            )
+        others = [one for one in inner if parts and one not in parts and find_images(one)]
+        for other in others:
+            self.warn(f"{other} is not named train, val or test, so its images are not used.")
+        unused = [one for one in others if names & subfolders(one).keys()]
+        stems = {words_of(name) for name in names}
+        are_parts = len(stems) == 1 and _PART_WORDS.intersection(*stems)
+        shared = len(classes) == 1 or len(names) < sum(map(len, classes))
+        are_classes = len(names) > 1 and shared and not are_parts
+        return Inventory(self.folder, entries, unused=unused), are_classes
+
+
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Return the visible files in a folder that have one of these extensions, sorted."""
+    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [
+        p for p in paths if p.suffix.lower() in suffixes and not is_clutter(p.name) and p.is_file()
+    ]
+
+
+def _siblings(file: Path) -> list[Path]:
+    """Return the tables whose names differ from this one's only in the split."""
+
+    def rest(path: Path) -> tuple[object, ...]:
+        words = () if split_named(path.stem) else beside_split(path.stem)
+        return words, [char for char in path.stem if char.isdecimal()]
+
+    if not (own := split_in(file.stem)):
+        return []
+    found: dict[Split, Path] = {}
+    for other in files_in(file.parent, (file.suffix.lower(),)):
+        split = split_in(other.stem)
+        is_sibling = split != own and rest(other) == rest(file)
+        if split and is_sibling and found.setdefault(split, other) != other:
+            found[split] = _likelier(file, found[split], other)
+    return list(found.values())
+
+
+def _likelier(file: Path, *rivals: Path) -> Path:
+    alike = [one for one in rivals if beside_split(one.stem) == beside_split(file.stem)]
+    if len(alike) != 1:
+        raise DataError(
+            f"Both {rivals[0]} and {rivals[1].name} could be the {split_in(rivals[0].stem)} split "
+            f"of {file.name}. Move one away."
+        )
+    return alike[0]
+
+
+def _id(image: Path, folder: Path) -> str:
+    image, folder = image.absolute(), folder.absolute()
+    return composed((image.relative_to(folder) if folder in image.parents else image).as_posix())
