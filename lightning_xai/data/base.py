@@ -1,15 +1,14 @@
 """What all data modules share: splits, transforms and loaders."""
 
 import copy
-import hashlib
+import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any, ClassVar, Self, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_xai.core.batch import Batch
 from lightning_xai.core.classifier import Classifier
@@ -21,17 +20,20 @@ from lightning_xai.core.errors import (
     require_positive,
     require_valid,
 )
+from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
+from lightning_xai.data.partition import History, Partition, divide, limit_rows
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.sample_table import truth_of
-from lightning_xai.data.splits import SPLITS, Split, Splits, carve_absent, limited, spread
+from lightning_xai.data.splits import SPLITS, Split, Splits, spread
 from lightning_xai.data.transforms import (
     Interpolation,
     Resize,
     evaluation_transform,
     training_transform,
 )
+
+logger = logging.getLogger(__name__)
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
     "fit": SPLITS,
@@ -70,6 +72,8 @@ class ImageDataModule(LightningDataModule, ABC):
         cache: Keep decoded images in memory, shrunk to at most twice ``image_size``.
             An evaluation of explanations reads each image once, and keeps none.
         interpolation: The filter that resizes evaluation images; else ``bilinear``.
+        bit_depth: The bits in use in 16-bit files; higher values are white. By default a trained
+            run's own, or else the least of 8, 10, 12, 14 and 16 that holds the whole dataset.
     """
 
     default_image_size: ClassVar[int] = 224
@@ -96,6 +100,7 @@ class ImageDataModule(LightningDataModule, ABC):
         crop_fraction: float | None = None,
         cache: bool = False,
         interpolation: Interpolation | None = None,
+        bit_depth: int | None = None,
     ) -> None:
         super().__init__()
         if val_fraction is None:
@@ -107,12 +112,16 @@ class ImageDataModule(LightningDataModule, ABC):
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share above 0 and below 1"),
             ("crop_scale", crop_scale, 0 < crop_scale <= 1, "a share above 0, up to 1"),
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
+            ("bit_depth", bit_depth, bit_depth in (None, *range(1, 33)), "1 to 32, or null"),
         )
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.limit = limit
         self.split_seed = split_seed
         self.cache = cache
+        self.bit_depth = bit_depth
+        self._history = History()
+        self._said: set[str] = set()
         self.held_out: dict[Split, float] = {"val": val_fraction}
         self.missing = dict.fromkeys(SPLITS, 0)
         self._augmentation = crop_scale, flip, color_jitter
@@ -197,6 +206,12 @@ class ImageDataModule(LightningDataModule, ABC):
         dataset = self._all_datasets()[split]
         processes = self.trainer.world_size if self.trainer else 1
         needed = processes * (2 if split == "train" else 1)
+        if not dataset and (count := self.partition().overlap.get(split)):
+            raise DataError(
+                f"{type(self).__name__} has no {split} images left: all {count:,} "
+                f"{self._overlap_cause(self.partition().catalogue, split)}. Give other images as "
+                f"the {split} split, or remove that split to have one carved before training."
+            )
         if len(dataset) < needed:
             where = f" on {processes} devices" if processes > 1 else ""
             remedy = "Raise limit" if len(dataset) == self.limit else "Add images"
@@ -207,23 +222,46 @@ class ImageDataModule(LightningDataModule, ABC):
             )
         return dataset
 
+    def partition(self) -> Partition:
+        """Return the listed images with their hashes, and which of them are in each split."""
+        if self._partition is None:
+            self._partition = self._divide(Catalogue(self._usable_samples()))
+        return self._partition
+
+    def after(self, history: History) -> Self:
+        """Return a copy of this data whose splits and scaling follow from earlier runs."""
+        later = copy.copy(self)
+        later._history, later._datasets = history, {}
+        later._partition = later._divide(self.partition().catalogue)
+        return later
+
     def describe(self) -> dict[str, Any]:
         """Return plain values to store with a run.
 
         For each split: the ``images`` in use, how many have ``masks``, and how many listed files
-        are ``missing``. The ``digest`` changes with any split's ids, labels or objects.
+        are ``missing``. The ``digest`` changes with any split's ids, labels or objects, and
+        ``contents`` with its images, masks, labels or class names, whatever the files are called.
+        ``overlap`` counts the images that were taken out of a split, since an earlier one has them.
         """
-        digest = hashlib.blake2b(self._variant().encode(), digest_size=8)
-        description: dict[str, Any] = {}
-        for split, dataset in self._all_datasets().items():
-            for text in _spelt_out(dataset.samples):
-                digest.update(text.encode())
-            description[split] = {
+        partition = self.partition()
+        description: dict[str, Any] = {
+            split: {
                 "images": len(dataset),
                 "masks": dataset.mask_count,
                 "missing": self.missing[split],
             }
-        return {**description, "digest": digest.hexdigest()}
+            for split, dataset in self._all_datasets().items()
+        }
+        return description | {
+            "digest": partition.catalogue.names_digest(partition.rows, self._variant()),
+            "contents": partition.contents(self.class_names),
+            "overlap": dict(partition.overlap),
+            "bit_depth": partition.scaling.bit_depth,
+        }
+
+    def last_modified(self) -> float | None:
+        """Return when a file of the data was last changed, or ``None`` if it has no files."""
+        return self.partition().catalogue.last_modified
 
     def preview(self, count: int, split: Split | None = None) -> Batch:
         """Return up to ``count`` fixed images of a split, across classes, masked ones first.
@@ -274,7 +312,7 @@ class ImageDataModule(LightningDataModule, ABC):
         self._check_view()
         self._training = training_transform(image_size, *self._augmentation)
         self._evaluation = evaluation_transform(image_size, resize, crop_fraction, interpolation)
-        self._datasets: dict[Split, ImageDataset] = {}
+        self._list_anew()
 
     def _check_view(self) -> None:
         """Let a subclass refuse a size or a crop."""
@@ -289,17 +327,48 @@ class ImageDataModule(LightningDataModule, ABC):
     def _check_splits(self, splits: Splits) -> None:
         """Let a subclass refuse the three splits, once carved and before ``limit`` applies."""
 
-    def _splits(self) -> Splits:
-        splits = carve_absent(self._usable_samples(), self.held_out, self.split_seed)
-        self._check_splits(splits)
-        return {split: limited(splits[split], self.limit, self.split_seed) for split in SPLITS}
+    def _list_anew(self) -> None:
+        """Forget the splits, once something has changed what :meth:`list_samples` gives."""
+        self._partition: Partition | None = None
+        self._datasets: dict[Split, ImageDataset] = {}
+
+    def _divide(self, catalogue: Catalogue) -> Partition:
+        rows, overlap = divide(catalogue, self.held_out, self.split_seed, self._history)
+        for split, count in overlap.items():
+            if count and len(rows[split]):
+                self._warn(
+                    f"Leaving out {count:,} of {type(self).__name__}'s {split} images, which "
+                    f"{self._overlap_cause(catalogue, split)}."
+                )
+        if self._history.rows is None:
+            self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
+            rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
+        scaling = (self._history.scaling or catalogue.scaling).at_depth(self.bit_depth)
+        return Partition(catalogue, rows, overlap, scaling)
+
+    def _overlap_cause(self, catalogue: Catalogue, split: Split) -> str:
+        earlier = "training" if split == "val" else "training or validation"
+        of = f" of {', '.join(self._history.runs)}" if self._history.runs else ""
+        pair = catalogue.overlapping_pair(split)
+        example = f" ({pair[0]} is a copy of {pair[1]})" if pair else ""
+        return f"are {earlier} images{of}, or copies of them{example}"
+
+    def _warn(self, message: str) -> None:
+        """Say something once, in the first process."""
+        first = self.trainer.is_global_zero if self.trainer else not rank_zero_only.rank
+        if first and message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
 
     def _all_datasets(self) -> dict[Split, ImageDataset]:
         if not self._datasets:
-            splits = self._splits()
+            partition = self.partition()
             for split in SPLITS:
                 transform = self._training if split == "train" else self._evaluation
-                self._datasets[split] = ImageDataset(splits[split], transform, self.cache)
+                samples = partition.catalogue.take(partition.rows[split])
+                self._datasets[split] = ImageDataset(
+                    samples, transform, self.cache, partition.scaling
+                )
         return self._datasets
 
     def _loader(self, split: Split) -> Loader:
@@ -322,13 +391,3 @@ class ImageDataModule(LightningDataModule, ABC):
             # Starting a loader draws a number, which must not come from the model's stream.
             generator=torch.Generator().manual_seed(seed),
         )
-
-
-def _spelt_out(samples: Sequence[Sample]) -> Iterator[str]:
-    """Yield in pieces what ``ascii`` makes of the list of the samples' truths."""
-    truths, separator = truth_of(samples), ""
-    yield "["
-    while piece := list(islice(truths, 256)):
-        yield separator + ascii(piece)[1:-1]
-        separator = ", "
-    yield "]"

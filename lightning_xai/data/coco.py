@@ -16,7 +16,7 @@ from lightning_xai.data.pairing import (
     match_classes,
     with_names,
 )
-from lightning_xai.data.sample import Sample
+from lightning_xai.data.sample import Recipe, Sample
 from lightning_xai.data.splits import Split
 from lightning_xai.data.transforms import Resize
 
@@ -79,7 +79,7 @@ class COCO(DiskDataModule):
         """
         outputs = self._counterparts(with_names(model, self.image_size).class_names or ())
         self._unpaired = {label for label, found in enumerate(outputs) if not found}
-        self._datasets = {}
+        self._list_anew()
         return outputs
 
     def list_samples(self) -> dict[Split, list[Sample]]:
@@ -96,7 +96,8 @@ class COCO(DiskDataModule):
         for name, regions in listed.items():
             if kept := self._objects(regions):
                 labels = tuple(region.label for region in kept)
-                masks = partial(draw_regions, kept)
+                outlines = [(region.encoded["size"], region.encoded["counts"]) for region in kept]
+                masks = Recipe(partial(draw_regions, kept), outlines)
                 samples.append(Sample(f"val2017/{name}", labels[0], folder / name, masks, labels))
         if not samples:
             known = ", in a category that the model knows" if self._unpaired else ""

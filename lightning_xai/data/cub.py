@@ -8,7 +8,7 @@ from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.data.disk import DiskDataModule, read_rows
 from lightning_xai.data.download import Archive
 from lightning_xai.data.images import read_mask
-from lightning_xai.data.sample import Boxes, Sample, Source
+from lightning_xai.data.sample import Boxes, Recipe, Sample, Source
 from lightning_xai.data.splits import Split
 
 _SITE = "https://data.caltech.edu/records"
@@ -99,5 +99,5 @@ class CUB(DiskDataModule):
             if not masks and (folder := parent / "segmentations").is_dir():
                 for number, name in files.items():
                     if (path := (folder / name).with_suffix(".png")).is_file():
-                        masks[number] = partial(read_mask, path, soft=True)
+                        masks[number] = Recipe(partial(read_mask, path, soft=True), "soft", path)
         return masks

@@ -1,6 +1,5 @@
 """What datasets on disk share: finding the folder, fetching it, and counting what it lacks."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,11 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.download import Archive, download, has_content
+from lightning_xai.data.hashing import last_change, stamps_of
 from lightning_xai.data.images import stored_shape
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split, Splits
-
-logger = logging.getLogger(__name__)
 
 
 class Listing(NamedTuple):
@@ -52,6 +50,7 @@ class DiskDataModule(ImageDataModule):
         self.root = Path(root).expanduser()
         self.download = download
         self.allow_missing = allow_missing
+        self._parsed: set[Path] = set()
 
     @cached_property
     def folder(self) -> Path:
@@ -83,12 +82,18 @@ class DiskDataModule(ImageDataModule):
         """Find or download the dataset."""
         _ = self.folder
 
+    def last_modified(self) -> float | None:
+        """Return when an image, a mask or an annotation file was last changed."""
+        times = [super().last_modified(), last_change(stamps_of(list(map(bytes, self._parsed))))]
+        return max(filter(None, times), default=None)
+
     @contextmanager
     def parsing(self, path: Path) -> Iterator[Path]:
         """Turn a failure to read or make sense of an annotation file into a DataError."""
         name = type(self).__name__
         if not path.exists():
             raise DataError(f"{path} is missing. {name} needs {self.layout}.")
+        self._parsed.add(path)
         try:
             yield path
         except DataError:
@@ -166,10 +171,6 @@ class DiskDataModule(ImageDataModule):
             "Metrics that need masks need the images at their original size."
         )
         return True
-
-    def _warn(self, message: str) -> None:
-        if self.trainer is None or self.trainer.is_global_zero:
-            logger.warning(message)
 
 
 def read_rows(path: Path) -> list[list[str]]:

@@ -12,10 +12,11 @@ from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, require_valid
+from lightning_xai.core.seeding import derive_seed
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names
-from lightning_xai.data.sample import Sample
+from lightning_xai.data.sample import Recipe, Sample
 from lightning_xai.data.splits import Split, mixed_groups
 
 GridRegions = Literal["cells", "masks"]
@@ -98,7 +99,10 @@ class Grid(ImageDataModule):
 
     def framed_for(self, model: Classifier) -> Self:
         """Return grids whose cells are as the model expects an image."""
-        source = self.source.framed_for(model)
+        return self.over(self.source.framed_for(model))
+
+    def over(self, source: ImageDataModule) -> Self:
+        """Return the same kind of grids, made of another form of the source."""
         if source is self.source:
             return self
         framed = copy.copy(self)
@@ -114,7 +118,7 @@ class Grid(ImageDataModule):
                 split: self._recognised(split, model, outputs, self.confidence)
                 for split in self.splits
             }
-            self._datasets = {}
+            self._list_anew()
         return outputs
 
     def list_samples(self) -> dict[Split, list[Sample]]:
@@ -142,7 +146,14 @@ class Grid(ImageDataModule):
         for split in self.splits:
             used = description[split]["images"] * self.side**2
             description[split]["unused"] = len(self._view(split)) - used
-        return description
+        source = self.source.describe()
+        contents = derive_seed(description["contents"], source["contents"], self.regions)
+        inherited = {name: source[name] for name in ("overlap", "bit_depth")}
+        return description | inherited | {"contents": f"{contents:016x}"}
+
+    def last_modified(self) -> float | None:
+        """Return the source's."""
+        return self.source.last_modified()
 
     def _variant(self) -> str:
         return self.regions + (self.source._variant() if self.regions == "masks" else "")
@@ -188,7 +199,8 @@ class Grid(ImageDataModule):
         tiles = _Tiles(view, tuple(positions), self.regions)
         labels = tuple(member.label for member in members)
         name = "+".join(member.id for member in members)
-        return Sample(name, labels[0], tiles.image, tiles.masks, labels)
+        image, masks = (Recipe(tile, positions) for tile in (tiles.image, tiles.masks))
+        return Sample(name, labels[0], image, masks, labels)
 
     def _why_empty(self, split: Split) -> str:
         view, usable, cells = self._view(split), self._usable(split), self.side**2

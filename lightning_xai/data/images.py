@@ -1,28 +1,21 @@
 """Image and mask files, read as a viewer shows them."""
 
 import io
-import os
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms
+from PIL.ImageFile import ImageFile
 
 from lightning_xai.core.errors import DataError
+from lightning_xai.data.bit_depth import Extent, Scaling, deep_values, extent_of
+from lightning_xai.data.image_files import find_images as find_images
+from lightning_xai.data.image_files import is_clutter as is_clutter
+from lightning_xai.data.image_files import is_image_name as is_image_name
+from lightning_xai.data.image_files import opened
 
-MAX_PIXELS = 500_000_000
-
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000")
-# Pillow cannot read HEIC. It is listed so that such photos are refused by name, not passed over.
-_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"}
-    | {".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif"}
-)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,7 +25,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_PILLOW_SETTINGS = threading.RLock()
 
 
 class Frame(NamedTuple):
@@ -54,45 +46,33 @@ class Frame(NamedTuple):
         return np.array(image if turn is None else image.transpose(turn))
 
 
-def is_clutter(name: str) -> bool:
-    """Say whether a file or folder is hidden, or was left behind by an operating system."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+class Thumbnail(NamedTuple):
+    """A small picture of an image's stored colours, by which its copies are told.
+
+    Attributes:
+        pixels: Upright, in RGB, with the aspect ratio given up.
+        frame: Of the whole image.
+        step: The step to which JPEG has rounded its coarse detail, or 0 for a lossless format.
+        extent: Of its values, if they have more than 8 bits.
+    """
+
+    pixels: np.ndarray
+    frame: Frame
+    step: float = 0.0
+    extent: Extent | None = None
 
 
-def is_image_name(name: str) -> bool:
-    """Say whether a name ends in an image's extension, in either case."""
-    return name[name.rfind(".") :].lower() in _SUFFIXES
-
-
-def find_images(folder: str | Path) -> list[Path]:
-    """Return the image files in and below a folder, sorted, leaving out hidden ones."""
-    return list(_walk(Path(folder), frozenset()))
-
-
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above:
-        return
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from None
-    for entry in entries:
-        if is_clutter(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, above | {real})
-        elif is_image_name(entry.name):
-            yield folder / entry.name
-
-
-def read_image(path: str | Path, min_side: int | None = None) -> np.ndarray:
+def read_image(
+    path: str | Path, min_side: int | None = None, scaling: Scaling | None = None
+) -> np.ndarray:
     """Read an image upright, in sRGB, with anything transparent laid on white.
 
     Args:
         path: The file. Its content decides the format, whatever its extension.
         min_side: Allows a large image to be decoded smaller, which is much faster. The aspect
             ratio is kept, and the short side is not taken below this.
+        scaling: Black and white for a file of more than 8 bits. By default the file is a dataset
+            of its own, and has the least depth that holds its values.
 
     Returns:
         (H, W, 3) uint8.
@@ -100,18 +80,19 @@ def read_image(path: str | Path, min_side: int | None = None) -> np.ndarray:
     Raises:
         DataError: The file is missing, damaged, not an image, or has over ``MAX_PIXELS`` pixels.
     """
-    return decode_image(path, min_side)[0]
+    return decode_image(path, min_side, scaling)[0]
 
 
-def decode_image(path: str | Path, min_side: int | None = None) -> tuple[np.ndarray, Frame]:
+def decode_image(
+    path: str | Path, min_side: int | None = None, scaling: Scaling | None = None
+) -> tuple[np.ndarray, Frame]:
     """Return what :func:`read_image` does, and the full-size frame that annotations refer to."""
-    with _opened(path) as file:
+    with opened(path) as file:
         width, height = file.size
         if min_side:
             file.draft(None, (min_side, min_side))
-        file.load()
+        image, _ = _eight_bit(file, path, scaling)
         frame = Frame(height, width, _orientation(file))
-        image = _eight_bit(file)
         if min_side and (factor := min(image.size) // min_side) > 1:
             image = image.resize(
                 (round(image.width / factor), round(image.height / factor)), Image.Resampling.BOX
@@ -119,15 +100,38 @@ def decode_image(path: str | Path, min_side: int | None = None) -> tuple[np.ndar
         return frame.upright(_srgb(image, file.info.get("icc_profile"))), frame
 
 
+def read_thumbnail(
+    source: str | Path | np.ndarray, side: int, scaling: Scaling | None = None
+) -> Thumbnail:
+    """Shrink a file, or (H, W, 3) pixels, so that neither side is above ``side``.
+
+    A colour profile is not applied, since most programs that save a copy keep the stored colours.
+    """
+    if isinstance(source, np.ndarray):
+        image = Image.fromarray(source)
+        return Thumbnail(np.array(_shrunk(image, side)), Frame(image.height, image.width))
+    with opened(source) as file:
+        width, height = file.size
+        drafted = file.draft(None, (side, side))
+        image, extent = _eight_bit(file, source, scaling)
+        frame = Frame(height, width, _orientation(file))
+        small = _srgb(_shrunk(image, side, drafted[1] if drafted else None), None)
+        table = next(iter(getattr(file, "quantization", {}).values()), None)
+        step = float(np.reshape(table, (8, 8))[:3, :3].mean()) if table else 0.0
+        # These formats do not say how much they have lost. It is about that of a JPEG of this step.
+        step = 12.0 if file.format in ("WEBP", "AVIF", "GIF", "JPEG2000") else step
+        return Thumbnail(frame.upright(small), frame, step, extent)
+
+
 def stored_shape(path: str | Path) -> tuple[int, int]:
     """Return the height and width in a file's header."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.height, file.width
 
 
 def read_levels(path: str | Path) -> np.ndarray:
     """Read an annotation's own numbers, upright, as (H, W): grey levels or palette indices."""
-    with _opened(path) as file:
+    with opened(path) as file:
         file.load()
         return Frame(file.height, file.width, _orientation(file)).upright(
             file if len(file.getbands()) == 1 else file.getchannel(0)
@@ -141,7 +145,7 @@ def read_mask(path: str | Path, soft: bool = False) -> np.ndarray:
     JPEG and soft-edged masks are cut at half their highest level. ``soft`` asks for that cut in a
     mask with so few levels that they would otherwise be taken for labels.
     """
-    with _opened(path) as file:
+    with opened(path) as file:
         file.load()
         frame = Frame(file.height, file.width, _orientation(file))
         lossy = file.format in ("JPEG", "MPO")
@@ -177,36 +181,6 @@ def _region(levels: np.ndarray, lossy: bool, path: str | Path) -> np.ndarray:
     return levels > 0
 
 
-@contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
-    """Open a file under this module's limits, and turn any failure to decode into a DataError."""
-    with _PILLOW_SETTINGS, warnings.catch_warnings():
-        # Pillow warns of damaged metadata, which viewers ignore. Damaged pixels raise.
-        warnings.simplefilter("ignore", UserWarning)
-        settings = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
-        try:
-            with Image.open(path, formats=_FORMATS) as file:
-                if file.width * file.height > MAX_PIXELS:
-                    raise DataError(
-                        f"{path} is {file.width} × {file.height} pixels, above the limit of "
-                        f"{MAX_PIXELS // 10**6} megapixels. Shrink it or cut it into tiles."
-                    )
-                yield file
-        except DataError:
-            raise
-        except UnidentifiedImageError:
-            raise DataError(
-                f"{path} is damaged, or is not an image in a known format "
-                f"({', '.join(_FORMATS)}). Convert, replace or remove it."
-            ) from None
-        except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise DataError(f"Cannot read {path}: {cause}. Replace or remove it.") from None
-        finally:
-            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = settings
-
-
 def _orientation(file: Image.Image) -> int:
     """Return the turn still to be made after loading: Pillow turns a TIFF by itself."""
     try:
@@ -215,18 +189,24 @@ def _orientation(file: Image.Image) -> int:
         return 1
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Return the image as L, LA, RGB, RGBA or CMYK."""
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        # Values beyond the usual range of their type have no agreed white, so they set it.
-        low = min(float(values.min()), 0)
-        high = max(float(values.max()), 1 if image.mode == "F" else 65535)
-        return Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8))
-    grey = image.mode in ("1", "L", "LA")
-    if image.has_transparency_data:
-        return image.convert("LA" if grey else "RGBA")
-    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("L" if grey else "RGB")
+def _eight_bit(
+    file: ImageFile, path: str | Path, scaling: Scaling | None
+) -> tuple[Image.Image, Extent | None]:
+    """Load a file as L, LA, RGB, RGBA or CMYK. Also return the extent of deeper values."""
+    if (values := deep_values(file, path)) is not None:
+        return Image.fromarray((scaling or Scaling()).eight_bit(values)), extent_of(values)
+    file.load()
+    grey = file.mode in ("1", "L", "LA")
+    if file.has_transparency_data:
+        return file.convert("LA" if grey else "RGBA"), None
+    return file if file.mode in ("L", "RGB", "CMYK") else file.convert("L" if grey else "RGB"), None
+
+
+def _shrunk(
+    image: Image.Image, side: int, box: tuple[float, float, float, float] | None = None
+) -> Image.Image:
+    size = min(image.width, side), min(image.height, side)
+    return image.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=4)
 
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

@@ -1,21 +1,18 @@
-"""Datasets with so many files that they are listed and split once, for all ranks and runs."""
+"""Datasets with so many files that they are listed once, for all ranks and runs."""
 
 import logging
-import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from lightning_xai.data.disk import DiskDataModule, Listing
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.sample_table import SampleTable, to_columns
-from lightning_xai.data.splits import Split, Splits, carve_absent, limited
+from lightning_xai.data.splits import Split, Splits
 from lightning_xai.data.table_cache import Stored, cache_folder, cached
 from lightning_xai.data.watching import holds_at_least, is_reliable, is_unchanged, survey
 
@@ -23,34 +20,29 @@ logger = logging.getLogger(__name__)
 
 #: Fewer files are listed in about the time that checking an index would take.
 MIN_FILES = 10_000
-
-
-class _Row(NamedTuple):
-    id: str
-    label: int
-    number: int
+_ANNOTATIONS = (".csv", ".mat", ".txt", ".xml")
 
 
 class IndexedDataModule(DiskDataModule):
     """A dataset of image files and boxes, whose listing is kept until its files change.
 
     Only the class that defines :meth:`_sources` is indexed. A subclass of that one may list other
-    images, by options of which the index knows nothing. :meth:`_check_splits` is not called.
+    images, by options of which the index knows nothing.
     """
 
     @abstractmethod
     def _sources(self) -> list[Path]:
         """Name all the files and folders in ``folder`` that :meth:`list_samples` may read."""
 
-    def _splits(self) -> Splits:
+    def _usable_samples(self) -> Splits:
         cache, real = cache_folder(), self.folder.resolve()
         if cache is None or "_sources" not in vars(type(self)):
-            return super()._splits()
+            return super()._usable_samples()
         sources = [real / source.relative_to(self.folder) for source in self._sources()]
         if not holds_at_least(sources, MIN_FILES):
-            return super()._splits()
+            return super()._usable_samples()
         key = (type(self).__name__, list(map(str, sources)))
-        index = cached(cache, key, lambda: self._index(sources, cache), _is_current)
+        index = cached(key, lambda _: self._index(sources, cache), _is_current)
         present = {
             split: SampleTable(self.folder, index.table, np.arange(*span))
             for split, span in index.facts["spans"].items()
@@ -64,18 +56,9 @@ class IndexedDataModule(DiskDataModule):
             # Not kept in the index, since resizing images in place changes no folder.
             if self._are_stale(split, table.boxed()):
                 present[split] = table.without_boxes()
-        token = index.facts["token"]
-        chosen = cached(
-            cache,
-            (key, self.held_out, self.split_seed, self.limit),
-            lambda: self._choose_rows(present, token),
-            lambda stored: stored.facts["token"] == token,
-        )
-        rows = chosen.table["row"].to_numpy()
-        return {
-            split: replace(present.get(split, present["train"]), rows=rows[start:stop])
-            for split, (start, stop) in chosen.facts["spans"].items()
-        }
+        stamps = index.facts["stamps"]
+        self._parsed |= {Path(path) for path in stamps if path.endswith(_ANNOTATIONS)}
+        return present
 
     def _index(self, sources: list[Path], cache: Path) -> Stored:
         logger.warning(f"Listing the images in {self.folder}, for an index in {cache}.")
@@ -85,7 +68,6 @@ class IndexedDataModule(DiskDataModule):
         present, absent = self._listing()
         samples: list[Sample] = [sample for split in present.values() for sample in split]
         facts = {
-            "token": uuid.uuid4().hex,
             "stamps": stamps,
             "reliable": reliable,
             "spans": _spans(dict(present)),
@@ -95,19 +77,6 @@ class IndexedDataModule(DiskDataModule):
             },
         }
         return Stored(to_columns(samples, self.folder), facts)
-
-    def _choose_rows(self, present: dict[Split, SampleTable], token: str) -> Stored:
-        listed = {
-            split: [
-                _Row(*truth, number)
-                for truth, number in zip(table.truth(), table.rows.tolist(), strict=True)
-            ]
-            for split, table in present.items()
-        }
-        splits = carve_absent(listed, self.held_out, self.split_seed)
-        splits = {split: limited(one, self.limit, self.split_seed) for split, one in splits.items()}
-        numbers = pa.array([row.number for rows in splits.values() for row in rows], pa.int32())
-        return Stored(pa.table({"row": numbers}), {"token": token, "spans": _spans(splits)})
 
 
 def _is_current(index: Stored) -> bool:

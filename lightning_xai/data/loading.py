@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from lightning_xai.core.batch import Batch
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.seeding import derive_seed
+from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.sample_table import count_masks
 from lightning_xai.data.transforms import Transform, resize_image, resize_mask
@@ -49,9 +50,17 @@ class ImageDataset(Dataset[Item]):
         transform: Applied to each image and its mask.
         cache: Keep images in memory once read: the result of a fixed transform, or the source
             of a random one with its short side shrunk to at most twice the result's.
+        scaling: Black and white for files of more than 8 bits.
     """
 
-    def __init__(self, samples: Sequence[Sample], transform: Transform, cache: bool) -> None:
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        transform: Transform,
+        cache: bool,
+        scaling: Scaling | None = None,
+    ) -> None:
+        self.scaling = scaling
         self.samples = samples
         self.transform = transform
         self.cache = cache
@@ -86,7 +95,9 @@ class ImageDataset(Dataset[Item]):
 
     def uncached(self) -> "ImageDataset":
         """Return the same split for a reader that sees each image once, and need keep none."""
-        return ImageDataset(self.samples, self.transform, cache=False) if self.cache else self
+        return (
+            ImageDataset(self.samples, self.transform, False, self.scaling) if self.cache else self
+        )
 
     def fill_cache(self) -> None:
         """Read every image now, so that forked workers share one copy."""
@@ -100,7 +111,7 @@ class ImageDataset(Dataset[Item]):
         side = self.transform.min_side
         if self.cache and self.transform.is_random:
             side = min(side, 2 * self.transform.size)
-        image, mask = self.samples[position].read(side)
+        image, mask = self.samples[position].read(side, self.scaling)
         if not self.transform.is_random:
             image, mask = self.transform(image, mask)
         elif self.cache and (scale := side / min(image.shape[:2])) < 1:

@@ -8,10 +8,30 @@ import numpy as np
 from PIL import Image
 
 from lightning_xai.core.errors import DataError
+from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.data.images import Frame, decode_image, read_mask
 from lightning_xai.data.transforms import resize_mask
 
 Source = Path | np.ndarray | Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """A callable source whose result is known by its inputs, and so is hashed without a call.
+
+    Attributes:
+        make: Returns the pixels.
+        settings: Plain values that, with the file, fix them.
+        file: What it reads, if anything.
+    """
+
+    make: Callable[[], np.ndarray]
+    settings: object
+    file: Path | None = None
+
+    def __call__(self) -> np.ndarray:
+        """Return the pixels."""
+        return self.make()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +77,12 @@ class Sample:
     mask: Source | Boxes | None = None
     objects: tuple[int, ...] = ()
 
-    def read(self, min_side: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+    def read(
+        self, min_side: int | None = None, scaling: Scaling | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the pixels, perhaps decoded smaller, and a 0/1 uint8 mask of the same size."""
         if isinstance(self.image, Path):
-            image, frame = decode_image(self.image, min_side)
+            image, frame = decode_image(self.image, min_side, scaling)
         else:
             image = self.image() if callable(self.image) else self.image
             frame = Frame(image.shape[0], image.shape[1])

@@ -12,13 +12,14 @@ import pyarrow as pa
 from lightning_xai.data.sample import Boxes, Sample
 
 _CHUNK_SIZE = 16_384
+BOXES = pa.list_(pa.list_(pa.float64(), 4))
 # Names are bytes, because a file's name need not be valid text.
 _SCHEMA = pa.schema(
     {
         "id": pa.binary(),
         "label": pa.int32(),
         "image": pa.binary(),
-        "boxes": pa.list_(pa.list_(pa.float64(), 4)),
+        "boxes": BOXES,
     }
 )
 
@@ -75,6 +76,10 @@ class SampleTable(Sequence[Sample]):
             ids = map(os.fsdecode, chunk["id"].to_numpy().tolist())
             yield from zip(ids, chunk["label"].to_numpy().tolist(), strict=True)
 
+    def column(self, name: str) -> pa.Array:
+        """Return the ``id``, ``label``, ``image`` or ``boxes`` of the rows in use."""
+        return self.columns[name].take(self.rows).combine_chunks()
+
     def boxed(self) -> "SampleTable":
         """Return the samples that have boxes."""
         has_boxes = self.columns["boxes"].is_valid().to_numpy()
@@ -82,7 +87,7 @@ class SampleTable(Sequence[Sample]):
 
     def without_boxes(self) -> "SampleTable":
         """Return the same samples with no masks."""
-        nothing = pa.nulls(len(self.columns))
+        nothing = pa.nulls(len(self.columns), BOXES)
         columns = self.columns.drop_columns("boxes").append_column("boxes", nothing)
         return replace(self, columns=columns)
 

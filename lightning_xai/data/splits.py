@@ -40,18 +40,6 @@ class Labelled(Protocol):
 _One = TypeVar("_One", bound=Labelled)
 
 
-def carve_absent(
-    listed: Mapping[Split, Sequence[_One]], shares: Mapping[Split, float], seed: int
-) -> dict[Split, Sequence[_One]]:
-    """Carve each split that is not listed from ``train``, as a share of its listed length."""
-    splits = dict(listed)
-    for split, share in shares.items():
-        if split not in splits:
-            fraction = share * len(listed["train"]) / max(1, len(splits["train"]))
-            splits["train"], splits[split] = carve(splits["train"], fraction, seed)
-    return splits
-
-
 def limited(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_One]:
     """Return a class-balanced subset of at most ``limit`` samples, in their given order."""
     if limit is None:
@@ -59,25 +47,45 @@ def limited(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_
     return [samples[index] for index in sorted(spread(samples, seed)[:limit])]
 
 
-def carve(samples: Sequence[_One], fraction: float, seed: int) -> tuple[list[_One], list[_One]]:
+def carve(
+    samples: Sequence[_One], fraction: float, seed: int, groups: Sequence[int] | None = None
+) -> tuple[list[_One], list[_One]]:
     """Hold out a fraction of the samples, rounded up, in proportion from each class.
 
     Each class keeps its last image, unless no class has more than one.
 
+    Args:
+        samples: What is divided.
+        fraction: The share to hold out. With groups, it is met as nearly as they allow.
+        seed: Chooses which are held out.
+        groups: A number for each sample. Those that share one stay together.
+
     Returns:
         The samples that remain and those held out, both in their given order.
     """
-    classes = _shuffled_classes(samples, derive_seed(seed, "carve"))
-    spare = 1 if len(classes) < len(samples) else 0
+    groups = range(len(samples)) if groups is None else groups
+    sizes, first = Counter(groups), dict[int, _One]()
+    for group, sample in zip(groups, samples, strict=True):
+        if group not in first or sample.id < first[group].id:
+            first[group] = sample
+    names = list(first)
+    classes = _shuffled_classes(list(first.values()), derive_seed(seed, "carve"))
+    spare = 1 if len(classes) < len(names) else 0
     queue = [
-        ((place + 0.5) / len(members), index)
+        ((place + 0.5) / len(members), names[index])
         for members in classes
         for place, index in enumerate(members[: len(members) - spare])
     ]
     queue.sort(key=lambda entry: entry[0])
-    held = {index for _, index in queue[: math.ceil(round(fraction * len(samples), 6))]}
-    kept = [sample for index, sample in enumerate(samples) if index not in held]
-    return kept, [samples[index] for index in sorted(held)]
+    held, room = set(), math.ceil(round(fraction * len(samples), 6))
+    for _, group in queue:
+        if sizes[group] < 2 * room:
+            held.add(group)
+            room -= sizes[group]
+    if room and queue and not held:
+        held.add(min((group for _, group in queue), key=sizes.__getitem__))
+    kept = [one for one, group in zip(samples, groups, strict=True) if group not in held]
+    return kept, [one for one, group in zip(samples, groups, strict=True) if group in held]
 
 
 def spread(samples: Sequence[Labelled], seed: int) -> list[int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_xai.core import InputError, derive_seed, require_positive
 from lightning_xai.data.base import ImageDataModule
-from lightning_xai.data.sample import Sample
+from lightning_xai.data.sample import Recipe, Sample
 from lightning_xai.data.scenes import CLASS_NAMES, Scene
 from lightning_xai.data.splits import Split
 
@@ -81,4 +81,5 @@ class Synthetic(ImageDataModule):
             mark = label if split == "train" else chance
         scene = Scene(label, self.image_size, derive_seed(self.seed, split, index), mark)
         name = f"seed{self.seed}{'-marked' * self.shortcut}/{split}/{index:06d}"
-        return Sample(name, label, scene.image, scene.mask)
+        settings = "scene", label, scene.seed, mark
+        return Sample(name, label, Recipe(scene.image, settings), Recipe(scene.mask, settings))

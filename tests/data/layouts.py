@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
+from lightning_xai.core import derive_seed
 from lightning_xai.data import Cars
 
 HEIGHT, WIDTH = 32, 40
@@ -53,6 +54,14 @@ def picture(label):
     return pixels
 
 
+def photo(label, *seed):
+    """The picture with a strip of noise, so that it is no copy of another of its class."""
+    pixels = picture(label)
+    noise = np.random.default_rng(derive_seed(label, *seed)).integers(200, size=(5, 20, 3))
+    pixels[4:14] = noise.repeat(2, 0).repeat(2, 1)
+    return pixels
+
+
 def everything(data):
     return [one for split in ("train", "val", "test") for one in data.dataset(split).samples]
 
@@ -91,7 +100,10 @@ def write_structs(path, name, rows):
 def write_class_folders(folder, labels, count, prefix=""):
     for name, label in labels.items():
         for number in range(count):
-            save(folder / name / f"{prefix}{label}_{number}.jpg", picture(label))
+            save(
+                folder / name / f"{prefix}{label}_{number}.jpg",
+                photo(label, folder.name, prefix, number),
+            )
     return folder
 
 
@@ -103,7 +115,7 @@ def write_pets(root):
         lines = ["#Image CLASS-ID SPECIES BREED ID"]
         for label, breed in enumerate(PETS):
             for name in (f"{breed}_{number}" for number in numbers):
-                save(folder / "images" / f"{name}.jpg", picture(label))
+                save(folder / "images" / f"{name}.jpg", photo(label, name))
                 save(folder / "annotations" / "trimaps" / f"{name}.png", trimap)
                 lines.append(f"{name} {label + 1} 1 1")
         write_lines(folder / "annotations" / f"{file}.txt", lines)
@@ -121,7 +133,7 @@ def write_cub(root, segmentations="inside"):
     votes = np.where(object_mask(), 204, 0).astype(np.uint8)
     votes[0, :4], votes[TOP, LEFT] = 51, 255
     for name, (label, _) in zip(names, rows, strict=True):
-        save(folder / "images" / name, picture(label))
+        save(folder / "images" / name, photo(label, name))
         if segmentations:
             parent = folder if segmentations == "inside" else root
             save((parent / "segmentations" / name).with_suffix(".png"), votes)
@@ -153,7 +165,7 @@ def write_cars(root, layout="torchvision", box_scale=1):
                 "car_ims": joint,
                 "folders": f"{split}/{names[label].replace('/', '-')}/{file}",
             }[layout]
-            save(folder / path, picture(label))
+            save(folder / path, photo(label, split, number))
             row = {**box, "class": label + 1}
             rows.append({**row, "fname": file})
             everything.append({"relative_im_path": joint, **row, "test": int(split == "test")})
@@ -173,7 +185,7 @@ def write_imagenet(root, layout="kaggle"):
     val = {f"ILSVRC2012_val_{at:08}": wnid for at, wnid in enumerate([*SYNSETS] * 3, 1)}
     for name, wnid in val.items():
         parent = images / "val" / (wnid if layout == "folders" else "")
-        save(parent / f"{name}.JPEG", picture(SYNSETS[wnid][0]))
+        save(parent / f"{name}.JPEG", photo(SYNSETS[wnid][0], name))
     halves = (LEFT, TOP, RIGHT - 1, TOP + 3), (LEFT, TOP + 4, RIGHT - 1, BOTTOM - 1)
     if layout == "kaggle":
         lines = [
@@ -216,13 +228,15 @@ def write_cifar10_batches(root):
     """Return the folder, and the checksums that must stand in for the official ones."""
     folder = root / "cifar-10-batches-py"
     folder.mkdir(parents=True)
-    data = np.stack([picture(label)[:, :32].transpose(2, 0, 1).ravel() for label in range(10)])
-    content = pickle.dumps({"data": data, "labels": list(range(10))})
     names = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
-    for name in names["train"] + names["test"]:
-        (folder / name).write_bytes(content)
-    md5 = hashlib.md5(content).hexdigest()
-    return folder, {split: dict.fromkeys(files, md5) for split, files in names.items()}
+    checksums = {"train": {}, "test": {}}
+    for split, files in names.items():
+        for name in files:
+            images = [photo(label, name)[:, :32].transpose(2, 0, 1).ravel() for label in range(10)]
+            content = pickle.dumps({"data": np.stack(images), "labels": list(range(10))})
+            (folder / name).write_bytes(content)
+            checksums[split][name] = hashlib.md5(content).hexdigest()
+    return folder, checksums
 
 
 def rectangle(left, top, right, bottom):

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_xai.core import DataError, InputError
 from lightning_xai.data import CIFAR10, CUB, Cars, ImageDataModule, Imagenette, Pets, Sample
+from lightning_xai.data.hashing import pixels_of
+from lightning_xai.data.sample import Recipe
 from lightning_xai.data.splits import carve
 from tests.data.layouts import object_mask, picture
 
@@ -24,12 +27,19 @@ pytestmark = [
 NOISE = np.random.default_rng(0).integers(256, size=(32, 40, 3), dtype=np.uint8)
 
 
+def alike(image, number):
+    """Show the same pixels under a hash of their own, so that they do not count as copies."""
+    return Recipe(partial(pixels_of, image), number)
+
+
 class Listed(ImageDataModule):
     class_names = ("a", "b", "c", "d")
 
     def __init__(self, image=NOISE, mask=lambda number: None, count=20, **options):
         super().__init__(**{"image_size": 16, "batch_size": 4, **options})
-        self.samples = [Sample(str(at), at % 4, image, mask(at)) for at in range(count + 7)]
+        self.samples = [
+            Sample(str(at), at % 4, alike(image, at), mask(at)) for at in range(count + 7)
+        ]
 
     def list_samples(self):
         return {"train": self.samples[7:], "test": self.samples[:7]}
@@ -123,8 +133,10 @@ def test_predict_covers_the_test_split():
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_an_unreadable_image_gives_one_short_message(tmp_path, num_workers):
     (tmp_path / "bad.jpg").write_text("<html>")
+    data = Listed(num_workers=num_workers)
+    data.samples[0] = Sample("bad", 0, tmp_path / "bad.jpg")
     with pytest.raises(DataError) as raised:
-        list(Listed(tmp_path / "bad.jpg", num_workers=num_workers).test_dataloader())
+        list(data.test_dataloader())
     assert str(raised.value).startswith(f"{tmp_path / 'bad.jpg'} is damaged")
     assert "\n" not in str(raised.value)
 

@@ -187,4 +187,4 @@ def test_cifar10_unpickles_only_files_with_the_right_checksum(tmp_path, monkeypa
     monkeypatch.setattr(cifar10, "BATCH_CHECKSUMS", checksums)
     data = CIFAR10(root=tmp_path, download=False)
     check(data, [45, 5, 10], masks=False)
-    assert np.array_equal(data.dataset("test")[3].image, layouts.picture(3)[:, :32])
+    assert np.array_equal(data.dataset("test")[3].image, layouts.photo(3, "test_batch")[:, :32])

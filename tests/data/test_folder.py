@@ -8,7 +8,7 @@ from tests.data.layouts import (
     check,
     everything,
     object_mask,
-    picture,
+    photo,
     save,
     write_class_folders,
     write_lines,
@@ -58,7 +58,7 @@ def test_a_csv_gives_labels_splits_and_masks(tmp_path, given):
     lines = ["path;label;split;mask"]
     for number, split in enumerate(["train"] * 4 + ["val", "test"]):
         name = f"été {number}"
-        save(tmp_path / unicodedata.normalize("NFD", f"photos/{name}.jpg"), picture(number % 2))
+        save(tmp_path / unicodedata.normalize("NFD", f"photos/{name}.jpg"), photo(number % 2, name))
         save(tmp_path / "outlines" / f"{name}.png", object_mask())
         lines.append(f"photos\\{name}.jpg;{number % 2}.0;{split};outlines/{name}.png")
     table = write_lines(tmp_path / ("labels.csv" if given == "folder" else "mine.csv"), lines)
@@ -89,6 +89,6 @@ def test_a_csv_gives_labels_splits_and_masks(tmp_path, given):
 )
 def test_an_unusable_folder_names_the_cause(tmp_path, files, cause):
     for name in files:
-        save(tmp_path / name, picture(0))
+        save(tmp_path / name, photo(0, name))
     with pytest.raises(DataError, match=cause):
         Folder(root=tmp_path).setup()

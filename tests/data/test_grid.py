@@ -1,5 +1,6 @@
 import pickle
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.data import Grid, ImageDataModule, Sample
 from lightning_xai.data.splits import mixed_groups
 from tests.data.layouts import object_mask, picture, shade
-from tests.data.test_base import ids, on_rank
+from tests.data.test_base import alike, ids, on_rank
 
 
 class Shades(ImageDataModule):
@@ -27,10 +28,11 @@ class Shades(ImageDataModule):
             image = picture(at % classes)
             image[-8:, -12:, 2] = at
             mask = object_mask() if masked(at) else None
-            self.samples.append(Sample(str(at), at % classes, image, mask))
+            self.samples.append(Sample(str(at), at % classes, alike(image, at), mask))
 
     def list_samples(self):
-        return {"train": [], "val": self.samples[:5], "test": self.samples}
+        val = [replace(one, image=alike(one.image, one.id)) for one in self.samples[:5]]
+        return {"train": [], "val": val, "test": self.samples}
 
 
 class Reader(nn.Module):

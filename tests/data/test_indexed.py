@@ -11,7 +11,16 @@ from unittest.mock import Mock
 import pytest
 
 from lightning_xai.core import DataError
-from lightning_xai.data import Grid, ImageNet, base, indexed, table_cache, watching
+from lightning_xai.data import (
+    Grid,
+    ImageNet,
+    Sample,
+    catalogue,
+    indexed,
+    partition,
+    table_cache,
+    watching,
+)
 from lightning_xai.data.splits import SPLITS
 from tests.data import layouts
 
@@ -27,6 +36,7 @@ class Unindexed(ImageNet):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_XAI_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(indexed, "MIN_FILES", 1)
+    monkeypatch.setattr(catalogue, "MANY", 1)
     monkeypatch.setattr(watching, "TICK_SECONDS", 0.015)
     return tmp_path / "cache"
 
@@ -94,7 +104,7 @@ def test_a_copy_without_training_images_serves_for_testing_and_for_grids(folder)
 
 def test_a_later_start_does_not_split_again(folder, monkeypatch):
     first = start(folder)
-    monkeypatch.delattr(indexed, "carve_absent")
+    monkeypatch.delattr(partition, "carve_absent")
     assert start(folder) == first
 
 
@@ -250,12 +260,8 @@ def test_a_file_system_without_locks_still_keeps_the_index(folder, listings, mon
     assert len(listings) == 1
 
 
-def test_nothing_is_kept_of_a_subclass_or_a_small_dataset_or_when_off(folder, cache, monkeypatch):
+def test_nothing_is_kept_when_the_cache_is_off(folder, cache, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    Unindexed(root=folder).setup()
-    with monkeypatch.context() as patch:
-        patch.setattr(indexed, "MIN_FILES", 100)
-        start(folder)
     monkeypatch.setenv("LIGHTNING_XAI_CACHE", "off")
     start(folder)
     assert list(folder.parent.iterdir()) == [folder]
@@ -266,5 +272,5 @@ def test_nothing_is_kept_of_a_subclass_or_a_small_dataset_or_when_off(folder, ca
 
 @pytest.mark.parametrize("count", [0, 1, 256, 600])
 def test_the_digest_is_of_the_whole_list_though_made_in_pieces(count):
-    samples = [base.Sample(f"é{at}", at % 3, layouts.picture(0)) for at in range(count)]
-    assert "".join(base._spelt_out(samples)) == ascii([(one.id, one.label) for one in samples])
+    samples = [Sample(f"é{at}", at % 3, layouts.picture(0)) for at in range(count)]
+    assert "".join(catalogue._spelt_out(samples)) == ascii([(one.id, one.label) for one in samples])

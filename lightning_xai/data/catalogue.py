@@ -1,0 +1,225 @@
+"""A dataset's listed images as numbered rows, with their hashes and their groups of copies."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_xai.data.copies import are_copies, candidates
+from lightning_xai.data.hashing import (
+    HASHES,
+    MANY,
+    common_folder,
+    hash_files,
+    hash_of,
+    hash_pixels,
+    pixels_of,
+    scaling_of,
+)
+from lightning_xai.data.sample import Boxes, Recipe, Sample
+from lightning_xai.data.sample_table import BOXES, SampleTable, truth_of
+from lightning_xai.data.splits import SPLITS, Split, Splits
+from lightning_xai.data.table_cache import Stored, cached
+
+#: For each split, the numbers of its rows in a catalogue.
+Rows = Mapping[Split, np.ndarray]
+
+
+class Catalogue:
+    """The splits that a dataset lists, laid end to end. Each file is hashed on construction.
+
+    Attributes:
+        given: The rows of each split that is listed.
+        ids: Each row's id, as bytes.
+        labels: Each row's label.
+        files: The absolute path of each row's image, as bytes. It is null if that is no file.
+        images: Each image's ``HASHES``.
+        scaling: The narrowest that holds all the images.
+        last_modified: When an image or a mask file last changed, if there are any.
+    """
+
+    def __init__(self, listed: Splits) -> None:
+        self._listed = {split: listed[split] for split in SPLITS if split in listed}
+        parts = list(self._listed.values())
+        starts = accumulate(map(len, parts), initial=0)
+        self._starts = dict(zip(self._listed, starts, strict=False))
+        self.given = {
+            split: start + np.arange(len(listed[split])) for split, start in self._starts.items()
+        }
+        columns = pa.concat_tables(map(_columns, parts))
+        self.ids, self.files, self._boxes = (
+            columns[name].combine_chunks() for name in ("id", "file", "boxes")
+        )
+        self.labels = columns["label"].to_numpy()
+        loose = {
+            start + at: sample
+            for start, part in zip(self._starts.values(), parts, strict=True)
+            if not isinstance(part, SampleTable)
+            for at, sample in enumerate(part)
+        }
+        self.images, images_changed = self._hash_images(loose)
+        self._masks, masks_changed = _hash_masks(loose, len(self))
+        self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
+        self.scaling = scaling_of(self.images)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def sample(self, row: int) -> Sample:
+        """Return the sample in a row."""
+        split = next(name for name in reversed(self._starts) if self._starts[name] <= row)
+        return self._listed[split][row - self._starts[split]]
+
+    def take(self, rows: np.ndarray) -> Sequence[Sample]:
+        """Return the samples in these rows."""
+        for split, part in self._listed.items():
+            places = rows - self._starts[split]
+            if isinstance(part, SampleTable) and ((places >= 0) & (places < len(part))).all():
+                return replace(part, rows=part.rows[places])
+        return [self.sample(row) for row in rows.tolist()]
+
+    def picture(self, row: int) -> Path | np.ndarray:
+        """Return a row's image file, or else its pixels."""
+        image = self.sample(row).image
+        return image if isinstance(image, Path) else pixels_of(image)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each row, which is the same for an image and all its copies."""
+        return self.remembered("groups", lambda: {"all": self._find_groups()})["all"]
+
+    def overlapping_pair(self, split: Split) -> tuple[str, str] | None:
+        """Return the ids of an image in a listed split, and of its copy in an earlier one."""
+        rows = self.given.get(split, np.arange(0))
+        earlier = self.groups[: self._starts.get(split, 0)]
+        for row in rows[np.isin(self.groups[rows], earlier)][:1]:
+            return self.sample(row).id, self.sample(int((earlier == self.groups[row]).argmax())).id
+        return None
+
+    def remembered(
+        self, key: object, compute: Callable[[], Mapping[Any, np.ndarray]]
+    ) -> dict[Any, np.ndarray]:
+        """Return named whole numbers, from the cache if they were computed for these images."""
+        if len(self) < MANY or not self.images["decoded"].any():
+            return dict(compute())
+
+        def build(_: Stored | None) -> Stored:
+            found = compute()
+            lengths = {name: len(values) for name, values in found.items()}
+            table = pa.table({"values": np.concatenate(list(found.values()), dtype=np.int64)})
+            return Stored(table, {"listing": self._listing, "lengths": lengths})
+
+        stored = cached((self._place, key), build, lambda s: s.facts["listing"] == self._listing)
+        lengths = stored.facts["lengths"]
+        pieces = np.split(stored.table["values"].to_numpy(), np.cumsum(list(lengths.values()))[:-1])
+        return dict(zip(lengths, pieces, strict=True))
+
+    def contents(self, rows: np.ndarray) -> int:
+        """Hash the images, labels and regions of these rows, in order, but not their names."""
+        boxes = self._boxes.take(rows)
+        counts = pc.list_value_length(boxes).fill_null(-1).to_numpy()
+        corners = boxes.flatten().flatten().to_numpy()
+        hashes = self.images["hash"][rows], self._masks[rows]
+        return hash_of(*hashes, self.labels[rows], counts, corners)
+
+    def names_digest(self, rows: Rows, variant: str) -> str:
+        """Hash the ids, labels and objects of three splits."""
+        digest = hashlib.blake2b(variant.encode(), digest_size=8)
+        for split in SPLITS:
+            for text in _spelt_out(self.take(rows[split])):
+                digest.update(text.encode())
+        return digest.hexdigest()
+
+    @cached_property
+    def _listing(self) -> int:
+        ids = b"\0".join(self.ids.to_numpy(zero_copy_only=False))
+        return hash_of(ids, ascii(self._starts).encode(), self.labels, self.images["hash"])
+
+    def _hash_images(self, loose: dict[int, Sample]) -> tuple[np.ndarray, float | None]:
+        hashes = np.zeros(len(self), HASHES)
+        paths = self.files.drop_null().to_numpy(zero_copy_only=False).tolist()
+        self._place = common_folder(paths) if paths else len(self)
+        is_file = self.files.is_valid().to_numpy(zero_copy_only=False)
+        hashes[is_file], changed = hash_files(paths, images=True)
+        in_memory = {}
+        for row, sample in loose.items():
+            if isinstance(sample.image, Recipe):
+                hashes["hash"][row] = hash_of(ascii(sample.image.settings).encode())
+            elif not isinstance(sample.image, Path):
+                in_memory[row] = sample.image
+        if in_memory:
+            hashes[list(in_memory)] = hash_pixels(list(in_memory.values()))
+        return hashes, changed
+
+    def _find_groups(self) -> np.ndarray:
+        # In the order of their hashes, so that no name decides which pairs are compared.
+        _, firsts, groups = np.unique(self.images["hash"], return_index=True, return_inverse=True)
+        decoded = np.flatnonzero(self.images["decoded"][firsts])
+        perceptual = self.images["perceptual"][firsts[decoded]]
+        pairs = np.unique(np.sort(decoded[candidates(perceptual, perceptual)], axis=1), axis=0)
+        pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+        same = pairs[are_copies(firsts[pairs].tolist(), self.picture, self.scaling)]
+        return _components(same, len(firsts))[groups] if len(same) else groups
+
+
+def _components(pairs: np.ndarray, count: int) -> np.ndarray:
+    from scipy.sparse import coo_array, csgraph  # Slow to import, and seldom needed.
+
+    graph = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def _columns(samples: Sequence[Sample]) -> pa.Table:
+    text = pa.large_binary()
+    if isinstance(samples, SampleTable):
+        ids, labels, names, boxes = map(samples.column, ("id", "label", "image", "boxes"))
+        folder, slash = (
+            pa.scalar(os.fsencode(one), text) for one in (samples.folder.resolve(), os.sep)
+        )
+        files = pc.binary_join_element_wise(folder, names.cast(text), slash)
+    else:
+        ids = [str(one.id).encode(errors="surrogateescape") for one in samples]
+        labels = [int(one.label) for one in samples]
+        files = [_absolute(one.image) if isinstance(one.image, Path) else None for one in samples]
+        boxes = [one.mask.corners if isinstance(one.mask, Boxes) else None for one in samples]
+    columns = {"id": ids, "label": labels, "file": files, "boxes": boxes}
+    return pa.table(columns, pa.schema(zip(columns, (text, pa.int64(), text, BOXES), strict=True)))
+
+
+def _hash_masks(samples: dict[int, Sample], count: int) -> tuple[np.ndarray, float | None]:
+    """Hash each mask but boxes, with its objects. A row without one has 0."""
+    masks = {row: one.mask for row, one in samples.items() if one.mask is not None}
+    sources = {row: mask.file if isinstance(mask, Recipe) else mask for row, mask in masks.items()}
+    files = {row: _absolute(path) for row, path in sources.items() if isinstance(path, Path)}
+    hashed, changed = hash_files(list(files.values()), images=False)
+    of_file = dict(zip(files, hashed["hash"].tolist(), strict=True))
+    hashes = np.zeros(count, np.uint64)
+    for row, mask in masks.items():
+        if not isinstance(mask, Boxes):
+            settings = mask.settings if isinstance(mask, Recipe) else None
+            pixels = [] if isinstance(mask, Recipe | Path) else [pixels_of(mask) != 0]
+            facts = of_file.get(row), settings, [int(label) for label in samples[row].objects]
+            hashes[row] = hash_of(ascii(facts).encode(), *pixels)
+    return hashes, changed
+
+
+def _absolute(path: Path) -> bytes:
+    return bytes(path.absolute())
+
+
+def _spelt_out(samples: Sequence[Sample]) -> Iterator[str]:
+    """Yield in pieces what ``ascii`` makes of the list of the samples' truths."""
+    truths, separator = truth_of(samples), ""
+    yield "["
+    while piece := list(islice(truths, 256)):
+        yield separator + ascii(piece)[1:-1]
+        separator = ", "
+    yield "]"

@@ -1,0 +1,190 @@
+"""Hashing each image and mask once. The hashes of files are kept until a file changes."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_xai.core.errors import DataError
+from lightning_xai.data import watching
+from lightning_xai.data.bit_depth import Extent, Scaling
+from lightning_xai.data.copies import HASH_BYTES, HASH_SIDE, in_threads, perceptual_hash
+from lightning_xai.data.image_files import UnknownFormatError
+from lightning_xai.data.images import read_thumbnail
+from lightning_xai.data.table_cache import Stored, cached
+
+logger = logging.getLogger(__name__)
+
+#: What is known of an image. Only ``hash`` is filled for a mask, or where ``decoded`` is false.
+HASHES = np.dtype(
+    [
+        ("hash", "<u8"),
+        ("decoded", "?"),
+        ("perceptual", "i1", HASH_BYTES),
+        ("deep", "?"),
+        ("low", "<f8"),
+        ("high", "<f8"),
+        ("is_float", "?"),
+    ]
+)
+#: Change it whenever a file would get another row of ``HASHES``. Upgrades keep the cache otherwise.
+VERSION = b"hashes 1"
+#: Work on fewer images than this is too short to be announced.
+MANY = 2_000
+
+_STAMP = np.dtype([("size", "<i8"), ("modified", "<i8"), ("changed", "<i8"), ("inode", "<u8")])
+
+
+def hash_of(*parts: bytes | np.ndarray) -> int:
+    """Return 64 bits of the SHA-256 of some bytes and arrays."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.dtype.str}{part.shape}".encode())
+            part = part.tobytes()
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
+def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float | None]:
+    """Return the ``HASHES`` of files with these absolute paths, and when one last changed.
+
+    A file is read only if its size, its inode or its time of modification or change is new.
+    """
+    if not len(paths):
+        return np.zeros(0, HASHES), None
+    # Stamped first, so that a file that changes while it is read is read again next time.
+    now, stamps = time.time_ns(), stamps_of(paths)
+    names, folder = pa.array(paths, pa.large_binary()), common_folder(paths)
+    hashes = np.zeros(len(paths), HASHES)
+
+    def unknown(stored: Stored | None) -> np.ndarray:
+        """Fill in what the cache has, and return the positions of the rest."""
+        if stored is None:
+            return np.arange(len(paths))
+        rows = _positions(names, stored.table["path"].combine_chunks())
+        same = (rows >= 0) & (records(stored.table["stamp"], _STAMP)[rows] == stamps)
+        hashes[:] = records(stored.table["hashes"], HASHES)[rows]
+        return np.flatnonzero(~same)
+
+    def build(stored: Stored | None) -> Stored:
+        new = unknown(stored)
+        if len(new) >= MANY:
+            logger.warning(f"Hashing {len(new):,} files in {os.fsdecode(folder)}.")
+        rows = in_threads(lambda at: _hash_file(Path(os.fsdecode(paths[at])), images), new.tolist())
+        for at, row in zip(new, rows, strict=True):
+            hashes[at] = row
+        # A second change within the tick of the first would leave the same stamp.
+        recent = np.minimum(abs(now - stamps["changed"]), abs(now - stamps["modified"]))
+        trusted = stamps.copy()
+        trusted["size"][(recent <= watching.TICK_SECONDS * 1e9) | (stamps["changed"] <= 0)] = -1
+        table = pa.table({"path": names, "stamp": column(trusted), "hashes": column(hashes)})
+        if stored is not None:
+            # Another list of files in the same folder may need them.
+            others = _positions(stored.table["path"].combine_chunks(), names) < 0
+            table = pa.concat_tables([table, stored.table.filter(others)])
+        return Stored(table, {})
+
+    cached(("files", folder, images), build, lambda stored: not unknown(stored).size, VERSION)
+    return hashes, last_change(stamps)
+
+
+def hash_pixels(sources: Sequence[np.ndarray | Callable[[], np.ndarray]]) -> np.ndarray:
+    """Return the ``HASHES`` of images that are in memory, or that a function returns."""
+    exact = np.array([hash_of(pixels_of(source)) for source in sources], np.uint64)
+
+    def build(_: Stored | None) -> Stored:
+        hashes = np.zeros(len(sources), HASHES)
+        hashes["hash"], hashes["decoded"] = exact, True
+        for row, source in zip(hashes["perceptual"], sources, strict=True):
+            row[:] = perceptual_hash(read_thumbnail(pixels_of(source), HASH_SIDE).pixels)
+        return Stored(pa.table({"hashes": column(hashes)}), {})
+
+    key = "pixels", hash_of(exact)
+    stored = cached(key, build, bool, VERSION) if len(sources) >= MANY else build(None)
+    return records(stored.table["hashes"], HASHES)
+
+
+def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:
+    """Return the array, or call for it."""
+    return np.asarray(source() if callable(source) else source)
+
+
+def scaling_of(hashes: np.ndarray) -> Scaling:
+    """Return the one scaling of the images that have these ``HASHES``."""
+    deep = hashes[hashes["deep"]][["low", "high", "is_float"]]
+    return Scaling.holding(Extent(*row) for row in deep.tolist())
+
+
+def stamps_of(paths: Sequence[bytes]) -> np.ndarray:
+    """Return what changes whenever a file does. No tool puts the time of change back."""
+    stamps = ((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
+    try:
+        return np.fromiter(stamps, _STAMP, len(paths))
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def last_change(stamps: np.ndarray) -> float | None:
+    """Return the newest time in these stamps, in seconds."""
+    if not len(stamps):
+        return None
+    return float(max(stamps["modified"].max(), stamps["changed"].max())) / 1e9
+
+
+def common_folder(paths: Sequence[bytes]) -> bytes:
+    """Return the deepest folder that holds all these paths."""
+    return os.path.commonpath([os.path.dirname(end) for end in (min(paths), max(paths))])
+
+
+def column(rows: np.ndarray) -> pa.Array:
+    """Return records as a column of their bytes."""
+    buffer = pa.py_buffer(np.ascontiguousarray(rows).view(np.uint8))
+    return pa.Array.from_buffers(pa.binary(rows.dtype.itemsize), len(rows), [None, buffer])
+
+
+def records(values: pa.ChunkedArray, dtype: np.dtype) -> np.ndarray:
+    """Undo :func:`column`."""
+    array = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _positions(names: pa.Array, among: pa.Array) -> np.ndarray:
+    """Return where each name is among the others, or -1."""
+    if names.equals(among[: len(names)]):
+        return np.arange(len(names))
+    return pc.index_in(names, among).fill_null(-1).to_numpy()
+
+
+def _hash_file(path: Path, is_image: bool) -> np.ndarray:
+    row = np.zeros((), HASHES)
+    try:
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").digest()
+    except OSError as error:
+        raise _unreadable(error) from None
+    row["hash"] = int.from_bytes(digest[:8], "little")
+    try:
+        thumbnail = read_thumbnail(path, HASH_SIDE) if is_image else None
+    except UnknownFormatError:
+        raise
+    except DataError:
+        # A damaged image stops a run when it is read, and so does not stop one that never uses it.
+        return row
+    if thumbnail:
+        row["decoded"], row["perceptual"] = True, perceptual_hash(thumbnail.pixels)
+        if thumbnail.extent:
+            row["deep"], (row["low"], row["high"], row["is_float"]) = True, thumbnail.extent
+    return row
+
+
+def _unreadable(error: OSError) -> DataError:
+    name = os.fsdecode(error.filename or "a file of the data")
+    return DataError(f"Cannot read {name}: {error.strerror}. Replace or remove it.")

@@ -1,0 +1,162 @@
+"""Finding image files, and opening them within limits."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+
+from PIL import Image, ImageFile, UnidentifiedImageError
+
+from lightning_xai.core.errors import DataError
+
+MAX_PIXELS = 500_000_000
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000")
+_READABLE = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k"}
+)
+#: Images that cannot be read. They are listed so that they are refused by name, not passed over.
+_UNREADABLE = {
+    suffix: name
+    for name, suffixes in {
+        "DICOM": ".dcm .dicom .ima",
+        "HEIC": ".heic .heif",
+        "JPEG XL": ".jxl",
+        "OpenEXR": ".exr",
+        "FITS": ".fits",
+        "Photoshop": ".psd",
+        "volume": ".nii .nii.gz .nrrd .mha .mhd",
+        "microscope": ".svs .ndpi .mrxs .czi .nd2 .lif",
+        "raw camera": ".dng .cr2 .cr3 .nef .arw .orf .raf .rw2",
+    }.items()
+    for suffix in suffixes.split()
+}
+_SUFFIXES = (*sorted(_READABLE), *_UNREADABLE)
+_DICOM_MARK, _DICOM_OFFSET = b"DICM", 128
+#: Threads take turns with images of more pixels than this, which bounds their memory.
+_LARGE_PIXELS = 50_000_000
+_LARGE_TURN = threading.RLock()
+
+
+class UnknownFormatError(DataError):
+    """A file is an image of a kind that is not read."""
+
+
+def is_clutter(name: str) -> bool:
+    """Say whether a file or folder is hidden, or was left behind by an operating system."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def is_image_name(name: str) -> bool:
+    """Say whether a name ends in an image's extension, in either case."""
+    return name.lower().endswith(_SUFFIXES)
+
+
+def find_images(folder: str | Path) -> list[Path]:
+    """Return the image files in and below a folder, sorted, leaving out hidden ones."""
+    return list(_walk(Path(folder), frozenset()))
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from None
+    for entry in entries:
+        if is_clutter(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _walk(folder / entry.name, above | {real})
+        elif is_image_name(entry.name) or _is_unnamed_dicom(folder / entry.name):
+            yield folder / entry.name
+
+
+@contextmanager
+def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """Open a file under this module's limits, and turn any failure to decode into a DataError."""
+    with _PILLOW_SETTINGS:
+        try:
+            with Image.open(path, formats=_FORMATS) as file:
+                pixels = file.width * file.height
+                if pixels > MAX_PIXELS:
+                    raise DataError(
+                        f"{path} is {file.width} × {file.height} pixels, above the limit of "
+                        f"{MAX_PIXELS // 10**6} megapixels. Shrink it or cut it into tiles."
+                    )
+                with _LARGE_TURN if pixels > _LARGE_PIXELS else nullcontext():
+                    yield file
+        except DataError:
+            raise
+        except UnidentifiedImageError:
+            raise _unidentified(Path(path)) from None
+        except MemoryError:
+            raise DataError(
+                f"{path} is too large for the memory that is free. Shrink it or cut it into tiles."
+            ) from None
+        except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise DataError(f"Cannot read {path}: {cause}. Replace or remove it.") from None
+
+
+def _unidentified(path: Path) -> DataError:
+    kinds = (kind for suffix, kind in _UNREADABLE.items() if path.name.lower().endswith(suffix))
+    if kind := next(kinds, "DICOM" if _has_dicom_mark(path) else None):
+        return UnknownFormatError(
+            f"{path} is a {kind} file, which cannot be read. Convert such files to PNG or TIFF, "
+            "which keep 16 bits, or move them away."
+        )
+    return DataError(
+        f"{path} is damaged, or is not an image in a known format ({', '.join(_FORMATS)}). "
+        "Convert, replace or remove it."
+    )
+
+
+def _is_unnamed_dicom(path: Path) -> bool:
+    """Scanners name their files IM000001, or by an id that ends in a number."""
+    unnamed = not path.suffix or path.suffix[1:].isdigit()
+    return unnamed and path.name != "DICOMDIR" and _has_dicom_mark(path)
+
+
+def _has_dicom_mark(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as stream:
+        return stream.read(_DICOM_OFFSET + len(_DICOM_MARK))[_DICOM_OFFSET:] == _DICOM_MARK
+
+
+class _PillowSettings:
+    """Pillow's global settings, which are ours for as long as any thread is reading."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._readers = 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._readers += 1
+            if self._readers == 1:
+                self._undo.enter_context(warnings.catch_warnings())
+                # Pillow warns of damaged metadata, which viewers ignore. Damaged pixels raise.
+                warnings.simplefilter("ignore", UserWarning)
+                for module, name, value in (
+                    (Image, "MAX_IMAGE_PIXELS", None),
+                    (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+                ):
+                    self._undo.callback(setattr, module, name, getattr(module, name))
+                    setattr(module, name, value)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                self._undo.close()
+
+
+_PILLOW_SETTINGS = _PillowSettings()
