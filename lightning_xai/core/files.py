@@ -65,3 +65,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def append_whole(path: Path, content: bytes) -> None:
+    """Add to the end of a file. If that fails, as on a full disk, the file stays as it was."""
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as stream:
+            stream.write(content)
+    except BaseException:
+        os.truncate(path, size)
+        raise

@@ -1,13 +1,13 @@
-"""The self-contained page that ``explain`` writes."""
+"""The self-contained page of ``explain``, in parts that are written as the work goes on."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from lightning_xai.core.files import atomic_write
-from lightning_xai.results.pages import embedded, html_templates
+from jinja2 import Template
 
-__all__ = ["Entry", "Panel", "embedded", "write_gallery"]
+from lightning_xai.results.pages import html_templates
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,9 @@ class Panel:
     Attributes:
         method: Its method's title.
         subject: What it explains.
-        picture: From :func:`embedded`.
+        picture: A data URL.
         defect: Why it shows nothing, if so.
+        has_caveat: Whether its method cannot be trusted.
         wide: Whether it takes a whole row.
     """
 
@@ -26,6 +27,7 @@ class Panel:
     subject: str
     picture: str
     defect: str | None
+    has_caveat: bool
     wide: bool = False
 
 
@@ -35,7 +37,7 @@ class Entry:
 
     Attributes:
         path: Its file.
-        picture: From :func:`embedded`.
+        picture: A data URL.
         top: The names and probabilities of its top classes.
         panels: Its maps.
     """
@@ -46,19 +48,41 @@ class Entry:
     panels: list[Panel]
 
 
-def write_gallery(
-    path: Path, facts: dict[str, str], entries: Iterable[Entry], skipped: list[str]
-) -> None:
-    """Write the page an entry at a time, so that memory does not grow with their number.
+def page_heading(
+    facts: dict[str, str], assumptions: Sequence[str], caveats: dict[str, str]
+) -> bytes:
+    """Return the start of the page. It is a page by itself, as it is with any number of entries.
 
     Args:
-        path: The file.
         facts: What holds for all entries, such as the model.
-        entries: Read once.
-        skipped: Why files were left out. Read after ``entries``, which may add to it.
+        assumptions: What was assumed about the model.
+        caveats: For a method's title, why its maps cannot be trusted.
     """
-    template = html_templates().get_template("gallery.html")
-    with atomic_write(path) as stream:
-        for text in template.generate(facts=facts, entries=entries, skipped=skipped):
-            # A file name need not be valid Unicode.
-            stream.write(text.encode(errors="replace"))
+    return _part("heading", facts, assumptions, caveats)
+
+
+def page_entry(entry: Entry) -> bytes:
+    """Return one image's part of the page."""
+    return _part("section", entry)
+
+
+def page_end(skipped: Sequence[str]) -> bytes:
+    """Return the end, with why files were left out. A page without it says that it is unfinished."""
+    return _part("end", skipped)
+
+
+def is_gallery(path: Path) -> bool:
+    """Return whether a file is such a page."""
+    with path.open("rb") as stream:
+        start = stream.read(1000)
+    return b"<title>Explanations</title>" in start and b"default-src 'none'; img-src data:" in start
+
+
+def _part(name: str, *values: object) -> bytes:
+    # A file name need not be valid Unicode.
+    return str(getattr(_template().module, name)(*values)).encode(errors="replace")
+
+
+@cache
+def _template() -> Template:
+    return html_templates().get_template("gallery.html")

@@ -6,10 +6,11 @@ import sys
 from functools import partial
 
 import torch
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from lightning_xai.cli.explain.files import gather_images, require_free
+from lightning_xai.cli.explain.files import gather_images
 from lightning_xai.cli.explain.job import Job
 from lightning_xai.cli.explain.methods import (
     Choice,
@@ -20,48 +21,69 @@ from lightning_xai.cli.explain.methods import (
     require_fit,
 )
 from lightning_xai.cli.explain.options import parse_options
+from lightning_xai.cli.explain.output import PAGE, Output, locked
+from lightning_xai.cli.stopping import STOPPED, stop_now, stopping
 from lightning_xai.core import Classifier, InputError
-from lightning_xai.core.files import atomic_write
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned, Method, PostHoc, SelfExplaining
 from lightning_xai.methods.class_paths import import_modules
 from lightning_xai.methods.loading import load_classifier, trained_method
 from lightning_xai.models.loading import load_network
-from lightning_xai.results.gallery import write_gallery
+from lightning_xai.results.gallery import page_heading
 
 
 def explain(args: list[str]) -> int:
-    """Run the command, and return 0, or 2 if any file had to be skipped."""
+    """Run the command, and return 0, 2 if any file had to be skipped, or 143 after SIGTERM."""
     options = parse_options(args)
-    job = _plan(options)
-    page, index = job.out / "index.html", job.out / "index.jsonl"
-    require_free([page, index, *job.results()], job.images, options.overwrite)
+    try:
+        with stopping(stop_now):
+            job = _plan(options)
+            with locked(job.out):
+                _carry_out(job, options)
+    except SIGTERMException:
+        _note("Stopped by a signal.")
+        return STOPPED
+    methods = ", ".join(choice.name for choice in job.choices)
+    page = f" Open {job.out / PAGE}" if job.done else ""
+    print(f"Explained {job.done} of {len(job.images)} images with {methods}.{page}")
+    if job.defects:
+        print(f"Maps that are empty, constant or not finite, and marked so: {job.defects}.")
+    for title, caveat in job.caveats.items():
+        print(f"Do not trust {title}. {caveat}")
+    return 2 if job.skipped else 0
+
+
+def _carry_out(job: Job, options: argparse.Namespace) -> None:
     seen = "its centre crop" if job.crop else "the whole image"
     facts = {
         "Model": options.model,
         "Input": f"{seen}, resized to {job.size[0]} × {job.size[1]} pixels",
+        "Device": _device_name(job.model.device, chosen=options.device != "auto"),
     }
+    output = Output(job.out, page_heading(facts, job.model.assumptions, job.caveats))
+    output.require_free(job.results(), job.images, options.overwrite)
+    for name, fact in facts.items():
+        print(f"{name}: {fact}")
+    for assumption in job.model.assumptions:
+        print(f"Assumed: {assumption}")
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True)) as progress, atomic_write(index) as lines:
-        task = progress.add_task("Explaining", total=len(job.images) * len(job.choices))
-        write_gallery(page, facts, job.run(lines, partial(progress.advance, task)), job.skipped)
-    if job.stop is not None:
-        raise job.stop
+    try:
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            task = progress.add_task("Explaining", total=len(job.images) * len(job.choices))
+            job.run(output, partial(progress.advance, task))
+    finally:
+        for reason in job.skipped:
+            _note(f"skipped: {reason}")
 
-    for reason in job.skipped:
-        print(f"lightning_xai: skipped: {reason}", file=sys.stderr)
-    done = len(job.images) - len(job.skipped)
-    methods = ", ".join(choice.name for choice in job.choices)
-    print(f"Explained {done} of {len(job.images)} images with {methods}. Open {page}")
-    if job.defects:
-        print(f"Maps that are empty, constant or not finite, and marked so: {job.defects}.")
-    return 2 if job.skipped else 0
+
+def _note(message: str) -> None:
+    print(f"lightning_xai: {message}", file=sys.stderr)
 
 
 def _plan(options: argparse.Namespace) -> Job:
     """Check the cheap things first: the files and the names, then the model."""
     import_modules(options.imports)
-    images = gather_images(options.paths, options.out)
+    images, overlays = gather_images(options.paths, options.out)
     device = _device(options.device)
     parse = partial(parse_method, chunk_size=options.chunk_size)
     choices = [parse(text) for text in dict.fromkeys(options.method) if text != "all"]
@@ -80,10 +102,9 @@ def _plan(options: argparse.Namespace) -> Job:
     if model.image_size is None:
         raise InputError("The model does not state the size of its images. Give --image_size.")
     if options.resize == "crop" and model.crop_mode == "border":
-        print(
-            "lightning_xai: This model is usually tested on padded images, which explain cannot "
-            "draw on. They are squashed instead.",
-            file=sys.stderr,
+        raise InputError(
+            "This model is usually tested on padded images, and has no centre crop. Leave out "
+            "--resize crop, and it sees the whole image."
         )
     if "all" in options.method:
         given = {choice.name for choice in choices}
@@ -96,6 +117,13 @@ def _plan(options: argparse.Namespace) -> Job:
         require_fit(choice, model)
         if getattr(choice.explainer, "classes", None) == "given" and len(targets) < 2:
             raise InputError(f"{choice.title} contrasts the targets. Give two or more --target.")
+    if targets and not any(choice.explainer.class_specific for choice in choices):
+        raise InputError(
+            f"--target would do nothing: {', '.join(choice.title for choice in choices)} gives one "
+            "map for every class. Leave it out, or add a method such as --method gradcam."
+        )
+    if overlays:
+        print(f"Overlays of earlier calls, which are not explained: {overlays}.")
     return Job(
         model=model,
         size=model.image_size,
@@ -160,7 +188,17 @@ def _device(name: str) -> torch.device:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:200]
         raise InputError(f"The device {name!r} cannot be used: {reason}\nTry cpu.") from None
+
+
+def _device_name(device: torch.device, chosen: bool) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    if device.type == "cpu" and not chosen:
+        return f"cpu, because torch {torch.__version__} finds no GPU that it can use"
+    return str(device)

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
+from lightning_xai.cli.explain.output import EarlierResults
 from lightning_xai.core import DataError, InputError
 from lightning_xai.data import find_images
 
@@ -12,33 +13,31 @@ from lightning_xai.data import find_images
 _MAX_STEM_BYTES = 180
 
 
-def gather_images(paths: list[Path], out: Path) -> list[Path]:
-    """List each image once. A search leaves out the results of an earlier call."""
+def gather_images(paths: list[Path], out: Path) -> tuple[list[Path], int]:
+    """List each image once. A search leaves out the overlays of earlier calls, and counts them."""
     if out.is_file():
         raise InputError(f"{out} is a file. Give a folder as --out.")
-    found: dict[Path, Path] = {}
-    for path in paths:
-        if not path.is_dir():
-            found.setdefault(Path(os.path.abspath(path)), path)  # noqa: PTH100
-            continue
-        if path.resolve() == out.resolve():
-            raise InputError(
-                f"The results would lie among the images in {out}. Give another folder as --out, "
-                f"such as {out / 'explanations'}."
-            )
-        inside_out = path.resolve().is_relative_to(out.resolve())
-        images = [
-            image
-            for image in find_images(path)
-            if inside_out or not image.parent.resolve().is_relative_to(out.resolve())
-        ]
-        if not images:
-            raise DataError(f"{path} holds no images. Give a folder that does, or image files.")
-        for image in images:
-            found.setdefault(Path(os.path.abspath(image)), image)  # noqa: PTH100
     if not any(path.exists() for path in paths):
         raise DataError(f"{paths[0]} does not exist. Give image files, or folders of them.")
-    return list(found.values())
+    found: dict[str, Path] = {}
+    earlier, overlays = EarlierResults(), set()
+    for path in paths:
+        images = [path]
+        if path.is_dir():
+            if path.resolve() == out.resolve():
+                raise InputError(
+                    f"The results would lie among the images in {out}. Give another folder as "
+                    f"--out, such as {out / 'explanations'}."
+                )
+            listed = find_images(path)
+            overlays |= {image for image in listed if image in earlier}
+            images = [image for image in listed if image not in overlays]
+            if not images:
+                held = "only overlays that explain wrote" if listed else "no images"
+                raise DataError(f"{path} holds {held}. Give a folder of images, or image files.")
+        for image in images:
+            found.setdefault(os.path.abspath(image), image)  # noqa: PTH100 (links stay apart)
+    return list(found.values()), len(overlays)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -78,16 +77,3 @@ def result_stem(image: str, method: str, target: int | None) -> str:
     if os.name == "nt":
         method = method.replace(":", "-")
     return f"{image}.{method}" if target is None else f"{image}.{method}.{target}"
-
-
-def require_free(results: Iterable[Path], images: list[Path], overwrite: bool) -> None:
-    """Refuse to replace an input at all, and anything else without leave."""
-    existing = [path for path in results if path.exists()]
-    inputs = {image.resolve() for image in images} if existing else set()
-    for path in existing:
-        if path.resolve() in inputs:
-            raise InputError(f"{path} is both an input and a result. Give another folder as --out.")
-    if existing and not overwrite:
-        raise InputError(
-            f"{existing[0]} already exists. Give another folder as --out, or add --overwrite."
-        )

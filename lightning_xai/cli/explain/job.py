@@ -1,27 +1,30 @@
 """Explaining files, a few at a time, and writing each map as it is made."""
 
 import itertools
-import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from lightning_xai.cli.explain.files import distinct, image_stems, result_stem
 from lightning_xai.cli.explain.methods import Choice
+from lightning_xai.cli.explain.output import Output
 from lightning_xai.cli.explain.views import View
 from lightning_xai.core import Attribution, Classifier, DataError
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
-from lightning_xai.core.files import atomic_write
 from lightning_xai.core.sharing import sharing
 from lightning_xai.methods import DiffMask, Learned, PostHoc
-from lightning_xai.results.gallery import Entry, Panel, embedded
+from lightning_xai.results.gallery import Entry, Panel, page_end, page_entry
+from lightning_xai.results.pages import embedded
 from lightning_xai.viz import depth_sheet, map_defect
+
+_DEPTHS = "the mask at each depth, with the share of patches kept"
 
 
 @dataclass
@@ -40,7 +43,7 @@ class Job:
         chunk_size: How many files to hold at once.
         skipped: Why files were left out, so far.
         defects: How many maps show nothing, so far.
-        stop: What ended the job early, to be raised once its indexes are complete.
+        done: How many images are explained, so far.
     """
 
     model: Classifier
@@ -54,12 +57,17 @@ class Job:
     chunk_size: int
     skipped: list[str] = field(default_factory=list)
     defects: int = 0
-    stop: BaseException | None = None
+    done: int = 0
 
     def __post_init__(self) -> None:
         self._stems = image_stems(self.images)
         names = distinct(choice.name for choice in self.choices)
         self.choices = [c._replace(name=n) for c, n in zip(self.choices, names, strict=True)]
+
+    @property
+    def caveats(self) -> dict[str, str]:
+        """For each method whose maps cannot be trusted, its title and why."""
+        return {c.title: caveat for c in self.choices if (caveat := c.explainer.caveat)}
 
     def results(self) -> Iterator[Path]:
         """Yield the path of every overlay and raw map that the job writes."""
@@ -69,25 +77,25 @@ class Job:
                 if _has_depths(choice):
                     yield self.out / f"{name}.depths.png"
 
-    def run(self, index: BinaryIO, advance: Callable[[int], None]) -> Iterator[Entry]:
-        """Yield each image's entry once its files, and its lines of the index, are written.
+    def run(self, output: Output, advance: Callable[[int], None]) -> None:
+        """Write each image's maps, its lines of the index and its part of the page.
 
         Args:
-            index: Takes a line of JSON for each map.
+            output: Where they go.
             advance: Told whenever so many more pairs of image and method are done.
         """
-        done = 0
         try:
-            for entry in self._entries(index, advance):
-                done += 1
-                yield entry
-        except (Exception, KeyboardInterrupt) as stop:
-            if not done:
-                raise
-            self.stop = stop
-            self.skipped.append(f"The command stopped after {done} of {len(self.images)} images.")
+            self._explain_files(output, advance)
+        except BaseException:
+            if output.begun:
+                stopped = f"The command stopped after {self.done} of {len(self.images)} images."
+                with suppress(OSError):  # On a full disk, the page says that it is unfinished.
+                    output.add_to_page(page_end([*self.skipped, stopped]))
+            raise
+        if output.begun:
+            output.add_to_page(page_end(self.skipped))
 
-    def _entries(self, index: BinaryIO, advance: Callable[[int], None]) -> Iterator[Entry]:
+    def _explain_files(self, output: Output, advance: Callable[[int], None]) -> None:
         files = iter(zip(self.images, self._stems, strict=True))
         while chunk := list(itertools.islice(files, self.chunk_size)):
             views = {file: view for file in chunk if (view := self._read(file[0]))}
@@ -98,7 +106,9 @@ class Job:
             probabilities, maps = self._explain(images, advance)
             for row, ((path, stem), view) in enumerate(views.items()):
                 own = [attribution[row : row + 1] for attribution in maps]
-                yield self._write(path, stem, view, probabilities[row], own, index)
+                entry = self._write(path, stem, view, probabilities[row], own, output)
+                output.add_to_page(page_entry(entry))
+                self.done += 1
 
     def _explain(
         self, images: Tensor, advance: Callable[[int], None]
@@ -137,17 +147,13 @@ class Job:
         view: View,
         probabilities: Tensor,
         maps: list[Attribution],
-        index: BinaryIO,
+        output: Output,
     ) -> Entry:
         panels = []
         for choice, attribution in zip(self.choices, maps, strict=True):
             for column, name in enumerate(self._result_names(stem, choice)):
                 values, target = attribution.values[0, column], int(attribution.targets[0, column])
                 picture, defect = view.draw(values, attribution.signed), map_defect(values)
-                with atomic_write(self.out / f"{name}.png") as stream:
-                    picture.save(stream, "png", compress_level=3)
-                with atomic_write(self.out / f"{name}.npy") as stream:
-                    np.save(stream, values.float().numpy())
                 specific = choice.explainer.class_specific
                 line = {
                     "image": str(path),
@@ -158,27 +164,29 @@ class Job:
                     "box": view.box,
                     "signed": attribution.signed,
                     "defect": defect,
+                    "caveat": choice.explainer.caveat,
+                    "assumptions": self.model.assumptions,
                 }
-                index.write(json.dumps(line).encode() + b"\n")
+                output.add_map(picture, values.float().numpy(), line)
                 self.defects += defect is not None
                 subject = self._subject(choice, target, float(probabilities[target]))
-                panels.append(Panel(choice.title, subject, embedded(picture), defect))
+                doubtful = choice.explainer.caveat is not None
+                panels.append(Panel(choice.title, subject, embedded(picture), defect, doubtful))
                 if _has_depths(choice):
-                    panels.append(self._write_depths(choice, view, name))
+                    sheet = self._depth_sheet(choice, view)
+                    output.add_picture(f"{name}.depths.png", sheet, line)
+                    whole = embedded(sheet, sheet.size)
+                    panels.append(Panel(choice.title, _DEPTHS, whole, None, doubtful, wide=True))
         best = probabilities.topk(min(self.top, len(probabilities)))
         names = [self.model.class_name(target) for target in best.indices.tolist()]
         top = list(zip(names, best.values.tolist(), strict=True))
         return Entry(str(path), embedded(view.picture), top, panels)
 
-    def _write_depths(self, choice: Choice, view: View, name: str) -> Panel:
+    def _depth_sheet(self, choice: Choice, view: View) -> Image.Image:
         learned: Any = choice.explainer
         with borrowed(self.model) as ready:
             image = learned.at_own_size(view.image[None].to(ready.device, ready.dtype))
-            sheet = depth_sheet(view.image[None], learned.method.depth_maps(ready, image))
-        with atomic_write(self.out / f"{name}.depths.png") as stream:
-            sheet.save(stream, "png")
-        subject = "the mask at each depth, with the share of patches kept"
-        return Panel(choice.title, subject, embedded(sheet, sheet.size), None, wide=True)
+            return depth_sheet(view.image[None], learned.method.depth_maps(ready, image))
 
     def _subject(self, choice: Choice, target: int, probability: float) -> str:
         if choice.explainer.class_specific:

@@ -45,8 +45,8 @@ EXPLAINERS: dict[str, type[Explainer]] = {
     "centre": explainers.Centre,
     "edges": explainers.Edges,
 }
-_SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
-_SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
+SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
+SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
 _DEFAULTS = ("inflow", "libra", "gradcam", "ig")
 
 
@@ -86,7 +86,7 @@ def parse_method(
         )
         return Choice(f"var:{base.name}", f"{refined[1]}:{base.title}", var)
     name, *options = split_options(text)
-    cls = _SPELLINGS.get(spelling(name))
+    cls = SPELLINGS.get(spelling(name))
     for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
         if cls is None and os.path.exists(Path(source).expanduser()):  # noqa: PTH110 (long names)
             return learned_choice(source, chunk_size, init_args or changes)._replace(title=text)

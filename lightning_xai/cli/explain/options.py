@@ -7,7 +7,7 @@ from typing import get_args
 from lightning_xai.cli.explain.methods import EXPLAINERS
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
-from lightning_xai.core import require_positive
+from lightning_xai.core import InputError, require_positive
 from lightning_xai.core.speed import Speed
 
 
@@ -24,6 +24,8 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     add("--out", required=True, type=_path, metavar="DIR", help="Where the results go.")
     add(
         "--model",
+        action="append",
+        default=[],
         help="A timm name, a Hugging Face ViT, a run folder or a file of weights. By default, the "
         "run that is given as a method.",
     )
@@ -50,7 +52,7 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         help="Show the model the whole image (the default), or its usual centre crop.",
     )
     add("--top", type=int, default=3, help="How many top classes the page lists (3).")
-    add("--overwrite", action="store_true", help="Replace results that are already in --out.")
+    add("--overwrite", action="store_true", help="Replace earlier results in --out.")
 
     add = parser.add_argument_group("your own model").add_argument
     add("--architecture", metavar="NAME", help="The timm name of a file of weights.")
@@ -66,10 +68,17 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     add(
         "--speed",
         choices=get_args(Speed),
-        help="plain runs the network as it is. The others use a rearranged copy, in float32.",
+        help="plain runs the network as it is, and exact (the default) a rearranged copy.",
     )
 
     options = parser.parse_intermixed_args(args)
+    if len(set(options.model)) > 1:
+        raise InputError("explain takes one --model. Call it once for each, with another --out.")
+    options.model = next(iter(options.model), None)
+    if options.speed == "fastest":
+        raise InputError(
+            "--speed fastest would do nothing, since maps are always made in float32. Leave it out."
+        )
     require_positive(top=options.top)
     if options.chunk_size is not None:
         require_positive(chunk_size=options.chunk_size)
