@@ -67,7 +67,7 @@ def page_entry(entry: Entry) -> bytes:
 
 
 def page_end(skipped: Sequence[str]) -> bytes:
-    """Return the end, with why files were left out. A page without it says that it is unfinished."""
+    """Return the end, with why files were left out. Without it, the page says it is unfinished."""
     return _part("end", skipped)
 
 
