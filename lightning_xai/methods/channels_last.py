@@ -3,6 +3,7 @@
 For a strided 1×1 kernel on fewer channels than fill a vector register, oneDNN writes past its
 workspace when it computes the weights' gradient (uxlfoundation/oneDNN#6035). The process then
 crashes, hangs or learns from wrong gradients. In the default layout the same convolution is right.
+A transposed convolution has the fault too, where it has that few output channels.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,13 +25,19 @@ def run_channels_last(network: Callable[[Tensor], Tensor], inputs: Tensor) -> Te
 
 
 def safe_convolutions(device: torch.device) -> AbstractContextManager[object]:
-    """Return a context in which every 2D convolution, in a module or not, is :func:`conv2d`."""
+    """Return a context in which every 2D convolution, in a module or not, is safe to train."""
     return (
         _SafeConvolutions() if device.type == "cpu" and torch.is_grad_enabled() else nullcontext()
     )
 
 
-def conv2d(
+def conv2d(*args: Any, **kwargs: Any) -> Tensor:
+    """Return ``torch.conv2d``, in the default layout where channels-last is not safe to train."""
+    return _convolve(torch.conv2d, *args, **kwargs)
+
+
+def _convolve(
+    convolution: Callable[..., Tensor],
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -38,7 +45,6 @@ def conv2d(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """Return ``torch.conv2d``, in the default layout where channels-last is not safe to train."""
     if (
         weight.shape[2:] == (1, 1)
         and weight.shape[1] < _REGISTER
@@ -49,7 +55,7 @@ def conv2d(
         # Either tensor can choose the layout, and contiguous() leaves a 1×1 kernel's strides alone.
         input = input.clone(memory_format=torch.contiguous_format)
         weight = weight.clone(memory_format=torch.contiguous_format)
-    return torch.conv2d(input, weight, bias, stride, *args, **kwargs)
+    return convolution(input, weight, bias, stride, *args, **kwargs)
 
 
 class _SafeConvolutions(TorchFunctionMode):
@@ -60,4 +66,6 @@ class _SafeConvolutions(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        return (conv2d if func is torch.conv2d else func)(*args, **(kwargs or {}))
+        if func is torch.conv2d or func is torch.conv_transpose2d:
+            return _convolve(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))

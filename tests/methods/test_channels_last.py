@@ -62,7 +62,11 @@ def holding(network):
 NARROW = {
     "B-cos": bcos,
     "functional": lambda: holding(Narrow()),
-    "under a register of AVX-512": lambda: holding(Narrow(12)),
+    # With AVX-512, the workspace of a small image has room for the overrun.
+    "under a register of AVX-512": lambda: holding(nn.Sequential(nn.Upsample(112), Narrow(12))),
+    "transposed": lambda: holding(
+        nn.Sequential(nn.ConvTranspose2d(3, 3, 1, 2, output_padding=1), Narrow())
+    ),
     "kernels in channels-last": lambda: holding(Narrow(7).to(memory_format=torch.channels_last)),
     "checkpointed": lambda: holding(Narrow(reentrant=False)),
     "checkpointed, reentrant": lambda: holding(Narrow(reentrant=True)),
