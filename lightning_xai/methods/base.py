@@ -235,6 +235,14 @@ class SelfExplaining(Method, ABC):
     def attribute(self, images: Tensor, targets: Tensor) -> Tensor:
         """Return maps as ``Explainer.attribute`` does."""
 
+    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
+        """Refuse changes to a trained module's settings that would do nothing.
+
+        Args:
+            changes: The new values, which it already has.
+            scored: Whether it may validate or test itself, and not only make maps.
+        """
+
 
 def _other_method(source: str | Path, found: str, wanted: type) -> str:
     return (

@@ -57,8 +57,7 @@ class Learned(Explainer):
                 )
             _check_adjustable(cls, self.settings)
             self.method = cls.restore(checkpoint, self.source, **self.settings)
-        if isinstance(self.method, PostHoc):
-            self.method.require_effect(self.settings, scored=False)
+        self.method.require_effect(self.settings, scored=False)
         self.class_specific, self.signed = cls.class_specific, self.method.signed
         self.own_network = not issubclass(cls, PostHoc)
         self._accepted: list[tuple[int, int]] | None = None

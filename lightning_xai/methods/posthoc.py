@@ -143,14 +143,6 @@ class PostHoc(SelfExplaining, ABC):
         module.require_effect(overrides, scored=True)
         return module
 
-    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
-        """Refuse changes to a trained module's settings that would do nothing.
-
-        Args:
-            changes: The new values, which it already has.
-            scored: Whether it may validate or test itself, and not only make maps.
-        """
-
     def check_continues(self, checkpoint: dict[str, Any], source: str | Path) -> None:
         """Also refuse a checkpoint that was trained with other frozen networks."""
         super().check_continues(checkpoint, source)

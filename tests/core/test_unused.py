@@ -7,9 +7,9 @@ from lightning.pytorch import Trainer
 from lightning_xai import InputError
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.explainers import VAR, GradCAM, InputXGradient
-from lightning_xai.methods import EA, IA
+from lightning_xai.methods import EA, IA, PA, Learned
 from lightning_xai.metrics import AIC, SIC, Deletion
-from tests.methods.tiny import ea, ia, settled
+from tests.methods.tiny import ea, ia, pa, settled
 
 OWN = {
     "importance_net": "tests.methods.test_checkpoints.Bright",
@@ -62,3 +62,13 @@ def test_a_checkpoint_with_idle_options_loads_and_serves_as_a_first_stage(tmp_pa
         assert torch.equal(loaded(images), module(images))
     for source in (first, tmp_path / "IA.ckpt"):
         assert ea(source).first_settings["contrast"] == 5
+
+
+def test_an_explainer_refuses_what_only_changes_the_predictions_of_pa(tmp_path):
+    trainer, path = Trainer(logger=False, accelerator="cpu"), tmp_path / "pa.ckpt"
+    trainer.strategy.connect(settled(pa()))
+    trainer.save_checkpoint(path)
+    for changes in ({"threshold": 0.7}, {"variant": "modified"}, {"blank_colour": (1, 0, 0)}):
+        assert PA.load_from_checkpoint(path, **changes).hparams.items() >= changes.items()
+        with pytest.raises(InputError, match=f"^{next(iter(changes))} would do nothing"):
+            Learned(path, settings=changes)

@@ -175,6 +175,16 @@ def test_the_page_states_its_conditions(runs, written):
     assert "Its mean is &lt;ImageNet&gt;." in html
 
 
+def test_a_training_run_states_its_conditions(runs, written):
+    data = {"test": {"images": 10}, "bit_depth": 10, "overlap": {"val": 1, "test": 0}}
+    facts = {"assumptions": ["Its mean is <ImageNet>."], "data": data}
+    edit(diffmask_run(runs / "a", 0.5) / "summary.json", lambda summary: summary.update(facts))
+    html = written().html
+    assert "read as 10-bit images" in html
+    assert re.findall(r"Taken out of the (\w+) split: (\d+)", html) == [("validation", "1")]
+    assert "Its mean is &lt;ImageNet&gt;." in html
+
+
 @pytest.mark.parametrize("kind", ["rise", "inside"], ids=["row", "column"])
 @pytest.mark.parametrize(
     ("old", "new", "labels"),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Batch, Classifier, InputError
 from lightning_xai.core.checks import check_classes, check_images
+from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.base import Outcome, SelfExplaining
 from lightning_xai.methods.bcos.explanations import alpha, colours, contributions
 from lightning_xai.methods.bcos.network import BCosResNet, Block
@@ -77,6 +78,12 @@ class BCos(Supervised, SelfExplaining):
         network = self.model.network
         assert isinstance(network, BCosResNet)
         return network
+
+    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
+        """Refuse ``alpha_window`` where only contributions are made."""
+        if not scored and self.explanation != "alpha" and "alpha_window" in changes:
+            cause = "unless explanation is alpha"
+            refuse_unused(BCos, cause, alpha_window=changes["alpha_window"])
 
     def losses(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         """Return each image's mean binary cross-entropy against 1 for its label and 1/C elsewhere.

@@ -67,6 +67,15 @@ class PA(SecondStage):
         self.adopt(model)
         self.eval_metrics["masked_share"] = MaskedShare()
 
+    def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
+        """Refuse all changes where only maps are made, which are the first stage's."""
+        if changes and not scored:
+            raise InputError(
+                f"{', '.join(changes)} would do nothing in an explainer: PA's maps are its first "
+                "stage's importance. To see what blanking does to PA's predictions, use "
+                f"'lightning_xai test --ckpt_path RUN --model.{next(iter(changes))} ...'."
+            )
+
     def infer(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Also count the blanked patches."""
         logits, outcome = super().infer(batch)

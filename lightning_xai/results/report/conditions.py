@@ -21,7 +21,7 @@ def conditions(runs: Sequence[Evaluated] | Sequence[Trained]) -> list[str]:
     return list(dict.fromkeys(filter(None, sentences)))
 
 
-def assumptions(runs: Sequence[Evaluated]) -> list[str]:
+def assumptions(runs: Sequence[Evaluated] | Sequence[Trained]) -> list[str]:
     """Return all that was assumed about these runs' classifiers."""
     return list(dict.fromkeys(text for run in runs for text in run.assumptions))
 

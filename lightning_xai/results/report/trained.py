@@ -57,6 +57,7 @@ class Trained:
         curves: The threshold curves.
         maps: The ids of the images, and their (N, h, w) maps.
         caveat: Why its weights cannot be trusted, if they cannot.
+        assumptions: What was assumed about the classifier that it explains.
         data: What its summary says of its data.
     """
 
@@ -74,6 +75,7 @@ class Trained:
     maps: tuple[list[str], np.ndarray] | None
     precision: str = FULL
     caveat: str = ""
+    assumptions: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
 
 
@@ -83,6 +85,7 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         split, means = _means(summary["metrics"])
         method, data = summary["method"].rpartition(".")[2], summary.get("data") or {}
         images = int(data.get(split, {}).get("images", 0))
+        assumptions = [str(text) for text in summary.get("assumptions") or ()]
     settings = read_settings(folder)
 
     def stored(name: str) -> bool:
@@ -133,6 +136,7 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         curves=curves,
         maps=maps,
         caveat=caveat_of_run(Run(folder), summary),
+        assumptions=assumptions,
         data=data,
     )
 

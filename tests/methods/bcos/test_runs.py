@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
 from lightning_xai import load_classifier
-from lightning_xai.core import UnsupportedModelError
+from lightning_xai.core import InputError, UnsupportedModelError
 from lightning_xai.data import Synthetic
 from lightning_xai.explainers import LRP, GradCAM, GuidedBackprop, GuidedGradCAM, InputXGradient
 from lightning_xai.methods import Learned
@@ -43,6 +43,10 @@ def test_a_checkpoint_gives_the_same_logits_and_both_maps(trained, images):
     assert_close(maps.values, module.attribute(images, TARGETS))
     alpha = Learned(path, settings={"explanation": "alpha"})(model, images, TARGETS)
     assert_close(alpha.values, module.colour_explanation(images, TARGETS)[:, :, 3])
+    narrow = Learned(path, settings={"explanation": "alpha", "alpha_window": 1})
+    assert not torch.allclose(narrow(model, images, TARGETS).values, alpha.values)
+    with pytest.raises(InputError, match="alpha_window would do nothing"):
+        Learned(path, settings={"alpha_window": 1})
 
 
 def test_predict_explains_each_predicted_class(trained):
