@@ -53,6 +53,7 @@ def publish_comparison(
         table = values.agg(["mean", "std", "count"]).T.rename_axis(["explainer", "metric"])
         table = table.reset_index()
         table["caveat"] = [caveats[name] or "" for name in table["explainer"]]
+        logger.experiment.summary.update({f"caveat/{k}": v for k, v in caveats.items() if v})
         logger.log_table("scores", dataframe=table, step=trainer.global_step)
         for metric, rows in curves.groupby("metric", sort=False):
             lines = dict(list(rows.groupby("explainer", sort=False)))

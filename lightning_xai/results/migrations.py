@@ -86,3 +86,9 @@ def mistaken(predictions: "pd.DataFrame", accuracy: float) -> "pd.Series | None"
         if wrong.sum() == round((1 - accuracy) * len(predictions)):
             return wrong
     return None
+
+
+def allowed_tf32(protocol: dict[str, Any], hardware: str) -> bool:
+    """Return whether an evaluation left cuDNN's TF32 on, as 0.1 did on CUDA without saying so."""
+    released = "assumptions" not in protocol["classifier"]
+    return released and re.match(r"\d+ × (?!CPU|mps)", hardware) is not None

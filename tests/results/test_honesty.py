@@ -175,6 +175,33 @@ def test_the_page_states_its_conditions(runs, written):
     assert "Its mean is &lt;ImageNet&gt;." in html
 
 
+def test_runs_that_record_more_and_less_of_one_view_state_it_once(runs, written):
+    evaluated(runs / "a", scores(a=0.9), data={"resize": "crop", "interpolation": "bicubic"})
+    evaluated(runs / "b", scores(b=0.9), data={"resize": "crop"})
+    assert re.findall(r"The model saw (.*?)\.", written().html) == [
+        "16 × 16 pixels: the central square, with bicubic resizing"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("device", "precisions"),
+    [
+        ("NVIDIA H100", ["float32", "float32+tf32"]),
+        ("CPU (4 threads)", ["float32"]),
+        ("mps", ["float32"]),
+    ],
+)
+def test_scores_that_were_made_with_tf32_are_kept_apart(runs, written, device, precisions):
+    hardware = f"1 × {device}, precision 32-true"
+    for seed in (0, 1):
+        folder = evaluated(runs / f"{seed}", scores(a=0.5), seed=seed)
+        edit(folder / "summary.json", lambda summary: summary.update(hardware=hardware))
+    edit(runs / "0/protocol.json", lambda stored: stored["classifier"].update(assumptions=[]))
+    rows = written().rows
+    assert rows.precision.tolist() == precisions
+    assert rows.seeds.sum() == 2
+
+
 def test_a_training_run_states_its_conditions(runs, written):
     data = {"test": {"images": 10}, "bit_depth": 10, "overlap": {"val": 1, "test": 0}}
     facts = {"assumptions": ["Its mean is <ImageNet>."], "data": data}

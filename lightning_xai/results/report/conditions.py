@@ -13,12 +13,14 @@ _SPLITS = {"train": "training", "val": "validation"}
 
 def conditions(runs: Sequence[Evaluated] | Sequence[Trained]) -> list[str]:
     """Return a sentence for each thing that these runs record of their images, each once."""
-    sentences = []
+    sentences, view = [], {}
     for run in runs:
         settings = run.setting if isinstance(run, Evaluated) else run.settings
         facts = {name: settings.get(f"data.{name}") for name in _VIEW} | run.data
-        sentences += [_view(facts), _depth(facts), *_overlap(facts)]
-    return list(dict.fromkeys(filter(None, sentences)))
+        # The runs of a table share one view, of which each may record a part.
+        view |= {name: facts[name] for name in _VIEW if facts[name]}
+        sentences += [_depth(facts), *_overlap(facts)]
+    return list(dict.fromkeys(filter(None, [_view(view), *sentences])))
 
 
 def assumptions(runs: Sequence[Evaluated] | Sequence[Trained]) -> list[str]:
@@ -27,7 +29,7 @@ def assumptions(runs: Sequence[Evaluated] | Sequence[Trained]) -> list[str]:
 
 
 def _view(facts: Mapping[str, Any]) -> str:
-    side, resize, share, interpolation = (facts[name] for name in _VIEW)
+    side, resize, share, interpolation = (facts.get(name) for name in _VIEW)
     if not side:
         return ""
     how = {"crop": ["the central square"], "squash": ["the whole image, squashed"]}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results.migrations import caveats_of_evaluation, mistaken
+from lightning_xai.results.migrations import allowed_tf32, caveats_of_evaluation, mistaken
 from lightning_xai.results.report.comparison import UNIT
 from lightning_xai.results.report.files import (
     PREDICTIONS,
@@ -115,6 +115,7 @@ class Evaluated:
         hardware: What it ran on.
         speed: Which fast path it took.
         precision: The type in which it passed perturbed images.
+        tf32: Whether its float32 convolutions could be rounded to TF32.
         setting: The classifier's name and recipe, the targets, and the images: flat and plain.
         weights: A digest of the classifier's weights.
         explainers: By name, in the user's order.
@@ -148,6 +149,7 @@ class Evaluated:
     data: dict[str, Any]
     speed: str = "plain"
     precision: str = FULL
+    tf32: bool = False
 
 
 def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
@@ -216,6 +218,7 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
         # Runs from before the fast path record neither.
         speed=str(protocol.get("speed", "plain")),
         precision=str(protocol.get("precision") or trainer_precision(summary)),
+        tf32=allowed_tf32(protocol, str(summary.get("hardware"))),
         setting=setting,
         weights=weights,
         explainers=explainers,

@@ -235,7 +235,7 @@ def _keyed_metrics(run: Evaluated) -> Iterator[tuple[Key, str, Spec]]:
     """Also keep apart other precisions, and times on other hardware or by another path."""
     for key, name, spec in _keyed(run.metrics):
         timing = (run.hardware, run.speed) if spec.kind == TIME else ()
-        precision = metric_precision(run.precision, spec.settings)
+        precision = metric_precision(run.precision, spec.settings, run.tf32)
         yield Key(key.recipe, key.repeat, precision, *timing), name, spec
 
 

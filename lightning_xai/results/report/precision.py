@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-FULL, _HALF = "float32", "bfloat16"
-_TYPES = {"": FULL, "32-true": FULL, "64-true": "float64"}
+FULL, _HALF, _DOUBLE = "float32", "bfloat16", "float64"
+_TYPES = {"": FULL, "32-true": FULL, "64-true": _DOUBLE}
 
 
 def trainer_precision(summary: Mapping[str, Any]) -> str:
@@ -18,7 +18,8 @@ def trainer_precision(summary: Mapping[str, Any]) -> str:
     return _TYPES.get(recorded, recorded)
 
 
-def metric_precision(of_the_run: str, settings: Mapping[str, Any]) -> str:
+def metric_precision(of_the_run: str, settings: Mapping[str, Any], tf32: bool) -> str:
     """Return a metric's precision. A run's bfloat16 holds only for the metrics that record it."""
     untouched = of_the_run == _HALF and settings.get("precision") != _HALF
-    return FULL if untouched else of_the_run
+    own = FULL if untouched else of_the_run
+    return f"{own}+tf32" if tf32 and own != _DOUBLE else own
