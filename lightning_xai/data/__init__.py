@@ -12,6 +12,7 @@ from lightning_xai.data.imagenet import ImageNet
 from lightning_xai.data.imagenette import Imagenette
 from lightning_xai.data.images import find_images, read_image, read_mask
 from lightning_xai.data.pets import Pets
+from lightning_xai.data.preprocessing import preprocess
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.synthetic import Synthetic
 
@@ -31,6 +32,7 @@ __all__ = [
     "Sample",
     "Synthetic",
     "find_images",
+    "preprocess",
     "read_image",
     "read_mask",
 ]
