@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -18,7 +18,7 @@ _ABOUT_SIZE = re.compile("size|shape|height|width|divisible", re.IGNORECASE)
 _ABOUT_CHANNELS = re.compile(r"to have \d+ channels, but got 3 channels")
 FAILURES = (AssertionError, RuntimeError, ValueError)
 _QUANTISED = re.compile(r"torch\.ao\.nn\.(intrinsic\.|sparse\.)?quantized\.(?!.*functional)")
-_OTHER_TASKS = {"multi_label_classification": "multi-label", "regression": "regression"}
+_OTHER_TASKS = {"multi-label": r"multi.?label(.classification)?", "regression": "regression"}
 
 
 def check_classifier(model: Classifier) -> None:
@@ -39,21 +39,34 @@ def check_network(network: nn.Module) -> None:
             isinstance(module, torch.fx.GraphModule) and "eval" in vars(module)
         ):
             raise exported()
+
+
+def check_stated_tasks(network: nn.Module, outputs: int) -> None:
+    """Refuse a network that is, or holds, a Hugging Face model of another task."""
+    for module in network.modules():
         # A backbone's config says nothing of the head that a user has put on it.
         if "ForImageClassification" in type(module).__name__ or module is network:
-            config = getattr(module, "config", None)
-            check_task(getattr(config, "problem_type", None), f"This {type(module).__name__}")
+            stated = getattr(getattr(module, "config", None), "problem_type", None)
+            check_task({"problem_type": stated}, f"This {type(module).__name__}", outputs)
 
 
-def check_task(problem_type: object, name: str) -> None:
-    """Refuse a Hugging Face model whose ``problem_type`` is not one class for each image."""
-    if task := _OTHER_TASKS.get(str(problem_type)):
-        raise UnsupportedModelError(
-            f"{name} is a {task} model: its problem_type is {problem_type!r}. Only models that "
-            "choose one class for each image are supported, since scores take a softmax over the "
-            "outputs. If it is one, set problem_type to 'single_label_classification'. To explain "
-            "one label of a multi-label model, pass a module that returns that logit alone."
-        )
+def check_task(config: Mapping[str, object], name: str, outputs: int) -> None:
+    """Refuse a model whose settings say that it does not choose one class for each image.
+
+    A single label's logit is a binary classifier, and passes.
+    """
+    for key in ("problem_type", "task", "multi_label", "multilabel"):
+        stated = key if config.get(key) is True else str(config.get(key))
+        for task, spellings in _OTHER_TASKS.items():
+            if re.fullmatch(spellings, stated) and (outputs > 1 or task == "regression"):
+                other = " To explain one label, pass a module that returns its logit alone."
+                raise UnsupportedModelError(
+                    f"{name} is a {task} model: its {key} is {config[key]!r}. Only models that "
+                    "choose one class for each image are supported, since scores take a softmax "
+                    f"over the outputs. If this one does, remove its {key}."
+                    + other
+                    * (task != "regression")
+                )
 
 
 def quantised() -> UnsupportedModelError:

@@ -1,7 +1,9 @@
 """A network together with what is needed to use it."""
 
 import itertools
+import re
 from collections.abc import Sequence
+from functools import cache
 from typing import get_args
 
 import torch
@@ -43,6 +45,10 @@ class Classifier(nn.Module):
     std: Tensor
     #: What was taken for granted because neither the user nor the model's files said it.
     assumptions: tuple[str, ...] = ()
+    #: Those of them that have been printed.
+    announced: frozenset[str] = frozenset()
+    #: Whether it knows images as our data modules resize them, and not as timm does.
+    trained_here: bool = False
 
     def __init__(
         self,
@@ -127,15 +133,20 @@ class Classifier(nn.Module):
     def class_index(self, name: str) -> int:
         """Return the class with this name, or with this among its comma-separated synonyms.
 
-        An exact name wins; otherwise case is ignored and underscores count as spaces.
+        An exact name wins; otherwise case is ignored and underscores count as spaces. A WordNet
+        id, such as n01443537, and its names stand for each other.
         """
         if self.class_names is None:
             raise InputError(f"The model has no class names, so give {name!r} as an index.")
-        names = list(enumerate(self.class_names))
+        exact = [i for i, full in enumerate(self.class_names) if full == name]
+        names = list(enumerate(map(synset_name, self.class_names))) if not exact else []
+        wanted = plain_name(synset_name(name))
+        # Lists of ImageNet's classes often keep only the first of each one's names.
+        first = wanted.split(",")[0] if synset_name(name) != name else wanted
         found = (
-            [i for i, full in names if full == name]
-            or [i for i, full in names if plain_name(full) == plain_name(name)]
-            or [i for i, full in names if plain_name(name) in map(plain_name, full.split(","))]
+            exact
+            or [i for i, full in names if plain_name(full) == wanted]
+            or [i for i, full in names if first in map(plain_name, full.split(","))]
         )
         if len(found) > 1:
             choices = "; ".join(f"{i} is {self.class_names[i]!r}" for i in found)
@@ -173,6 +184,24 @@ def output_rows(output: object, count: int | None = None) -> Tensor:
         f"The network returns {found}{images}, not logits of shape (B, classes). Wrap it in a "
         "module that returns only the logits."
     )
+
+
+def synset_name(name: str) -> str:
+    """Return the names of a WordNet id of ImageNet, and any other name as it is.
+
+    Example:
+        >>> synset_name("n01440764"), synset_name("cat")
+        ('tench, Tinca tinca', 'cat')
+    """
+    return _synsets().get(name, name) if re.fullmatch(r"n\d{8}", name) else name
+
+
+@cache
+def _synsets() -> dict[str, str]:
+    from timm.data import ImageNetInfo  # timm takes seconds to import.
+
+    subsets = (ImageNetInfo(subset) for subset in ("imagenet-22k", "imagenet-1k"))
+    return {n: info.label_name_to_description(n) for info in subsets for n in info.label_names()}
 
 
 def plain_name(name: str) -> str:

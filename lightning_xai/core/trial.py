@@ -12,7 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.core.checks import FAILURES, explain_failure, first_line, quantised
+from lightning_xai.core.checks import (
+    FAILURES,
+    check_stated_tasks,
+    explain_failure,
+    first_line,
+    quantised,
+)
 from lightning_xai.core.classifier import Classifier, output_rows
 from lightning_xai.core.dataflow import Dataflow, Origin, alternating
 from lightning_xai.core.errors import InputError, UnsupportedModelError
@@ -106,6 +112,7 @@ class _Trial:
     def _behaviour(self) -> Behaviour:
         states = _random_states(self.model.device)
         bright, self.first = self._first_pass()
+        check_stated_tasks(self.network, bright.shape[1])
         layers: dict[str, int] = {}
         dim, flow = self._followed(self.dim, self.first, layers)
         origin = flow.origin(dim) or Origin()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
-from lightning_xai.core.classifier import Classifier, plain_name
+from lightning_xai.core.classifier import Classifier, plain_name, synset_name
 from lightning_xai.core.errors import InputError, near_names
 from lightning_xai.models.probing import count_classes
 
@@ -145,10 +145,10 @@ def class_finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
     """Return a search for the outputs that match a name under the strictest reading with any."""
     readings: tuple[Callable[[str], Iterable[str]], ...] = (
         lambda name: [name],
-        lambda name: [_described(name)],
-        lambda name: _synonyms(_described(name))[:1],
-        lambda name: [plain_name(_described(name))],
-        lambda name: map(plain_name, _synonyms(_described(name))),
+        lambda name: [synset_name(name)],
+        lambda name: _synonyms(synset_name(name))[:1],
+        lambda name: [plain_name(synset_name(name))],
+        lambda name: map(plain_name, _synonyms(synset_name(name))),
     )
     tables: list[dict[str, set[int]]] = [defaultdict(set) for _ in readings]
     for index, output in enumerate(outputs):
@@ -165,11 +165,6 @@ def class_finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
         return []
 
     return find
-
-
-def _described(name: str) -> str:
-    is_wnid = name.startswith("n") and name[1:].isdecimal()
-    return imagenet_classes().get(name, name) if is_wnid else name
 
 
 def _synonyms(name: str) -> list[str]:

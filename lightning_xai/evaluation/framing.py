@@ -8,6 +8,7 @@ from torch import nn
 from lightning_xai.core import Classifier
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.methods.loading import explained_classifier
+from lightning_xai.models.assumptions import settle
 
 Data = TypeVar("Data", bound=ImageDataModule)
 
@@ -36,5 +37,7 @@ def framed(
         )
     if model.crop_mode == "border" and given.keys() <= {"image_size"}:
         assumed.append("The model was published for padded images, and sees squashed ones.")
+    if given.keys() - {"image_size"}:
+        settle(model, ["crop"])
     model.assumptions = (*model.assumptions, *assumed)
     return model, data

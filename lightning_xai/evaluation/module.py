@@ -27,6 +27,7 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Chooser, TargetRule
 from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
+from lightning_xai.methods.loading import announce
 from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import weights_digest
 from lightning_xai.results import Run
@@ -67,7 +68,8 @@ class Evaluation(LightningModule):
         >>> from lightning.pytorch import Trainer
         >>> from lightning_xai.data import Synthetic
         >>> from lightning_xai.explainers import Saliency
-        >>> from lightning_xai.metrics import RegionAttribution
+        >>> from lightning_xai.methods.loading import announce
+    from lightning_xai.metrics import RegionAttribution
         >>> model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 8))
         >>> evaluation = Evaluation(
         ...     model,
@@ -105,6 +107,7 @@ class Evaluation(LightningModule):
         self.run, self.seed = Run(Path(folder).expanduser()), seed
         self.store = ImageStore(self.run.folder / "images")
         model, data = framed(classifier, data, classifier_options)
+        announce(model)
         self.model = model.eval()
         self.selection = Selection(data, split, images, only_with_masks)
         self.model.speed = speed or self.model.speed

@@ -1,10 +1,12 @@
 """The one way in for a model, whether it was trained here or elsewhere."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from lightning_xai.core import Classifier, InputError
@@ -28,11 +30,13 @@ def load_classifier(
     std: Sequence[float] | None = None,
     image_size: int | tuple[int, int] | None = None,
     speed: Speed | None = None,
+    use_ema: bool | None = None,
 ) -> Classifier:
     """Return a classifier with its preprocessing and class names, ready to be explained.
 
     A module is held as it is and never altered; anything else is loaded in eval mode, on the CPU,
-    without running code from it. Each setting that is given replaces the source's own.
+    without running code from it. Each setting that is given replaces the source's own. What
+    neither gives is assumed: it is printed, and kept in the classifier's ``assumptions``.
 
     Args:
         source: A timm name; a Hugging Face id or folder of a ViT or DINOv2; one of our run folders
@@ -45,6 +49,7 @@ def load_classifier(
         speed: How explainers and metrics may run the network. ``"exact"``, the default, uses a
             rearranged copy, whose results differ by rounding alone. ``"fastest"`` also scores
             perturbed images in bfloat16, if the hardware has it. ``"plain"`` does neither.
+        use_ema: Whether to take a file's EMA weights. By default, wherever timm would.
 
     Example:
         >>> import timm
@@ -56,7 +61,7 @@ def load_classifier(
         if architecture is not None:
             raise InputError("A lightning_xai run knows its own architecture. Leave that out.")
         source = method.model
-    return load_network(
+    model = load_network(
         source,
         architecture=architecture,
         class_names=class_names,
@@ -64,14 +69,26 @@ def load_classifier(
         std=std,
         image_size=image_size,
         speed=speed,
+        use_ema=use_ema,
     )
+    announce(model)
+    return model
+
+
+@rank_zero_only
+def announce(model: Classifier) -> None:
+    """Print what was assumed about a model, unless it has been printed for this one."""
+    for assumption in model.assumptions:
+        if assumption not in model.announced:
+            logging.getLogger(__name__).warning(assumption)
+    model.announced = model.announced.union(model.assumptions)
 
 
 def explained_classifier(
     source: str | Path | nn.Module, image_size: int | None, options: dict[str, Any] | None
 ) -> Classifier:
     """Return a private copy of a classifier, for images of this size if one is given."""
-    allowed = ("architecture", "class_names", "mean", "std")
+    allowed = ("architecture", "class_names", "mean", "std", "use_ema")
     for name in options or {}:
         if name not in allowed:
             raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(allowed)}.")

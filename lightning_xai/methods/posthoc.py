@@ -12,7 +12,7 @@ from lightning_xai.methods.allocation import any_size
 from lightning_xai.methods.base import SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.class_paths import constructor_arguments
-from lightning_xai.methods.loading import explained_classifier, is_run_folder
+from lightning_xai.methods.loading import announce, explained_classifier, is_run_folder
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.models.identity import probe_logits, same_logits, weights_digest
 from lightning_xai.results.migrations import posthoc_settings
@@ -77,7 +77,8 @@ class PostHoc(SelfExplaining, ABC):
         return not size or same_logits(self.probe, probe_logits(model, size))
 
     def setup(self, stage: str) -> None:
-        """Refuse weights in half precision, in which small steps round to nothing."""
+        """Say what was assumed, and refuse half precision, in which small steps round away."""
+        announce(self.model)
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise InputError(
                 f"precision is {self.trainer.precision}, in which {type(self).__name__}'s steps "
@@ -122,7 +123,13 @@ class PostHoc(SelfExplaining, ABC):
                 f"This {cls.__name__} was trained for a module, which its checkpoint does not "
                 "hold. Load it with classifier=model."
             )
-        module = cls(**arguments)
+        module, options = cls(**arguments), arguments.get("classifier_options") or {}
+        if (
+            module.digests["model"] != settings["digests"].get("model")
+            and "architecture" in options
+        ):
+            # The digest tells which of a file's two sets of weights it was trained for.
+            module = cls(**arguments | {"classifier_options": {"use_ema": False} | options})
         module.require_same_networks(settings)
         return module
 

@@ -89,7 +89,7 @@ class Supervised(Method):
         model.class_names = tuple(names)
         model.image_size = (self.image_size, self.image_size)
         model.crop_fraction = self.hparams["crop_fraction"]
-        model.interpolation = "bilinear"
+        model.interpolation, model.trained_here = "bilinear", True
         self.model = model
 
     def on_fit_start(self) -> None:

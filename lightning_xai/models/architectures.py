@@ -12,14 +12,13 @@ from lightning_xai.models.building import (
     build_network,
     check_options,
     preprocessing,
-    registered_config,
 )
 from lightning_xai.models.published import find_published
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What ``rebuild_classifier`` needs, in values that a checkpoint can store safely.
+    """What builds the network again, in values that a checkpoint can store safely.
 
     Attributes:
         architecture: A name in timm's registry.
@@ -54,7 +53,9 @@ def create_classifier(
         >>> blueprint
         Blueprint(architecture='vit_tiny_patch16_224', options={'depth': 1})
     """
-    size = _checked_size(num_classes, image_size)
+    if type(num_classes) is not int or num_classes < 1:
+        raise InputError(f"num_classes is {num_classes!r}. Give a whole number above 0.")
+    size = as_size(image_size)
     check_options(options or {})
     published = find_published(architecture)
     blueprint = Blueprint(published.architecture, published.options | dict(options or {}))
@@ -63,19 +64,6 @@ def create_classifier(
     else:
         network = build_network(blueprint.architecture, blueprint.options, num_classes, size)
     return Classifier(network, **preprocessing(published.config, size)), blueprint
-
-
-def rebuild_classifier(
-    architecture: str, options: dict[str, Any], num_classes: int, image_size: int
-) -> Classifier:
-    """Return the classifier that a blueprint describes, with random weights, in training mode.
-
-    The arguments may come from an untrusted file: nothing is downloaded, read or imported. The
-    mean and std are the architecture's usual ones until a state dict, which holds them, is loaded.
-    """
-    size = _checked_size(num_classes, image_size)
-    settings = preprocessing(registered_config(architecture), size)
-    return Classifier(build_network(architecture, options, num_classes, size), **settings)
 
 
 def head_parameters(model: Classifier) -> list[nn.Parameter]:
@@ -91,9 +79,3 @@ def head_parameters(model: Classifier) -> list[nn.Parameter]:
     # get_classifier leaves out the second head of some distilled models.
     heads += [module for name, module in network.named_modules() if name.endswith("head_dist")]
     return list(nn.ModuleList(heads).parameters())
-
-
-def _checked_size(num_classes: int, image_size: int) -> tuple[int, int]:
-    if type(num_classes) is not int or num_classes < 1:
-        raise InputError(f"num_classes is {num_classes!r}. Give a whole number above 0.")
-    return as_size(image_size)

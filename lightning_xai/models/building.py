@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import timm
@@ -22,6 +23,23 @@ _RESERVED = re.compile(
     r"|img_size"
 )
 _RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")
+
+
+@dataclass
+class Described:
+    """A network, and what its source says about it.
+
+    Attributes:
+        network: With its weights.
+        settings: ``Classifier``'s other arguments.
+        assumed: For each setting that the source does not state, why it has its value.
+        notes: Sentences on anything else that was assumed.
+    """
+
+    network: nn.Module
+    settings: dict[str, Any]
+    assumed: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
 
 class ClassAndMeanPool(nn.Module):

@@ -1,18 +1,24 @@
 """Class names, from the user or from a model's own description."""
 
-import codecs
+import ast
 import json
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from lightning_xai.core.errors import InputError
+from lightning_xai.core.files import read_text
 
 ClassNames: TypeAlias = Sequence[str] | Mapping[Any, Any] | str | Path
 
 _FORMS = "Give one name per line, a JSON list, or a JSON map between names and indices from 0."
+_SYNSET = re.compile(r"n\d{8}[\s,;:]+(.+)")
+_NUMBERED = re.compile(r"(\d{1,9})( *[\t,;:]\s*|\s+(?=[^\W\d]))(.+)")
 
 
 def read_class_names(source: ClassNames) -> list[str]:
@@ -30,7 +36,8 @@ def read_class_names(source: ClassNames) -> list[str]:
     names = list(names) if ordered else []
     if not names or not all(isinstance(name, str | int) for name in names):
         raise InputError(f"{where} does not hold class names in order. {_FORMS}")
-    return [str(name) for name in names]
+    synsets = [_SYNSET.fullmatch(str(name)) for name in names]
+    return [_unquoted(m[1]) for m in synsets if m] if all(synsets) else list(map(str, names))
 
 
 def published_class_names(config: Mapping[str, Any], count: int) -> list[str] | None:
@@ -47,24 +54,38 @@ def published_class_names(config: Mapping[str, Any], count: int) -> list[str] | 
 
 
 def _read(path: Path) -> Any:
-    try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").strip()
-    except OSError as error:
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         raise InputError(
-            f"Cannot read the class names in {path}: {error.strerror}. Give a file or a list."
-        ) from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+            f"Cannot read the class names in {path}: no such file. Give a file or a list."
+        )
+    text = read_text(path).strip()
     if path.suffix.lower() == ".json" or (text[:1], text[-1:]) in (("[", "]"), ("{", "}")):
         try:
             return json.loads(text)
         except ValueError as error:
+            # A list or a dict as Python prints it.
+            with suppress(SyntaxError, TypeError, ValueError):
+                return ast.literal_eval(text)
             raise InputError(f"{path} is not valid JSON: {error}. {_FORMS}") from None
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return _unnumbered([_unquoted(line.strip()) for line in text.splitlines() if line.strip()])
+
+
+def _unnumbered(lines: list[str]) -> list[str]:
+    """Read ``0 cat`` and ``1,dog`` as an index and a name, unless they may be as ``1 star`` is."""
+    rows = [row for line in lines if (row := _NUMBERED.fullmatch(line))]
+    names = {int(row[1]): _unquoted(row[3]) for row in rows}
+    start = min(names, default=0)
+    if start > 1 or sorted(names) != list(range(start, start + len(lines))):
+        return lines
+    spaced = any(not row[2].strip(" ") for row in rows)
+    if spaced and (start == 1 or 2 * len(set(names.values())) <= len(names)):
+        return lines
+    return [names[index] for index in sorted(names)]
+
+
+def _unquoted(name: str) -> str:
+    """A spreadsheet quotes a name that holds a comma."""
+    return name[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")+"', name) else name
 
 
 def _in_order(names: Mapping[Any, Any], where: str) -> list[Any]:

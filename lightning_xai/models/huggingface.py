@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     "swish": "silu",
 }
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By Pillow's numbers.
+_SQUASHED = ("vit", "swin", "swinv2", "beit", "deit")
 _RENAMES = (
     (r"^(vit|dinov2)\.", ""),
     (r"^embeddings\.cls_token", "cls_token"),
@@ -86,7 +87,7 @@ def convert_preprocessing(
     config: Mapping[str, Any], processor: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return a ``pretrained_cfg``'s preprocessing, from config.json and its preprocessor's."""
-    is_vit = config["model_type"] == "vit"
+    is_vit = config.get("model_type") == "vit"
     mean, std = (0.5, 0.5) if is_vit else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
     mean, std = processor.get("image_mean", mean), processor.get("image_std", std)
     if not processor.get("do_normalize", True):
@@ -98,18 +99,29 @@ def convert_preprocessing(
     def per_channel(values: Any) -> list[float]:
         return [v / scale for v in (values if isinstance(values, list | tuple) else [values] * 3)]
 
-    trained = _sides(config.get("image_size", 224))
+    trained = _sides(config.get("image_size") or 224)
     size = processor.get("size") or trained
     # A bare number is both sides to a ViT's processor, and the short side to DINOv2's.
-    squashes = not size.get("shortest_edge") if isinstance(size, dict) else is_vit
+    squashes = (
+        not size.get("shortest_edge")
+        if isinstance(size, dict)
+        else config.get("model_type") in _SQUASHED
+    )
     resize = _sides(size)
     crops = processor.get("do_center_crop", not is_vit) and processor.get("crop_size")
     crop = _sides(crops) if crops else resize
+    if processor.get("crop_pct") and not crops:
+        # ConvNeXt's processor, which ResNets share, takes large images whole.
+        squashes = min(crop) >= 384
+        resize = crop if squashes else as_size(int(min(crop) / processor["crop_pct"]))
+    fraction = min(1.0, min(crop) / min(resize))
+    if min(crop) / fraction < min(resize):  # timm's floor of this must not lose a pixel.
+        fraction = math.nextafter(fraction, 0)
     return {
         "mean": per_channel(mean),
         "std": per_channel(std),
         "input_size": (3, *(trained if is_vit else crop)),
-        "crop_pct": min(1.0, min(crop) / min(resize)),
+        "crop_pct": fraction,
         "crop_mode": "squash" if squashes else "center",
         "interpolation": _FILTERS[processor.get("resample", 2 if is_vit else 3)],
     }

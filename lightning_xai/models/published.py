@@ -39,8 +39,8 @@ class Published:
         config: Its preprocessing and classes, as a timm ``pretrained_cfg``.
         options: Plain values for the architecture's constructor.
         repository: Where the weights are, unless timm's registry knows.
-        transformers_config: Its config.json, if the weights need converting.
-        guessed_preprocessing: Whether mean and std are only those usual for its type.
+        saved: Its config.json, if it has one.
+        assumed: For each setting that its files do not state, why it has its value.
     """
 
     name: str
@@ -48,17 +48,15 @@ class Published:
     config: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)
     repository: Repository | None = None
-    transformers_config: dict[str, Any] | None = None
-    guessed_preprocessing: bool = False
+    saved: dict[str, Any] = field(default_factory=dict)
+    assumed: dict[str, str] = field(default_factory=dict)
 
     def build(
         self, options: Mapping[str, Any], num_classes: int | None, size: tuple[int, int]
     ) -> nn.Module:
         """Return the pretrained network: with its own head, or else one for ``num_classes``."""
-        if self.repository and self.transformers_config:
-            state = huggingface.convert_weights(
-                self.repository.weights(), self.transformers_config, size
-            )
+        if self.repository and "architecture" not in self.saved:
+            state = huggingface.convert_weights(self.repository.weights(), self.saved, size)
             return self._converted(state, options, num_classes, size)
         count = num_classes or self.config.get("num_classes") or self._refuse_backbone()
         weights = self.config | (
@@ -127,14 +125,25 @@ def _timm_model(repository: Repository, saved: dict[str, Any]) -> Published:
     if options.get("in_chans") == 3:
         del options["in_chans"]
     config |= {"custom_load": False, "label_offset": described.get("label_offset") or 0}
-    return Published(repository.name, saved["architecture"], config, options, repository)
+    keys = {"mean": "mean", "std": "std", "image_size": "input_size", "crop": "crop_pct"}
+    unstated = [name for name, key in keys.items() if key not in described]
+    assumed = dict.fromkeys(unstated, f"as for {saved['architecture']}")
+    return Published(
+        repository.name, saved["architecture"], config, options, repository, saved, assumed
+    )
 
 
 def _transformers_model(repository: Repository, saved: dict[str, Any]) -> Published:
     architecture, options = huggingface.convert_config(saved, repository.name)
-    processor = repository.json("preprocessor_config.json")
-    config = huggingface.convert_preprocessing(saved, processor or {})
+    processor = repository.json("preprocessor_config.json") or {}
+    config = huggingface.convert_preprocessing(saved, processor)
     config["label_names"] = huggingface.convert_labels(saved)
-    return Published(
-        repository.name, architecture, config, options, repository, saved, processor is None
-    )
+    stated = {
+        "mean": "image_mean" in processor or not processor.get("do_normalize", True),
+        "std": "image_std" in processor or not processor.get("do_normalize", True),
+        "image_size": "size" in processor or saved["model_type"] == "vit",
+        "crop": "size" in processor,
+    }
+    reason = "as is usual for its type, since no preprocessor_config.json states it"
+    assumed = {name: reason for name, known in stated.items() if not known}
+    return Published(repository.name, architecture, config, options, repository, saved, assumed)

@@ -1,5 +1,6 @@
 """Finding a network's weights in a user's checkpoint, and loading them strictly."""
 
+import argparse
 import math
 import re
 from collections import Counter
@@ -11,11 +12,22 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.core.checks import check_task
 from lightning_xai.core.errors import CheckpointError
-from lightning_xai.models.building import build_network, preprocessing, registered_config
+from lightning_xai.models.assumptions import PREPROCESSING
+from lightning_xai.models.building import (
+    Described,
+    as_size,
+    build_network,
+    preprocessing,
+    registered_config,
+)
 from lightning_xai.models.weights import read_tensor_file
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network")
+# timm looks for these first, in this order.
+_AVERAGES = ("state_dict_ema", "model_ema")
+_EMA = re.compile(r"(^|[._])ema([._]|$)")
 # What training keeps beside a network. Any other tensor could be part of the prediction.
 _TRAINING_ONLY = re.compile(
     r"(^|[._])(loss|losses|criterion|metrics?|acc|accuracy|ema|teacher|class_weights?)[._]"
@@ -25,14 +37,17 @@ _MARKER = 7919
 
 
 def load_weights_file(
-    path: str | Path, architecture: str, image_size: tuple[int, int] | None
-) -> tuple[nn.Module, dict[str, Any]]:
-    """Return a timm architecture with a file's weights, and ``Classifier``'s preprocessing.
+    path: str | Path, architecture: str, image_size: tuple[int, int] | None, use_ema: bool | None
+) -> Described:
+    """Return a timm architecture with a file's weights, and its preprocessing.
 
     The number of classes comes from the weights, and so does a ViT's image size if none is given.
     """
     settings = preprocessing(registered_config(architecture))
-    saved = _state_dict(read_tensor_file(path), path)
+    content = read_tensor_file(path)
+    saved, notes = _chosen_weights(content, path, use_ema)
+    arguments = _training_arguments(content)
+    stated = _timm_preprocessing(arguments)
     with torch.device("meta"):
         outline = timm.create_model(architecture, num_classes=_MARKER)
     expected = outline.state_dict()
@@ -43,11 +58,14 @@ def load_weights_file(
         for name in ("mean", "std"):
             key = prefix.removesuffix("network.") + name
             if key in others and others[key].shape == (1, 3, 1, 1):
-                settings[name] = others.pop(key).flatten().tolist()
+                stated[name] = others.pop(key).flatten().tolist()
     heads = [key for key, value in expected.items() if value.shape[:1] == (_MARKER,)]
     count = next((len(state[key]) for key in heads if key in state and state[key].ndim), 2)
-    size = image_size or _trained_size(outline, state) or settings["image_size"]
-    network = build_network(architecture, {}, count, size)
+    check_task(arguments, str(path), count)
+    if size := image_size or _trained_size(outline, state):
+        stated["image_size"] = size
+    settings |= stated
+    network = build_network(architecture, {}, count, settings["image_size"])
     remedy = (
         "Check the architecture and image_size; for a network with changed layers, build it "
         "yourself, load its weights and pass the module."
@@ -59,7 +77,9 @@ def load_weights_file(
             f"{path} holds {architecture} under {prefix!r}, but also {_some(extra)}, which may be "
             "part of the prediction. Build the whole model, load its weights and pass the module."
         )
-    return network, settings | {"image_size": size}
+    known = {*stated, *["crop"] * ("crop_fraction" in stated)}
+    assumed = {name: f"as for {architecture}" for name in PREPROCESSING if name not in known}
+    return Described(network.eval(), settings, assumed, notes)
 
 
 def load_strictly(
@@ -84,6 +104,59 @@ def load_strictly(
             f"The weights in {source} do not fit {target}.\n{''.join(lines)}{remedy}"
         )
     network.load_state_dict(state)
+
+
+def _chosen_weights(
+    content: Any, path: str | Path, use_ema: bool | None
+) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    """Return the EMA weights if timm would, or else the plain ones, and a note on the choice."""
+    entries = content if isinstance(content, Mapping) else {}
+    average = next((key for key in _AVERAGES if _tensor_maps(entries.get(key))), None)
+    plain = {key: value for key, value in entries.items() if key not in _AVERAGES}
+    if average and use_ema is not False:
+        note = (
+            f"The checkpoint's EMA weights, {average!r}, are assumed to be the model, as timm "
+            "does. For the plain ones, set use_ema to false."
+        )
+        chose = use_ema is None and bool(_tensor_maps(plain))
+        return _state_dict(entries[average], path), (note,) * chose
+    where = f"under {' or '.join(map(repr, _AVERAGES))}"
+    if use_ema:
+        raise CheckpointError(f"{path} holds no EMA weights {where}. Leave use_ema out.")
+    state = _state_dict(plain, path)
+    places = [key for key, value in plain.items() if _tensor_maps(value)]
+    both = any(
+        {bool(_EMA.search(str(k))) for k in keys} == {True, False} for keys in (places, state)
+    )
+    note = (
+        "The checkpoint's plain weights are assumed to be the model. For its EMA copy, save that "
+        f"alone, or {where}."
+    )
+    return state, (note,) * (use_ema is None and both)
+
+
+def _training_arguments(content: Any) -> dict[str, Any]:
+    """Return the options that a training script or Lightning stored beside the weights."""
+    for key in ("args", "hyper_parameters") if isinstance(content, Mapping) else ():
+        found = content.get(key)
+        if isinstance(found, argparse.Namespace | dict):
+            return found if isinstance(found, dict) else vars(found)
+    return {}
+
+
+def _timm_preprocessing(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the preprocessing that timm's train.py was given. Other scripts mean other things."""
+    if not {"mean", "std", "img_size", "input_size", "crop_pct"} <= arguments.keys():
+        return {}
+    size = arguments["input_size"][-2:] if arguments["input_size"] else arguments["img_size"]
+    stated = {
+        "image_size": size and as_size(size),
+        "crop_fraction": arguments["crop_pct"],
+        "interpolation": arguments.get("interpolation"),
+    }
+    for name in ("mean", "std"):  # One value stands for all channels.
+        stated[name] = arguments[name] and (list(arguments[name]) * 3)[:3]
+    return {name: value for name, value in stated.items() if value}
 
 
 def _state_dict(content: Any, path: str | Path) -> dict[str, Tensor]:
@@ -137,13 +210,15 @@ def _prefix(saved: Collection[str], expected: Collection[str], path: str | Path)
 
 
 def _trained_size(outline: Any, state: Mapping[str, Tensor]) -> tuple[int, int] | None:
-    """Return the square image size that a ViT's position embedding implies."""
+    """Return the image size that a ViT's position embedding implies."""
     patches = getattr(outline, "patch_embed", None)
     usual, saved = getattr(outline, "pos_embed", None), state.get("pos_embed")
     if not isinstance(usual, Tensor) or saved is None or not usual.ndim == saved.ndim == 3:
         return None
-    if patches is None or not getattr(patches, "grid_size", None) or saved.shape == usual.shape:
+    if patches is None or not getattr(patches, "grid_size", None):
         return None
+    if saved.shape == usual.shape:
+        return as_size(patches.img_size)
     cells = saved.shape[1] - usual.shape[1] + math.prod(patches.grid_size)
     side = math.isqrt(max(cells, 1))
     pixels = side * (patches.img_size[0] // patches.grid_size[0])

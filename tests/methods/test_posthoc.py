@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 
 from lightning_xai.core import CheckpointError, InputError, UnsupportedModelError
@@ -24,6 +25,15 @@ def test_a_classifier_that_differs_in_more_than_its_digest_shows_is_refused(chec
         explainer(model, images)
     with pytest.raises(CheckpointError, match="other logits"):
         DiffMask.load_from_checkpoint(checkpoint, classifier=model)
+
+
+def test_a_checkpoint_finds_which_of_a_files_weights_it_was_trained_for(tmp_path):
+    path, options = tmp_path / "last.pt", {"architecture": "test_vit"}
+    plain, ema = (timm.create_model("test_vit", img_size=32).state_dict() for _ in range(2))
+    torch.save({"state_dict": plain}, path)
+    settings = DiffMask(path, classifier_options=options).settings()
+    torch.save({"state_dict": plain, "state_dict_ema": ema}, path)
+    assert DiffMask.from_settings(settings).model.network.head.weight.equal(plain["head.weight"])
 
 
 def test_weights_in_half_precision_are_refused():

@@ -5,11 +5,8 @@ import timm
 import torch
 
 from lightning_xai.core.errors import InputError
-from lightning_xai.models.architectures import (
-    create_classifier,
-    head_parameters,
-    rebuild_classifier,
-)
+from lightning_xai.methods.backbone import Backbone, stored_backbone
+from lightning_xai.models.architectures import create_classifier, head_parameters
 
 VIT = "vit_tiny_patch16_224"
 SWIN = "swin_tiny_patch4_window7_224"
@@ -27,6 +24,12 @@ def create(architecture, **settings):
     return create_classifier(architecture, **{"num_classes": 3, "image_size": 32} | settings)
 
 
+def rebuilt(architecture, options, classes):
+    """Build a network as a checkpoint's settings do."""
+    stored = stored_backbone({"architecture": architecture, "options": options})
+    return Backbone(**stored).create(classes, 32)
+
+
 @pytest.mark.parametrize("architecture", SMALL)
 def test_a_blueprint_rebuilds_the_same_function(architecture):
     model, blueprint = create(architecture, options=SMALL[architecture])
@@ -34,7 +37,7 @@ def test_a_blueprint_rebuilds_the_same_function(architecture):
     for parameter in head_parameters(model):
         torch.nn.init.normal_(parameter)
     stored = json.loads(json.dumps(vars(blueprint)))
-    twin = rebuild_classifier(stored["architecture"], stored["options"], 3, 32)
+    twin = rebuilt(stored["architecture"], stored["options"], 3)
     twin.load_state_dict(model.state_dict())
     images = torch.rand(2, 3, 32, 32)
     assert torch.equal(twin.eval()(images), model.eval()(images))
@@ -116,4 +119,4 @@ def test_bad_settings_are_refused(architecture, settings, message):
 def test_rebuilding_refuses_whatever_could_reach_outside(monkeypatch, architecture, options):
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: pytest.fail("timm was called"))
     with pytest.raises(InputError):
-        rebuild_classifier(architecture, options, 3, 32)
+        rebuilt(architecture, options, 3)

@@ -8,8 +8,11 @@ import transformers
 from huggingface_hub import errors
 
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
-from lightning_xai.models.architectures import create_classifier, rebuild_classifier
+from lightning_xai.explainers import Saliency
+from lightning_xai.metrics import Deletion
+from lightning_xai.models.architectures import create_classifier
 from lightning_xai.models.loading import load_network
+from tests.models.test_architectures import rebuilt
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
 VIT, DINO = "ViTForImageClassification", "Dinov2ForImageClassification"
@@ -55,6 +58,7 @@ def test_logits_match_transformers(tmp_path, kind, settings):
     assert_same_logits(model, reference)
     assert model.class_names == tuple(f"class {i}" for i in range(12))
     assert not model.training
+    assert not model.assumptions
 
 
 def test_dinov2_matches_at_its_processors_smaller_crop(tmp_path):
@@ -71,7 +75,7 @@ def test_a_blueprint_rebuilds_the_converted_model(tmp_path, kind):
     model, blueprint = create_classifier(
         str(tmp_path), num_classes=12, image_size=32, pretrained=True
     )
-    twin = rebuild_classifier(blueprint.architecture, blueprint.options, 12, 32)
+    twin = rebuilt(blueprint.architecture, blueprint.options, 12)
     twin.load_state_dict(model.state_dict())
     assert_same_logits(twin.eval(), reference)
 
@@ -90,8 +94,10 @@ def test_a_backbone_can_be_fine_tuned_but_not_explained(tmp_path, kind):
 def test_a_missing_processor_is_reported_and_placeholder_labels_are_dropped(tmp_path):
     reference = save(tmp_path, id2label={0: "LABEL_0", 1: "LABEL_1", 2: "LABEL_2"})
     (tmp_path / "preprocessor_config.json").unlink()
-    with pytest.warns(UserWarning, match="no preprocessor_config.json"):
-        assert load_network(tmp_path).class_names is None
+    model = load_network(tmp_path)
+    assert model.class_names is None
+    assert [text.split()[1] for text in model.assumptions] == ["mean", "std", "crop"]
+    assert "no preprocessor_config.json" in model.assumptions[0]
     assert_same_logits(load_network(tmp_path, mean=MEAN, std=STD), reference)
 
 
@@ -149,3 +155,45 @@ def test_what_cannot_be_converted_exactly_is_refused(tmp_path, change, kind, mes
 def test_the_crop_mode_is_the_processors(tmp_path, kind, size, mode):
     save(tmp_path, kind, {"size": size})
     assert load_network(tmp_path).crop_mode == mode
+
+
+def test_a_module_has_the_processor_and_the_names_that_it_was_loaded_with(tmp_path):
+    reference = save(tmp_path)
+    module = type(reference).from_pretrained(tmp_path)
+    model = load_network(module)
+    assert_same_logits(model, reference)
+    assert (model.image_size, model.class_index("class 11")) == ((32, 32), 11)
+    assert str(tmp_path) in model.assumptions[0]
+    assert load_network(reference).std.unique().item() == 0.5
+    module.classifier = torch.nn.Linear(22, 3)
+    assert load_network(module).class_names is None
+
+
+def test_a_module_whose_processor_swaps_channels_is_refused(tmp_path):
+    reference = save(tmp_path, processor={"do_flip_channel_order": True})
+    with pytest.raises(UnsupportedModelError, match=r"do_flip_channel_order.*Wrap"):
+        load_network(type(reference).from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("stated", "task"), [("multi_label_classification", "multi-label"), ("regression",) * 2]
+)
+def test_another_task_is_refused_but_can_be_fine_tuned(tmp_path, stated, task):
+    reference = save(tmp_path, problem_type=stated)
+    with pytest.raises(UnsupportedModelError, match=f"is a {task} model"):
+        load_network(tmp_path)
+    for module in reference, torch.nn.Sequential(reference):
+        with pytest.raises(UnsupportedModelError, match=f"is a {task} model"):
+            Saliency()(load_network(module), torch.rand(1, 3, 32, 32))
+    create_classifier(str(tmp_path), num_classes=3, image_size=32, pretrained=True)
+
+
+def test_one_label_of_a_multi_label_model_is_scored_by_its_sigmoid(tmp_path):
+    class OneLabel(torch.nn.Sequential):
+        def forward(self, inputs):
+            return self[0](inputs).logits[:, 4]
+
+    reference = save(tmp_path, problem_type="multi_label_classification")
+    model, images = load_network(OneLabel(reference)), torch.rand(2, 3, 32, 32)
+    curves = Deletion(points=2).scores(model, images, Saliency()(model, images, 1)).curves
+    torch.testing.assert_close(curves[:, 0, 0], reference(images).logits.sigmoid()[:, 4])

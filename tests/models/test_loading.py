@@ -42,6 +42,7 @@ def test_a_timm_name_brings_weights_preprocessing_and_names(monkeypatch, prefix)
     assert_computes(model, network)
     assert (model.image_size, model.crop_fraction, model.training) == ((160, 160), 0.95, False)
     assert model.class_index("golden retriever") == 207
+    assert not model.assumptions
 
 
 @pytest.mark.parametrize("prefix", ["", "local-dir:"])
@@ -145,11 +146,60 @@ def test_another_module_gets_the_pixels_unchanged():
     assert torch.equal(load_network(network)(images), network(images))
 
 
-def test_a_torchvision_model_warns_until_it_has_mean_and_std():
-    network = torchvision.models.DenseNet(4, (1,), 8)
-    with pytest.warns(UserWarning, match="Give mean and std"):
-        load_network(network)
+def test_a_torchvision_model_is_normalised_as_its_weights_are_unless_it_does_so_itself():
+    class Own(torchvision.models.DenseNet):
+        def forward(self, images):
+            return super().forward(2 * images - 1)
+
+    steps = torchvision.models.DenseNet121_Weights.DEFAULT.transforms()
+    network, images = torchvision.models.DenseNet(4, (1,), 8).eval(), torch.rand(1, 3, 16, 16)
+    inputs = torchvision.transforms.functional.normalize(images, steps.mean, steps.std)
+    torch.testing.assert_close(load_network(network)(images), network(inputs))
     assert load_network(network, mean=(0.5,) * 3, std=(0.25,) * 3).std.unique().item() == 0.25
+    assert load_network(Own(4, (1,), 8)).std.unique().item() == 1
+
+
+@pytest.mark.parametrize("use_ema", [None, True, False])
+@pytest.mark.parametrize("keys", [("state_dict", "state_dict_ema"), ("model", "model_ema")])
+def test_ema_weights_are_chosen_as_timm_chooses_them(tmp_path, keys, use_ema):
+    path, network = tmp_path / "last.pth.tar", trained()
+    torch.save({key: under("module.", trained().state_dict()) for key in keys}, path)
+    timm.models.load_checkpoint(network, str(path), use_ema=use_ema is not False)
+    model = load_network(path, architecture=NAME, use_ema=use_ema)
+    assert_computes(model, network)
+    assert any("EMA" in text for text in model.assumptions) == (use_ema is None)
+
+
+def test_an_ema_copy_that_timm_would_pass_over_is_mentioned(tmp_path):
+    state, path = trained().state_dict(), tmp_path / "weights.pt"
+    for content in CHECKPOINTS["beside an EMA"](state), {"model": state, "ema": state}:
+        torch.save(content, path)
+        assert "plain weights" in load_network(path, architecture=NAME).assumptions[-1]
+    with pytest.raises(CheckpointError, match="no EMA weights under 'state_dict_ema'"):
+        load_network(path, architecture=NAME, use_ema=True)
+
+
+def test_the_preprocessing_that_timms_script_was_given_is_read(tmp_path):
+    given = {"mean": [0.3], "std": None, "img_size": 48, "input_size": None, "crop_pct": 0.8}
+    content = {"state_dict": trained().state_dict(), "args": argparse.Namespace(**given)}
+    torch.save(content, tmp_path / "last.pth.tar")
+    model = load_network(tmp_path / "last.pth.tar", architecture=NAME)
+    expected = timm.data.resolve_data_config(given, model=trained())
+    assert (model.image_size, model.crop_fraction) == (expected["input_size"][1:], 0.8)
+    for name in ("mean", "std"):
+        assert getattr(model, name).flatten().tolist() == pytest.approx(expected[name])
+    assert [text.split()[1] for text in model.assumptions] == ["std"]
+
+
+@pytest.mark.parametrize("stated", [{"task": "multilabel"}, {"multi_label": True}])
+def test_a_checkpoint_or_a_folder_that_states_another_task_is_refused(tmp_path, stated):
+    network = trained()
+    torch.save({"state_dict": network.state_dict(), "hyper_parameters": stated}, tmp_path / "a.pt")
+    timm.models._hub.save_for_hf(network, tmp_path, stated, safe_serialization=True)
+    with pytest.raises(UnsupportedModelError, match="multi-label"):
+        load_network(tmp_path / "a.pt", architecture=NAME)
+    with pytest.raises(UnsupportedModelError, match="multi-label"):
+        load_network(tmp_path)
 
 
 def test_a_classifier_passes_through_and_settings_make_a_new_one():

@@ -57,8 +57,6 @@ def _run(command: EvaluateCommand) -> None:
             _require_same_settings(run, command)
         evaluation = build(run.folder)
         command.data_facts = evaluation.selection.data.describe()
-        for assumption in evaluation.model.assumptions:
-            say(f"Assumed: {assumption}")
 
         def begin(*_: object) -> None:
             if is_first_rank():
