@@ -1,5 +1,6 @@
 import hashlib
 import io
+import random
 import tarfile
 import threading
 import time
@@ -17,19 +18,31 @@ from tests.data import layouts
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Each of the server's ``faults`` spoils one answer."""
+
     def do_GET(self):
-        self.server.requests.append(self.path)
-        if self.path == "/stall":
+        server = self.server
+        server.requests.append(self.path)
+        fault = server.faults.pop(0) if server.faults else None
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
+        content = server.files.get(self.path)
+        if fault == "silent":
             time.sleep(0.3)
-        elif self.path == "/drop":
+        elif fault == "drop":
             self.close_connection = True
-        elif (content := self.server.files.get(self.path)) is None:
-            self.send_error(404)
+        elif fault == "busy" or content is None or start >= len(content):
+            self.send_error(503 if fault else 404 if content is None else 416)
         else:
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(content)))
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(content) - start))
+            if fault == "gzip":
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
-            self.wfile.write(content[: len(content) // 2] if self.path == "/cut" else content)
+            body = content[start : start + {"cut": 100, "stall": 0}.get(fault, len(content))]
+            server.sent += len(body)
+            self.wfile.write(body)
+            if fault == "stall":
+                time.sleep(0.3)
 
     def log_message(self, *arguments):
         pass
@@ -38,7 +51,8 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.requests = {}, []
+        self.files, self.requests, self.faults = {}, [], []
+        self.ranges, self.sent = True, 0
 
     def url(self, name):
         return f"http://127.0.0.1:{self.server_port}/{name}"
@@ -68,6 +82,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(downloading, "RETRY", downloading.RETRY.new(backoff_factor=0))
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -140,26 +155,82 @@ def test_nothing_is_downloaded_into_a_partial_dataset(tmp_path, server, monkeypa
     assert server.requests == []
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("absent", "404"), ("cut", "cut short"), ("stall", "timed out"), ("drop", "network")],
-)
-def test_a_failed_download_leaves_nothing(tmp_path, server, monkeypatch, name, cause):
-    if name == "stall":
+NOISE = random.Random(0).randbytes(2000)
+
+
+@pytest.fixture
+def noise(tmp_path_factory, server):
+    file = tmp_path_factory.mktemp("source") / "noise"
+    file.write_bytes(NOISE)
+    return server.offer("noise.tar.gz", file)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("faults", ["busy drop", "cut busy cut", "cut stall silent", "gzip"])
+def test_a_download_outlasts_a_bad_connection(tmp_path, server, noise, monkeypatch, faults, ranges):
+    if "stall" in faults:
         monkeypatch.setattr(downloading, "TIMEOUT_SECONDS", 0.2)
-    good = server.offer("good", tarfile.TarInfo("a"))
-    bad = server.offer("cut", tarfile.TarInfo("b"))._replace(url=server.url(name))
+    server.faults, server.ranges = faults.split(), ranges
+    download([noise], tmp_path / "set")
+    assert (tmp_path / "set/noise").read_bytes() == NOISE
+    assert files_in(tmp_path) == ["set", "noise"]
+
+
+def test_breaks_are_not_counted_while_bytes_arrive_and_no_byte_comes_twice(tmp_path, server, noise):
+    server.faults = ["cut"] * 99
+    download([noise], tmp_path / "set")
+    assert len(server.requests) > 20
+    assert server.sent == len(server.files["/noise.tar.gz"])
+
+
+def test_a_later_call_goes_on_where_a_failed_one_ended(tmp_path, server, noise):
+    archives = [server.offer("first", tarfile.TarInfo("a")), noise]
+    server.faults = [None, "cut", *["busy"] * 5]
+    with pytest.raises(DataError, match=r"503.*run again"):
+        download(archives, tmp_path / "set")
+    assert not (tmp_path / "set").exists()
+    download(archives, tmp_path / "set")
+    assert server.sent == sum(map(len, server.files.values()))
+    assert sorted(files_in(tmp_path)) == ["a", "noise", "set"]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("drop", "network"), ("cut", "IncompleteRead")])
+def test_a_server_that_brings_nothing_new_is_given_up(tmp_path, server, noise, fault, cause):
+    server.faults, server.ranges = [fault] * 99, False
     with pytest.raises(DataError, match=cause):
-        download([bad] if name == "stall" else [good, bad], tmp_path / "set")
-    assert files_in(tmp_path) == []
+        download([noise], tmp_path / "set")
+    assert len(server.requests) == 5
+
+
+def test_an_absent_file_is_asked_for_once_and_leaves_nothing(tmp_path, server):
+    with pytest.raises(DataError, match="404"):
+        download([Archive(server.url("absent"), "0" * 32)], tmp_path / "set")
+    assert (server.requests, files_in(tmp_path)) == (["/absent"], [])
+
+
+@pytest.mark.parametrize("size", [50, 5000])
+def test_wrong_leftovers_are_not_kept(tmp_path, server, noise, size):
+    (tmp_path / ".set.partial").mkdir()
+    (tmp_path / ".set.partial" / noise.md5).write_bytes(bytes(size))
+    with pytest.raises(DataError, match="MD5"):
+        download([noise], tmp_path / "set")
+    download([noise], tmp_path / "set")
+    assert (tmp_path / "set/noise").read_bytes() == NOISE
+
+
+def test_a_tar_file_is_unpacked_without_the_filters_of_python_3_11_4(tmp_path, noise, monkeypatch):
+    for owner, name in ((tarfile, "data_filter"), (tarfile.TarFile, "extractall")):
+        monkeypatch.delattr(owner, name, raising=False)
+    download([noise], tmp_path / "set")
+    assert (tmp_path / "set/noise").read_bytes() == NOISE
 
 
 @pytest.mark.parametrize(
     "member",
     [
-        tarfile.TarInfo("../../../escaped"),
-        link("out", "../../.."),
-        link("out", "../../../escaped", tarfile.LNKTYPE),
+        tarfile.TarInfo("../../../../escaped"),
+        link("out", "../../../.."),
+        link("out", "../../../../escaped", tarfile.LNKTYPE),
     ],
     ids=["path", "symbolic link", "hard link"],
 )
@@ -171,6 +242,6 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, server, member):
 
 
 def test_a_killed_downloads_leftovers_are_cleared_and_links_are_not_made(tmp_path, server):
-    layouts.write_lines(tmp_path / ".set.partial" / "dataset" / "old", [""])
+    layouts.write_lines(tmp_path / ".set.partial/unpacked/dataset/old", [""])
     download([server.offer("good", tarfile.TarInfo("a"), link("b", "a"))], tmp_path / "set")
     assert files_in(tmp_path) == ["set", "a"]
