@@ -22,7 +22,9 @@ CMD ["lightning_xai", "--help"]
 # PyTorch's usual wheels bring their own CUDA libraries. The host gives the driver.
 FROM base AS cuda
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN --mount=target=/source sh /source/docker/install.sh /opt/venv
+# By default PyPI. For another CUDA version, such as https://download.pytorch.org/whl/cu126.
+ARG TORCH_INDEX=
+RUN --mount=target=/source sh /source/docker/install.sh /opt/venv "$TORCH_INDEX"
 
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

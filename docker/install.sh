@@ -10,7 +10,9 @@ python -m venv "$venv"
 if [ -n "$index" ]; then
     "$venv/bin/pip" install --index-url "$index" torch torchvision
 fi
-"$venv/bin/pip" install "$(cd "$(dirname "$0")/.." && pwd)"
+# If the index's torch is too old, stop: pip would otherwise replace it with PyPI's.
+"$venv/bin/pip" freeze | sed -n '/^torch/p' > "$venv/torch.txt"
+"$venv/bin/pip" install --constraint "$venv/torch.txt" "$(cd "$(dirname "$0")/.." && pwd)"
 
 # The check must leave nothing in HOME that another user id could not replace.
 scratch=$(mktemp -d)

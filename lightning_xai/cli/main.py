@@ -1,10 +1,13 @@
 """The entry point. It answers ``--help`` before importing torch, which takes seconds."""
 
+import codecs
 import difflib
 import errno
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from lightning_xai.version import __version__
 
@@ -42,10 +45,13 @@ examples:
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 _PATH_ERRORS = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
+# One character for another, so that a table's columns stay in line.
+_PLAIN = str.maketrans("↑↓−–×·’“”", '^v--x.\'""')
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad input, 130 or 143 when it is stopped."""
+    _print_in_any_encoding()
     command, *options = (sys.argv[1:] if args is None else args) or [""]
     if command == "--version":
         print(f"lightning_xai {__version__}")
@@ -62,6 +68,19 @@ def main(args: Sequence[str] | None = None) -> int:
         return _run(command, options)
     except KeyboardInterrupt:
         return 130
+
+
+def _print_in_any_encoding() -> None:
+    """Let no character end a command. On Windows, output to a pipe or a file is in cp1252."""
+
+    def plain(error: Any) -> tuple[str, int]:
+        text = error.object[error.start : error.end].translate(_PLAIN)
+        return text.encode("ascii", "backslashreplace").decode(), error.end
+
+    codecs.register_error("lightning_xai", plain)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="lightning_xai")
 
 
 def _run(command: str, options: list[str]) -> int:

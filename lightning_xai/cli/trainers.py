@@ -11,6 +11,12 @@ from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 
 from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.command import Command
@@ -64,6 +70,14 @@ def trainer_in_run(
     options = command.parser.build_trainer_options(config)
     callbacks = [*as_list(options["callbacks"]), *callbacks, StopSignals()]
     plugins = [*as_list(options["plugins"]), AtomicCheckpointIO()]
+    if _is_one_slurm_task() and not any(isinstance(one, ClusterEnvironment) for one in plugins):
+        if options["num_nodes"] > 1:
+            raise InputError(
+                f"num_nodes is {options['num_nodes']}, and SLURM has started one task. Ask for a "
+                "task for each device with --ntasks-per-node, or set --trainer.num_nodes 1."
+            )
+        # Lightning would leave it to SLURM to start the other devices' processes.
+        plugins.append(LightningEnvironment())
     shares = options["sync_batchnorm"] or command.datamodule.batch_size < _SMALL_BATCH
     if shares and not any(isinstance(plugin, LayerSync) for plugin in plugins):
         plugins.append(SharedStatistics())
@@ -85,7 +99,17 @@ def trainer_in_run(
             "--trainer.num_nodes to the number of machines, and --trainer.devices to the "
             "processes on each."
         )
+    if trainer.world_size < (wanted := trainer.num_devices * trainer.num_nodes):
+        raise InputError(
+            f"The trainer has {wanted} devices, and the launcher has started {trainer.world_size} "
+            "processes. Start one for each device, or lower --trainer.devices."
+        )
     return trainer
+
+
+def _is_one_slurm_task() -> bool:
+    by_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+    return by_slurm and launched_processes() == 1
 
 
 @contextmanager
