@@ -168,6 +168,12 @@ def test_a_killed_run_resumed_on_two_processes_gives_the_scores_of_an_unbroken_o
         job.kill()
     assert not Path("killed/summary.json").exists()
     resume = ["evaluate", "--run_dir=killed", "--resume", "--trainer.devices=2"]
-    subprocess.run([*COMMAND, *resume], check=True, timeout=600)
+    # It goes on as SLURM's only task, and prints to a pipe as Windows does.
+    task = {"NTASKS": "1", "NNODES": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    variables = {f"SLURM_{name}": value for name, value in task.items()}
+    variables |= os.environ | {"PYTHONIOENCODING": "cp1252"}
+    printed = subprocess.check_output([*COMMAND, *resume], env=variables, timeout=600)
+    assert summary("killed")["hardware"].startswith("2 × ")
+    assert b" v |" in printed
     pd.testing.assert_frame_equal(scores("whole"), scores("killed"), check_exact=True)
     assert summary("whole")["metrics"] == summary("killed")["metrics"]

@@ -172,6 +172,15 @@ def test_a_slurm_job_that_is_warned_saves_on_all_ranks_and_continues_exactly(fit
     assert_same_run("whole", "broken")
 
 
+def test_devices_for_which_slurm_has_started_no_task_are_refused(fit, refused, monkeypatch):
+    for name, value in slurm(0).items():
+        monkeypatch.setenv(name, str(value))
+    args = fit("ia", "--run_dir=a", "--trainer.num_nodes=2")
+    assert "4 devices" in refused(*args, "--trainer.devices=2")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    assert "one task" in refused(*args)
+
+
 def test_ranks_that_would_each_work_alone_are_refused(fit, refused, monkeypatch):
     for name, value in torchrun(0).items():
         monkeypatch.setenv(name, str(value))
