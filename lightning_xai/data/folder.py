@@ -12,9 +12,9 @@ from lightning_xai.data.inventory import Columns, FolderReader, Inventory
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import are_numbers, is_unnamed, require_one_order
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.split_files import stated_beside
+from lightning_xai.data.split_files import SplitFiles
 from lightning_xai.data.splits import Split, Splits
-from lightning_xai.data.stated_splits import OR_IGNORE, Statement, agreed, from_paths
+from lightning_xai.data.stated_splits import OR_IGNORE, Rank, Statement, agreed, from_paths
 from lightning_xai.data.table import as_value
 
 
@@ -174,8 +174,17 @@ class Folder(DiskDataModule):
         if not chosen or inventory.is_split_by_paths(self.columns):
             ids = [inventory.place(entry) for entry in inventory.entries]
             stated += from_paths(ids, [entry.label for entry in inventory.entries])
-        if not chosen:
-            stated += stated_beside(inventory, stated, self._lookup, self.columns.path)
+        if self.columns.split and not inventory.has_column(self.columns.split):
+            stated = self._with_split_files([], doubts)
+            if not stated:
+                for one in inventory.tables:
+                    one.table.chosen(self.columns.split, "split_column")
+                raise DataError(
+                    f"split_column is {self.columns.split!r}, and no table in {self.folder} has "
+                    "that column. Check the heading, or leave the option out."
+                )
+        elif not chosen and not any(one.rank > Rank.PATHS and len(one.named) > 1 for one in stated):
+            stated = self._with_split_files(stated, doubts)
         if doubts and not any(len(set(one.splits)) > 1 for one in stated):
             raise DataError(doubts[0])
         if inventory.unused and not any("test" in one.named for one in stated):
@@ -184,6 +193,24 @@ class Folder(DiskDataModule):
                 "not named train, val or test. Rename it after its split, or move it away."
             )
         return stated
+
+    def _with_split_files(self, known: list[Statement], doubts: list[str]) -> list[Statement]:
+        """Add what the folder's other files state, and their ``doubts``."""
+        files = SplitFiles(self._inventory, self._lookup, self.columns)
+        stated = known + files.statements
+        doubts += files.doubts
+        # A misspelt test image would be trained on, where images without a split are for training.
+        images = range(len(self._inventory.entries))
+        if files.absent and not all(any(one.splits[at] for one in stated) for at in images):
+            file, name = next(iter(files.absent.items()))
+            absent = f"{file} lists {name!r}, which is no image in {self.folder}."
+            if not self.allow_missing:
+                raise DataError(
+                    f"{absent} Correct the file, or go on without such lines with "
+                    f"--data.allow_missing true. {OR_IGNORE}"
+                )
+            self._warn(f"{absent} Going on without such lines.")
+        return [one for one in stated if one.named]
 
     @cached_property
     def _mask_folder(self) -> Path | None:

@@ -41,9 +41,14 @@ class Columns(NamedTuple):
 
     def given(self) -> list[str]:
         """Return the names of those that are set."""
-        names = ["path_column", "label_column", "split_column", "mask_column"]
-        named = [name for name, value in zip(names, self, strict=False) if value]
-        return named + ["combined_labels"] * self.combined_labels
+        options = {
+            "path_column": self.path,
+            "label_column": self.label,
+            "split_column": self.split,
+            "mask_column": self.mask,
+            "combined_labels": self.combined_labels,
+        }
+        return [name for name, value in options.items() if value]
 
 
 class Entry(NamedTuple):
@@ -80,6 +85,10 @@ class Inventory:
         """Return where an image was found, which may say more than its id."""
         return _id(entry.image, self.folder) if self.tables else entry.id
 
+    def has_column(self, heading: str) -> bool:
+        """Say whether any of the tables has this column."""
+        return any(one.table.positions(heading) for one in self.tables)
+
     def is_split_by_paths(self, columns: Columns) -> bool:
         """Say whether the column that was chosen for the splits is that of the paths."""
         return any(
@@ -90,8 +99,6 @@ class Inventory:
         """Return what the tables say of the splits, and a message for each unclear column."""
         statements, doubts, before = [], [], 0
         names: list[Split | None] = []
-        if columns.split and not any(one.table.positions(columns.split) for one in self.tables):
-            self.tables[0].table.chosen(columns.split, "split_column")
         for one in self.tables:
             table, own, name = one.table, [], split_in(one.table.file.stem)
             if columns.split is None:
@@ -134,9 +141,13 @@ class FolderReader:
 
     def of_folder(self) -> Inventory:
         """List by the class folders or, if the folders are not classes, by the folder's table."""
-        if options := self.columns.given() + ["image_folder"] * (self.lookup.folder != self.folder):
-            if table := self._only_table():
-                return self.of_table(table)
+        options = self.columns.given()
+        if self.lookup.folder != self.folder:
+            options.append("image_folder")
+        if options and (table := self._only_table()):
+            return self.of_table(table)
+        # The splits of class folders may be in a table that has no labels.
+        if options and not (self.columns.split and {*options} <= {"split_column", "path_column"}):
             raise InputError(
                 f"{options[0]} is for a label table, and none was found in {self.folder}. Give "
                 "the table with --data.labels, or leave the option out."

@@ -102,7 +102,7 @@ def read_table(file: Path, path_column: str | None = None) -> Table:
     delimiter, start, header = _find_header(text, file, path_column)
     rows, lines = [], []
     for line, cells in _records(text, delimiter, file):
-        if line <= start or cells == header or _is_note(cells):
+        if line <= start or cells == header or is_note(cells):
             continue
         if len(cells) > len(header):
             raise DataError(
@@ -174,7 +174,7 @@ def _records(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[
         ) from None
 
 
-def _is_note(cells: list[str]) -> bool:
+def is_note(cells: list[str]) -> bool:
     """Say whether a row is a comment or a rule. ``#2.jpg`` and ``#12`` are images' names."""
     is_comment = re.match(r"#(?!\d)|```", cells[0]) and not any(map(is_image_name, cells))
     return bool(is_comment or _NOTHING_BUT.fullmatch("".join(cells)))
@@ -222,7 +222,7 @@ def _find_header(text: str, file: Path, path_column: str | None) -> tuple[str, i
 
 def _is_bare(records: list[tuple[int, list[str]]]) -> bool:
     """Say whether a table starts at once with a path and a label."""
-    first = next(cells for _, cells in records if not _is_note(cells))
+    first = next(cells for _, cells in records if not is_note(cells))
     return len(first) == 2 and is_image_name(first[0])
 
 
@@ -242,6 +242,11 @@ def _path_column(file: Path, header: list[str], rows: list[list[str]], given: st
         f"{file} has no column that clearly names the images. Its columns are {listed(header)}. "
         "Choose one with --data.path_column."
     )
+
+
+def is_path_heading(cell: str) -> bool:
+    """Say whether a cell is a usual heading of paths. ``img1`` is not."""
+    return bool(_positions([cell], *PATH_HEADINGS))
 
 
 def is_mask(heading: str) -> bool:

@@ -244,6 +244,47 @@ def test_files_beside_the_labels_state_the_split(tmp_path, way, labelled_by):
             stated(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("file", "lines", "cause"),
+    [
+        ("splits.csv", ["file,split", "0.png,test,x"], "splits.csv, line 2 has 3 cells"),
+        ("splits.csv", ["file,split", "0.png,"], "splits.csv states a split"),
+        ("splits.csv", ["file,split", "0.png,test", "0.png,train"], "line 3 lists 0.png again"),
+        ("splits.csv", ["file,split", "0.jpg,test", "1.jpg,train"], "lists '0.jpg', which is no"),
+        ("splits.json", ['{"test": ["0.png"]}'], "splits.json states a split"),
+        ("meta/test.json", ['["0.png"]'], "test.json states a split"),
+        ("train_test_split.txt", ["1 0", "2 1"], "train_test_split.txt states a split"),
+        ("info.csv", ["id,partition", "0,0", "1,2"], "'partition'.*test_fold"),
+        ("test.txt", [], "test.txt lists no images"),
+        ("test.txt", ["0.png", "l.png"], "lists 'l.png', which is no image.*allow_missing"),
+    ],
+)
+def test_a_file_that_seems_to_state_a_split_is_never_passed_over(tmp_path, file, lines, cause):
+    names = draw(tmp_path, "{label}/{n}.png")
+    write_lines(tmp_path / file, lines)
+    with pytest.raises(DataError, match=cause):
+        stated(tmp_path)
+    assert stated(tmp_path, ignore_splits=True) == expected(names)
+
+
+@pytest.mark.parametrize("labelled_by", ["table", "folders"])
+def test_a_second_table_may_have_folds_or_labels_or_no_header(tmp_path, labelled_by):
+    names = draw(tmp_path, "{label}/{n}.png")
+    if labelled_by == "table":
+        table(tmp_path / "labels.csv", "path,label", names, LABEL)
+    folds = [{"test": 2, "val": 1, "train": 0}[split] for split in SPLIT]
+    file = table(tmp_path / "list_eval_partition.csv", "image_id,partition", NUMBERS, folds)
+    options = {"split_column": "partition", "test_fold": 2, "val_fold": 1}
+    assert stated(tmp_path, **options) == expected(names, SPLIT)
+    table(file, "path,label,split", names, LABEL, SPLIT)
+    assert stated(tmp_path) == expected(names, SPLIT)
+    table(file, "", names, SPLIT)
+    assert stated(tmp_path) == expected(names, SPLIT)
+    file.unlink()
+    write_lines(tmp_path / "test.txt", ["# held out", "image", *names[:4], "gone.png"])
+    assert stated(tmp_path, allow_missing=True) == expected(names, TWO_WAY)
+
+
 def test_folders_that_are_not_classes_do_not_become_classes(tmp_path):
     draw(tmp_path / "flat", "{split}/{n}.png")
     with pytest.raises(DataError, match="are splits, and their images have no labels"):
