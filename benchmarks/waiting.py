@@ -17,7 +17,6 @@ from benchmarks.table import Row
 from benchmarks.timing import clock, timed
 from benchmarks.training import CONFIGS, quiet_trainer
 from lightning_xai.cli.command import Command
-from lightning_xai.cli.stages import Stage
 from lightning_xai.core import DataError
 from lightning_xai.core.files import is_config
 from lightning_xai.methods import Method
@@ -113,6 +112,4 @@ def _untrained(command: Command) -> Method:
     source = command.config.model.init_args[argument] if argument else ""
     if not is_config(source):
         return command.new_model()
-    digest = command.data_facts["digest"]
-    stage = Stage.resolve(command.parser, source, command.settings, digest, command.parents)
-    return command.new_model(**{argument: command.new_model(stage.config)})
+    return command.new_model(**{argument: command.earlier(source).new_model()})

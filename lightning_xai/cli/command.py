@@ -1,7 +1,7 @@
 """The LightningCLI subclass: from a command line to settings, data and a model."""
 
-import hashlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_xai.cli.arguments import option_values
 from lightning_xai.cli.console import say
-from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.parser import FROM_DATA, Parser
-from lightning_xai.cli.stages import Stage, launched_outside
+from lightning_xai.cli.specs import Wanted, at_default, user_sources
+from lightning_xai.cli.stages import NotTrainedError, Stage, launched_outside, stage_arguments
 from lightning_xai.cli.stored import confine, with_stored_config
 from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import Classifier, InputError
@@ -25,6 +25,9 @@ from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.class_paths import import_modules, import_subclass
 from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.results import Run
+from lightning_xai.results.spec import RunSpec, settings_by_content
+
+_HARDWARE = ("accelerator", "devices", "num_nodes")
 
 
 class Command(LightningCLI):
@@ -184,17 +187,27 @@ class Command(LightningCLI):
         return "-".join([*parts, *[f"seed{self.config.seed_everything}"] * seeded]).lower()
 
     @property
-    def fingerprint(self) -> str:
-        """A name for the settings, the images and the weights that it starts from."""
-        contents = self.data_facts["digest"]
-        arguments = self.config.model.get("init_args") or {}
-        for name in (self.method.earlier_stage, *self.method.weight_arguments):
-            source = Path(arguments.get(name) or "").expanduser() if name else Path()
-            weights = Run(source).best if source.name and source.is_dir() else source
-            if weights.is_file():
-                with weights.open("rb") as stream:
-                    contents += hashlib.file_digest(stream, "blake2b").hexdigest()
-        return fingerprint(self.settings, contents)
+    def devices(self) -> int:
+        """How many processes the trainer will have, which ``auto`` leaves to the machine."""
+        options = {name: self.config.trainer[name] for name in _HARDWARE}
+        options = self.parser.build_trainer_options(Namespace(options))
+        trainer = Trainer(**options, logger=False, enable_checkpointing=False)
+        return trainer.num_devices * trainer.num_nodes
+
+    def wanted(self) -> Wanted:
+        """Return the run that this command makes. Call it once the earlier stage is resolved."""
+        config = self.settings
+        settings = settings_by_content(config)
+        classes = [config["model"], config["data"], config["trainer"] | {"logger": None}]
+        contents, defaults = self.data_facts["contents"], at_default(config, settings)
+        spec = RunSpec(settings, contents, self.devices, user_sources(classes), defaults)
+        weights = {}
+        for name in filter(None, (self.method.earlier_stage, *self.method.weight_arguments)):
+            source = Path(self.config.model.init_args[name] or "").expanduser()
+            file = Run(source).best if source.name and source.is_dir() else source
+            if file.is_file():
+                weights[f"model.{name}"] = file
+        return Wanted(spec, self.datamodule, weights)
 
     def new_model(self, config: Namespace | None = None, **extra: Any) -> Method:
         """Build the untrained model of this config, or of another, for this data."""
@@ -205,7 +218,7 @@ class Command(LightningCLI):
         """Replace the earlier stage's name by the path of its checkpoint.
 
         Args:
-            train: Whether to train a stage that has no finished run, or leave its name as it is.
+            train: Whether to train a stage that has no finished run, or raise ``NotTrainedError``.
         """
         argument = self.method.earlier_stage
         source = self.config.model.init_args[argument] if argument else ""
@@ -229,21 +242,44 @@ class Command(LightningCLI):
                 self.frame_for(explained_classifier(arguments[argument], size, options))
         self.config.earlier_stage = {}
 
-    def _stage_run(self, argument: str, name: str, train: bool) -> Path | None:
-        digest = self.data_facts["digest"]
-        stage = Stage.resolve(self.parser, name, self.settings, digest, self.parents)
-        needed = self.method.earlier_method
-        if not issubclass(import_subclass(stage.config.model.class_path, Method), needed):
+    def earlier(self, name: str) -> "Command":
+        """Return the command that trains this config as an earlier stage of this run."""
+        return Command("fit", stage_arguments(name, self.settings), is_stage=True)
+
+    def stage_run(
+        self, name: str, stage: "Command", train: bool, rehearse: Callable[[], object]
+    ) -> Run:
+        """Return the finished run of an earlier stage.
+
+        Args:
+            name: Its config, as the user named it.
+            stage: The command that would train it.
+            train: Whether to train it if it has no finished run.
+            rehearse: Called before that, so that a wrong option does not wait for it to end.
+
+        Raises:
+            NotTrainedError: It has no finished run, and is not to be trained.
+        """
+        stage.resolve_stage(train)
+        found = Stage(name, stage.settings, stage.wanted(), self.parents)
+        if (run := found.finished()) is not None:
+            say(f"Reusing {run.folder}, a finished run with the settings of {name}.")
+        elif train:
+            rehearse()
+            run = found.train_once()
+        else:
+            raise NotTrainedError(f"No finished run in {self.parents[0]} is that of {name}.")
+        self._set_seed()
+        return run
+
+    def _stage_run(self, argument: str, name: str, train: bool) -> Path:
+        stage, needed = self.earlier(name), self.method.earlier_method
+        if not issubclass(stage.method, needed):
             raise InputError(
                 f"{argument} is {name}, which does not train {needed.__name__}. Name a config "
                 "that does."
             )
-        run = stage.finished()
-        if run is not None:
-            say(f"Reusing {run.folder}, a finished run with the settings of {name}.")
-        elif train:
-            # A wrong option of this stage should not wait for the earlier one to end.
-            self.new_model(self.config, **{argument: self.new_model(stage.config)})
-            run = stage.train_once()
-            self._set_seed()
-        return None if run is None else run.folder
+        run = self.stage_run(
+            name, stage, train, lambda: self.new_model(**{argument: stage.new_model()})
+        )
+        return run.folder

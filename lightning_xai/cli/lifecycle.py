@@ -14,17 +14,18 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import is_first_rank, quiet_lightning, say
 from lightning_xai.cli.folders import (
-    find_to_resume,
     new_run,
     occupied,
     remove_drafts,
     require_unused,
 )
+from lightning_xai.cli.specs import latest
 from lightning_xai.cli.stages import launched_outside
 from lightning_xai.cli.stopping import STOPPED, asked, stop_now, stopping
 from lightning_xai.cli.tracking import tracked
 from lightning_xai.cli.trainers import lightning_refusals
 from lightning_xai.results import Run
+from lightning_xai.results.spec import RunSpec
 
 # DDP runs the whole command again for each further rank, which must find the same folder.
 _RUN_VARIABLE = "LIGHTNING_XAI_RUN_DIR"
@@ -57,15 +58,33 @@ def resumes_run_dir(command: Command) -> bool:
     return resumed
 
 
-def chosen_folder(command: Command, resumed: bool) -> tuple[Path | None, bool]:
+def chosen_folder(
+    command: Command, resumed: bool, fits: Callable[[Run], bool]
+) -> tuple[Path | None, bool]:
     """Return the run's folder, if known, and whether it is resumed. Call once stages are settled.
 
-    With ``--resume`` and no ``--run_dir``, it is the latest that was started with these settings.
+    With ``--resume`` and no ``--run_dir``, it is the latest that ``fits``. So it is, without
+    ``--resume``, for an unfinished run that a W&B agent starts again under the same id.
     """
-    if command.config.resume and command.run_dir is None and is_first_rank():
-        found = find_to_resume(command.fingerprint, command.parents[0])
-        return (found.folder, True) if found else (None, False)
-    return command.run_dir, resumed
+    if command.run_dir is not None or not is_first_rank():
+        return command.run_dir, resumed
+    trial, found = os.environ.get("WANDB_RUN_ID"), None
+
+    def is_relaunched(run: Run) -> bool:
+        return run.read_start().get("wandb_run") == trial and not run.summary.exists() and fits(run)
+
+    if command.config.resume or trial:
+        found = latest(command.parents[0], fits if command.config.resume else is_relaunched)
+    if found is None:
+        return None, False
+    command.config.resume = True
+    return found.folder, True
+
+
+def write_start(command: Command, run: Run, spec: RunSpec) -> None:
+    """Store what the run is: its spec, and its config."""
+    spec.write(run, command.data_facts["digest"], wandb_run=os.environ.get("WANDB_RUN_ID"))
+    run.write_config(command.settings)
 
 
 @contextmanager

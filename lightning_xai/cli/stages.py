@@ -16,8 +16,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 
 from lightning_xai.cli.arguments import as_json
 from lightning_xai.cli.console import say
-from lightning_xai.cli.folders import find_finished, fingerprint
-from lightning_xai.cli.parser import Parser
+from lightning_xai.cli.specs import Wanted
 from lightning_xai.cli.stopping import asked, stop_now, stopping
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
@@ -49,6 +48,10 @@ _VIEWS = (
 )
 # A sweep agent sets these for its trial, and the stage is a W&B run of its own.
 _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
+
+
+class NotTrainedError(InputError):
+    """An earlier stage has no finished run, and was not to be trained."""
 
 
 def launched_processes() -> int:
@@ -115,31 +118,24 @@ class Stage:
 
     Attributes:
         name: Its config, as the user named it.
-        config: That config, with what it inherits.
-        settings: The same as plain values.
-        key: The fingerprint of a run that can stand for it.
+        settings: That config, with what it inherits.
+        wanted: What a run must be to stand for it.
         parents: The folders in which to look for one. A new run goes in the first.
     """
 
     name: str
-    config: Namespace
     settings: dict[str, Any]
-    key: str
+    wanted: Wanted
     parents: list[Path]
 
-    @classmethod
-    def resolve(
-        cls, parser: Parser, name: str, later: dict[str, Any], digest: str, parents: list[Path]
-    ) -> "Stage":
-        """Resolve a config that a run with the settings ``later`` names."""
-        config = parser.parse(stage_arguments(name, later))
-        config.data.init_args.update(Namespace(parser.build(config, "data").view))
-        settings = parser.resolved(config)
-        return cls(name, config, settings, fingerprint(settings, digest), parents)
+    @property
+    def key(self) -> str:
+        """A name for its files."""
+        return self.wanted.spec.config_hash
 
     def finished(self) -> Run | None:
-        """Return the finished run that has these settings, if there is one."""
-        return find_finished(self.key, self.parents)
+        """Return the finished run that stands for it, if there is one."""
+        return self.wanted.finished(self.parents)
 
     def train_once(self) -> Run:
         """Train the stage, unless a process that holds its lock does so first."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from lightning_xai.cli.arguments import option_values
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import say
-from lightning_xai.cli.folders import find_finished
+from lightning_xai.cli.stages import NotTrainedError
 from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.data import ImageDataModule
 from lightning_xai.methods import Method, PostHoc
@@ -52,8 +52,11 @@ def _source(command: Command) -> str | Path:
             return folder
     if command.config.ckpt_path:
         return command.config.ckpt_path
-    command.resolve_stage(train=False)
-    run = find_finished(command.fingerprint, command.parents)
+    try:
+        command.resolve_stage(train=False)
+        run = command.wanted().finished(command.parents)
+    except NotTrainedError:
+        run = None
     if run is None:
         raise InputError(
             f"{command.name} needs trained weights, and no finished run in {command.parents[0]} "

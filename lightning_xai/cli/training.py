@@ -1,6 +1,7 @@
 """Carrying out fit, validate, test and predict in a run's folder."""
 
 import time
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,22 +11,26 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_xai.cli.checkpointing import RunCheckpoint
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import is_first_rank, print_metrics, say
-from lightning_xai.cli.folders import changed_settings
 from lightning_xai.cli.lifecycle import (
     chosen_folder,
     claimed,
     exit_status,
     resumes_run_dir,
     running,
+    write_start,
     write_summary,
 )
+from lightning_xai.cli.specs import Wanted, worded
 from lightning_xai.cli.trained import trained_model
 from lightning_xai.cli.trainers import new_trainer
 from lightning_xai.core import InputError
+from lightning_xai.core.configs import read_config
 from lightning_xai.methods import Method
 from lightning_xai.methods.checkpoints import checkpoint_file, read_checkpoint
 from lightning_xai.methods.class_paths import class_path
 from lightning_xai.results import Run
+from lightning_xai.results.settings import essentials
+from lightning_xai.results.spec import DATA, DEVICES, SOURCE, RunSpec, names_a_file
 
 
 def run_trainer(name: str, args: list[str]) -> int:
@@ -33,35 +38,36 @@ def run_trainer(name: str, args: list[str]) -> int:
     return exit_status(lambda: (_fit if name == "fit" else _score)(Command(name, args)))
 
 
-def _fit(command: Command) -> None:
-    config, resumed = command.config, resumes_run_dir(command)
+def planned_fit(command: Command, train: bool = True) -> Wanted:
+    """Settle the weights that ``fit`` starts from, and return the run that it makes."""
+    config = command.config
     if config.ckpt_path:
         config.ckpt_path = str(checkpoint_file(config.ckpt_path).resolve())
-    command.resolve_stage(train=True)
+    command.resolve_stage(train)
+    return command.wanted()
+
+
+def _fit(command: Command) -> None:
+    resumed = resumes_run_dir(command)
+    wanted = planned_fit(command)
     command.started = time.monotonic()
-    key: str | None = command.fingerprint
-    folder, resumed = chosen_folder(command, resumed)
-    digest = command.data_facts["digest"]
+    folder, resumed = chosen_folder(command, resumed, wanted.is_met_by)
 
     with claimed(command, folder, resumed) as run:
-        if resumed and changed_settings(run, command.settings, digest):
-            key = None  # A run whose schedule changed half way stands for no config.
-        elif resumed and run.summary.is_file():
+        spec, changes = _continued(command, run, wanted) if resumed else (wanted.spec, [])
+        if resumed and set(changes) <= {DEVICES} and run.summary.is_file():
             say(f"{run.folder} is already finished.")
             print_metrics(run.read_summary()["metrics"])
             if caveat := run.read_summary().get("caveat"):
                 say(caveat)
             return
-        elif resumed:
-            key = run.read_start()["fingerprint"]
         model, start, step = _starting_point(command, run)
 
         @cache
         def begin() -> None:
             if is_first_rank():
                 run.summary.unlink(missing_ok=True)
-                run.write_start(key, digest)
-                run.write_config(command.settings)
+                write_start(command, run, spec)
 
         # Nothing is written, or replaced, until Lightning has accepted the options.
         beginning = LambdaCallback(on_train_start=lambda *_: begin())
@@ -74,7 +80,32 @@ def _fit(command: Command) -> None:
             model.load_weights(read_checkpoint(run.best))
             for result in trainer.test(model, datamodule=command.datamodule, verbose=False):
                 metrics |= result
-        _finish(command, run, trainer, metrics, fingerprint=key)
+        fingerprint = None if spec.changed else spec.config_hash
+        _finish(command, run, trainer, metrics, fingerprint=fingerprint)
+
+
+def _continued(command: Command, run: Run, wanted: Wanted) -> tuple[RunSpec, list[str]]:
+    """Return the spec of a run that goes on, and what it changes: only the trainer may."""
+    run.read_start()
+    before, now = wanted.spec_of(run), wanted.spec
+    if run.last.is_file():
+        # Its own checkpoint holds what it took from these files, which may since have gone.
+        stored, given = essentials(read_config(run.config)), essentials(command.settings)
+        files = {name: value for name, value in before.settings.items() if names_a_file(value)}
+        kept = {name: value for name, value in files.items() if stored[name] == given.get(name)}
+        now = replace(now, settings=now.settings | kept)
+    changes = before.differences(now)
+    for name in changes:
+        if name.startswith("trainer."):
+            continue
+        remedy = f"To use its own settings: lightning_xai fit --run_dir {run.folder} --resume"
+        if name == DATA:
+            remedy = "Restore them, or start a new run."
+        elif name.startswith(SOURCE):
+            remedy = f"Restore it, or go on in a new folder with --ckpt_path {run.last}."
+        raise InputError(f"{run.folder} was started with {worded(name, before, now)}. {remedy}")
+    # Until its first checkpoint, a run starts again and so has not changed half way.
+    return now.after([*before.changed, *changes] * run.last.is_file()), changes
 
 
 def _starting_point(command: Command, run: Run) -> tuple[Method, str | None, int]:
@@ -116,7 +147,7 @@ def _score(command: Command) -> None:
                 for result in score(model, datamodule=command.datamodule, verbose=False):
                     metrics |= result
         if trainer.is_global_zero:
-            run.write_config(command.settings)
+            write_start(command, run, command.wanted().spec)
         _finish(command, run, trainer, metrics)
 
 

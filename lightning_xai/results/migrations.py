@@ -1,17 +1,76 @@
 """Reading what version 0.1 stored. No other module knows how that differs from today's files."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.results.run import Run
+from lightning_xai.results.settings import essentials, short_digest
+from lightning_xai.results.spec import DATA, SOURCE, RunSpec, file_hash, settings_by_content
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def spec_of_released_run(
+    run: Run,
+    wanted: RunSpec,
+    describe_data: Callable[[], dict[str, Any]],
+    last_modified: Callable[[], float | None],
+    weights: dict[str, Path],
+) -> RunSpec:
+    """Return the spec of a run that stored none, taking from ``wanted`` what it cannot tell.
+
+    Such a run recorded the ids and labels of its images, but not their contents, and no code.
+    Where those may have changed, the spec says so: the run can be resumed by its name, but it is
+    never used in place of another.
+
+    Args:
+        run: The run.
+        wanted: The spec with which it is to be compared.
+        describe_data: Gives today's description of the data.
+        last_modified: Gives the time at which the data's files last changed.
+        weights: The files of weights that ``wanted`` starts from, by the setting that names each.
+    """
+    config = read_config(run.config)
+    try:
+        settings, essential = settings_by_content(config), essentials(config)
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(f"{run.config} is not the config of a run. Restore it.") from None
+    if "data.interpolation" in wanted.settings:
+        settings.setdefault("data.interpolation", "bilinear")
+    devices = devices_of_released_run(run) or wanted.devices
+    spec = replace(wanted, settings=settings, devices=devices, defaults=())
+    fitted = run.start.is_file() and "evaluation" not in config
+    start = run.read_start() if run.start.is_file() else None
+    digest = start["data_digest"] if start else (run.read_summary().get("data") or {}).get("digest")
+    data, doubts = describe_data(), []
+    if digest != data["digest"]:
+        spec = replace(spec, data=str(digest))
+    began = (run.start if start else run.config).stat().st_mtime
+    if (last_modified() or 0) > began or data.get("bit_depth") not in (None, 8, 16):
+        doubts.append(DATA)
+    if fitted and start:
+        doubts += [SOURCE + name for name in wanted.sources]
+        # Its fingerprint covers the weights that it started from, wherever they lie now.
+        contents = str(digest) + "".join(map(file_hash, weights.values()))
+        if start["fingerprint"] == short_digest([essential, contents]):
+            settings |= {name: wanted.settings[name] for name in weights}
+        else:
+            doubts.append("settings")
+    return spec.after(doubts)
+
+
+def devices_of_released_run(run: Run) -> int | None:
+    """Return how many processes a finished run had, which only its summary's text says."""
+    with suppress(InputError, ValueError):
+        return int(str(run.read_summary().get("hardware")).partition(" ")[0])
+    return None
 
 
 def view_of_checkpoint(source: str | Path) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import yaml
-
 from lightning_xai.core import InputError
+from lightning_xai.core.configs import read_config
+from lightning_xai.results.migrations import devices_of_released_run
 from lightning_xai.results.run import Run
 from lightning_xai.results.settings import essentials, short_digest
+from lightning_xai.results.spec import DEVICES, SOURCE, RunSpec, names_a_file
 
 # Starts the name of a setting's value in training, where a later test changed it.
 TRAINED_WITH = "trained."
@@ -25,29 +26,36 @@ class Lineage(NamedTuple):
         settings: Under dotted names, without seeds.
         seeds: Its own, then its earlier stages'.
         lost: Checkpoints whose runs were not found, and which stay in ``settings`` as paths.
+        incidental: The settings that say where files lie, or that were left at their defaults.
     """
 
     settings: dict[str, Any]
     seeds: list[Any]
     lost: list[str]
+    incidental: set[str]
+
+    @property
+    def decisive(self) -> dict[str, Any]:
+        """The settings that runs must share to be seeds of one another."""
+        return {name: v for name, v in self.settings.items() if name not in self.incidental}
 
 
 def training_recipe(run: Run) -> str:
     """Return a digest that is equal for finished runs that differ only in their seeds."""
     summary = run.read_summary()
-    settings = lineage(run, summary.get("command") == "fit").settings
+    settings = lineage(run, summary.get("command") == "fit").decisive
     learned = {name: value for name, value in settings.items() if name != _TESTED}
-    data = (summary.get("data") or {}).get("digest")
+    data = None if "data.contents" in settings else (summary.get("data") or {}).get("digest")
     return short_digest([learned, data])
 
 
 def stored_settings(run: Run) -> dict[str, Any]:
-    """Return the settings in a run's config that bear on its scores, under dotted names."""
+    """Return what bears on a run's scores, under dotted names: its settings, and its spec."""
     try:
-        config = yaml.load(run.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        config = read_config(run.config)
         tested = config["trainer"].get("limit_test_batches")
         settings = essentials(config) | {_TESTED: tested}
-    except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, InputError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{run.config} is not the readable config of a run. Restore it, or give another run."
         ) from error
@@ -57,7 +65,15 @@ def stored_settings(run: Run) -> dict[str, Any]:
             settings[name] = value.rpartition(".")[2]
         elif value == {}:  # A checkpoint hands back options that were not given like this.
             settings[name] = None
-    return settings
+    if (spec := RunSpec.read(run)) is None:
+        devices = devices_of_released_run(run) or 1
+        return settings | ({DEVICES: devices} if devices > 1 else {})
+    files = {name: value for name, value in spec.settings.items() if names_a_file(value)}
+    settings |= {k: v for k, v in files.items() if not _is_checkpoint(settings.get(k))}
+    settings |= {SOURCE + name: source for name, source in spec.sources.items()}
+    settings |= {"changed while it ran": list(spec.changed)} if spec.changed else {}
+    settings.pop("trainer.num_nodes", None)
+    return settings | {DEVICES: spec.devices, "data.contents": spec.data, "spec": spec.version}
 
 
 def lineage(run: Run, fitted: bool, others: Sequence[Path] = ()) -> Lineage:
@@ -69,10 +85,13 @@ def lineage(run: Run, fitted: bool, others: Sequence[Path] = ()) -> Lineage:
         others: Run folders among which to look for a stage that has moved.
     """
     settings, nearby = stored_settings(run), [run.folder.resolve().parent, *others]
+    incidental = _incidental(run.folder)
     if not fitted and (tested := _owner(settings[_WEIGHTS], nearby)):
         name = PureWindowsPath(settings[_WEIGHTS]).name
         # The test's own config holds the trainer's defaults, and not how the weights were trained.
         settings = tested[1] | {k: v for k, v in settings.items() if k.startswith(_OF_A_TEST)}
+        incidental = {k for k in incidental if k.startswith(_OF_A_TEST)}
+        incidental |= {k for k in _incidental(tested[0]) if not k.startswith(_OF_A_TEST)}
         settings |= {
             TRAINED_WITH + k: v
             for k, v in tested[1].items()
@@ -80,11 +99,18 @@ def lineage(run: Run, fitted: bool, others: Sequence[Path] = ()) -> Lineage:
         }
         if name != run.best.name:
             settings["checkpoint"] = name
-    return _follow(settings, nearby, (run.folder.resolve(),))
+    found = _follow(settings, nearby, (run.folder.resolve(),))
+    found.incidental.update(incidental)
+    return found
+
+
+def _incidental(folder: Path) -> set[str]:
+    spec = RunSpec.read(Run(folder))
+    return set() if spec is None else {*spec.defaults, "data.root"}
 
 
 def _follow(settings: dict[str, Any], nearby: list[Path], later: tuple[Path, ...]) -> Lineage:
-    result = Lineage({}, [settings[_SEED]], [])
+    result = Lineage({}, [settings[_SEED]], [], set())
     for name, value in settings.items():
         owner = _owner(value, nearby)
         if owner and owner[0] not in later:
@@ -92,6 +118,7 @@ def _follow(settings: dict[str, Any], nearby: list[Path], later: tuple[Path, ...
             earlier.settings.pop(_TESTED)
             result.settings[name] = PureWindowsPath(value).name
             result.settings.update({f"{name}.{k}": v for k, v in earlier.settings.items()})
+            result.incidental.update(f"{name}.{k}" for k in earlier.incidental | _incidental(owner[0]))
             result.seeds.extend(earlier.seeds)
             result.lost.extend(earlier.lost)
         elif name != _SEED:

@@ -39,7 +39,7 @@ class Run:
 
     @property
     def start(self) -> Path:
-        """What a resumed run must still match."""
+        """The run's spec, which a resumed run must still match."""
         return self.folder / "start.json"
 
     @property
@@ -77,17 +77,17 @@ class Run:
         with atomic_write(self.config) as stream:
             yaml.safe_dump(config, stream, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
-    def write_start(self, fingerprint: str | None, data_digest: str) -> None:
+    def write_start(self, fingerprint: str | None, data_digest: str, **facts: Any) -> None:
         """Store the run's fingerprint, or ``None`` if no config stands for it, and its data's."""
         with atomic_write(self.start) as stream:
-            start = {"fingerprint": fingerprint, "data_digest": data_digest}
-            stream.write(json.dumps(start).encode() + b"\n")
+            start = {"fingerprint": fingerprint, "data_digest": data_digest, **facts}
+            stream.write(json.dumps(start, indent=2).encode() + b"\n")
 
     def read_start(self) -> dict[str, Any]:
         """Return what :meth:`write_start` stored."""
         try:
             start = json.loads(self.start.read_bytes())
-            return {name: start[name] for name in ("fingerprint", "data_digest")}
+            return start | {name: start[name] for name in ("fingerprint", "data_digest")}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self.folder} is not a run of fit: it has no readable start.json. Give another "

@@ -56,10 +56,11 @@ def seed_groups(
     seen: dict[tuple[str, str], Trained] = {}
     notes, lost, folders = [], [], [run.folder for run in everything]
     for run in sorted(runs, key=lambda run: run.command != "fit"):
-        settings, seeds, missing = lineage(Run(run.folder), run.command == "fit", folders)
-        lost += missing
-        settings["trainer.precision"] = run.precision
-        key = canonical(settings)
+        found = lineage(Run(run.folder), run.command == "fit", folders)
+        lost += found.lost
+        precision = {"trainer.precision": run.precision}
+        settings, seeds = found.settings | precision, found.seeds
+        key = canonical(found.decisive | precision)
         unseeded = run.seed is None and run.command == "fit"
         first = run if unseeded else seen.setdefault((key, canonical(seeds)), run)
         if first is not run:

@@ -52,7 +52,7 @@ class Trained:
         settings: Those that bear on its scores, under dotted names.
         split: ``test``, or ``val`` if it was not tested.
         images: How many images that split has; 0 if unknown.
-        digest: Of its data's ids and labels.
+        digest: Of its data's ids, labels and contents.
         measured: By control, or ``None`` for the method itself, and then by metric.
         curves: The threshold curves.
         maps: The ids of the images, and their (N, h, w) maps.
@@ -131,7 +131,7 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         settings=settings,
         split=split,
         images=images,
-        digest=str(data.get("digest")),
+        digest=f"{data.get('digest')}{data.get('contents', '')}",
         measured=measured,
         curves=curves,
         maps=maps,

@@ -1,0 +1,179 @@
+"""Telling whether the code of a user's class has changed.
+
+What is hashed is the code that is loaded, and not its file. So a class in a notebook has a hash,
+a file that was edited but not imported again cannot mislead, and comments and docstrings do not
+count. Another minor version of Python compiles to other code, and so counts as a change.
+"""
+
+import dis
+import hashlib
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import cached_property, partial
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.core.sharing import digest
+
+# A run records their versions, and an upgrade of one does not make it another run.
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *("lightning", "lightning_xai", "pytorch_lightning", "torchmetrics"),
+    *("numpy", "timm", "torch", "torchvision", "transformers"),
+}
+_MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
+_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
+
+
+def source_hash(subject: Any) -> str | None:
+    """Return a name for a user's class or function, or ``None`` if it belongs to a library.
+
+    It covers the parents, and the user's functions, classes and constants that the code names.
+    Counters and caches, which the code itself changes, are left out.
+    """
+    package = str(getattr(subject, "__module__", "builtins")).partition(".")[0]
+    if package in _LIBRARIES:
+        return None
+    first = _Walk(package, set())
+    first.spelt(subject)
+    text = repr(_Walk(package, first.written).spelt(subject))
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+class _Walk:
+    """Spells out a value, and all of the user's that it refers to.
+
+    Args:
+        package: It counts as the user's even where it is installed like a library.
+        written: Names whose values are state. The walk adds those that it finds.
+    """
+
+    def __init__(self, package: str, written: set[str]) -> None:
+        self.package, self.written = package, written
+        self._seen: dict[int, Any] = {}
+
+    def spelt(self, value: Any) -> Any:
+        match value:
+            case None | bool() | int() | float() | str() | bytes() | torch.dtype() | slice():
+                return repr(value)
+            case PurePath():  # Moving a folder changes no code.
+                return value.name
+            case tuple():
+                return [self.spelt(item) for item in value]
+            case set() | frozenset():
+                return sorted(repr(self.spelt(item)) for item in value)
+            case CodeType():
+                steps = (step for step in dis.get_instructions(value) if step.opname != "NOP")
+                return [(step.opname, self.spelt(step.argval)) for step in steps]
+            case Tensor():
+                return digest(value).hex()
+            case np.ndarray() | np.generic():
+                return self.spelt(value.tolist())
+        if id(value) in self._seen:
+            return "again"
+        self._seen[id(value)] = value
+        return self._followed(value)
+
+    def _followed(self, value: Any) -> Any:
+        match value:
+            case list():
+                return [self.spelt(item) for item in value]
+            case dict():
+                return [self.spelt(pair) for pair in value.items()]
+            case type() if self._is_users(value.__module__):
+                own = {k: v for k, v in vars(value).items() if callable(v) or k[:2] != "__"}
+                return [self.spelt(value.__bases__), self._named(own)]
+            case FunctionType() if self._is_users(value.__globals__.get("__name__", "")):
+                return self._function(value)
+            case staticmethod() | classmethod() | MethodType():
+                return self.spelt(value.__func__)
+            case property():
+                return self.spelt(value.fget)
+            case cached_property():
+                return self.spelt(value.func)
+            case partial():
+                return self.spelt((value.func, value.args, value.keywords))
+            case nn.Module():
+                return self.spelt((type(value), repr(value), dict(value.state_dict())))
+            case type() | ModuleType():
+                return value.__name__
+        if callable(value) and (wrapped := getattr(value, "__wrapped__", None)):
+            return self.spelt(wrapped)
+        if isinstance(value, Namespace | SimpleNamespace) or self._is_users(type(value).__module__):
+            return [self.spelt(type(value)), self._named(getattr(value, "__dict__", {}))]
+        return value.__name__ if inspect.isroutine(value) else type(value).__name__
+
+    def _function(self, function: FunctionType) -> Any:
+        codes = list(_nested(function.__code__))
+        steps = [step for code in codes for step in dis.get_instructions(code)]
+        self.written.update(_written(steps))
+        names = {name for code in codes for name in code.co_names}
+        used = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        scope = {name: function.__globals__[name] for name in used & function.__globals__.keys()}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        scope |= {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)[-7:]}
+        for module in [one for one in scope.values() if isinstance(one, ModuleType)]:
+            if self._is_users(module.__name__):
+                scope |= {name: vars(module)[name] for name in names & vars(module).keys()}
+        imported = [_file_of(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
+        return [
+            self.spelt((function.__code__, function.__defaults__, function.__kwdefaults__)),
+            self._named(scope),
+            [file.read_bytes() for file in imported if file and not _is_installed(file)],
+        ]
+
+    def _named(self, values: dict[str, Any]) -> list[Any]:
+        names = sorted(k for k, v in values.items() if callable(v) or k not in self.written)
+        return [(name, self.spelt(values[name])) for name in names]
+
+    def _is_users(self, module: str) -> bool:
+        package = module.partition(".")[0]
+        if package in _LIBRARIES:
+            return False
+        file = getattr(sys.modules.get(module), "__file__", None)
+        return package == self.package or not (file and _is_installed(Path(file)))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _written(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Yield the names that the code assigns to, or whose list or dict it changes."""
+
+    def start(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    indexed = {start(step) for step in steps if step.opname == "STORE_SUBSCR"}
+    for step, following in pairwise(steps):
+        called = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _MUTATORS
+        loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+        if step.opname in _STORES or (loads and (called or start(step) in indexed)):
+            yield step.argval
+
+
+def _file_of(module: str) -> Path | None:
+    """Return the file of a module that a function imports when it runs."""
+    if module.partition(".")[0] in _LIBRARIES:
+        return None
+    try:
+        spec = find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin) if spec and spec.origin and spec.has_location else None
+
+
+def _is_installed(file: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts)

@@ -1,0 +1,162 @@
+"""The one answer to "is this the same run?", for reuse, resuming, sweeps and pooling."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from lightning_xai.core import InputError
+from lightning_xai.results.run import Run
+from lightning_xai.results.settings import essentials, short_digest
+
+#: Raise it when the default of an option changes, so that both defaults get other hashes.
+VERSION = 1
+
+#: What ``RunSpec.differences`` calls the parts that are not settings.
+DATA, DEVICES, SOURCE = "data", "trainer.devices", "source of "
+
+#: A file in an explainer's entry, with what stands before and after it.
+ENTRY = re.compile(r"(var(?:,[^:]*)?:)?(.+?)(,\w+=.*)?")
+
+_HASH = "contents "
+_MODELS = ("architecture", "ckpt_path", "classifier", "explainers", "start_from")
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """All that decides a run's result, by content: where its files lie is no part of it.
+
+    Attributes:
+        settings: Under dotted names. A setting that names a file holds the hash of that file.
+        data: A hash of the images, masks, labels, class names and splits.
+        devices: How many processes share the work.
+        sources: For each of the user's classes that the settings name, a hash of its code.
+        defaults: The settings that were left at their defaults.
+        changed: What changed while the run was under way. Such a run stands for no config.
+        version: Of the rules by which it was made.
+    """
+
+    settings: dict[str, Any]
+    data: str
+    devices: int = 1
+    sources: dict[str, str] = field(default_factory=dict)
+    defaults: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    version: int = VERSION
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every part, under the name that :meth:`differences` gives it."""
+        sources = {SOURCE + name: source for name, source in self.sources.items()}
+        return {**self.settings, **sources, DEVICES: self.devices, DATA: self.data}
+
+    @property
+    def config_hash(self) -> str:
+        """A short name for it. An option that is added later, at its default, leaves it as is."""
+        given = {name: v for name, v in self.values.items() if name not in self.defaults}
+        return short_digest([self.version, given, self.changed])
+
+    def differences(self, other: "RunSpec") -> list[str]:
+        """Name the parts that differ. An option that one lacks is equal to the other's default."""
+        ours, theirs = self.values, other.values
+        added = {*self.defaults, *other.defaults} - (ours.keys() & theirs.keys())
+        names = (name for name in ours | theirs if name not in added)
+        return [name for name in names if ours.get(name) != theirs.get(name)]
+
+    def stands_for(self, wanted: "RunSpec") -> bool:
+        """Return whether a run with this spec may be used in place of making that one."""
+        return not self.changed and not self.differences(wanted)
+
+    def after(self, changes: Iterable[str]) -> Self:
+        """Return the spec of a run that goes on after these parts have changed."""
+        return replace(self, changed=tuple(sorted({*self.changed, *changes})))
+
+    def write(self, run: Run, data_digest: str, **facts: Any) -> None:
+        """Store it in the run's start.json, with the digest of the images' ids and labels."""
+        fingerprint = None if self.changed else self.config_hash
+        run.write_start(fingerprint, data_digest, spec=asdict(self), **facts)
+
+    @classmethod
+    def read(cls, run: Run) -> Self | None:
+        """Return a run's spec, or ``None`` if it has stored none."""
+        stored = run.read_start().get("spec") if run.start.is_file() else None
+        match stored:
+            case None:
+                return None
+            case {"version": int(version)} if version > VERSION:
+                raise InputError(f"A newer release wrote {run.start}. Upgrade lightning_xai.")
+            case {
+                "settings": dict(settings),
+                "data": str(data),
+                "devices": int(devices),
+                "sources": dict(sources),
+                "defaults": list(defaults),
+                "changed": list(changed),
+                "version": int(version),
+            }:
+                names = tuple(map(str, defaults)), tuple(map(str, changed))
+                return cls(settings, data, devices, sources, *names, version)
+        raise InputError(f"{run.start} is damaged. Restore it, or start a new run.")
+
+
+def settings_by_content(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a resolved config as a :class:`RunSpec` holds them."""
+    flat = essentials(config)
+    for name in (DEVICES, "trainer.num_nodes"):
+        flat.pop(name, None)
+    if plan := dict(config.get("evaluation") or {}):
+        grid = plan.pop("grid", None)
+        flat = {name: v for name, v in flat.items() if name.startswith(("data.", "seed"))}
+        flat |= {f"evaluation.{name}": value for name, value in plan.items()}
+        flat |= {f"evaluation.grid.{name}": value for name, value in (grid or {}).items()}
+        flat["evaluation.grid"] = grid is not None
+    return {name: _by_content(name, value) for name, value in flat.items() if name != "data.root"}
+
+
+def names_a_file(value: Any) -> bool:
+    """Return whether a setting of a :class:`RunSpec` is the hash of a file."""
+    return isinstance(value, str) and value.startswith(_HASH)
+
+
+def file_hash(path: Path) -> str:
+    """Return a long name for a file's bytes."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "blake2b").hexdigest()
+
+
+def _by_content(name: str, value: Any) -> Any:
+    """Replace paths by hashes. The data's own files are in ``RunSpec.data``, which has a cache."""
+    if isinstance(value, dict):
+        inner = {key: v for key, v in value.items() if (key, name[:5]) != ("root", "data.")}
+        return {key: _by_content(f"{name}.{key}", v) for key, v in inner.items()} or None
+    if isinstance(value, list):
+        return [_by_content(name, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if name.endswith("class_path"):
+        # One class is stored under its package's path or its module's, as the user named it.
+        return value.rpartition(".")[2] if value.startswith("lightning_xai.") else value
+    if name.startswith(("data.", "trainer.")) or not (parts := ENTRY.fullmatch(value)):
+        return value
+    wrapper, path, options = parts.groups("") if "explainers" in name else ("", value, "")
+    files = _files(name, path)
+    return f"{wrapper}{_HASH}{short_digest([*map(file_hash, files)])}{options}" if files else value
+
+
+def _files(name: str, value: str) -> list[Path]:
+    """Return what a setting's text stands for: a file, a run's weights, or a published model."""
+    try:
+        path = Path(value).expanduser()
+        if path.is_file():
+            return [path]
+        # A word such as "full" names no folder, even where a run happens to be called that.
+        if name.endswith(_MODELS):
+            if (path / "config.json").is_file():
+                return sorted(file for file in path.iterdir() if file.is_file())
+            if Run(path).best.is_file():
+                return [Run(path).best]
+    except (OSError, RuntimeError, ValueError):  # The text is no path.
+        pass
+    return []
