@@ -38,6 +38,13 @@ def with_flat_stage_options(options: list[str]) -> list[str]:
     return [name.sub(lambda found: found[0].replace(".", "/"), word) for word in options]
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return a Trainer argument that takes one thing, several or none, as a list."""
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def as_json(settings: dict[str, Any]) -> str:
     """Return settings in the form that ``--config`` takes."""
     return json.dumps(settings, default=str, ensure_ascii=False)

@@ -9,14 +9,13 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_xai.cli.arguments import option_values
+from lightning_xai.cli.arguments import as_list, option_values
 from lightning_xai.cli.console import say
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.specs import Wanted, at_default, user_sources
 from lightning_xai.cli.stages import NotTrainedError, Stage, launched_outside, stage_arguments
 from lightning_xai.cli.stored import confine, with_stored_config
-from lightning_xai.cli.tracking import as_list
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
@@ -236,8 +235,9 @@ class Command(LightningCLI):
         if argument and source:
             arguments = self.config.model.init_args
             arguments[argument] = self.method.stage_source(source)
-            if issubclass(self.method, PostHoc):
-                size = self.datamodule.given_view.get("image_size")
+            given = self.datamodule.given_view
+            if issubclass(self.method, PostHoc) and not given.keys() >= {"image_size", "resize"}:
+                size = given.get("image_size")
                 options = arguments.get("classifier_options")
                 self.frame_for(explained_classifier(arguments[argument], size, options))
         self.config.earlier_stage = {}

@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lightning_xai.core import InputError
-from lightning_xai.core.configs import read_config
 from lightning_xai.results import Run
 
 _LOCK = ".lock"

@@ -21,7 +21,7 @@ from lightning_xai.cli.folders import (
 )
 from lightning_xai.cli.specs import latest
 from lightning_xai.cli.stages import launched_outside
-from lightning_xai.cli.stopping import STOPPED, asked, stop_now, stopping
+from lightning_xai.cli.stopping import STOPPED, asked, stop_now, stopping, watch_parent
 from lightning_xai.cli.tracking import tracked
 from lightning_xai.cli.trainers import lightning_refusals
 from lightning_xai.results import Run
@@ -35,6 +35,7 @@ def exit_status(work: Callable[[], None]) -> int:
     """Do a command's work, and return 0, or the status of the signal that stopped it."""
     try:
         with stopping(stop_now), quiet_lightning(), lightning_refusals():
+            watch_parent()
             work()
     except (SIGTERMException, RuntimeError) as error:
         # A signal to the whole job also ends the loaders' workers and the other ranks.

@@ -1,5 +1,6 @@
 """An earlier stage that is named by a config: reuse its run, or train it first."""
 
+import copy
 import json
 import os
 import shlex
@@ -11,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from jsonargparse import Namespace
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
-from lightning_xai.cli.arguments import as_json
+from lightning_xai.cli.arguments import as_json, as_list
 from lightning_xai.cli.console import say
 from lightning_xai.cli.specs import Wanted
-from lightning_xai.cli.stopping import asked, stop_now, stopping
+from lightning_xai.cli.stopping import asked, ending_with_this_process, stop_now, stopping
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results import Run
@@ -112,6 +112,17 @@ def _without_views(data: dict[str, Any]) -> dict[str, Any]:
     return data | {"init_args": shared, "prior_init_args": "keep"}
 
 
+def _in_sweeps_project(settings: dict[str, Any]) -> dict[str, Any]:
+    """Send a stage where its trial goes: W&B's agent overrules the project of a trial's config."""
+    settings = copy.deepcopy(settings)
+    for logger in as_list(settings["trainer"]["logger"]) if "WANDB_SWEEP_ID" in os.environ else ():
+        if logger["class_path"].endswith(".WandbLogger"):
+            for option in ("project", "entity"):
+                if chosen := os.environ.get(f"WANDB_{option.upper()}"):
+                    logger["init_args"][option] = chosen
+    return settings
+
+
 @dataclass(frozen=True)
 class Stage:
     """An earlier stage, resolved.
@@ -151,7 +162,7 @@ class Stage:
         try:
             if (run := self.finished()) is None:
                 with atomic_write(config) as stream:
-                    stream.write(as_json(self.settings).encode())
+                    stream.write(as_json(_in_sweeps_project(self.settings)).encode())
                 self._fit(["fit", "--config", str(config), "--resume"])
                 run = self.finished()
         finally:
@@ -174,6 +185,7 @@ class Stage:
             )
         say(f"No finished run has the settings of the earlier stage, {self.name}. Training it.")
         variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
+        variables |= ending_with_this_process()
         command = [sys.executable, "-m", "lightning_xai", *args]
         with subprocess.Popen(command, env=variables) as process, stopping(process.terminate):
             status = process.wait()

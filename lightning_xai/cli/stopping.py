@@ -5,8 +5,10 @@ each rank, which can hang. Under SLURM they save in the middle of a step, to a f
 then tests in place of the best checkpoint.
 """
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +25,27 @@ asked = threading.Event()
 
 # SLURM can send SIGUSR1 ahead of a job's time limit.
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_PARENT = "LIGHTNING_XAI_PARENT"
+_POLL_SECONDS = 0.5
+
+
+def ending_with_this_process() -> dict[str, str]:
+    """Return the variables that stop a command started from here if this process is killed."""
+    # Windows does not tell a process that its parent has gone.
+    return {_PARENT: str(os.getpid())} if os.name == "posix" else {}
+
+
+def watch_parent() -> None:
+    """Ask this process to stop once the sweep, or the later stage, that started it has gone."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    # The ranks that this process starts have another parent.
+    if parent := os.environ.pop(_PARENT, None):
+        threading.Thread(target=watch, args=[int(parent)], daemon=True).start()
 
 
 def on_stop(action: Callable[[], object] | None) -> dict[int, Any]:

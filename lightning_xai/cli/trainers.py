@@ -18,13 +18,14 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
+from lightning_xai.cli.arguments import as_list
 from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import EpochLines
 from lightning_xai.cli.resuming import Resumable
 from lightning_xai.cli.stages import launched_processes
 from lightning_xai.cli.stopping import StopSignals
-from lightning_xai.cli.tracking import as_list, place_wandb
+from lightning_xai.cli.tracking import place_wandb
 from lightning_xai.core import InputError, require_positive
 from lightning_xai.evaluation import (
     ClassPictures,
@@ -66,7 +67,7 @@ def trainer_in_run(
     resumed_step: int = 0,
 ) -> Trainer:
     """Build a trainer that writes to the run, with ``lines`` where no progress bar can be drawn."""
-    place_wandb(config, run, command.name, command.run_name, command.settings)
+    place_wandb(config, run, command)
     options = command.parser.build_trainer_options(config)
     callbacks = [*as_list(options["callbacks"]), *callbacks, StopSignals()]
     plugins = [*as_list(options["plugins"]), AtomicCheckpointIO()]

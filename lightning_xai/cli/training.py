@@ -21,6 +21,7 @@ from lightning_xai.cli.lifecycle import (
     write_summary,
 )
 from lightning_xai.cli.specs import Wanted, worded
+from lightning_xai.cli.tracking import requeued_if_stopped
 from lightning_xai.cli.trained import trained_model
 from lightning_xai.cli.trainers import new_trainer
 from lightning_xai.core import InputError
@@ -49,7 +50,8 @@ def planned_fit(command: Command, train: bool = True) -> Wanted:
 
 def _fit(command: Command) -> None:
     resumed = resumes_run_dir(command)
-    wanted = planned_fit(command)
+    with requeued_if_stopped():
+        wanted = planned_fit(command)
     command.started = time.monotonic()
     folder, resumed = chosen_folder(command, resumed, wanted.is_met_by)
 

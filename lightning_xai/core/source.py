@@ -11,6 +11,7 @@ import inspect
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
 from itertools import pairwise
@@ -47,6 +48,19 @@ def source_hash(subject: Any) -> str | None:
     first.spelt(subject)
     text = repr(_Walk(package, first.written).spelt(subject))
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+def state_names(cls: type) -> set[str]:
+    """Name the attributes that a user's network changes as it runs, such as counters and caches."""
+    methods = (
+        method
+        for parent in cls.__mro__
+        if parent.__module__.partition(".")[0] not in _LIBRARIES
+        for name, method in vars(parent).items()
+        if isinstance(method, FunctionType) and ("forward" in name or "hook" in name)
+    )
+    codes = (code for method in methods for code in _nested(inspect.unwrap(method).__code__))
+    return {name for code in codes for name in _written(list(dis.get_instructions(code)))}
 
 
 class _Walk:
@@ -120,7 +134,9 @@ class _Walk:
         used = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
         scope = {name: function.__globals__[name] for name in used & function.__globals__.keys()}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        scope |= {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)[-7:]}
+        for name, cell in cells:
+            with suppress(ValueError):  # It has not been assigned yet.
+                scope[name] = cell.cell_contents
         for module in [one for one in scope.values() if isinstance(one, ModuleType)]:
             if self._is_users(module.__name__):
                 scope |= {name: vars(module)[name] for name in names & vars(module).keys()}

@@ -92,20 +92,37 @@ class Comparison:
             name: [m for m in self.metrics if f"{self.cell(name, m)}/values" not in record]
             for name in self.explainers
         }
-        if not any(missing.values()):
-            return False
         with sharing(model):
             subject, probabilities = self.subject(model, batch)
-            if record and record["targets"].tolist() != subject.targets[0].tolist():
-                raise InputError(
-                    f"The model now gives {batch.ids[0]} other targets than it was scored for, as "
-                    "a near tie can on other hardware. Resume on the same, or start a new run."
-                )
+            if record:
+                self._require_same_outputs(batch.ids[0], subject, probabilities, record)
+            if not any(missing.values()):
+                return False
             quick(model, batch.images.shape[2:])  # Or the first method's time would include it.
             record |= {"inputs": inputs, **_facts(batch, subject, probabilities)}
             for name in filter(missing.__getitem__, missing):
                 self._score(model, subject, name, missing[name], record)
         return True
+
+    def _require_same_outputs(
+        self, image: str, subject: Subject, probabilities: Tensor, record: Record
+    ) -> None:
+        """Refuse to use stored scores if the model sees the image otherwise than it did."""
+        chances = probabilities[record["targets"].clip(max=len(probabilities) - 1)].numpy()
+        # Wide enough for another device's rounding.
+        if not np.allclose(chances, record["probability"], rtol=0.02, atol=1e-3, equal_nan=True):
+            raise InputError(
+                f"The classifier gives {image} other probabilities than when it was scored, so it "
+                "is another classifier. Give the same one, or start a new run."
+            )
+        if record["targets"].tolist() != subject.targets[0].tolist():
+            cause = "as a near tie can on other hardware. Resume on the same"
+            if self.choose.rule != "predicted":
+                cause = "because its class names have changed. Give the same names"
+            raise InputError(
+                f"The model now gives {image} other targets than it was scored for, {cause}, or "
+                "start a new run."
+            )
 
     def subject(self, model: Classifier, batch: Batch) -> tuple[Subject, Tensor]:
         """Return what is to be explained in a batch of one image, and the (C,) probabilities."""

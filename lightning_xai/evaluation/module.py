@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_xai.core import Batch, DataError, Explainer, InputError
+from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.ranks import gathered
@@ -29,9 +29,10 @@ from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.fast import scoring_type
-from lightning_xai.models.identity import weights_digest
+from lightning_xai.models.identity import structure_hash, weights_digest
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
+from lightning_xai.results.settings import short_digest
 
 
 class Evaluation(LightningModule):
@@ -62,6 +63,7 @@ class Evaluation(LightningModule):
     Attributes:
         counts: After a test, in its first process: how many images each explainer has a score on,
             by each metric.
+        means: Likewise: what was logged.
 
     Example:
         >>> from tempfile import mkdtemp
@@ -102,7 +104,7 @@ class Evaluation(LightningModule):
     ) -> None:
         super().__init__()
         rule = target_rule(targets, data)
-        explainers = _with_controls(explainers, seed)
+        explainers = with_controls(explainers, seed)
         _check_kinds("metrics", metrics, Metric)
         self.run, self.seed = Run(Path(folder).expanduser()), seed
         self.store = ImageStore(self.run.folder / "images")
@@ -121,14 +123,12 @@ class Evaluation(LightningModule):
         check_model(self.model, explainers, metrics, several)
         chooser = Chooser(rule, outputs, data.several_objects, data.min_probability)
         self.comparison = Comparison(explainers, metrics, chooser, keep_maps)
-        weights = weights_digest(self.model)
-        self.identity = {
-            "name": _classifier_name(classifier),
-            "weights": weights,
-            "recipe": recipe_of(classifier) or weights,
-        }
-        self._require_same_subject()
+        self.identity = _identity(classifier, classifier_options, self.model, chooser)
+        self._has_tables = False
+        if self.run.protocol.is_file():
+            self._continue(self.run.read_protocol())
         self.counts: dict[tuple[str, str], int] = {}
+        self.means: dict[str, float] = {}
         self._seen: list[str] = []
 
     def test_dataloader(self) -> Loader:
@@ -136,7 +136,7 @@ class Evaluation(LightningModule):
         return self.selection.loader()
 
     def on_test_start(self) -> None:
-        """Store the protocol before the first score."""
+        """Store the protocol before the first score, unless finished tables still need theirs."""
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise InputError(
                 f"precision is {self.trainer.precision}. Half precision makes ties in maps and "
@@ -144,8 +144,8 @@ class Evaluation(LightningModule):
             )
         self._seen = []
         self.comparison.run_at(self.model.speed, scoring_type(self.model))
-        if self.trainer.is_global_zero:
-            self._write_protocol(len(self.selection.positions), None)
+        if self.trainer.is_global_zero and not self._has_tables:
+            self._write_protocol(self.run, len(self.selection.positions), None)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         """Compute and store what the image's record lacks."""
@@ -161,12 +161,11 @@ class Evaluation(LightningModule):
     def on_test_epoch_end(self) -> None:
         """Write the tables from all processes' records, and log the means."""
         shares = gathered(self._seen, self.trainer.world_size)
-        means = None
         if self.trainer.is_global_zero:
             # The sampler repeats some images to even out the shares.
-            means = self._collect(sorted({image for share in shares for image in share}))
+            self.means = self._collect(sorted({image for share in shares for image in share}))
         # The others do not wait: a large table could outlast a collective's timeout.
-        self.log_dict(means or {}, rank_zero_only=True, batch_size=1)
+        self.log_dict(self.means, rank_zero_only=True, batch_size=1)
 
     def _collect(self, images: list[str]) -> dict[str, float]:
         data = self.selection.data
@@ -183,11 +182,8 @@ class Evaluation(LightningModule):
                 f"None of the {len(images)} images holds an object that the model has a class for "
                 "and finds likely enough. Use a model for these objects, or more images."
             )
-        tally.write(self.run)
         with borrowed(self.model) as ready:
             examples = Examples.gather(ready, tally, self.store, self._load)
-        examples.write(self.run)
-        self._write_protocol(len(images), tally.inputs.hexdigest())
         values = tally.values()
         scored = values.notna().groupby([image for image, _ in tally.places]).any()
         self.counts = scored.sum().to_dict()
@@ -195,6 +191,11 @@ class Evaluation(LightningModule):
         publish_comparison(
             self.trainer, self.run, values, tally.curves(), examples.sheet(), caveats
         )
+        with self.run.replacing() as draft:
+            tally.write(draft)
+            examples.write(draft)
+            self._write_protocol(draft, len(images), tally.inputs.hexdigest())
+        self._has_tables = True
         means = {"/".join(cell): mean for cell, mean in values.mean().items()}
         means["images"] = len(images)
         if not data.several_objects:
@@ -204,13 +205,13 @@ class Evaluation(LightningModule):
     def _load(self, image: str) -> Batch:
         return self.transfer_batch_to_device(self.selection.load(image), self.device, 0)
 
-    def _require_same_subject(self) -> None:
+    def _continue(self, stored: dict[str, Any]) -> None:
         """Refuse a folder whose scores are of another classifier, or for other targets."""
-        if not self.run.protocol.is_file():
-            return
-        stored = self.run.read_protocol()
+        ours = self.identity
+        theirs = {"structure": ours["structure"]} | stored["classifier"]
         for name, before, now in (
-            ("classifier", stored["classifier"]["weights"], self.identity["weights"]),
+            ("classifier", theirs["weights"], ours["weights"]),
+            ("classifier with the same weights", theirs["structure"], ours["structure"]),
             ("choice of targets", stored["targets"], self.comparison.choose.rule),
         ):
             if before != now:
@@ -218,8 +219,10 @@ class Evaluation(LightningModule):
                     f"{self.run.folder} holds scores for another {name} ({before}, not {now}). "
                     "Give the same one, or another folder."
                 )
+        ours["recipe"] = theirs["recipe"]  # It stays a seed of those that it was begun with.
+        self._has_tables = stored["data"]["digest"] is not None
 
-    def _write_protocol(self, images: int, inputs: str | None) -> None:
+    def _write_protocol(self, run: Run, images: int, inputs: str | None) -> None:
         comparison, data = self.comparison, self.selection.data
         explainers = {
             name: comparison.rows[name].stored()
@@ -251,7 +254,7 @@ class Evaluation(LightningModule):
             "explainers": explainers,
             "metrics": metrics,
         }
-        self.run.write_protocol(protocol)
+        run.write_protocol(protocol)
 
 
 def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:
@@ -260,7 +263,25 @@ def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:
     return given or ("objects" if data.several_objects else "predicted")
 
 
-def _with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, Explainer]:
+def _identity(
+    source: str | Path | nn.Module,
+    options: dict[str, Any] | None,
+    model: Classifier,
+    choose: Chooser,
+) -> dict[str, str]:
+    """Say which classifier this is. Its ``recipe`` is the same for its other seeds."""
+    weights, structure = weights_digest(model), structure_hash(model)
+    recipe = recipe_of(source)
+    if recipe is None or options:
+        inputs = [model.mean.flatten().tolist(), model.std.flatten().tolist()]
+        outputs = None if choose.rule == "predicted" else choose.outputs
+        recipe = short_digest([recipe or weights, structure, inputs, outputs])
+    name = _classifier_name(source)
+    return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}
+
+
+def with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, Explainer]:
+    """Return the explainers with the random and the centre control, unless they hold their own."""
     _check_kinds("explainers", explainers, Explainer)
     table = dict(explainers)
     for name, control in {"random": Random(seed=seed), "centre": Centre()}.items():

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from torchmetrics import Metric
 
 from lightning_xai.core import Explainer
 from lightning_xai.core.sharing import digest
+from lightning_xai.core.source import source_hash
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
 from lightning_xai.metrics import Seconds
-from lightning_xai.models.identity import weights_digest
+from lightning_xai.models.identity import structure_hash, weights_digest
 from lightning_xai.results import Run
+from lightning_xai.results.migrations import without_added_options
 from lightning_xai.results.recipes import training_recipe
 from lightning_xai.results.settings import short_digest
 
@@ -31,7 +34,7 @@ class Description:
 
     Attributes:
         name: Its class.
-        settings: All that decides its results.
+        settings: All that decides its results. For a user's class, ``source`` stands for its code.
     """
 
     name: str
@@ -40,11 +43,13 @@ class Description:
     @property
     def key(self) -> str:
         """A name that is equal wherever the results are."""
-        return short_digest([self.name, self.settings])
+        return short_digest([self.name, without_added_options(self.name, self.settings)])
 
     def stored(self) -> dict[str, Any]:
         """Return its entry in protocol.json, whose ``recipe`` is the same for every seed."""
-        recipe = short_digest([self.name, _unseeded(self.settings)])
+        recipe = short_digest(
+            [self.name, _unseeded(without_added_options(self.name, self.settings))]
+        )
         return {"class": self.name, "settings": self.settings, "recipe": recipe}
 
 
@@ -54,7 +59,7 @@ def describe(subject: Explainer | Metric) -> Description:
         method, weights = subject.method, weights_digest(subject.method)
         settings = {name: method.hparams.get(name) for name in method.adjustable}
         settings |= {"weights": weights, "training": recipe_of(subject.source) or weights}
-        return Description(class_path(type(method)), _plain(settings))
+        return _described(type(method), settings)
     cls, attributes = type(subject), vars(subject)
     if cls.__module__.startswith("lightning_xai."):
         names = [name for name in constructor_arguments(cls) if name in attributes]
@@ -68,6 +73,13 @@ def describe(subject: Explainer | Metric) -> Description:
             held = {**subject._modules, **subject._parameters, **subject._buffers}
             attributes, names = attributes | held, [*names, *held]
     settings = {name: attributes[name] for name in names if name not in _INCIDENTAL}
+    return _described(cls, settings)
+
+
+def _described(cls: type, settings: dict[str, Any]) -> Description:
+    if source := source_hash(cls):
+        # The user's class may have a setting of that name.
+        settings["source"] = [settings["source"], source] if "source" in settings else source
     return Description(class_path(cls), _plain(settings))
 
 
@@ -98,10 +110,16 @@ def _plain(value: Any) -> Any:
         case np.ndarray():
             return _plain(torch.tensor(value))
         case nn.Module():
-            return [repr(value), weights_digest(value)]
-    if inspect.isfunction(value) and "<" not in value.__qualname__:
-        return f"{value.__module__}.{value.__qualname__}"
-    return repr(value)
+            return [repr(value), weights_digest(value), structure_hash(value)]
+        case set() | frozenset():
+            return sorted(map(_plain, value), key=repr)
+        case partial():
+            return _plain([value.func, value.args, value.keywords])
+    if inspect.isroutine(value) or inspect.isclass(value):
+        name, source = f"{value.__module__}.{value.__qualname__}", source_hash(value)
+        return f"{name} {source}" if source else name
+    # The repr of a plain object is its address, which says nothing of its content.
+    return source_hash(value) or repr(value)
 
 
 def _unseeded(settings: Any) -> Any:

@@ -1,6 +1,8 @@
-"""Telling one set of weights from another."""
+"""Telling one network from another."""
 
 import hashlib
+import inspect
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,10 +10,14 @@ from torch import nn
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.sharing import digest
+from lightning_xai.core.source import source_hash, state_names
 
 _PROBED_CLASSES = 16
 # Wide enough for another device's rounding.
 _TOLERANCE = 0.01
+# They change how a module works, and not what it gives.
+_INCIDENTAL = {"fused_attn", "grad_checkpointing", "inplace", "training"}
+_INHERITED = vars(nn.Module()).keys()
 
 
 def weights_digest(network: nn.Module) -> str:
@@ -29,6 +35,51 @@ def weights_digest(network: nn.Module) -> str:
         if not name.endswith("pos_embed"):
             state.update(digest(tensor.float() if tensor.is_floating_point() else tensor))
     return state.hexdigest()
+
+
+def structure_hash(network: nn.Module) -> str:
+    """Return a short name for all of a network but its weights: layers, settings and user's code.
+
+    Our own modules count only by their places, so that a later release gives the same name.
+
+    Example:
+        >>> structure_hash(nn.LeakyReLU(0.1)) == structure_hash(nn.LeakyReLU(0.2))
+        False
+    """
+    kinds = {type(module) for module in network.modules()}
+    sources = {kind: source_hash(kind) for kind in kinds}
+    state = hashlib.blake2b(digest_size=8)
+    for place, module in network.named_modules():
+        kind = type(module)
+        if not kind.__module__.startswith("lightning_xai."):
+            settings = _settings(module, every=sources[kind] is not None)
+            state.update(ascii([place, kind.__name__, sources[kind], settings]).encode())
+    return state.hexdigest()
+
+
+def _settings(module: nn.Module, every: bool) -> list[tuple[str, Any]]:
+    """Return a user's module's plain attributes, or those that a library's module was given."""
+    arguments = inspect.signature(type(module).__init__).parameters
+    written = state_names(type(module)) if every else set()
+    found = []
+    for name, value in sorted(vars(module).items()):
+        given = name in arguments and _plain(value) != _plain(arguments[name].default)
+        if (every or given) and name not in _INCIDENTAL | written and name not in _INHERITED:
+            found.append((name, _plain(value)))
+    return found
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case list() | tuple():
+            return [*map(_plain, value)]
+        case dict():
+            return [*map(_plain, value.items())]
+        case torch.Tensor():
+            return digest(value.detach().float()).hex()
+    return source_hash(value) or getattr(value, "__name__", type(value).__name__)
 
 
 def probe_logits(model: Classifier, size: tuple[int, int]) -> list[float]:

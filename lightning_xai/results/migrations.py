@@ -16,6 +16,65 @@ from lightning_xai.results.spec import DATA, SOURCE, RunSpec, file_hash, setting
 if TYPE_CHECKING:
     import pandas as pd
 
+# Options that were added with a new default, by class, and the value that 0.1 behaved as.
+_ADDED_OPTIONS: dict[str, dict[str, Any]] = {
+    "AttentionGradCAM": {"pooled": True},
+    "GuidedBackprop": {"absolute": False},
+    "GuidedGradCAM": {"absolute": False},
+    "RISE": {"centred": False},
+    "TIS": {"centred": False},
+    "VAR": {"rescale": False},
+}
+# Options that 0.1 stored, but with another default.
+_CHANGED_DEFAULTS = {"Random": ("grid",), "VAR": ("classes",)}
+
+
+def with_added_options(protocol: dict[str, Any]) -> dict[str, Any]:
+    """Return a protocol in which each explainer's settings say how it behaved."""
+
+    def filled(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+        return (
+            settings
+            | _inner(name, settings, filled)
+            | {k: v for k, v in _ADDED_OPTIONS.get(name, {}).items() if k not in settings}
+        )
+
+    rows = protocol["explainers"].items()
+    rows = {k: row | {"settings": filled(row["class"], row["settings"])} for k, row in rows}
+    return protocol | {"explainers": rows}
+
+
+def without_added_options(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return settings as 0.1 stored them, if they ask for its behaviour, so that its scores fit."""
+    added = _ADDED_OPTIONS.get(name, {})
+    kept = {k: v for k, v in settings.items() if k not in added or v != added[k]}
+    return kept | _inner(name, settings, without_added_options)
+
+
+def as_first_scored(explainer: Any, row: dict[str, Any], entry: str) -> Any:
+    """Return a resumed row's explainer with the defaults that it was scored with.
+
+    Args:
+        explainer: As its entry builds it today.
+        row: Its ``class`` and ``settings`` in the stored protocol.
+        entry: What the user typed. An option that it names is left as it is.
+    """
+    name, stored = type(explainer).__name__, row["settings"]
+    if name != row["class"]:
+        return explainer
+    options = (*_ADDED_OPTIONS.get(name, ()), *_CHANGED_DEFAULTS.get(name, ()))
+    kept = {option: stored[option] for option in options if option not in entry}
+    kept = {k: v for k, v in kept.items() if v in (True, False, None, "top", "given")}
+    if name == "VAR":
+        base = {"class": stored["explainer"]["class"], "settings": stored["explainer"]}
+        kept["explainer"] = as_first_scored(explainer.explainer, base, entry)
+    return replace(explainer, **kept) if kept else explainer
+
+
+def _inner(name: str, settings: dict[str, Any], change: Callable[..., Any]) -> dict[str, Any]:
+    base = settings["explainer"] if name == "VAR" else None
+    return {"explainer": change(base["class"], base)} if base else {}
+
 
 def spec_of_released_run(
     run: Run,
@@ -50,7 +109,8 @@ def spec_of_released_run(
     start = run.read_start() if run.start.is_file() else None
     digest = start["data_digest"] if start else (run.read_summary().get("data") or {}).get("digest")
     data, doubts = describe_data(), []
-    if digest != data["digest"]:
+    # An evaluation of grids stored the digest of those, which can depend on its classifier.
+    if digest != data["digest"] and not settings.get("evaluation.grid"):
         spec = replace(spec, data=str(digest))
     began = (run.start if start else run.config).stat().st_mtime
     if (last_modified() or 0) > began or data.get("bit_depth") not in (None, 8, 16):

@@ -118,7 +118,9 @@ def _follow(settings: dict[str, Any], nearby: list[Path], later: tuple[Path, ...
             earlier.settings.pop(_TESTED)
             result.settings[name] = PureWindowsPath(value).name
             result.settings.update({f"{name}.{k}": v for k, v in earlier.settings.items()})
-            result.incidental.update(f"{name}.{k}" for k in earlier.incidental | _incidental(owner[0]))
+            result.incidental.update(
+                f"{name}.{k}" for k in earlier.incidental | _incidental(owner[0])
+            )
             result.seeds.extend(earlier.seeds)
             result.lost.extend(earlier.lost)
         elif name != _SEED:

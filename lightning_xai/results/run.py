@@ -3,7 +3,9 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -71,6 +73,20 @@ class Run:
     def protocol(self) -> Path:
         """How an evaluation's scores were made."""
         return self.folder / "protocol.json"
+
+    @contextmanager
+    def replacing(self) -> Iterator["Run"]:
+        """Yield a place for files that belong together. They move in once all are written."""
+        draft = self.folder / ".tables"
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            yield Run(draft)
+            for file in [path for path in draft.rglob("*") if path.is_file()]:
+                target = self.folder / file.relative_to(draft)
+                target.parent.mkdir(exist_ok=True)
+                file.replace(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Store the resolved config."""

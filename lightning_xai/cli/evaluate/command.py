@@ -1,20 +1,33 @@
 """The options of ``evaluate``: those of a training config, and its ``evaluation`` key."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning.pytorch.cli import LightningArgumentParser
+from torchmetrics import Metric
 
 from lightning_xai.cli.command import Command
-from lightning_xai.cli.folders import fingerprint
 from lightning_xai.cli.options import typed_options
-from lightning_xai.core import Classifier, InputError
+from lightning_xai.cli.specs import Wanted, at_default, user_sources
+from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.data import Grid
 from lightning_xai.evaluation.framing import framed
-from lightning_xai.results.settings import essentials
+from lightning_xai.evaluation.protocol import describe
+from lightning_xai.results import Run
+from lightning_xai.results.spec import DATA, SOURCE, RunSpec, settings_by_content
 
 #: What a resumed evaluation may change: what is in the table, and how many images.
-_GROWING = ("explainers", "metrics", "images", "keep_maps", "count", "limit", "batch_size")
+_GROWING = (
+    "explainers",
+    "metrics",
+    "images",
+    "keep_maps",
+    "count",
+    "limit",
+    "batch_size",
+    "devices",
+)
 
 
 @dataclass
@@ -55,7 +68,12 @@ class EvaluateCommand(Command):
 
     Attributes:
         datamodule: The images that are scored, which may be grids of the config's data.
+        explainers: The table's rows, by their titles, once the stages are settled.
+        metrics: Its columns, likewise.
     """
+
+    explainers: dict[str, Explainer]
+    metrics: dict[str, Metric]
 
     needs_model = False
 
@@ -107,20 +125,38 @@ class EvaluateCommand(Command):
         kind = "-grids" * (self.plan.grid is not None)
         return f"evaluate-{data}{kind}-seed{self.seed}".lower()
 
-    @property
-    def fingerprint(self) -> str:
-        """A name for all that a resumed evaluation must leave as it is."""
-        return fingerprint({}, repr(sorted(fixed_settings(self.settings).items())))
+    def wanted(self) -> Wanted:
+        """Return the run that this command makes. Call it once its table is settled."""
+        config, data = self.settings, self.datamodule
+        # Which grids there are follows from their source, their settings and the classifier.
+        data = data.source if isinstance(data, Grid) else data
+        settings = settings_by_content(config)
+        parts: dict[str, Mapping[str, Explainer | Metric]] = {
+            "row": self.explainers,
+            "column": self.metrics,
+        }
+        sources = {
+            f"{kind} {title}": describe(part).stored()["recipe"]
+            for kind, named in parts.items()
+            for title, part in named.items()
+        }
+        sources |= user_sources(config["data"])
+        defaults = at_default(config, settings)
+        spec = RunSpec(settings, data.describe()["contents"], sources=sources, defaults=defaults)
+        return Wanted(spec, data, {})
 
 
-def fixed_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return, under dotted names, the settings that say what an evaluation is of."""
-    plan = dict(settings.get("evaluation") or {})
-    grid = plan.pop("grid", None)
-    flat = {
-        name: v for name, v in essentials(settings).items() if name.startswith(("data", "seed"))
-    }
-    flat |= {f"evaluation.{name}": value for name, value in plan.items()}
-    flat |= {f"evaluation.grid.{name}": value for name, value in (grid or {}).items()}
-    flat["evaluation.grid"] = grid is not None
-    return {name: v for name, v in flat.items() if name.rpartition(".")[2] not in _GROWING}
+def fixed_differences(before: RunSpec, now: RunSpec) -> list[str]:
+    """Name the settings that differ, and that a resumed evaluation may not change."""
+    names = before.differences(now)
+    settings = (name for name in names if name != DATA and not name.startswith(SOURCE))
+    return [name for name in settings if name.rpartition(".")[2] not in _GROWING]
+
+
+def can_grow_into(wanted: Wanted, run: Run) -> bool:
+    """Return whether a run scored this classifier on these images, or on fewer or more of them."""
+    before = wanted.spec_of(run)
+    names = before.differences(wanted.spec)
+    return not fixed_differences(before, wanted.spec) and (
+        DATA not in names or "data.limit" in names
+    )

@@ -3,11 +3,12 @@
 import time
 from functools import partial
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from torchmetrics import Metric
 
 from lightning_xai.cli.console import ImageLines, is_first_rank, print_comparison, say
-from lightning_xai.cli.evaluate.command import EvaluateCommand, fixed_settings
+from lightning_xai.cli.evaluate.command import EvaluateCommand, can_grow_into, fixed_differences
 from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
 from lightning_xai.cli.evaluate.sources import Sources
 from lightning_xai.cli.explain.methods import default_name
@@ -17,20 +18,24 @@ from lightning_xai.cli.lifecycle import (
     exit_status,
     resumes_run_dir,
     running,
+    write_start,
     write_summary,
 )
+from lightning_xai.cli.specs import Wanted, worded
+from lightning_xai.cli.tracking import requeued_if_stopped
 from lightning_xai.cli.trainers import trainer_in_run
-from lightning_xai.core import Classifier, InputError
+from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.framing import framed
-from lightning_xai.evaluation.module import target_rule
+from lightning_xai.evaluation.module import target_rule, with_controls
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.results import Run
+from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.report import write_report
 
 _DEFAULT_METRICS = ("deletion", "insertion", "insertion_minus_deletion")
@@ -45,35 +50,39 @@ def _run(command: EvaluateCommand) -> None:
     plan, resumed = command.plan, resumes_run_dir(command)
     if command.config.trainer.limit_test_batches == 0 and not command.config.get("model"):
         raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
-    with allowing_unused(resumed):
-        build = _planned(command)
+    with requeued_if_stopped(), allowing_unused(resumed):
+        settle(command)
+    wanted = command.wanted()
     command.started = time.monotonic()
-    folder, resumed = chosen_folder(command, resumed)
+    folder, resumed = chosen_folder(command, resumed, partial(can_grow_into, wanted))
     if command.config.resume and not resumed:
         say("Nothing to resume: starting from the beginning.")
 
     with claimed(command, folder, resumed) as run:
-        if resumed:
-            _require_same_settings(run, command)
-        evaluation = build(run.folder)
+        with allowing_unused(resumed):
+            explainers = _continued(run, command, wanted) if resumed else command.explainers
+        evaluation = _evaluation(command, explainers, run)
         command.data_facts = evaluation.selection.data.describe()
 
+        # A finished run stays as it is until there are new tables to replace its own.
         def begin(*_: object) -> None:
-            if is_first_rank():
-                run.summary.unlink(missing_ok=True)
-                run.write_start(command.fingerprint, command.data_facts["digest"])
-                run.write_config(command.settings)
+            if is_first_rank() and not run.summary.is_file():
+                write_start(command, run, wanted.spec)
+
+        def finish(trainer: Trainer, *_: object) -> None:
+            if trainer.is_global_zero:
+                write_start(command, run, wanted.spec)
+                write_summary(command, run, trainer, evaluation.means, method="Evaluation")
 
         options = command.config.trainer.clone()
         # The precision is that of training: maps and scores are never made in less than float32.
         options.precision = "64-true" if str(options.precision).startswith("64") else "32-true"
-        beginning = LambdaCallback(on_test_start=begin)
-        trainer = trainer_in_run(command, options, run, [beginning], ImageLines())
+        recording = LambdaCallback(on_test_start=begin, on_test_end=finish)
+        trainer = trainer_in_run(command, options, run, [recording], ImageLines())
         with running(command, run, trainer):
             (metrics,) = trainer.test(evaluation, verbose=False) or [{}]
         if not trainer.is_global_zero:
             return
-        write_summary(command, run, trainer, dict(metrics), method="Evaluation")
         directions = {name: m.higher_is_better for name, m in evaluation.comparison.metrics.items()}
         print_comparison(metrics, plan.split, evaluation.counts, directions)
         report = write_report([run.folder], run.folder)
@@ -82,8 +91,8 @@ def _run(command: EvaluateCommand) -> None:
         say(f"Finished. Open {report.files[0]}")
 
 
-def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
-    """Check what is cheap, train what is missing, and return what builds the module in a folder."""
+def settle(command: EvaluateCommand, train: bool = True) -> None:
+    """Check what is cheap, find each stage's run or ``train`` it, and build rows and columns."""
     plan = command.plan
     if plan.classifier and not is_config(plan.classifier):
         command.frame_for_classifier()
@@ -102,18 +111,23 @@ def _planned(command: EvaluateCommand) -> "partial[Evaluation]":
     def rehearse(untrained: Classifier) -> None:
         check_model(framed(untrained, data, None)[0], ready, metrics, several, own_weights=False)
 
-    resolved = Sources(command, rehearse).resolve(entries)
+    resolved = Sources(command, rehearse, train).resolve(entries)
     model = command.frame_for_classifier()
     if not entries:
         resolved.append(Entry(default_name(model)))
     plan.explainers = [entry.stored() for entry in resolved]
-    return partial(
-        Evaluation,
+    command.explainers, command.metrics = explainers(resolved), _metrics(command, has_masks)
+
+
+def _evaluation(command: EvaluateCommand, explainers: dict[str, Explainer], run: Run) -> Evaluation:
+    plan = command.plan
+    return Evaluation(
         plan.classifier,
         command.datamodule,
-        explainers(resolved),
-        _metrics(command, has_masks),
-        targets=rule,
+        explainers,
+        command.metrics,
+        run.folder,
+        targets=plan.targets,
         split=plan.split,
         images=plan.images,
         only_with_masks=plan.only_with_masks,
@@ -131,16 +145,23 @@ def _metrics(command: EvaluateCommand, has_masks: bool) -> dict[str, Metric]:
     return build_metrics(entries, command.seed, command.datamodule.image_size)
 
 
-def _require_same_settings(run: Run, command: EvaluateCommand) -> None:
-    stored = read_config(run.config)
-    if "evaluation" not in stored:
+def _continued(run: Run, command: EvaluateCommand, wanted: Wanted) -> dict[str, Explainer]:
+    """Refuse a run with other settings, and return the rows with the defaults that they had."""
+    if "evaluation" not in read_config(run.config):
         raise InputError(f"{run.folder} is not a run of evaluate. Give another --run_dir.")
-    before, now = fixed_settings(stored), fixed_settings(command.settings)
-    for name in before.keys() & now.keys() | {n for n in before | now if ".grid." in n}:
-        # Where files lie does not matter: the weights and each image are checked by their digests.
-        if before.get(name) != now.get(name) and name not in ("data.root", "evaluation.classifier"):
+    before, now = wanted.spec_of(run), wanted.spec
+    for name in fixed_differences(before, now):
+        # The module compares the classifier itself, whichever file it comes from.
+        if not name.startswith("evaluation.classifier"):
             raise InputError(
-                f"{run.folder} was started with {name} = {before.get(name)}, not {now.get(name)}. "
-                "A resumed evaluation can gain explainers, metrics and images; for other changes, "
-                "start a new run."
+                f"{run.folder} was started with {worded(name, before, now)}. A resumed evaluation "
+                "can gain explainers, metrics and images; for other changes, start a new run."
             )
+    stored = with_added_options(run.read_protocol())["explainers"] if run.protocol.exists() else {}
+    entries = dict(zip(command.explainers, map(str, command.plan.explainers), strict=True))
+    return {
+        title: as_first_scored(row, stored[title], entries.get(title, ""))
+        if title in stored
+        else row
+        for title, row in with_controls(command.explainers, command.seed).items()
+    }

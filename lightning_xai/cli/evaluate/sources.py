@@ -6,10 +6,9 @@ from typing import Any
 
 from lightning_xai.cli.arguments import as_json
 from lightning_xai.cli.command import Command
-from lightning_xai.cli.console import say
 from lightning_xai.cli.evaluate.command import EvaluateCommand
 from lightning_xai.cli.evaluate.entries import Entry
-from lightning_xai.cli.stages import Stage, dotted, stage_arguments
+from lightning_xai.cli.stages import dotted, stage_arguments
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
 from lightning_xai.methods import PostHoc, SelfExplaining
@@ -22,10 +21,12 @@ class Sources:
     Attributes:
         command: The evaluation.
         rehearse: Shown the untrained classifier, to refuse it before time is spent on training.
+        train: Whether to train what has no finished run, or raise ``NotTrainedError``.
     """
 
     command: EvaluateCommand
     rehearse: Callable[[Classifier], None]
+    train: bool = True
 
     def resolve(self, entries: list[Entry]) -> list[Entry]:
         """Settle the plan's classifier, and return the explainers with the config's own first."""
@@ -38,11 +39,8 @@ class Sources:
             # It shortened that model's own test, in batches of another size.
             config.trainer.limit_test_batches = None
         if is_config(plan.classifier):
-            stage = Command(
-                "fit", stage_arguments(plan.classifier, self.command.settings), is_stage=True
-            )
+            stage = self.command.earlier(plan.classifier)
             if self._shared_options().get("data") == "own":
-                # Without that key, released runs of such a classifier have other fingerprints.
                 _handed_down(stage, self._shared_options())
             plan.classifier = self._trained(plan.classifier, stage, explained=True)
         plan.classifier = PostHoc.stage_source(plan.classifier)
@@ -102,16 +100,11 @@ class Sources:
             stage.config.earlier_stage = {}
 
     def _trained(self, name: str, command: Command, explained: bool = False) -> str:
-        command.resolve_stage(train=True)
-        parents = self.command.parents
-        stage = Stage(name, command.config, command.settings, command.fingerprint, parents)
-        if (run := stage.finished()) is not None:
-            say(f"Reusing {run.folder}, a finished run with the settings of {name}.")
-        else:
+        def rehearse() -> None:
             if explained:
                 self.rehearse(command.new_model().model)
-            run = stage.train_once()
-        return str(run.best.resolve())
+
+        return str(self.command.stage_run(name, command, self.train, rehearse).best.resolve())
 
 
 def _handed_down(stage: Command, options: dict[str, Any]) -> Command:

@@ -12,6 +12,7 @@ from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.cli.report import report
 from lightning_xai.cli.stages import launched_outside
+from lightning_xai.cli.sweep.placing import borrow_scores, placed
 from lightning_xai.cli.sweep.processes import (
     device_slots,
     is_finished,
@@ -39,6 +40,8 @@ def sweep(args: list[str]) -> int:
             raise InputError(f"{folder} is a file. Give a folder for the {what}.")
     if launched_outside():
         raise InputError("A sweep starts its own processes. Launch it as a single task.")
+    slots = [file.variables | slot for slot in device_slots(options.jobs)]
+    trials = placed(trials, out)
     pending = [trial for trial in trials if not is_finished(trial, out)]
     skipped = f" Skipping {len(trials) - len(pending)} already finished." * (pending != trials)
     say(f"{path} has {counted(len(trials), 'trial')}, in {out}.{skipped}")
@@ -48,8 +51,10 @@ def sweep(args: list[str]) -> int:
         for trial in pending:
             say(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
         return 0
+    for trial in pending:
+        borrow_scores(trial, out)
     try:
-        run_trials(pending, out, device_slots(options.jobs))
+        run_trials(pending, out, slots)
     except SystemExit as stop:
         return int(stop.code or 0)
 

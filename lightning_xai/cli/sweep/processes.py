@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from lightning_xai.cli.console import say
-from lightning_xai.cli.stopping import STOPPED, asked, stopping
+from lightning_xai.cli.stopping import STOPPED, asked, ending_with_this_process, stopping
 from lightning_xai.cli.sweep.trials import Trial
 from lightning_xai.results import Run
 
@@ -91,9 +91,10 @@ def _start(trial: Trial, out: Path, slot: Slot) -> _Job:
     log = out / "logs" / f"{trial.name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     command = [*PROGRAM, *trial_arguments(trial, out)]
+    variables = slot | ending_with_this_process()
     with log.open("ab") as stream:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=slot
+            command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=variables
         )
     say(f"Started {trial.name}")
     return _Job(trial, slot, log, process, time.monotonic())

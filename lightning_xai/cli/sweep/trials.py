@@ -15,9 +15,10 @@ from lightning_xai.core.configs import read_config
 from lightning_xai.results.settings import short_digest
 
 _COMMANDS = ("fit", "evaluate", "validate", "test")
-_READ = ("method", "parameters", "command", "program", "run_cap")
+_PLACE = ("project", "entity")
+_READ = ("method", "parameters", "command", "program", "run_cap", *_PLACE)
 # They steer W&B's server, and change no trial.
-_UNREAD = ("name", "description", "project", "entity", "metric", "early_terminate")
+_UNREAD = ("name", "description", "metric", "early_terminate")
 _NAME_LENGTH = 80
 _CONFIG = "config"
 
@@ -37,10 +38,18 @@ class Trial:
     Attributes:
         name: Its folder: the values that vary, and a digest of all that it is given.
         args: What follows ``lightning_xai``.
+        label: The start of its name, which says those values.
+        donor: An earlier evaluation that has some of its scores.
     """
 
     name: str
     args: list[str]
+    label: str = ""
+    donor: Path | None = None
+
+    def may_be_in(self, folder: str) -> bool:
+        """Return whether a folder is named as that of a trial with these values."""
+        return bool(re.fullmatch(rf"{re.escape(self.label)}[0-9a-f]{{8}}(-\d+)?", folder))
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class SweepFile:
         command: What follows ``lightning_xai``, with the macro for a trial's settings.
         run_cap: The most trials to run.
         stops_early: Whether it asks W&B to end poor trials.
+        variables: What it tells W&B about where the trials belong.
     """
 
     method: str
@@ -60,6 +70,7 @@ class SweepFile:
     command: list[str]
     run_cap: int | None
     stops_early: bool
+    variables: dict[str, str]
 
     @classmethod
     def read(cls, path: Path) -> "SweepFile":
@@ -77,7 +88,8 @@ class SweepFile:
         except InputError as error:
             raise InputError(f"In {path}: {error}") from None
         cap = entries.get("run_cap")
-        return cls(entries["method"], space, command, cap, "early_terminate" in entries)
+        place = {f"WANDB_{key.upper()}": str(entries[key]) for key in _PLACE if key in entries}
+        return cls(entries["method"], space, command, cap, "early_terminate" in entries, place)
 
     def trials(self, options: list[str], count: int | None = None, seed: int = 0) -> list[Trial]:
         """Return the distinct trials.
@@ -113,7 +125,6 @@ class SweepFile:
             # The swept config is the recipe, which the options are there to change.
             own = [*own, *expand({_CONFIG: rest.pop(_CONFIG)})]
         args = [*own, *options, *self.command[start:at], *expand(rest), *self.command[at + 1 :]]
-        # With each config's content in it, a trial whose config was edited is a new trial.
         digest = short_digest(with_configs_read(args))[:8]
         varying = (
             f"{name.rpartition('.')[2].removesuffix('_everything')}={_shown(value)}"
@@ -121,7 +132,8 @@ class SweepFile:
             if len(getattr(self.space.parameters[name], "values", "several")) > 1
         )
         label = re.sub(r"[^\w.=+-]+", "_", "-".join(varying), flags=re.ASCII)[:_NAME_LENGTH]
-        return Trial(f"{label}-{digest}".lstrip("-."), args)
+        label = f"{label}-".lstrip("-.")
+        return Trial(label + digest, args, label)
 
 
 def _shown(value: Any) -> str:

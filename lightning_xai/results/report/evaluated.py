@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results.migrations import allowed_tf32, caveats_of_evaluation, mistaken
+from lightning_xai.results.migrations import (
+    allowed_tf32,
+    caveats_of_evaluation,
+    mistaken,
+    with_added_options,
+)
 from lightning_xai.results.report.comparison import UNIT
 from lightning_xai.results.report.files import (
     PREDICTIONS,
@@ -157,6 +162,7 @@ def read_evaluated(folder: Path, summary: dict[str, Any]) -> Evaluated:
     with reading(folder / "protocol.json") as path:
         protocol = json.loads(path.read_bytes())
         require_known_format(path, protocol)
+        protocol = with_added_options(protocol)
         caveats = caveats_of_evaluation(Run(folder), protocol)
         explainers = {n: Spec.parse(one, caveats[n]) for n, one in protocol["explainers"].items()}
         metrics = {name: Spec.parse(entry) for name, entry in protocol["metrics"].items()}
