@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 
 from lightning_xai.cli.main import main
+from tests.cli.own_study import write_study
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +52,13 @@ def stages_in_process(monkeypatch):
         assert main(args) == 0
 
     monkeypatch.setattr("lightning_xai.cli.stages.Stage._fit", fit)
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """Fill the working folder with a user's own images, weights, code and configs."""
+    write_study()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield
+    sys.modules.pop("users_code", None)

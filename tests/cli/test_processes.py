@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -187,3 +189,16 @@ def test_ranks_that_would_each_work_alone_are_refused(fit, refused, monkeypatch)
     assert "one --run_dir" in refused(*fit("ia"))
     assert "--trainer.devices" in refused(*fit("ia", "--run_dir=a"))
     assert not Path("a").exists()
+
+
+def test_a_trial_stops_when_its_sweep_is_killed():
+    trial = "from lightning_xai.cli import stopping; stopping.watch_parent(); print(flush=True); "
+    trial += "import time; time.sleep(300)"
+    variables = "dict(os.environ, LIGHTNING_XAI_PARENT=str(os.getpid()))"
+    sweep = f"import os, subprocess, sys; subprocess.run(sys.argv[1:], env={variables})"
+    command = [sys.executable, "-c", sweep, sys.executable, "-c", trial]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"\n"
+        process.kill()
+        # The pipe ends only once the trial, which shares it, has ended too.
+        assert process.communicate(timeout=30)[0] == b""

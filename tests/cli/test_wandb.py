@@ -1,11 +1,17 @@
 import json
+import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 import wandb
 
-from tests.cli.shorthand import IA, summary
-from tests.cli.wandb_files import records, values
+from lightning_xai.cli.arguments import as_list
+from lightning_xai.cli.main import main
+from tests.cli.forks import alone, needs_fork
+from tests.cli.shorthand import EA, IA, summary
+from tests.cli.wandb_files import offline_runs, records, values
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +66,42 @@ def test_an_evaluation_is_mirrored_with_its_table_curves_and_examples(run, stage
     ]
     assert sorted(len(table["data"]) for table in tables) == [4, 4 * 21]
     assert len(list(file.parent.glob("files/media/images/**/*.png"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "options", "project"),
+    [
+        (None, [], "lightning_xai"),
+        ("theirs", [], "theirs"),
+        ("theirs", ["--trainer.logger.project=given"], "given"),
+    ],
+)
+def test_the_project_is_the_option_or_else_the_variable(variable, options, project, run):
+    os.environ.update({"WANDB_PROJECT": variable} if variable else {})
+    run(*IA, "--config=wandb.yaml", "--trainer.limit_test_batches=0", *options)
+    wandb.teardown()
+    assert [found.run.project for found in offline_runs(Path("runs"))] == [project]
+
+
+def test_a_trials_earlier_stage_goes_to_the_project_of_its_sweep(monkeypatch):
+    def fit(_, args):
+        (logger,) = as_list(json.loads(Path(args[2]).read_text())["trainer"]["logger"])
+        sys.exit(logger["init_args"]["project"] != "sweeps")
+
+    monkeypatch.setattr("lightning_xai.cli.stages.Stage._fit", fit)
+    os.environ.update(WANDB_SWEEP_ID="abc", WANDB_PROJECT="sweeps")
+    assert main([*EA, "--config=wandb.yaml", "--trainer.logger.project=configs"]) == 0
+
+
+@needs_fork
+def test_a_preempted_trial_asks_to_be_queued_again_and_goes_on_in_its_folder():
+    os.environ["WANDB_RUN_ID"] = "trial1"
+    line = [*IA, "--config=wandb.yaml", "--trainer.max_epochs=2", "--trainer.limit_test_batches=0"]
+    assert alone(*line, send=signal.SIGTERM, at_step=2) == 143
+    (folder,) = Path("runs").iterdir()
+    (file,) = folder.glob("wandb/offline-run-*/run-*.wandb")
+    ends = [record.WhichOneof("record_type") for record in records(file)]
+    assert [end for end in ends if end in ("preempting", "exit")] == ["preempting", "exit"]
+    assert alone(*line) == 0
+    assert list(Path("runs").iterdir()) == [folder]
+    assert summary(folder)["command"] == "fit"

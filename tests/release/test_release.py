@@ -1,0 +1,140 @@
+"""What release 0.1.0 stored opens whole, gives the same figures, and can be resumed."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from lightning_xai.results import Run
+from tests.cli.shorthand import contents, summary
+from tests.release.writer import MODELS, ROWS, outputs
+
+CELL = ["id", "explainer", "target", "metric"]
+
+
+def scores(folder):
+    return pd.read_parquet(Path(folder, "scores.parquet")).set_index(CELL)["value"].sort_index()
+
+
+def assert_same_scores(ours, theirs):
+    pd.testing.assert_series_equal(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def table(folder):
+    return pd.read_csv(Path(folder, "table.csv")).set_index(["table", "method", "metric"])
+
+
+def measured(folder):
+    return {name: v for name, v in summary(folder)["metrics"].items() if name.startswith("test/")}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_gives_the_same_logits_and_maps(name, expected):
+    found = outputs(f"runs/{name}")
+    assert found.keys() == expected[name].keys()
+    for part, values in expected[name].items():
+        torch.testing.assert_close(
+            torch.tensor(found[part]), torch.tensor(values), rtol=1e-4, atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_run_is_tested_on_the_same_images_with_the_same_result(name, run):
+    run("test", f"--ckpt_path=runs/{name}", "--data.root=images", "--run_dir=again")
+    before, now = (pd.read_csv(f"{folder}/predictions.csv") for folder in (f"runs/{name}", "again"))
+    pd.testing.assert_frame_equal(now[before.columns], before, rtol=1e-3)
+    assert measured("again") == pytest.approx(measured(f"runs/{name}"), rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("runs", "stored"), [("runs", "report"), ("seeds", "seeds"), ("scored-seeds", "scored-seeds")]
+)
+def test_a_report_has_the_same_figures(runs, stored, run):
+    before = contents(runs)
+    run("report", runs, "--out=today")
+    figures = ["mean", "low", "high", "images", "seeds", "seed_sd", "vs_random_difference"]
+    theirs = table(stored)[figures].sort_index()
+    pd.testing.assert_frame_equal(table("today")[figures].sort_index(), theirs, rtol=1e-6)
+    assert contents(runs) == before
+
+
+def test_a_killed_fit_ends_as_the_release_would_have_ended_it(run, expected):
+    assert "Resuming at step" in run("fit", "--run_dir=killed/vit", "--resume", "--data.root=images")
+    assert summary("killed/vit")["metrics"] == pytest.approx(expected["ended"], rel=1e-3)
+
+
+def test_a_finished_fit_is_left_as_it_is(run):
+    before = contents("runs/ia")
+    assert "already finished" in run("fit", "--config=ia.yaml", "--resume")
+    assert contents("runs/ia") == before
+
+
+def test_a_finished_stage_is_reused(run):
+    assert f"Reusing {Path('runs/ia')}" in run("fit", "--config=ea.yaml", "--run_dir=runs/later")
+    assert measured("runs/later") == pytest.approx(measured("runs/ea"), rel=1e-3, abs=1e-4)
+
+
+def test_a_run_is_not_reused_if_an_image_is_newer_than_it(refused, run):
+    run("validate", "--config=ia.yaml", "--run_dir=before")
+    os.utime("images/ant/0.png")
+    assert "no finished run" in refused("validate", "--config=ia.yaml")
+
+
+def test_a_killed_evaluation_ends_with_the_defaults_that_it_began_with(run):
+    run("evaluate", "--run_dir=killed/cnn-scores", "--resume")
+    assert_same_scores(scores("killed/cnn-scores"), scores("runs/cnn-scores"))
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_every_score_can_be_made_again_and_extended(name, run):
+    folder = f"runs/{name}-scores"
+    before = scores(folder)
+    for record in Path(folder, "images").iterdir():
+        record.unlink()
+    for _ in range(2):  # The second time, today's protocol says how the rows were made.
+        run("evaluate", f"--run_dir={folder}", "--resume", "--evaluation.explainers+=edges")
+        assert_same_scores(scores(folder).drop("edges", level="explainer"), before)
+
+
+def test_stored_scores_are_not_computed_again(run, monkeypatch):
+    monkeypatch.delattr("lightning_xai.evaluation.comparison.Comparison._score")
+    before = scores("runs/cnn-scores")
+    run("evaluate", "--run_dir=runs/cnn-scores", "--resume")
+    assert scores("runs/cnn-scores").equals(before)
+
+
+def test_scores_under_an_old_default_are_not_pooled_with_the_new(run):
+    first, second = sorted(Path("scored-seeds").glob("seed=*"))
+    classifier = "--evaluation.classifier=scored-seeds/classification-folder-seed1"
+    run("evaluate", "--config=cnn-scores.yaml", classifier, "--seed_everything=1", "--run_dir=new")
+    old, new = (Run(Path(folder)).read_protocol()["explainers"] for folder in (second, "new"))
+    assert new["gbp"]["settings"]["absolute"]
+    assert "absolute" not in old["gbp"]["settings"]
+    run("report", first, "new", "--out=today")
+    seeds = table("today")["seeds"].groupby("method").max()
+    for changed in ("gbp", "rise", "var:gradcam"):
+        rows = seeds[seeds.index.str.startswith(changed) & ~seeds.index.str.contains(" minus ")]
+        assert rows.tolist() == [1, 1], changed
+    assert seeds["gradcam"] == 2
+
+
+@pytest.mark.parametrize("name", ["seeds", "scored-seeds"])
+def test_a_finished_sweep_is_recognised(name, run):
+    printed = run("sweep", f"{name}.yaml", f"--out={name}", "--dry_run")
+    assert "Skipping 2 already finished" in printed
+
+
+@pytest.mark.parametrize("name", ["seeds", "scored-seeds"])
+def test_an_unfinished_trial_goes_on_in_its_folder(name, run):
+    trial = min(Path(name).glob("seed=*"))
+    before = measured(trial)
+    Run(trial).summary.unlink()
+    printed = run("sweep", f"{name}.yaml", f"--out={name}", "--dry_run")
+    assert "Skipping 1 already finished" in printed
+    run(*shlex.split(printed.splitlines()[-1])[1:])
+    assert measured(trial) == pytest.approx(before, rel=1e-3, abs=1e-4)
+    assert json.loads(Run(trial).start.read_text())["spec"]
