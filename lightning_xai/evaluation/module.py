@@ -224,6 +224,7 @@ class Evaluation(LightningModule):
 
     def _write_protocol(self, run: Run, images: int, inputs: str | None) -> None:
         comparison, data = self.comparison, self.selection.data
+        facts = data.describe()
         explainers = {
             name: comparison.rows[name].stored()
             | {
@@ -249,6 +250,7 @@ class Evaluation(LightningModule):
                 "split": self.selection.split,
                 "images": images,
                 **data.view,
+                **{name: facts[name] for name in ("overlap", "bit_depth")},
                 "digest": inputs,
             },
             "explainers": explainers,

@@ -49,7 +49,7 @@ def structure_hash(network: nn.Module) -> str:
     kinds = {type(module) for module in network.modules()}
     sources = {kind: source_hash(kind) for kind in kinds}
     state = hashlib.blake2b(digest_size=8)
-    for place, module in network.named_modules():
+    for place, module in network.named_modules(remove_duplicate=False):
         kind = type(module)
         if not kind.__module__.startswith("lightning_xai."):
             settings = _settings(module, every=sources[kind] is not None)

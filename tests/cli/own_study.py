@@ -56,7 +56,8 @@ def write_study(folder=Path()):
         "trainer": {"max_epochs": 1, "accelerator": "cpu", "devices": 1},
     }
     options = {"architecture": "test_resnet", "architecture_options": NETWORK}
-    aha = {"classifier": "net.yaml", "width": 8, "grid_sizes": [4], "points": 1, "metric_points": 2}
+    aha = {"classifier": "net.yaml", "width": 8, "grid_sizes": [4, 8], "points": 1}
+    aha["metric_points"] = 2
     plan = {
         "classifier": "weights.pth",
         "classifier_options": {"architecture": "test_resnet", "class_names": ["ant", "bee"]},

@@ -63,7 +63,9 @@ def test_a_report_has_the_same_figures(runs, stored, run):
 
 
 def test_a_killed_fit_ends_as_the_release_would_have_ended_it(run, expected):
-    assert "Resuming at step" in run("fit", "--run_dir=killed/vit", "--resume", "--data.root=images")
+    assert "Resuming at step" in run(
+        "fit", "--run_dir=killed/vit", "--resume", "--data.root=images"
+    )
     assert summary("killed/vit")["metrics"] == pytest.approx(expected["ended"], rel=1e-3)
 
 
