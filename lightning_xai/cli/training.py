@@ -64,12 +64,15 @@ def _fit(command: Command) -> None:
                 say(caveat)
             return
         model, start, step = _starting_point(command, run)
+        # A run without a spec gains none half way, so that it stays a seed of the same runs.
+        as_begun = run.last.is_file() and not spec.changed and RunSpec.read(run) is None
 
         @cache
         def begin() -> None:
             if is_first_rank():
                 run.summary.unlink(missing_ok=True)
-                write_start(command, run, spec)
+                if not as_begun:
+                    write_start(command, run, spec)
 
         # Nothing is written, or replaced, until Lightning has accepted the options.
         beginning = LambdaCallback(on_train_start=lambda *_: begin())
@@ -82,8 +85,8 @@ def _fit(command: Command) -> None:
             model.load_weights(read_checkpoint(run.best))
             for result in trainer.test(model, datamodule=command.datamodule, verbose=False):
                 metrics |= result
-        fingerprint = None if spec.changed else spec.config_hash
-        _finish(command, run, trainer, metrics, fingerprint=fingerprint)
+        if trainer.is_global_zero:
+            _finish(command, run, trainer, metrics, fingerprint=run.read_start()["fingerprint"])
 
 
 def _continued(command: Command, run: Run, wanted: Wanted) -> tuple[RunSpec, list[str]]:

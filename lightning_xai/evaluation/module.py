@@ -32,6 +32,7 @@ from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import structure_hash, weights_digest
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
+from lightning_xai.results.migrations import allowed_tf32
 from lightning_xai.results.settings import short_digest
 
 
@@ -124,7 +125,7 @@ class Evaluation(LightningModule):
         chooser = Chooser(rule, outputs, data.several_objects, data.min_probability)
         self.comparison = Comparison(explainers, metrics, chooser, keep_maps)
         self.identity = _identity(classifier, classifier_options, self.model, chooser)
-        self._has_tables = False
+        self._has_tables = self._has_tf32_scores = False
         if self.run.protocol.is_file():
             self._continue(self.run.read_protocol())
         self.counts: dict[tuple[str, str], int] = {}
@@ -144,6 +145,10 @@ class Evaluation(LightningModule):
             )
         self._seen = []
         self.comparison.run_at(self.model.speed, scoring_type(self.model))
+        if self.run.protocol.is_file():
+            ended = self.run.read_summary() if self.run.summary.is_file() else {}
+            hardware = ended.get("hardware", f"1 × {self.device.type}")
+            self._has_tf32_scores = allowed_tf32(self.run.read_protocol(), str(hardware))
         if self.trainer.is_global_zero and not self._has_tables:
             self._write_protocol(self.run, len(self.selection.positions), None)
 
@@ -188,13 +193,12 @@ class Evaluation(LightningModule):
         scored = values.notna().groupby([image for image, _ in tally.places]).any()
         self.counts = scored.sum().to_dict()
         caveats = {name: one.caveat for name, one in self.comparison.explainers.items()}
-        publish_comparison(
-            self.trainer, self.run, values, tally.curves(), examples.sheet(), caveats
-        )
         with self.run.replacing() as draft:
             tally.write(draft)
             examples.write(draft)
             self._write_protocol(draft, len(images), tally.inputs.hexdigest())
+            sheet = examples.sheet()
+            publish_comparison(self.trainer, draft, values, tally.curves(), sheet, caveats)
         self._has_tables = True
         means = {"/".join(cell): mean for cell, mean in values.mean().items()}
         means["images"] = len(images)
@@ -256,7 +260,7 @@ class Evaluation(LightningModule):
             "explainers": explainers,
             "metrics": metrics,
         }
-        run.write_protocol(protocol)
+        run.write_protocol(protocol | ({"tf32": True} if self._has_tf32_scores else {}))
 
 
 def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:

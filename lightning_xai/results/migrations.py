@@ -210,4 +210,5 @@ def mistaken(predictions: "pd.DataFrame", accuracy: float) -> "pd.Series | None"
 def allowed_tf32(protocol: dict[str, Any], hardware: str) -> bool:
     """Return whether an evaluation left cuDNN's TF32 on, as 0.1 did on CUDA without saying so."""
     released = "assumptions" not in protocol["classifier"]
-    return released and re.match(r"\d+ × (?!CPU|mps)", hardware) is not None
+    on_cuda = re.match(r"\d+ × (?!CPU|cpu|mps)", hardware) is not None
+    return bool(protocol.get("tf32")) or (released and on_cuda)

@@ -50,7 +50,7 @@ def write_study(folder=Path()):
     network = timm.create_model("test_resnet", num_classes=2)
     torch.save(network.state_dict(), folder / "weights.pth")
     (folder / "users_code.py").write_text(CODE)
-    data = {"root": "images", "masks": "../masks", "image_size": 32, "batch_size": 4}
+    data = {"root": "images", "masks": "../masks", "image_size": 32, "batch_size": 8}
     shared = {
         "data": {"class_path": "Folder", "init_args": data | {"test_fraction": 0.2}},
         "trainer": {"max_epochs": 1, "accelerator": "cpu", "devices": 1},

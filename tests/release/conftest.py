@@ -28,6 +28,8 @@ def expected(unpacked):
 def _copied(unpacked, expected, tmp_path):
     """Evaluations get today's paths. Training runs keep theirs, as if the folder had moved."""
     shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
+    for start in tmp_path.rglob("start.json"):
+        start.touch()  # The copied images count as changed just now.
     for protocol in tmp_path.rglob("protocol.json"):
         config = protocol.with_name("config.yaml")
         config.write_text(config.read_text().replace(expected["folder"], tmp_path.as_posix()))

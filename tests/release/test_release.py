@@ -51,15 +51,16 @@ def test_a_run_is_tested_on_the_same_images_with_the_same_result(name, run):
 
 
 @pytest.mark.parametrize(
-    ("runs", "stored"), [("runs", "report"), ("seeds", "seeds"), ("scored-seeds", "scored-seeds")]
+    ("runs", "stored"),
+    [("runs", "report"), ("seeds", "seeds"), ("scored-seeds/seed=*", "scored-seeds")],
 )
 def test_a_report_has_the_same_figures(runs, stored, run):
-    before = contents(runs)
-    run("report", runs, "--out=today")
+    before = contents(".")
+    run("report", *sorted(Path().glob(runs)), "--out=today")
     figures = ["mean", "low", "high", "images", "seeds", "seed_sd", "vs_random_difference"]
     theirs = table(stored)[figures].sort_index()
     pd.testing.assert_frame_equal(table("today")[figures].sort_index(), theirs, rtol=1e-6)
-    assert contents(runs) == before
+    assert before.items() <= contents(".").items()
 
 
 def test_a_killed_fit_ends_as_the_release_would_have_ended_it(run, expected):
@@ -97,8 +98,8 @@ def test_every_score_can_be_made_again_and_extended(name, run):
     before = scores(folder)
     for record in Path(folder, "images").iterdir():
         record.unlink()
-    for _ in range(2):  # The second time, today's protocol says how the rows were made.
-        run("evaluate", f"--run_dir={folder}", "--resume", "--evaluation.explainers+=edges")
+    for more in (["--evaluation.explainers+=edges"], []):  # Then today's protocol is read.
+        run("evaluate", f"--run_dir={folder}", "--resume", *more)
         assert_same_scores(scores(folder).drop("edges", level="explainer"), before)
 
 
@@ -139,4 +140,12 @@ def test_an_unfinished_trial_goes_on_in_its_folder(name, run):
     assert "Skipping 1 already finished" in printed
     run(*shlex.split(printed.splitlines()[-1])[1:])
     assert measured(trial) == pytest.approx(before, rel=1e-3, abs=1e-4)
-    assert json.loads(Run(trial).start.read_text())["spec"]
+    run("report", *Path(name).glob("seed=*"), "--out=today")
+    assert set(table("today")["seeds"].dropna()) == {2}
+
+
+def test_scores_that_were_made_with_tf32_stay_marked_when_the_run_is_extended(run):
+    file = Path("runs/cnn-scores/summary.json")
+    file.write_text(json.dumps(summary(file.parent) | {"hardware": "1 × GPU, precision 32-true"}))
+    run("evaluate", f"--run_dir={file.parent}", "--resume", "--evaluation.explainers+=edges")
+    assert table(file.parent)["precision"].str.contains("TF32").all()

@@ -131,7 +131,7 @@ def read_trained(folder: Path, summary: dict[str, Any]) -> Trained:
         settings=settings,
         split=split,
         images=images,
-        digest=f"{data.get('digest')}{data.get('contents', '')}",
+        digest=f"{data.get('digest')}{settings.get('data.contents', '')}",
         measured=measured,
         curves=curves,
         maps=maps,

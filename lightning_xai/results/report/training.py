@@ -81,6 +81,8 @@ def group_runs(runs: Sequence[Trained]) -> list[Study]:
         names, [_images(run) | own for run, own in zip(firsts, data, strict=True)]
     )
     apart = " The tables are kept apart because they differ in their images." * (len(firsts) > 1)
+    if len({"data.contents" in run.settings for run in firsts}) > 1:
+        apart = " Runs that did not record the contents of their images have tables of their own."
     return [
         _study(members, title, apart, runs)
         for members, title in zip(by_images.values(), titles, strict=True)
