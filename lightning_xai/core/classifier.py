@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from typing import get_args
@@ -206,4 +207,4 @@ def _synsets() -> dict[str, str]:
 
 def plain_name(name: str) -> str:
     """Return a class name in lower case, with single spaces for its spaces and underscores."""
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())

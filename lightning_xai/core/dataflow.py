@@ -72,13 +72,19 @@ class Dataflow(TorchDispatchMode):
         self.cuts = 0
         self._earlier, self._pushes, self._shake = earlier, pushes or {}, shake
         self._imported: list[Tensor] = []
+        self._cut_nodes: set[object] = set()
         # By storage, so that views and writes into a slice need no rules.
         self._origins = WeakIdKeyDictionary()
         self._origins[_storage(inputs)] = Origin(frozenset({0}))
 
     def origin(self, tensor: Tensor) -> Origin | None:
         """Return how a tensor comes from the image, or ``None`` if it does not."""
-        return self._origins.get(_storage(tensor))
+        origin, node = self._origins.get(_storage(tensor)), tensor.grad_fn
+        if origin and node and "DifferentiableGraph" in node.name():
+            # Optimised TorchScript detaches its inputs, and supplies their gradient itself.
+            cut = any(before in self._cut_nodes for before, _ in node.next_functions)
+            origin = self._origins[_storage(tensor)] = replace(origin, cut=cut)
+        return origin
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -91,6 +97,7 @@ class Dataflow(TorchDispatchMode):
             self._note_import(args[0])
         if not sources or name.startswith("new_") or name.endswith("_like"):
             return func(*args, **kwargs)
+        self._cut_nodes |= {x.grad_fn for x, origin in sources if origin.cut and x.grad_fn}
         live = torch.is_grad_enabled()
         self.cuts += not live and any(x.requires_grad for x, _ in sources)
         if func.is_view:

@@ -46,18 +46,14 @@ def refuse_probabilities(
         return not any(((values < low) | (values > high)).any() for values in extremes)
 
     squash = next((text for name, text in _SQUASHES.items() if name in origin.operations), None)
+    # A softmax that has been scaled or shifted in any way still has a fixed sum.
+    rescaled = "_softmax" in origin.operations and _add_up_to(outputs, float(outputs[0].sum()))
     if (outputs >= 0).all():
-        shares = _are_shares(outputs)
+        shares = _add_up_to(outputs, 1) or _add_up_to(outputs, 100)
         if (shares and "_softmax" in flow.operations) or (
             (shares or squash) and stays_within(-_ROUNDING, _BOUND)
         ):
-            step = squash or "normalisation"
-            raise UnsupportedModelError(
-                f"The network ends in a {step}, so it returns probabilities, and explanations "
-                f"need logits. Remove the {step}: replace its module by "
-                "nn.Identity(), or return its input from forward. The weights need no change. "
-                "An ensemble may return the logarithm of its mean probabilities."
-            )
+            raise _probabilities(squash or "normalisation")
     elif (
         (outputs <= 0).all()
         and origin.operations & _LOGARITHMS
@@ -65,6 +61,8 @@ def refuse_probabilities(
         and stays_within(-torch.inf, _ROUNDING)
     ):
         raise log_probabilities()
+    if rescaled and not origin.operations & _LOGARITHMS and stays_within(-_PUSH / 10, _PUSH / 10):
+        raise _probabilities("softmax")
 
 
 def are_log_probabilities(outputs: Tensor, origin: Origin) -> bool:
@@ -103,11 +101,19 @@ def without_log_softmax(network: nn.Module) -> ExitStack:
     return hooks
 
 
-def _are_shares(outputs: Tensor) -> bool:
-    """Return whether outputs differ between images, and yet add up to 1 or to 100 for each."""
-    sums, spread = outputs.sum(1), (outputs - outputs[0]).abs().max()
-    error = min((sums - whole).abs().max() for whole in (1, 100))
-    return bool(error < _ROUNDING * sums[0] and error < spread / 100)
+def _probabilities(step: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"The network ends in a {step}, so it returns probabilities, and explanations need "
+        f"logits. Remove the {step}: replace its module by nn.Identity(), or return its input "
+        "from forward. The weights need no change. An ensemble may return the logarithm of its "
+        "mean probabilities."
+    )
+
+
+def _add_up_to(outputs: Tensor, whole: float) -> bool:
+    """Return whether outputs differ between images, and yet have this sum for each."""
+    error, spread = (outputs.sum(1) - whole).abs().max(), (outputs - outputs[0]).abs().max()
+    return bool(error < _ROUNDING * outputs[0].abs().sum() and error < spread / 100)
 
 
 class _SkipLogSoftmax(TorchFunctionMode):

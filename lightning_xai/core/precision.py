@@ -44,7 +44,9 @@ def full_float32() -> Iterator[None]:
         cudnn.allow_tf32 = allowed
         torch.set_float32_matmul_precision(matmul)
         for operation, value in zip(operations, before, strict=True):
-            # Where it can, an operation goes on following its backend's setting.
-            operation.fp32_precision = "none"
+            # Where it can, an operation goes on following its backend's setting. But
+            # cuDNN's old switch has set its operations, and must go on agreeing with them.
+            if operation not in (cudnn.conv, cudnn.rnn) or operation.fp32_precision != value:
+                operation.fp32_precision = "none"
             if operation.fp32_precision != value:
                 operation.fp32_precision = value

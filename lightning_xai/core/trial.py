@@ -65,7 +65,7 @@ def behaviour_of(model: Classifier, size: Sequence[int], original: nn.Module) ->
     """
 
     def verdicts() -> dict[Hashable, Behaviour]:
-        with _random_state_kept(model.device):
+        with _random_state_kept(model.device), torch.jit.optimized_execution(False):
             return {stamp: _Trial(model, size).run()}
 
     stamp = _stamp(original)

@@ -18,7 +18,7 @@ ClassNames: TypeAlias = Sequence[str] | Mapping[Any, Any] | str | Path
 
 _FORMS = "Give one name per line, a JSON list, or a JSON map between names and indices from 0."
 _SYNSET = re.compile(r"n\d{8}[\s,;:]+(.+)")
-_NUMBERED = re.compile(r"(\d{1,9})( *[\t,;:]\s*|\s+(?=[^\W\d]))(.+)")
+_NUMBERED = re.compile(r'"?(\d{1,9})"?( *[\t,;:]\s*|\s+(?=[^\W\d]))(.+)')
 
 
 def read_class_names(source: ClassNames) -> list[str]:
@@ -67,7 +67,10 @@ def _read(path: Path) -> Any:
             with suppress(SyntaxError, TypeError, ValueError):
                 return ast.literal_eval(text)
             raise InputError(f"{path} is not valid JSON: {error}. {_FORMS}") from None
-    return _unnumbered([_unquoted(line.strip()) for line in text.splitlines() if line.strip()])
+    lines = [line.strip() for line in text.splitlines()]
+    if path.suffix.lower() == ".csv":  # A spreadsheet pads its rows.
+        lines = [line.rstrip(",;") for line in lines]
+    return _unnumbered([_unquoted(line) for line in lines if line])
 
 
 def _unnumbered(lines: list[str]) -> list[str]:

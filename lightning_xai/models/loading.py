@@ -7,8 +7,9 @@ from typing import Any
 
 import timm
 from torch import nn
+from torch.export import ExportedProgram
 
-from lightning_xai.core.checks import check_task
+from lightning_xai.core.checks import check_task, exported
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.speed import Speed
@@ -66,6 +67,8 @@ def load_network(
         "speed": speed,
     }
     given = {name: value for name, value in given.items() if value is not None}
+    if isinstance(source, ExportedProgram):
+        raise exported()
     if not isinstance(source, str | Path | nn.Module):
         raise InputError(
             f"Got a {type(source).__name__} as the model. Give a name, a path or an nn.Module; "

@@ -12,7 +12,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.core.checks import check_task
+from lightning_xai.core.checks import check_task, quantised
 from lightning_xai.core.errors import CheckpointError
 from lightning_xai.models.assumptions import PREPROCESSING
 from lightning_xai.models.building import (
@@ -46,6 +46,8 @@ def load_weights_file(
     settings = preprocessing(registered_config(architecture))
     content = read_tensor_file(path)
     saved, notes = _chosen_weights(content, path, use_ema)
+    if any(value.is_quantized or key.endswith(".zero_point") for key, value in saved.items()):
+        raise quantised()
     arguments = _training_arguments(content)
     stated = _timm_preprocessing(arguments)
     with torch.device("meta"):

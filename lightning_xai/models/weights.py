@@ -79,6 +79,11 @@ def _read_torch(path: Path) -> Any:
                 f"{path} is a TorchScript program, which is code. If you trust it, load it with "
                 f"torch.jit.load and {_SAVE_WEIGHTS}."
             )
+        if records & {"archive_format", "serialized_exported_program.json"}:
+            raise CheckpointError(
+                f"{path} is an exported program, whose layers and mode are fixed. Give the "
+                "nn.Module that it was exported from, or that module's weights."
+            )
         if "data.pkl" not in records:
             raise CheckpointError(
                 f"{path} is a zip archive but not a checkpoint. Unpack it and give the weights."

@@ -33,6 +33,8 @@ def ending_in(function, classes):
         (lambda z: torch.empty(len(z), 4).copy_(z.softmax(1)), 4),
         (lambda z: 100 * z.softmax(1), 4),
         (lambda z: 100 * z.sigmoid(), 1),
+        (lambda z: 1e4 * (100 * z).softmax(1), 4),
+        (lambda z: 2 * (100 * z).softmax(1) - 1, 4),
         (lambda z: z.exp() / z.exp().sum(1, keepdim=True), 4),
         (lambda z: 1 / (1 + (-z).exp()), 1),
         (lambda z: (z.tanh() + 1) / 2, 1),

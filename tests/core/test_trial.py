@@ -214,6 +214,20 @@ def test_a_sound_network_gets_its_own_gradient(images, wiring, dtype):
     torch.testing.assert_close(found, gradient.abs().sum(1, keepdim=True))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("earlier_passes", [0, 3])
+def test_torchscript_neither_cuts_a_gradient_nor_hides_a_cut(images, earlier_passes):
+    swish = torch.jit.CompilationUnit("def f(x):\n    return x * torch.sigmoid(x) + 1\n").f
+    for _ in range(earlier_passes):
+        swish(torch.rand(1, 6, 12, 12, requires_grad=True))
+    expected = maps(Saliency(), Net(lambda net, x: net.rest(F.silu(net.stem(x)) + 1)), images)
+    found = maps(Saliency(), Net(lambda net, x: net.rest(swish(net.stem(x)))), images)
+    torch.testing.assert_close(found, expected)
+    partial = Net(lambda net, x: net.rest(swish(net.stem(x) + net.side(x).detach())))
+    with pytest.raises(UnsupportedModelError, match="no gradient"):
+        maps(Saliency(), partial, images)
+
+
 class WithAge(Net):
     def forward(self, x, age):
         return self.usual(x) + age
@@ -376,4 +390,5 @@ def test_no_pass_runs_in_tf32_and_the_callers_settings_come_back(images, owner, 
         assert (precisions(), getattr(owner, name)) == (before, value)
     finally:
         setattr(owner, name, usual)
+    assert torch.backends.cudnn.allow_tf32  # Reading it fails if the switches disagree.
     assert seen == {"forward": {False, "ieee"}, "backward": {False, "ieee"}}

@@ -20,6 +20,7 @@ from lightning_xai.models.class_names import read_class_names
         "n02123045 tabby, cat\nn02132136 Bär",
         'n02123045,"tabby, cat"\nn02132136,Bär',
         '"tabby, cat"\nBär',
+        '"0","tabby, cat"\n"1","Bär"',
         "0 tabby, cat\n1 Bär",
         "2\tBär\n1\ttabby, cat",
     ],
@@ -66,3 +67,10 @@ def test_a_synset_is_found_by_any_of_its_names_or_by_its_id(names):
     model = Classifier(nn.Flatten(), class_names=read_class_names(names))
     asked = ["tench", "tinca_tinca", "n01440764", "Goldfish", "n01443537"]
     assert [model.class_index(name) for name in asked] == [0, 0, 0, 1, 1]
+
+
+def test_a_spreadsheets_padding_and_the_spelling_of_an_accent_do_not_matter(tmp_path):
+    (tmp_path / "names.csv").write_text("0;polar\xa0cat;\n1;Ba\u0308r;\n;;\n", encoding="utf-8")
+    model = Classifier(nn.Flatten(), class_names=read_class_names(tmp_path / "names.csv"))
+    assert [model.class_index(name) for name in ("polar cat", "B\xe4r")] == [0, 1]
+    assert len(model.class_names) == 2

@@ -202,6 +202,18 @@ def test_a_checkpoint_or_a_folder_that_states_another_task_is_refused(tmp_path, 
         load_network(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:TypedStorage")
+def test_an_exported_or_quantised_model_is_named_as_such_in_a_file_too(tmp_path):
+    program = torch.export.export(nn.Linear(2, 2), (torch.rand(2, 2),))
+    torch.export.save(program, tmp_path / "model.pt2")
+    for source in program, tmp_path / "model.pt2":
+        with pytest.raises(InputError, match="exported from"):
+            load_network(source)
+    torch.save(torch.ao.quantization.quantize_dynamic(trained()).state_dict(), tmp_path / "q.pt")
+    with pytest.raises(UnsupportedModelError, match="float model"):
+        load_network(tmp_path / "q.pt", architecture=NAME)
+
+
 def test_a_classifier_passes_through_and_settings_make_a_new_one():
     model = load_network(trained())
     assert load_network(model) is model
