@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -188,10 +189,18 @@ class Command(LightningCLI):
     @property
     def devices(self) -> int:
         """How many processes the trainer will have, which ``auto`` leaves to the machine."""
+        trainer = self._bare_trainer()
+        return trainer.num_devices * trainer.num_nodes
+
+    @property
+    def device(self) -> torch.device:
+        """Where this process will work."""
+        return self._bare_trainer().strategy.root_device
+
+    def _bare_trainer(self) -> Trainer:
         options = {name: self.config.trainer[name] for name in _HARDWARE}
         options = self.parser.build_trainer_options(Namespace(options))
-        trainer = Trainer(**options, logger=False, enable_checkpointing=False)
-        return trainer.num_devices * trainer.num_nodes
+        return Trainer(**options, logger=False, enable_checkpointing=False)
 
     def wanted(self) -> Wanted:
         """Return the run that this command makes. Call it once the earlier stage is resolved."""

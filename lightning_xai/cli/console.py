@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lightning_xai.viz.sheets import UNRELIABLE, marked
+
 # Warnings that no user of this command can act on, or that describe what it does on purpose.
 _NOISE = (
     r".*does not have many workers",
@@ -64,13 +66,18 @@ def print_comparison(
     split: str,
     counts: Mapping[tuple[str, str], int],
     higher_is_better: Mapping[str, bool | None],
+    caveats: Mapping[str, str | None],
 ) -> None:
-    """Print an evaluation's means, with a row for each explainer, and any smaller n."""
+    """Print an evaluation's means, with a row for each explainer, any smaller n and any caveat.
+
+    No row is marked as the best: that takes the report's tests against the controls.
+    """
     images = round(metrics[f"{split}/images"])
 
     def cell(explainer: str, metric: str) -> str:
         count, mean = counts[explainer, metric], metrics[f"{split}/{explainer}/{metric}"]
-        return f"{mean:.3f}" * (count > 0) + f" (n = {count})" * (count < images)
+        text = f"{mean:.3f}" if count else ""
+        return f"{text} (n = {count})" if count < images else text
 
     table = Table(caption=f"Means over {images} images")
     table.add_column("explainer", overflow="fold")
@@ -78,8 +85,12 @@ def print_comparison(
         title = re.sub("[_,]", " ", name) + {True: " ↑", False: " ↓", None: ""}[direction]
         table.add_column(Text(title), justify="right", overflow="fold")
     for explainer in dict.fromkeys(explainer for explainer, _ in counts):
-        table.add_row(Text(explainer), *(cell(explainer, name) for name in higher_is_better))
+        title = marked(explainer, caveats[explainer])
+        table.add_row(Text(title), *(cell(explainer, name) for name in higher_is_better))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
+    for explainer, caveat in caveats.items():
+        if caveat:
+            say(f"{explainer} is {UNRELIABLE}. {caveat}")
 
 
 class ImageLines(Callback):

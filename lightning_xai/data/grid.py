@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from lightning_xai.core.borrowing import borrowed
@@ -13,11 +14,14 @@ from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.core.seeding import derive_seed
+from lightning_xai.core.source import source_hash
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names
 from lightning_xai.data.sample import Recipe, Sample
 from lightning_xai.data.splits import Split, mixed_groups
+from lightning_xai.data.table_cache import Stored, cached
+from lightning_xai.models.identity import structure_hash, weights_digest
 
 GridRegions = Literal["cells", "masks"]
 
@@ -114,10 +118,7 @@ class Grid(ImageDataModule):
         """Pair the source's classes with the model's outputs, and apply ``confidence``."""
         outputs = self.source.pair_with(with_names(model, self.image_size))
         if self.confidence is not None:
-            self._confident = {
-                split: self._recognised(split, model, outputs, self.confidence)
-                for split in self.splits
-            }
+            self._confident = self._recognised_once(model, outputs, self.confidence)
             self._list_anew()
         return outputs
 
@@ -165,6 +166,23 @@ class Grid(ImageDataModule):
     def _candidates(self, split: Split) -> list[int]:
         samples = enumerate(self._view(split).samples)
         return [at for at, one in samples if self.regions == "cells" or one.mask is not None]
+
+    def _recognised_once(
+        self, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
+    ) -> dict[Split, list[int]]:
+        """Let one process pass the images through the model, so that all make the same grids."""
+
+        def build(_: Stored | None) -> Stored:
+            kept = [self._recognised(split, model, outputs, confidence) for split in self.splits]
+            return Stored(pa.table({"kept": pa.array(kept, pa.list_(pa.int64()))}), {})
+
+        network = weights_digest(model), structure_hash(model), str(model.dtype)
+        inputs = self.source.view, model.mean.flatten().tolist(), model.std.flatten().tolist()
+        order = [[one.id for one in self._view(split).samples] for split in self.splits]
+        images = self.source.describe(), source_hash(type(self.source)), order, self.regions
+        key = "confidence", confidence, outputs, network, inputs, images
+        kept = cached(key, build, lambda _: True).table["kept"].to_pylist()
+        return dict(zip(self.splits, kept, strict=True))
 
     def _recognised(
         self, split: Split, model: Classifier, outputs: list[tuple[int, ...]], confidence: float

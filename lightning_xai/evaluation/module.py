@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice
-from lightning_xai.core.ranks import gathered
+from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
@@ -60,6 +60,8 @@ class Evaluation(LightningModule):
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
             ``load_classifier`` takes them.
         speed: As ``load_classifier`` takes it; by default the classifier's own.
+        device: Where a grid's ``confidence`` pass runs, before there is a Trainer. By default,
+            where the classifier is.
 
     Attributes:
         counts: After a test, in its first process: how many images each explainer has a score on,
@@ -71,8 +73,7 @@ class Evaluation(LightningModule):
         >>> from lightning.pytorch import Trainer
         >>> from lightning_xai.data import Synthetic
         >>> from lightning_xai.explainers import Saliency
-        >>> from lightning_xai.methods.loading import announce
-    from lightning_xai.metrics import RegionAttribution
+        >>> from lightning_xai.metrics import RegionAttribution
         >>> model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 8))
         >>> evaluation = Evaluation(
         ...     model,
@@ -102,6 +103,7 @@ class Evaluation(LightningModule):
         seed: int = 0,
         classifier_options: dict[str, Any] | None = None,
         speed: Speed | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         rule = target_rule(targets, data)
@@ -117,7 +119,10 @@ class Evaluation(LightningModule):
         metrics = for_images(metrics, data.image_size)
         self.metrics = nn.ModuleList(metrics.values())
         data.prepare_data()
-        outputs = data.pair_with(self.model)
+        home = self.model.device
+        has_pass = isinstance(data, Grid) and data.confidence is not None
+        outputs = data.pair_with(self.model.to(device) if device and has_pass else self.model)
+        self.model.to(home)
         check_data(metrics, data, self.selection.has_masks, rule)
         several = rule == "objects" and data.several_objects
         explainers = for_objects(explainers) if several else explainers
@@ -144,6 +149,7 @@ class Evaluation(LightningModule):
                 "turns gradients, so give 32-true or 64-true."
             )
         self._seen = []
+        self._group = patient_group(self.trainer.world_size)
         self.comparison.run_at(self.model.speed, scoring_type(self.model))
         if self.run.protocol.is_file():
             ended = self.run.read_summary() if self.run.summary.is_file() else {}
@@ -165,7 +171,8 @@ class Evaluation(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         """Write the tables from all processes' records, and log the means."""
-        shares = gathered(self._seen, self.trainer.world_size)
+        shares = gathered(self._seen, self.trainer.world_size, self._group)
+        self._group = None  # It could not be copied or pickled.
         if self.trainer.is_global_zero:
             # The sampler repeats some images to even out the shares.
             self.means = self._collect(sorted({image for share in shares for image in share}))

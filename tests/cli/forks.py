@@ -5,14 +5,23 @@ import os
 import signal
 import socket
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from lightning_xai.cli.main import main
+from lightning_xai.data import Synthetic
+from lightning_xai.evaluation import Evaluation
+from lightning_xai.explainers import Saliency
 from lightning_xai.methods import Method
+from lightning_xai.metrics import RegionAttribution
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's loopback")
 
@@ -86,6 +95,22 @@ def commands(lines, send=None, at_step=None, to_rank=0, whole_group=False, dies_
             sys.exit(status)
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
+
+
+class _Lagging(Callback):
+    """Shortens DDP's timeout to a second, and holds the second rank up for longer."""
+
+    def on_test_batch_start(self, trainer, module, batch, index):
+        _set_pg_timeout(timedelta(seconds=1))
+        if (trainer.global_rank, index) == (1, 1):
+            time.sleep(3)
+
+
+def uneven_evaluation():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 8))
+    data, metrics = Synthetic(test_size=4, image_size=16), {"inside": RegionAttribution()}
+    evaluation = Evaluation(model, data, {"saliency": Saliency()}, metrics, "scores")
+    Trainer(accelerator="cpu", devices=2, logger=False, callbacks=[_Lagging()]).test(evaluation)
 
 
 def _started(variables, function, *args, **options):

@@ -12,7 +12,15 @@ import pytest
 import torch
 
 from lightning_xai.cli.main import main
-from tests.cli.forks import alone, commands, needs_fork, on_two_ranks, slurm, torchrun
+from tests.cli.forks import (
+    alone,
+    commands,
+    needs_fork,
+    on_two_ranks,
+    slurm,
+    torchrun,
+    uneven_evaluation,
+)
 from tests.cli.shorthand import same_weights, summary
 from tests.cli.wandb_files import offline_runs
 
@@ -149,6 +157,11 @@ def test_two_ranks_keep_equal_weights_and_give_the_scores_of_one(fit, run):
     run(*evaluate, "--run_dir=evaluated-alone")
     one, two = (pd.read_parquet(f"evaluated{end}/scores.parquet") for end in ("-alone", ""))
     pd.testing.assert_frame_equal(one, two, check_exact=True)
+
+
+def test_a_rank_waits_for_a_slower_one_beyond_the_collectives_timeout():
+    assert on_two_ranks(torchrun, uneven_evaluation) == [0, 0]
+    assert len(pd.read_csv("scores/predictions.csv")) == 4
 
 
 def test_a_batch_trains_alike_on_one_device_and_split_over_two(fit, run):

@@ -121,6 +121,24 @@ def test_confidence_keeps_what_the_model_gets_surely_right():
         grid.setup("test")
 
 
+def test_the_confidence_pass_is_made_once_for_a_model_and_its_images(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_XAI_CACHE", str(tmp_path))
+    passes, recognised = [], Grid._recognised
+    monkeypatch.setattr(Grid, "_recognised", lambda *args: passes.append(1) or recognised(*args))
+
+    def kept(*later, confidence=0.99, **options):
+        grid = Grid(Shades(**options), confidence=confidence)
+        network = nn.Sequential(Reader(), *later)
+        grid.pair_with(Classifier(network, class_names=Shades.class_names[::-1]))
+        return grid._usable("test")
+
+    assert kept() == kept() == list(range(20))
+    assert len(passes) == len(Grid.splits)
+    assert kept(confidence=0.5) == [*range(20), *range(30, 40)]
+    assert kept(count=12) == list(range(12))
+    assert kept(nn.Tanh()) == []
+
+
 def test_a_model_without_names_is_tried_at_the_grids_size():
     model = Classifier(nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10)))
     assert len(Grid(Shades()).pair_with(model)) == 10

@@ -84,7 +84,8 @@ def _run(command: EvaluateCommand) -> None:
         if not trainer.is_global_zero:
             return
         directions = {name: m.higher_is_better for name, m in evaluation.comparison.metrics.items()}
-        print_comparison(metrics, plan.split, evaluation.counts, directions)
+        caveats = {name: one.caveat for name, one in evaluation.comparison.explainers.items()}
+        print_comparison(metrics, plan.split, evaluation.counts, directions, caveats)
         report = write_report([run.folder], run.folder)
         for verdict in report.verdicts:
             say(verdict)
@@ -135,6 +136,7 @@ def _evaluation(command: EvaluateCommand, explainers: dict[str, Explainer], run:
         seed=command.seed,
         classifier_options=plan.classifier_options,
         speed=command.config.speed,
+        device=command.device,
     )
 
 
