@@ -157,21 +157,27 @@ def test_a_call_that_explains_nothing_leaves_the_earlier_results(args, run):
     assert contents("out") == before
 
 
-def test_assumptions_caveats_and_the_device_are_printed_stored_and_shown(args, run, monkeypatch):
-    from lightning_xai.cli.explain import command
-
-    def load(*args, real=command.load_network, **options):
-        model = real(*args, **options)
-        model.assumptions = ("The <mean> is a guess.",)
-        return model
-
-    monkeypatch.setattr(command, "load_network", load)
+def test_assumptions_caveats_and_the_device_are_printed_stored_and_shown(
+    args, run, monkeypatch, caplog
+):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
-    printed = run(*args, f"--method={__name__}.Doubtful", "--method=edges")
+    printed = run(*args, f"--method={__name__}.Doubtful", "--method=edges", "--std", *"111")
     shown = " ".join(Page("out/index.html").text)
-    for words in ("The <mean> is a guess.", Doubtful.caveat, "cpu, because"):
-        assert words in printed
+    # The size and the std were given, and no crop is taken.
+    (assumed,) = {sentence for line in index() for sentence in line["assumptions"]}
+    assert assumed.startswith("The mean is assumed")
+    for words in (assumed, Doubtful.caveat, "cpu, because"):
+        assert (printed + caplog.text).count(words) == 1
         assert words in shown
     assert shown.count("Not to be trusted") == 4
     assert [line["caveat"] for line in index()] == [Doubtful.caveat, None] * 4
-    assert all(line["assumptions"] == ["The <mean> is a guess."] for line in index())
+
+
+def test_either_set_of_weights_in_a_file_can_be_explained(args, run):
+    plain = torch.load("weights.pt")
+    average = plain | {"fc.bias": torch.tensor([0.0, 0, 99, 0])}
+    plain["fc.bias"][1] = 99
+    torch.save({"state_dict": plain, "state_dict_ema": average}, "weights.pt")
+    for options, target in (([], 2), (["--use_ema=false"], 1)):
+        run(*args, *TARGET, *options, "--overwrite")
+        assert listed_targets() == [target] * 4

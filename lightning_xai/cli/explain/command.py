@@ -27,7 +27,8 @@ from lightning_xai.core import Classifier, InputError
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned, Method, PostHoc, SelfExplaining
 from lightning_xai.methods.class_paths import import_modules
-from lightning_xai.methods.loading import load_classifier, trained_method
+from lightning_xai.methods.loading import announce, trained_method
+from lightning_xai.models.assumptions import settle
 from lightning_xai.models.loading import load_network
 from lightning_xai.results.gallery import page_heading
 
@@ -64,8 +65,7 @@ def _carry_out(job: Job, options: argparse.Namespace) -> None:
     output.require_free(job.results(), job.images, options.overwrite)
     for name, fact in facts.items():
         print(f"{name}: {fact}")
-    for assumption in job.model.assumptions:
-        print(f"Assumed: {assumption}")
+    announce(job.model)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     try:
         with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -89,16 +89,20 @@ def _plan(options: argparse.Namespace) -> Job:
     choices = [parse(text) for text in dict.fromkeys(options.method) if text != "all"]
     options.model = options.model or _learned_source(choices)
     trained = _loaded_run(options.model, choices) or trained_method(options.model)
-    load = load_network if trained is None else load_classifier
-    model = load(
-        trained or options.model,
+    if trained is not None and options.architecture is not None:
+        raise InputError("A lightning_xai run knows its own architecture. Leave that out.")
+    model = load_network(
+        options.model if trained is None else trained.model,
         architecture=options.architecture,
         class_names=options.class_names,
         mean=options.mean,
         std=options.std,
         image_size=options.image_size or _learned_size(choices),
         speed=options.speed,
+        use_ema=options.use_ema,
     ).to(device)
+    if options.resize == "squash":
+        settle(model, ["crop"])
     if model.image_size is None:
         raise InputError("The model does not state the size of its images. Give --image_size.")
     if options.resize == "crop" and model.crop_mode == "border":

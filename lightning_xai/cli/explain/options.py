@@ -60,6 +60,12 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     add("--mean", type=float, nargs=3, metavar=("R", "G", "B"), help="For pixels in [0, 1].")
     add("--std", type=float, nargs=3, metavar=("R", "G", "B"), help="For pixels in [0, 1].")
     add("--image_size", type=_size, metavar="SIZE", help="What the model sees: 224, or 192x256.")
+    add(
+        "--use_ema",
+        type=_boolean,
+        metavar="{true,false}",
+        help="Whether to take a file's EMA weights. By default, wherever timm would.",
+    )
     add("--imports", action="append", default=[], metavar="MODULE", help="Import this first.")
 
     add = parser.add_argument_group("hardware").add_argument
@@ -87,6 +93,12 @@ def parse_options(args: list[str]) -> argparse.Namespace:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() == "true"
 
 
 def _size(text: str) -> tuple[int, int]:
