@@ -8,6 +8,8 @@ from lightning_xai.cli.configs import find_config
 from lightning_xai.core.configs import read_config
 
 _CONFIG = ("--config", "-c")
+# Not "model": evaluate takes null for none.
+_SECTIONS = ("data", "trainer", "evaluation", "init_args")
 
 
 def option_values(args: list[str], *options: str) -> list[str]:
@@ -21,7 +23,9 @@ def with_configs_read(args: list[str]) -> list[str]:
     words = _separated(args, _CONFIG)
     for at, word in enumerate(words[:-1]):
         if word in _CONFIG and not words[at + 1].lstrip().startswith("{"):
-            words[at + 1] = as_json(read_config(find_config(words[at + 1])))
+            words[at + 1] = as_json(
+                _without_empty_sections(read_config(find_config(words[at + 1])))
+            )
     return words
 
 
@@ -48,6 +52,15 @@ def as_list(value: Any) -> list[Any]:
 def as_json(settings: dict[str, Any]) -> str:
     """Return settings in the form that ``--config`` takes."""
     return json.dumps(settings, default=str, ensure_ascii=False)
+
+
+def _without_empty_sections(settings: dict[str, Any]) -> dict[str, Any]:
+    """A heading whose lines were all deleted, or commented out, sets nothing."""
+    return {
+        key: _without_empty_sections(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if value is not None or key not in _SECTIONS
+    }
 
 
 def _separated(args: list[str], options: tuple[str, ...]) -> list[str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_xai.cli.command import Command
 from lightning_xai.cli.configs import find_config
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
@@ -132,6 +133,15 @@ def test_a_config_reads_the_same_however_it_was_saved(saved):
         "model": {"init_args": {"lr": 0.001}},
         "data": {"init_args": {"root": "données", "limit": 10}},
     }
+
+
+@pytest.mark.parametrize("saved", ["trainer:\n  # max_epochs: 3", "data:", "model:\n  init_args:"])
+def test_a_heading_with_nothing_under_it_changes_nothing(saved):
+    Path("mine.yaml").write_text(saved)
+    alone, overlaid = (
+        Command("fit", ["--config=ia.yaml", *more]).settings for more in ([], ["-c", "mine.yaml"])
+    )
+    assert overlaid == alone
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
