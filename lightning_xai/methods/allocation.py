@@ -51,6 +51,8 @@ class _Budget(TorchFunctionMode):
 
 
 _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+# The checkpoints that are being built, each for the one before it.
+_sources: ContextVar[tuple[Path, ...]] = ContextVar("sources", default=())
 
 
 @contextmanager
@@ -58,6 +60,12 @@ def within_stored_size(
     settings: dict[str, Any], weights: dict[str, Any], source: str | Path
 ) -> Iterator[None]:
     """Stop the block as soon as it builds far more than these weights could fill."""
+    path = Path(source).expanduser().resolve()
+    if path in _sources.get():
+        raise CheckpointError(
+            f"{source} needs itself in order to load: the classifier that it names leads back to "
+            "it. Give the classifier that it was trained for."
+        )
     for name in ("image_size", "backbone_size"):
         value = settings.get(name)
         sides = value if isinstance(value, list | tuple) else [value]
@@ -74,7 +82,7 @@ def within_stored_size(
     }
     values = sum(stored.values())
     budget = _Budget(_COPIES * len(stored) + _SPARE_TENSORS, _COPIES * values + _SPARE_VALUES)
-    token = _budget.set(budget)
+    token, outer = _budget.set(budget), _sources.set((*_sources.get(), path))
     try:
         with budget:
             yield
@@ -85,6 +93,7 @@ def within_stored_size(
         ) from None
     finally:
         _budget.reset(token)
+        _sources.reset(outer)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_xai import load_classifier
 from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.explainers import InputXGradient
-from lightning_xai.methods import EA, IA, Learned, Method
+from lightning_xai.methods import AHA, EA, IA, Learned, Method
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO
 from lightning_xai.methods.importance import ComponentNet, ContextNet, ImportanceNet
 from tests.methods.tiny import classification, ea, fit, ia, pa
@@ -182,6 +182,14 @@ def test_learned_refuses_a_run_that_makes_no_maps(path):
     saved(classification(), path)
     with pytest.raises(CheckpointError, match="no maps of its own"):
         Learned(path)
+
+
+def test_a_checkpoint_that_explains_itself_is_refused_at_once(path, tmp_path):
+    saved(classification(), path)
+    saved(AHA(path, width=8), tmp_path / "aha.ckpt")
+    (tmp_path / "aha.ckpt").replace(path)
+    with pytest.raises(CheckpointError, match="leads back"):
+        load_classifier(path)
 
 
 def laughs():
