@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.errors import InputError, UnsupportedModelError, check_choice, near_names
+from lightning_xai.core.history import History
 from lightning_xai.core.sharing import count_passes
 from lightning_xai.core.speed import Speed
 
@@ -50,6 +51,8 @@ class Classifier(nn.Module):
     announced: frozenset[str] = frozenset()
     #: Whether it knows images as our data modules resize them, and not as timm does.
     trained_here: bool = False
+    #: The images that it was trained on here, which are kept out of its tests.
+    history: History = ()
 
     def __init__(
         self,

@@ -3,9 +3,12 @@
 import copy
 import logging
 import os
+import sys
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any, ClassVar, Self, get_args
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_only
@@ -20,11 +23,14 @@ from lightning_xai.core.errors import (
     require_positive,
     require_valid,
 )
+from lightning_xai.core.history import History, SeenImages, UnrecordedRun
+from lightning_xai.data.bit_depth import scaling_for
 from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
-from lightning_xai.data.partition import History, Partition, divide, limit_rows
+from lightning_xai.data.partition import Partition, as_seen, count_leaks, divide, limit_rows
 from lightning_xai.data.sample import Sample
+from lightning_xai.data.seen import rebuilt, seen_ranks, with_run
 from lightning_xai.data.splits import SPLITS, Split, Splits, spread
 from lightning_xai.data.transforms import (
     Interpolation,
@@ -120,7 +126,9 @@ class ImageDataModule(LightningDataModule, ABC):
         self.split_seed = split_seed
         self.cache = cache
         self.bit_depth = bit_depth
-        self._history = History()
+        self._history: History = ()
+        self._known_history: History = ()
+        self._catalogue: Catalogue | None = None
         self._said: set[str] = set()
         self.held_out: dict[Split, float] = {"val": val_fraction}
         self.missing = dict.fromkeys(SPLITS, 0)
@@ -204,13 +212,14 @@ class ImageDataModule(LightningDataModule, ABC):
                 "data, and use this with 'lightning_xai evaluate'."
             )
         dataset = self._all_datasets()[split]
+        self._require_known(split)
         processes = self.trainer.world_size if self.trainer else 1
         needed = processes * (2 if split == "train" else 1)
         if not dataset and (count := self.partition().overlap.get(split)):
             raise DataError(
                 f"{type(self).__name__} has no {split} images left: all {count:,} "
-                f"{self._overlap_cause(self.partition().catalogue, split)}. Give other images as "
-                f"the {split} split, or remove that split to have one carved before training."
+                f"{self._overlap_cause(split)}. Give other images as the {split} split, or "
+                "remove that split to have one carved before training."
             )
         if len(dataset) < needed:
             where = f" on {processes} devices" if processes > 1 else ""
@@ -222,18 +231,48 @@ class ImageDataModule(LightningDataModule, ABC):
             )
         return dataset
 
+    def catalogue(self) -> Catalogue:
+        """Return the listed images, with their hashes."""
+        if self._catalogue is None:
+            self._catalogue = Catalogue(self._usable_samples())
+        return self._catalogue
+
     def partition(self) -> Partition:
-        """Return the listed images with their hashes, and which of them are in each split."""
+        """Return which of the listed images are in each split."""
         if self._partition is None:
-            self._partition = self._divide(Catalogue(self._usable_samples()))
+            self._partition = self._divide()
         return self._partition
 
+    def follow(self, history: History) -> None:
+        """Keep a model's training images out of the other splits, and read scans as it did.
+
+        A method calls this with its ``model.history`` before a trainer runs it on this data.
+        """
+        if history != self._history:
+            before, self._history, self._partition = self._partition, history, None
+            if before is None or not self.partition().has_same_images(before):
+                self._datasets = {}
+
     def after(self, history: History) -> Self:
-        """Return a copy of this data whose splits and scaling follow from earlier runs."""
+        """Return this data, or a copy of it, that follows a model's history."""
+        if history == self._history:
+            return self
         later = copy.copy(self)
-        later._history, later._datasets = history, {}
-        later._partition = later._divide(self.partition().catalogue)
+        later.follow(history)
         return later
+
+    def history_after_training(self) -> History:
+        """Return the history that this data follows, with its own splits added."""
+        partition = self.partition()
+        return with_run(self._known_history, partition)
+
+    def rebuild(self, run: UnrecordedRun) -> SeenImages | None:
+        """Return the splits of a run that stored none, if it was trained on this very listing."""
+        if run.dataset == type(self).__name__:
+            shares = self.held_out | {"val": self.default_val_fraction}
+            with suppress(TypeError, ValueError):  # The run's options come from a file.
+                return rebuilt(run, self.catalogue(), shares, self._variant())
+        return None
 
     def describe(self) -> dict[str, Any]:
         """Return plain values to store with a run.
@@ -261,7 +300,7 @@ class ImageDataModule(LightningDataModule, ABC):
 
     def last_modified(self) -> float | None:
         """Return when a file of the data was last changed, or ``None`` if it has no files."""
-        return self.partition().catalogue.last_modified
+        return self.catalogue().last_modified
 
     def preview(self, count: int, split: Split | None = None) -> Batch:
         """Return up to ``count`` fixed images of a split, across classes, masked ones first.
@@ -312,7 +351,10 @@ class ImageDataModule(LightningDataModule, ABC):
         self._check_view()
         self._training = training_transform(image_size, *self._augmentation)
         self._evaluation = evaluation_transform(image_size, resize, crop_fraction, interpolation)
-        self._list_anew()
+        self._datasets: dict[Split, ImageDataset] = {}
+        # Images that are no files may be drawn at the size that is asked for.
+        if self._catalogue is None or self._catalogue.files.null_count:
+            self._list_anew()
 
     def _check_view(self) -> None:
         """Let a subclass refuse a size or a crop."""
@@ -329,29 +371,77 @@ class ImageDataModule(LightningDataModule, ABC):
 
     def _list_anew(self) -> None:
         """Forget the splits, once something has changed what :meth:`list_samples` gives."""
+        self._catalogue = None
         self._partition: Partition | None = None
-        self._datasets: dict[Split, ImageDataset] = {}
+        self._datasets = {}
 
-    def _divide(self, catalogue: Catalogue) -> Partition:
-        rows, overlap = divide(catalogue, self.held_out, self.split_seed, self._history)
+    def _divide(self) -> Partition:
+        catalogue, name = self.catalogue(), type(self).__name__
+        rows, overlap = divide(catalogue, self.held_out, self.split_seed)
         for split, count in overlap.items():
             if count and len(rows[split]):
                 self._warn(
-                    f"Leaving out {count:,} of {type(self).__name__}'s {split} images, which "
-                    f"{self._overlap_cause(catalogue, split)}."
+                    f"Leaving out {count:,} of {name}'s {split} images, which "
+                    f"{self._overlap_cause(split)}."
                 )
-        if self._history.rows is None:
-            self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
-            rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
-        scaling = (self._history.scaling or catalogue.scaling).at_depth(self.bit_depth)
+        self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
+        self._known_history = tuple(map(self._recovered, self._history))
+        if runs := [run for run in self._known_history if isinstance(run, SeenImages)]:
+            seen = seen_ranks(catalogue, runs)
+            if leaks := {split: n for split, n in count_leaks(rows, seen).items() if n}:
+                carved = [split for split in self.held_out if split not in catalogue.given]
+                rows = as_seen(rows, seen, carved)
+                overlap |= {split: overlap[split] + count for split, count in leaks.items()}
+                self._warn(
+                    f"The model was trained or validated on "
+                    f"{' and '.join(f'{n:,} {split}' for split, n in leaks.items())} images of "
+                    f"{name}, or on copies of them. Following its own splits leaves "
+                    f"{len(rows['val']):,} val and {len(rows['test']):,} test images."
+                )
+        rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
+        scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
         return Partition(catalogue, rows, overlap, scaling)
 
-    def _overlap_cause(self, catalogue: Catalogue, split: Split) -> str:
+    def _recovered(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
+        """Make a run's splits again: from this listing, or from the folder that it names."""
+        if isinstance(run, SeenImages):
+            return run
+        found = self.rebuild(run)
+        # Only this package's own classes, so that a run's config imports nothing.
+        kind = vars(sys.modules["lightning_xai.data"]).get(run.dataset)
+        is_ours = isinstance(kind, type) and issubclass(kind, ImageDataModule)
+        if found is None and kind and is_ours and "root" in run.options:
+            with suppress(TypeError, ValueError, OSError):
+                found = kind(**run.options | {"download": False}).rebuild(run)
+        return found or run
+
+    def _require_known(self, split: Split) -> None:
+        """Refuse to hold out images that a run without a record may have been trained on."""
+        catalogue, name = self.partition().catalogue, type(self).__name__
+        if split == "train" or catalogue.last_modified is None:
+            return
+        carves = split in self.held_out and np.size(catalogue.given.get("train", ()))
+        for run in self._known_history:
+            if isinstance(run, SeenImages) or (run.dataset and "root" not in run.options):
+                continue
+            if run.dataset == name and carves:
+                raise DataError(
+                    f"{run.name} stored only the names of its images, and no folder at hand has "
+                    f"those names and labels, so these {split} images may have been trained on. "
+                    "Restore the files as they were, or train it again. To score images that it "
+                    "has never seen, give a folder that holds only test/."
+                )
+            self._warn(
+                f"The images that {run.name} was trained on are not known, so these are assumed "
+                "to be others."
+            )
+
+    def _overlap_cause(self, split: Split) -> str:
         earlier = "training" if split == "val" else "training or validation"
-        of = f" of {', '.join(self._history.runs)}" if self._history.runs else ""
-        pair = catalogue.overlapping_pair(split)
+        pair = self.catalogue().overlapping_pair(split)
         example = f" ({pair[0]} is a copy of {pair[1]})" if pair else ""
-        return f"are {earlier} images{of}, or copies of them{example}"
+        whose = " of the model" if self._history and not pair else ""
+        return f"are {earlier} images{whose}, or copies of them{example}"
 
     def _warn(self, message: str) -> None:
         """Say something once, in the first process."""

@@ -1,7 +1,8 @@
 """Bringing scans of more than 8 bits to 8, by one rule for a whole dataset."""
 
+import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,11 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from PIL.ImageFile import ImageFile
+
+from lightning_xai.core.errors import DataError
+from lightning_xai.core.history import History, SeenImages
+
+logger = logging.getLogger(__name__)
 
 #: Pixels that are converted at a time, so that a large scan is never held as floats.
 _STRIP_PIXELS = 1 << 22
@@ -32,6 +38,7 @@ class Scaling:
     Attributes:
         integers: For files of whole numbers.
         floats: For files of floating-point numbers.
+        per_file: Whether a file with values beyond its window widens that, for itself.
 
     Example:
         >>> Scaling.holding([Extent(128, 900, False), Extent(0, 2191, False)]).bit_depth
@@ -40,6 +47,7 @@ class Scaling:
 
     integers: Window | None = None
     floats: Window | None = None
+    per_file: bool = False
 
     @classmethod
     def holding(cls, extents: Iterable[Extent]) -> "Scaling":
@@ -74,6 +82,9 @@ class Scaling:
         if window is None:
             return Scaling.holding([extent_of(values)]).eight_bit(values)
         low, high = window
+        if self.per_file:
+            extent = extent_of(values)
+            low, high = min(low, extent.low), max(high, extent.high)
         pixels = np.empty(values.shape, np.uint8)
         for rows in _strips(*values.shape[:2]):
             scaled = (_finite(values[rows]) - low) * (255 / (high - low))
@@ -81,6 +92,71 @@ class Scaling:
         if values.shape[2:] == (4,):
             pixels[..., 3] = values[..., 3] >> 8
         return pixels
+
+
+#: How the runs that recorded no scaling read their scans.
+UNRECORDED = Scaling((0.0, 65535.0), (0.0, 1.0), per_file=True)
+
+
+def scaling_for(
+    extents: Iterable[Extent | None],
+    history: History = (),
+    bit_depth: int | None = None,
+    warn: Callable[[str], object] = logger.warning,
+) -> Scaling:
+    """Return the one scaling of some files: a trained model's own, or else one that holds them.
+
+    Args:
+        extents: Of each file. An 8-bit file has none.
+        history: The model's.
+        bit_depth: Replaces the depth of whole numbers.
+        warn: Is told of files that are clipped, or that one bright file leaves dark.
+
+    Raises:
+        DataError: Most files lie far outside the range that the model was trained on.
+    """
+    scans = [extent for extent in extents if extent]
+    own = Scaling.holding(scans)
+    runs = [
+        Scaling(**run.scaling) if isinstance(run, SeenImages) else UNRECORDED for run in history
+    ]
+    trained = next((one for one in reversed(runs) if one != Scaling()), None)
+    scaling = Scaling(
+        own.integers and ((trained and trained.integers) or own.integers),
+        own.floats and ((trained and trained.floats) or own.floats),
+        bool(scans and trained and trained.per_file and bit_depth is None),
+    ).at_depth(bit_depth)
+    if not scaling.per_file:
+        for is_float, window in enumerate((scaling.integers, scaling.floats)):
+            if window and (is_float or bit_depth is None):
+                _check_fit([one for one in scans if one.is_float == is_float], window, warn)
+    return scaling
+
+
+def _check_fit(scans: list[Extent], window: Window, warn: Callable[[str], object]) -> None:
+    lows, highs, _ = np.array(scans).T
+    black, white = window
+    beyond = np.maximum(highs - white, black - lows) / (white - black)
+    depth = int(white - black).bit_length()
+    if np.median(beyond) > 0.25:
+        remedy = "Scale the files to that range."
+        if not scans[0].is_float:
+            needed = int(highs.max() - black).bit_length()
+            remedy += f" Or set bit_depth: {depth} clips them, and {needed} holds their brightest."
+        raise DataError(
+            f"The model was trained on scans from {black:g} to {white:g}, and these reach from "
+            f"{lows.min():g} to {highs.max():g}. {remedy}"
+        )
+    if clipped := int((beyond > 0).sum()):
+        warn(
+            f"{clipped:,} of {len(scans):,} scans have values outside the model's range, "
+            f"{black:g} to {white:g}, which are clipped."
+        )
+    elif np.median(highs) - black < (white - black) / 16 and not scans[0].is_float:
+        warn(
+            f"Scans are read as {depth} bits, but half have no value above {np.median(highs):g}, "
+            "and are nearly black. A lower bit_depth brightens all, and clips the brightest."
+        )
 
 
 def deep_values(file: ImageFile, path: str | Path) -> np.ndarray | None:

@@ -13,16 +13,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.data.copies import are_copies, candidates
 from lightning_xai.data.hashing import (
     HASHES,
     MANY,
     common_folder,
+    extents_of,
     hash_files,
     hash_of,
     hash_pixels,
     pixels_of,
-    scaling_of,
 )
 from lightning_xai.data.sample import Boxes, Recipe, Sample
 from lightning_xai.data.sample_table import BOXES, SampleTable, truth_of
@@ -42,7 +43,7 @@ class Catalogue:
         labels: Each row's label.
         files: The absolute path of each row's image, as bytes. It is null if that is no file.
         images: Each image's ``HASHES``.
-        scaling: The narrowest that holds all the images.
+        extents: Of the images that have more than 8 bits.
         last_modified: When an image or a mask file last changed, if there are any.
     """
 
@@ -68,7 +69,7 @@ class Catalogue:
         self.images, images_changed = self._hash_images(loose)
         self._masks, masks_changed = _hash_masks(loose, len(self))
         self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
-        self.scaling = scaling_of(self.images)
+        self.extents = extents_of(self.images)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -85,6 +86,10 @@ class Catalogue:
             if isinstance(part, SampleTable) and ((places >= 0) & (places < len(part))).all():
                 return replace(part, rows=part.rows[places])
         return [self.sample(row) for row in rows.tolist()]
+
+    def rows_by_id(self) -> np.ndarray:
+        """Return all rows, sorted by their ids."""
+        return pc.sort_indices(self.ids).to_numpy().astype(np.int64)
 
     def picture(self, row: int) -> Path | np.ndarray:
         """Return a row's image file, or else its pixels."""
@@ -166,7 +171,9 @@ class Catalogue:
         perceptual = self.images["perceptual"][firsts[decoded]]
         pairs = np.unique(np.sort(decoded[candidates(perceptual, perceptual)], axis=1), axis=0)
         pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-        same = pairs[are_copies(firsts[pairs].tolist(), self.picture, self.scaling)]
+        same = pairs[
+            are_copies(firsts[pairs].tolist(), self.picture, Scaling.holding(self.extents))
+        ]
         return _components(same, len(firsts))[groups] if len(same) else groups
 
 

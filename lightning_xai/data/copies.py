@@ -16,13 +16,16 @@ import numpy as np
 from PIL import Image
 
 from lightning_xai.core.errors import DataError
+from lightning_xai.core.history import PERCEPTUAL_BYTES
 from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.data.images import Thumbnail, read_thumbnail
 
-#: The side of the thumbnail that is hashed, and the bytes in its hash. Runs store these hashes.
-HASH_SIDE = HASH_BYTES = 64
+#: The side of the thumbnail that is hashed. Checkpoints store these hashes, so it cannot change.
+HASH_SIDE = 64
 #: Copies have perceptual hashes that are closer than this. The pattern in one has a length of 127.
 _RADIUS = 45
+#: Re-encoding alone moves a hash by about this much.
+_TIGHT_RADIUS = 5
 _CANDIDATES = 8
 _COMPARED_SIDE = 256
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -41,7 +44,7 @@ def perceptual_hash(pixels: np.ndarray) -> np.ndarray:
     """
     values = pixels.astype(np.float32)
     spectrum = _cosines(len(values)) @ (values @ _LUMA) @ _cosines(values.shape[1]).T
-    pattern = (spectrum * _FREQUENCIES).ravel()[1 : HASH_BYTES - 2]
+    pattern = (spectrum * _FREQUENCIES).ravel()[1 : PERCEPTUAL_BYTES - 2]
     pattern *= 127 / (np.linalg.norm(pattern) + 0.02)
     red, green, blue = cv2.mean(pixels)[:3]
     colour = (red - green) / 2, (blue - green) / 2, spectrum[0, 0] / 8
@@ -66,6 +69,18 @@ def candidates(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
         rows, columns = np.nonzero(np.isfinite(distances))
         pairs.append(np.stack([rows + start, found[rows, columns]], 1))
     return np.concatenate(pairs)
+
+
+def likely_copies(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """Return (asked, known) pairs of copies, where the known images are distinct and not at hand.
+
+    A pair counts if its hashes all but agree, or if no other known hash is nearly as close.
+    """
+    pairs = candidates(known, asked)
+    distances = np.linalg.norm(asked[pairs[:, 0]] - known[pairs[:, 1]].astype(np.float32), axis=1)
+    closest = np.diff(pairs[:, 0], prepend=-1) != 0
+    runner_up = np.where(np.roll(closest, -1), _RADIUS, np.roll(distances, -1))
+    return pairs[closest & ((distances <= _TIGHT_RADIUS) | (distances < 0.6 * runner_up))]
 
 
 def are_copies(

@@ -13,6 +13,7 @@ from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, require_valid
+from lightning_xai.core.history import History
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.core.source import source_hash
 from lightning_xai.data.base import ImageDataModule
@@ -103,14 +104,27 @@ class Grid(ImageDataModule):
 
     def framed_for(self, model: Classifier) -> Self:
         """Return grids whose cells are as the model expects an image."""
-        return self.over(self.source.framed_for(model))
+        return self._over(self.source.framed_for(model))
 
-    def over(self, source: ImageDataModule) -> Self:
+    def after(self, history: History) -> Self:
+        """Return grids of the source as it is after a model's history."""
+        return self._over(self.source.after(history))
+
+    def follow(self, history: History) -> None:
+        """Make the grids of the source's images as a model's history leaves them."""
+        source = self.source.after(history)
+        if source is not self.source:
+            if not source.partition().has_same_images(self.source.partition()):
+                self._confident = None
+            self.source = source
+            self._list_anew()
+
+    def _over(self, source: ImageDataModule) -> Self:
         """Return the same kind of grids, made of another form of the source."""
         if source is self.source:
             return self
         framed = copy.copy(self)
-        framed.source, framed._confident = source, None
+        framed.source, framed._confident, framed._catalogue = source, None, None
         framed._set_view(**super().view | {"image_size": self.side * source.image_size})
         return framed
 
@@ -137,8 +151,10 @@ class Grid(ImageDataModule):
 
     def dataset(self, split: Split) -> ImageDataset:
         """Return the grids of the ``val`` or ``test`` split."""
-        if split in self.splits and not self._all_datasets()[split]:
-            raise DataError(self._why_empty(split))
+        if split in self.splits:
+            self.source._require_known(split)
+            if not self._all_datasets()[split]:
+                raise DataError(self._why_empty(split))
         return super().dataset(split)
 
     def describe(self) -> dict[str, Any]:

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_xai.core.errors import DataError
+from lightning_xai.core.history import PERCEPTUAL_BYTES
 from lightning_xai.data import watching
-from lightning_xai.data.bit_depth import Extent, Scaling
-from lightning_xai.data.copies import HASH_BYTES, HASH_SIDE, in_threads, perceptual_hash
+from lightning_xai.data.bit_depth import Extent
+from lightning_xai.data.copies import HASH_SIDE, in_threads, perceptual_hash
 from lightning_xai.data.image_files import UnknownFormatError
 from lightning_xai.data.images import read_thumbnail
 from lightning_xai.data.table_cache import Stored, cached
@@ -26,7 +27,7 @@ HASHES = np.dtype(
     [
         ("hash", "<u8"),
         ("decoded", "?"),
-        ("perceptual", "i1", HASH_BYTES),
+        ("perceptual", "i1", PERCEPTUAL_BYTES),
         ("deep", "?"),
         ("low", "<f8"),
         ("high", "<f8"),
@@ -117,10 +118,9 @@ def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:
     return np.asarray(source() if callable(source) else source)
 
 
-def scaling_of(hashes: np.ndarray) -> Scaling:
-    """Return the one scaling of the images that have these ``HASHES``."""
-    deep = hashes[hashes["deep"]][["low", "high", "is_float"]]
-    return Scaling.holding(Extent(*row) for row in deep.tolist())
+def extents_of(hashes: np.ndarray) -> list[Extent]:
+    """Return the extents of those images with these ``HASHES`` that have more than 8 bits."""
+    return [Extent(*row) for row in hashes[hashes["deep"]][["low", "high", "is_float"]].tolist()]
 
 
 def stamps_of(paths: Sequence[bytes]) -> np.ndarray:
@@ -141,7 +141,7 @@ def last_change(stamps: np.ndarray) -> float | None:
 
 def common_folder(paths: Sequence[bytes]) -> bytes:
     """Return the deepest folder that holds all these paths."""
-    return os.path.commonpath([os.path.dirname(end) for end in (min(paths), max(paths))])
+    return os.path.commonpath([os.path.split(end)[0] for end in (min(paths), max(paths))])
 
 
 def column(rows: np.ndarray) -> pa.Array:

@@ -123,6 +123,13 @@ def read_thumbnail(
         return Thumbnail(frame.upright(small), frame, step, extent)
 
 
+def read_extent(path: str | Path) -> Extent | None:
+    """Return the range of a file's values. Of an 8-bit file, only the header is read."""
+    with opened(path) as file:
+        values = deep_values(file, path)
+        return None if values is None else extent_of(values)
+
+
 def stored_shape(path: str | Path) -> tuple[int, int]:
     """Return the height and width in a file's header."""
     with opened(path) as file:

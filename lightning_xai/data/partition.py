@@ -1,7 +1,7 @@
 """Dividing a catalogue into splits, so that no image is tested on after it was trained on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,25 +13,6 @@ from lightning_xai.data.splits import SPLITS, Split, carve, limited
 
 #: A split's rank is its place in ``SPLITS``. This one is of an image that is in none.
 UNSEEN = len(SPLITS)
-
-
-@dataclass(frozen=True, eq=False)
-class History:
-    """What earlier runs have settled about a dataset.
-
-    Attributes:
-        runs: Their names, for messages.
-        hashes: Of the images that they had.
-        ranks: For each hash, the rank of the earliest split that had the image.
-        rows: The splits as they are to be, for a run that is resumed.
-        scaling: With which they read scans.
-    """
-
-    runs: tuple[str, ...] = ()
-    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
-    ranks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
-    rows: Rows | None = None
-    scaling: Scaling | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +31,11 @@ class Partition:
     overlap: dict[Split, int]
     scaling: Scaling
 
+    def has_same_images(self, other: "Partition") -> bool:
+        """Say whether another division of the catalogue gives the same splits, read alike."""
+        same_rows = all(np.array_equal(self.rows[split], other.rows[split]) for split in SPLITS)
+        return same_rows and self.scaling == other.scaling
+
     def contents(self, class_names: Sequence[str]) -> str:
         """Hash all that a model is given, whatever the files are called and wherever they are."""
         splits = [self.catalogue.contents(self.rows[split]) for split in SPLITS]
@@ -65,24 +51,31 @@ class _Row(NamedTuple):
 
 
 def divide(
-    catalogue: Catalogue, shares: Mapping[Split, float], seed: int, history: History
+    catalogue: Catalogue, shares: Mapping[Split, float], seed: int
 ) -> tuple[Rows, dict[Split, int]]:
     """Return the splits before any limit, and how many images ``val`` and ``test`` have lost."""
     groups, given = catalogue.groups, catalogue.given
-    if history.rows is not None:
-        return history.rows, dict.fromkeys(SPLITS[1:], 0)
     rows = without_overlap(given, groups)
     overlap = {split: len(given.get(split, ())) - len(rows.get(split, ())) for split in SPLITS[1:]}
     rows |= catalogue.remembered(
-        ("carved", shares, seed), lambda: carve_absent(catalogue, shares, seed, groups)
+        ("carved", shares, seed), lambda: carve_absent(catalogue, given, shares, seed, groups)
     )
-    natural = {split: rows.get(split, np.arange(0)) for split in SPLITS}
-    seen = group_ranks(groups, ranks_by_hash(catalogue, history.hashes, history.ranks))
-    if not has_leak(natural, seen):
-        return natural, overlap
-    rows = _as_seen(natural, seen, [split for split in shares if split not in given])
-    lost = {split: max(0, len(natural[split]) - len(rows[split])) for split in overlap}
-    return rows, {split: count + lost[split] for split, count in overlap.items()}
+    return {split: rows.get(split, np.arange(0)) for split in SPLITS}, overlap
+
+
+def count_leaks(rows: Rows, seen: np.ndarray) -> dict[Split, int]:
+    """Count the images in ``val`` and ``test`` that were seen in an earlier split."""
+    return {split: int((seen[rows[split]] < SPLITS.index(split)).sum()) for split in SPLITS[1:]}
+
+
+def as_seen(rows: Rows, seen: np.ndarray, carved: list[Split]) -> Rows:
+    """Carve as earlier runs did, where they had the image, and clear given splits of leaks."""
+    ranks = row_ranks(rows, len(seen))
+    free = [0, *map(SPLITS.index, carved)]
+    movable = np.isin(ranks, free)
+    ranks = np.where(movable & np.isin(seen, free), seen, ranks)
+    ranks = np.where(seen < ranks, np.where(movable, 0, UNSEEN), ranks)
+    return {split: np.flatnonzero(ranks == rank) for rank, split in enumerate(SPLITS)}
 
 
 def without_overlap(rows: Rows, groups: np.ndarray) -> dict[Split, np.ndarray]:
@@ -92,13 +85,13 @@ def without_overlap(rows: Rows, groups: np.ndarray) -> dict[Split, np.ndarray]:
 
 
 def carve_absent(
-    catalogue: Catalogue, shares: Mapping[Split, float], seed: int, groups: np.ndarray
+    catalogue: Catalogue, given: Rows, shares: Mapping[Split, float], seed: int, groups: np.ndarray
 ) -> Rows:
     """Return ``train``, and each split that is not listed, as a share of its listed length."""
-    listed = catalogue.given.get("train", np.arange(0))
+    listed = given.get("train", np.arange(0))
     splits: dict[Split, list[_Row]] = {"train": _labelled(catalogue, listed)}
     for split, share in shares.items():
-        if split not in catalogue.given:
+        if split not in given:
             rest = splits["train"]
             fraction = share * len(listed) / max(1, len(rest))
             splits["train"], splits[split] = carve(
@@ -125,34 +118,11 @@ def row_ranks(rows: Rows, count: int) -> np.ndarray:
     return ranks
 
 
-def ranks_by_hash(catalogue: Catalogue, hashes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """Return, for each row, the least of the ranks that its image's hash has."""
-    found = np.full(len(catalogue), UNSEEN, np.int8)
-    for rank in np.unique(ranks)[::-1]:
-        found[np.isin(catalogue.images["hash"], hashes[ranks == rank])] = rank
-    return found
-
-
 def group_ranks(groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """Give each row the least rank among its copies."""
     least = np.full(len(groups), UNSEEN, np.int8)
     np.minimum.at(least, groups, ranks)
     return least[groups]
-
-
-def has_leak(rows: Rows, seen: np.ndarray) -> bool:
-    """Say whether a split holds an image that was seen in an earlier one."""
-    return any((seen[own] < SPLITS.index(split)).any() for split, own in rows.items())
-
-
-def _as_seen(rows: Rows, seen: np.ndarray, carved: list[Split]) -> dict[Split, np.ndarray]:
-    """Carve as earlier runs did, where they had the image, and clear given splits of leaks."""
-    ranks = row_ranks(rows, len(seen))
-    free = [0, *map(SPLITS.index, carved)]
-    movable = np.isin(ranks, free)
-    ranks = np.where(movable & np.isin(seen, free), seen, ranks)
-    ranks = np.where(seen < ranks, np.where(movable, 0, UNSEEN), ranks)
-    return {split: np.flatnonzero(ranks == rank) for rank, split in enumerate(SPLITS)}
 
 
 def _labelled(catalogue: Catalogue, rows: np.ndarray) -> list[_Row]:

@@ -18,13 +18,14 @@ def framed(
 ) -> tuple[Classifier, Data]:
     """Return a private copy of a classifier, and the data as that classifier expects it.
 
+    The data's splits and its scaling of scans follow the classifier's ``history``.
     What the data's options say about its view holds. Whatever neither they nor the classifier say
     is added to the classifier's ``assumptions``.
     """
     given = (data.source if isinstance(data, Grid) else data).given_view
     sized = "image_size" in given
     model = explained_classifier(classifier, data.image_size if sized else None, options)
-    data, own, assumed = data.framed_for(model), model.image_size, []
+    data, own, assumed = data.framed_for(model).after(model.history), model.image_size, []
     if own != (data.image_size, data.image_size):
         earlier = model.assumptions
         model = explained_classifier(classifier, data.image_size, options)

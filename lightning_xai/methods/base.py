@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
+from lightning_xai.core.history import History, read_history, stored_history
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.methods.allocation import within_stored_size
 from lightning_xai.methods.channels_last import safe_convolutions
@@ -24,6 +25,7 @@ from lightning_xai.methods.checkpoints import (
     read_checkpoint,
 )
 from lightning_xai.methods.class_paths import class_path, importing_only, loaded_subclass
+from lightning_xai.results.migrations import unrecorded_run
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,7 @@ class Method(LightningModule):
             ) from error
         module.check_weights(checkpoint["state_dict"], source)
         module.load_weights(checkpoint)
+        module._take_history(checkpoint, source)
         return module.eval()
 
     def load_weights(self, checkpoint: dict[str, Any]) -> None:
@@ -182,16 +185,37 @@ class Method(LightningModule):
             "method": class_path(type(self)),
             "settings": self.settings(),
             "caveat": self.caveat,
+            "history": stored_history(self.model.history),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuse a checkpoint that the trainer is about to load, if it is not this module's."""
         self.check_continues(checkpoint, self.trainer.ckpt_path or "The checkpoint")
         self.caveat = self.stored_caveat(checkpoint)
+        self._take_history(checkpoint, self.trainer.ckpt_path or "The checkpoint")
+        self._guide_data()
+
+    def setup(self, stage: str) -> None:
+        """Keep the images that the weights were trained on out of validation and test."""
+        self._guide_data()
 
     def on_fit_start(self) -> None:
-        """Leave eval mode, in which a loaded module would otherwise train."""
+        """Note the data's splits, and leave eval mode, in which a loaded module would train."""
+        data = getattr(self.trainer, "datamodule", None)
+        if data is not None and hasattr(data, "history_after_training"):
+            self.model.history = data.history_after_training()
         self.train()
+
+    def _guide_data(self) -> None:
+        data = getattr(self.trainer, "datamodule", None)
+        if data is not None and hasattr(data, "history_after_training"):
+            data.follow(self.model.history)
+
+    def _take_history(self, checkpoint: dict[str, Any], source: str | Path) -> None:
+        if "history" in checkpoint[HEADER]:
+            self.model.history = history_of(checkpoint, source)
+        elif (run := unrecorded_run(source)) not in self.model.history:
+            self.model.history += (run,)
 
     def on_train_epoch_start(self) -> None:
         """Reseed, so that a resumed run draws what the whole run would, and ranks differ."""
@@ -242,6 +266,14 @@ class SelfExplaining(Method, ABC):
             changes: The new values, which it already has.
             scored: Whether it may validate or test itself, and not only make maps.
         """
+
+
+def history_of(checkpoint: dict[str, Any], source: str | Path) -> History:
+    """Return what the weights in a checkpoint were trained on."""
+    header = checkpoint[HEADER]
+    if "history" in header:
+        return read_history(header["history"], source)
+    return (unrecorded_run(source),)
 
 
 def _other_method(source: str | Path, found: str, wanted: type) -> str:

@@ -79,6 +79,7 @@ class PostHoc(SelfExplaining, ABC):
     def setup(self, stage: str) -> None:
         """Say what was assumed, and refuse half precision, in which small steps round away."""
         announce(self.model)
+        super().setup(stage)
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise InputError(
                 f"precision is {self.trainer.precision}, in which {type(self).__name__}'s steps "

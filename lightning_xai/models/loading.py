@@ -98,6 +98,7 @@ def load_network(
     model.assumptions = found.notes
     if isinstance(source, Classifier):
         model.announced, model.trained_here = source.announced, source.trained_here
+        model.history = source.history
     settle(model, given)
     assume(model, {name: why for name, why in found.assumed.items() if name not in given})
     return model

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
+from lightning_xai.core.history import UnrecordedRun
 from lightning_xai.results.run import Run
 from lightning_xai.results.settings import essentials, short_digest
 from lightning_xai.results.spec import DATA, SOURCE, RunSpec, file_hash, settings_by_content
@@ -135,14 +136,29 @@ def devices_of_released_run(run: Run) -> int | None:
 
 def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
     """Return how a checkpoint's run framed its test images, which only that run's config says."""
-    path = Path(source).expanduser()
-    run = Run(path if path.is_dir() else path.parent.parent)
-    if not (run.config.is_file() and (path.is_dir() or path.parent == run.checkpoints)):
-        return {}
-    match read_config(run.config):
+    run = _run_of(source)
+    match run and read_config(run.config):
         case {"data": {"init_args": {"resize": resize}}}:
             return {"resize": resize}
     return {}
+
+
+def unrecorded_run(source: str | Path) -> UnrecordedRun:
+    """Return what the run folder of a checkpoint without a history says of its images."""
+    if (run := _run_of(source)) and run.start.is_file():
+        match read_config(run.config):
+            case {"data": {"class_path": str(path), "init_args": dict(options)}}:
+                plain = {k: v for k, v in options.items() if isinstance(v, str | int | float)}
+                digest = str(run.read_start()["data_digest"])
+                return UnrecordedRun(str(run.folder), path.rpartition(".")[2], plain, digest)
+    return UnrecordedRun(str(source))
+
+
+def _run_of(source: str | Path) -> Run | None:
+    path = Path(source).expanduser()
+    run = Run(path if path.is_dir() else path.parent.parent)
+    is_inside = path.is_dir() or path.parent == run.checkpoints
+    return run if is_inside and run.config.is_file() else None
 
 
 def posthoc_settings(settings: dict[str, Any], taken: Collection[str]) -> dict[str, Any]:

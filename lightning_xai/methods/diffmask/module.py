@@ -19,7 +19,7 @@ from lightning_xai.core import (
 )
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.methods.base import Outcome
+from lightning_xai.methods.base import Outcome, history_of
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.diffmask.convergence import (
     UNVALIDATED,
@@ -297,7 +297,9 @@ class DiffMask(PostHoc):
         return ViT(model, self, class_token=False)
 
     def _start_from(self, source: str | Path) -> None:
-        theirs = read_checkpoint(source)["state_dict"] | {"multipliers": self.multipliers.data}
+        checkpoint = read_checkpoint(source)
+        self.model.history = (*history_of(checkpoint, source), *self.model.history)
+        theirs = checkpoint["state_dict"] | {"multipliers": self.multipliers.data}
         try:
             self.load_state_dict(theirs)
         except RuntimeError:

@@ -64,6 +64,7 @@ class PA(SecondStage):
         model = self.backbone.create(self.num_classes, self.image_size)
         scorer = Frozen(first.network.importance_net)
         model.network = PixelNetwork(scorer, first.model, model, threshold, variant, blank_colour)
+        model.history = first.model.history
         self.adopt(model)
         self.eval_metrics["masked_share"] = MaskedShare()
 

@@ -23,6 +23,7 @@ class SecondStage(ImportanceMethod):
             with allowing_unused():
                 first = IA.from_settings(importance.settings())
             first.load_state_dict(importance.state_dict())
+            first.model.history = importance.model.history
         elif is_config(importance):
             raise InputError(
                 f"{importance} is a config, which only 'lightning_xai fit' trains. In Python, give "
