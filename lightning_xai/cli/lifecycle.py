@@ -84,7 +84,10 @@ def chosen_folder(
 
 def write_start(command: Command, run: Run, spec: RunSpec) -> None:
     """Store what the run is: its spec, and its config."""
-    spec.write(run, command.data_facts["digest"], wandb_run=os.environ.get("WANDB_RUN_ID"))
+    # A resumed fit keeps its first digest: a checkpoint without a history finds its splits by it.
+    begun = command.name == "fit" and run.start.is_file()
+    digest = run.read_start()["data_digest"] if begun else command.data_facts["digest"]
+    spec.write(run, digest, wandb_run=os.environ.get("WANDB_RUN_ID"))
     run.write_config(command.settings)
 
 

@@ -36,7 +36,12 @@ class Wanted:
     def spec_of(self, run: Run) -> RunSpec:
         """Return a run's spec, to compare with this one."""
         return RunSpec.read(run) or spec_of_released_run(
-            run, self.spec, self.data.describe, self.data.last_modified, self.weights
+            run,
+            self.spec,
+            self.data.describe,
+            self.data.last_modified,
+            self.data.rebuild,
+            self.weights,
         )
 
     def is_met_by(self, run: Run) -> bool:

@@ -177,6 +177,8 @@ def _finish(
 ) -> None:
     if not trainer.is_global_zero:
         return
+    # The splits have followed the model's history since the command began.
+    command.data_facts = command.datamodule.describe()
     facts["caveat"] = trainer.lightning_module.caveat
     write_summary(command, run, trainer, metrics, method=class_path(command.method), **facts)
     if metrics:

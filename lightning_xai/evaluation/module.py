@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice
+from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
@@ -27,6 +28,7 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Chooser, TargetRule
 from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
+from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import structure_hash, weights_digest
@@ -112,6 +114,7 @@ class Evaluation(LightningModule):
         self.run, self.seed = Run(Path(folder).expanduser()), seed
         self.store = ImageStore(self.run.folder / "images")
         model, data = framed(classifier, data, classifier_options)
+        data = data.after((*_histories(explainers), *model.history))
         announce(model)
         self.model = model.eval()
         self.selection = Selection(data, split, images, only_with_masks)
@@ -301,6 +304,13 @@ def with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, E
         if not isinstance(table.setdefault(name, control), type(control)):
             raise InputError(f"{name} is the name of a control. Give your explainer another.")
     return table
+
+
+def _histories(explainers: Mapping[str, Explainer]) -> History:
+    """Return what the learned explainers were trained on."""
+    bases = (getattr(explainer, "explainer", explainer) for explainer in explainers.values())
+    learned = (one.method for one in bases if isinstance(one, Learned))
+    return tuple(run for method in learned for run in method.model.history)
 
 
 def _check_kinds(argument: str, named: object, kind: type) -> None:

@@ -82,6 +82,7 @@ def spec_of_released_run(
     wanted: RunSpec,
     describe_data: Callable[[], dict[str, Any]],
     last_modified: Callable[[], float | None],
+    rebuild: Callable[[UnrecordedRun], object],
     weights: dict[str, Path],
 ) -> RunSpec:
     """Return the spec of a run that stored none, taking from ``wanted`` what it cannot tell.
@@ -95,6 +96,7 @@ def spec_of_released_run(
         wanted: The spec with which it is to be compared.
         describe_data: Gives today's description of the data.
         last_modified: Gives the time at which the data's files last changed.
+        rebuild: Gives a run's splits, if today's listing is the one that it carved them from.
         weights: The files of weights that ``wanted`` starts from, by the setting that names each.
     """
     config = read_config(run.config)
@@ -112,7 +114,10 @@ def spec_of_released_run(
     data, doubts = describe_data(), []
     # An evaluation of grids stored the digest of those, which can depend on its classifier.
     if digest != data["digest"] and not settings.get("evaluation.grid"):
-        spec = replace(spec, data=str(digest))
+        if fitted and rebuild(unrecorded_run(run.folder)):
+            doubts.append(DATA)  # The same images, but it let copies fall into several splits.
+        else:
+            spec = replace(spec, data=str(digest))
     began = (run.start if start else run.config).stat().st_mtime
     if (last_modified() or 0) > began or data.get("bit_depth") not in (None, 8, 16):
         doubts.append(DATA)

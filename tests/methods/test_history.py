@@ -146,6 +146,9 @@ def test_an_evaluation_leaves_out_what_was_trained_on(trained, images, tmp_path,
     if way == "explainer":
         model.history, explainer = (), Learned(checkpoint)
     given = Grid(data) if way == "grid" else data
+    if way == "grid":
+        model = load_classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12288, 4)))
+        model.history = load_classifier(checkpoint).history
     evaluation = Evaluation(model, given, {"e": explainer}, {"p": Passes()}, tmp_path / "out")
     assert scenes("+".join(evaluation.selection.positions).split("+")) == splits["test"]
     assert scenes(ids(data, "test")) != splits["test"]

@@ -149,3 +149,47 @@ def test_scores_that_were_made_with_tf32_stay_marked_when_the_run_is_extended(ru
     file.write_text(json.dumps(summary(file.parent) | {"hardware": "1 × GPU, precision 32-true"}))
     run("evaluate", f"--run_dir={file.parent}", "--resume", "--evaluation.explainers+=edges")
     assert table(file.parent)["precision"].str.contains("TF32").all()
+
+
+def scored_ids(folder):
+    return {name.replace("new-", "") for name in pd.read_csv(f"{folder}/predictions.csv")["id"]}
+
+
+def test_a_run_is_refused_once_its_images_are_renamed_and_its_later_stage_is_not(run, refused):
+    run("fit", "--config=ea.yaml", "--run_dir=runs/later")
+    for image in [*Path("images").rglob("*.png"), *Path("masks").rglob("*.png")]:
+        image.rename(image.with_name(f"new-{image.name}"))
+    assert "train it again" in refused("test", "--ckpt_path=runs/ia", "--data.root=images")
+    printed = run("test", "--ckpt_path=runs/later", "--run_dir=again")
+    assert scored_ids("again") == scored_ids("runs/ea"), printed
+    assert summary("again")["data"]["overlap"]["test"]
+    rows = ["--evaluation.explainers=[edges]", "--evaluation.images=null"]
+    run(
+        "evaluate",
+        "--config=cnn-scores.yaml",
+        "--evaluation.classifier=runs/later",
+        *rows,
+        "--run_dir=scores",
+    )
+    assert scored_ids("scores") == scored_ids("runs/ea")
+
+
+def test_a_run_that_carved_copies_apart_is_resumed_and_not_tested_on_them(run):
+    carved = scored_ids("runs/vit")
+    leak, trained = (
+        min(carved),
+        min(Path("images/cat").iterdir(), key=lambda p: f"cat/{p.name}" in carved),
+    )
+    Path("images", leak).write_bytes(trained.read_bytes())
+    assert "Resuming at step" in run(
+        "fit", "--run_dir=killed/vit", "--resume", "--data.root=images"
+    )
+    assert scored_ids("killed/vit") == carved - {leak}
+    for checkpoint in ("runs/vit", "killed/vit"):
+        run(
+            "test",
+            f"--ckpt_path={checkpoint}",
+            "--data.root=images",
+            f"--run_dir=again/{checkpoint}",
+        )
+        assert scored_ids(f"again/{checkpoint}") == carved - {leak}
