@@ -4,11 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
-from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.models import huggingface
 from lightning_xai.models.assumptions import PREPROCESSING
 from lightning_xai.models.building import Described, preprocessing
@@ -90,7 +91,7 @@ def _timm_module(module: nn.Module, config: dict[str, Any]) -> Described:
 
 
 def _transformers_module(module: Any, normalised: bool) -> Described:
-    config, processor = module.config.to_dict(), _processor(module.config)
+    config, processor = module.config.to_dict(), _processor(module.config.name_or_path)
     if not normalised and (other := next(filter(processor.get, _OTHER_COLOURS), None)):
         raise UnsupportedModelError(
             f"The image processor of this {type(module).__name__} has {other}, which a mean and "
@@ -108,14 +109,13 @@ def _transformers_module(module: Any, normalised: bool) -> Described:
     return Described(module, settings, assumed)
 
 
-def _processor(config: Any) -> dict[str, Any]:
+def _processor(name: str) -> dict[str, Any]:
     """Return the preprocessor_config.json in the place from which a model was loaded, if any."""
-    name, revision = config.name_or_path, getattr(config, "_commit_hash", None)
-    if not (revision or (name and Path(name).is_dir())):
-        return {}
-    repository = Repository(f"{name}@{revision}" if revision else name, is_local=not revision)
-    with suppress(InputError):
-        return repository.json("preprocessor_config.json") or {}
+    is_local = bool(name) and Path(name).is_dir()
+    with suppress(ValueError):
+        # A folder that is gone can look like an id, and must not be sent to the Hub.
+        if is_local or huggingface_hub.try_to_load_from_cache(name, "config.json"):
+            return Repository(name, is_local).json("preprocessor_config.json") or {}
     return {}
 
 

@@ -169,6 +169,14 @@ def test_a_module_has_the_processor_and_the_names_that_it_was_loaded_with(tmp_pa
     assert load_network(module).class_names is None
 
 
+def test_only_a_module_that_came_from_the_hub_looks_for_its_processor_there(tmp_path, monkeypatch):
+    reference, cached = save(tmp_path), {"owner/vit": str(tmp_path / "config.json")}
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, _: cached.get(name))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **__: tmp_path / file)
+    for reference.config.name_or_path, std in ("owner/vit", STD), ("gone/folder", [0.5] * 3):
+        assert load_network(reference).std.flatten().tolist() == pytest.approx(std)
+
+
 def test_a_module_whose_processor_swaps_channels_is_refused(tmp_path):
     reference = save(tmp_path, processor={"do_flip_channel_order": True})
     with pytest.raises(UnsupportedModelError, match=r"do_flip_channel_order.*Wrap"):
