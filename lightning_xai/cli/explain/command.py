@@ -22,6 +22,7 @@ from lightning_xai.cli.explain.methods import (
 )
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.cli.explain.output import PAGE, Output, locked
+from lightning_xai.cli.explain.scans import Scans
 from lightning_xai.cli.stopping import STOPPED, stop_now, stopping
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.explainers.var import base_method
@@ -61,6 +62,8 @@ def _carry_out(job: Job, options: argparse.Namespace) -> None:
         "Input": f"{seen}, resized to {job.size[0]} × {job.size[1]} pixels",
         "Device": _device_name(job.model.device, chosen=options.device != "auto"),
     }
+    if job.scans.notes:
+        facts["Scans"] = " ".join(job.scans.notes)
     output = Output(job.out, page_heading(facts, job.model.assumptions, job.caveats))
     output.require_free(job.results(), job.images, options.overwrite)
     for name, fact in facts.items():
@@ -134,6 +137,7 @@ def _plan(options: argparse.Namespace) -> Job:
         choices=choices,
         targets=targets,
         images=images,
+        scans=Scans(images, model.history, options.bit_depth),
         out=options.out,
         crop=options.resize == "crop",
         top=options.top,

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_xai.cli.explain.files import distinct, image_stems, result_stem
 from lightning_xai.cli.explain.methods import Choice
 from lightning_xai.cli.explain.output import Output
+from lightning_xai.cli.explain.scans import Scans
 from lightning_xai.cli.explain.views import View
 from lightning_xai.core import Attribution, Classifier, DataError
 from lightning_xai.core.borrowing import borrowed
@@ -37,6 +38,7 @@ class Job:
         choices: The methods.
         targets: The classes to explain, or none for each image's top class.
         images: The files.
+        scans: How those of more than 8 bits are read.
         out: The folder of results.
         crop: Whether the model sees its centre crop, and not the whole image.
         top: How many top classes to list.
@@ -51,6 +53,7 @@ class Job:
     choices: list[Choice]
     targets: list[int]
     images: list[Path]
+    scans: Scans
     out: Path
     crop: bool
     top: int
@@ -130,7 +133,7 @@ class Job:
 
     def _read(self, path: Path) -> View | None:
         try:
-            return View.read(path, self.model, self.size, self.crop)
+            return View.read(path, self.model, self.size, self.crop, self.scans.scaling)
         except DataError as error:
             self.skipped.append(str(error))
             return None
@@ -166,6 +169,7 @@ class Job:
                     "defect": defect,
                     "caveat": choice.explainer.caveat,
                     "assumptions": self.model.assumptions,
+                    **self.scans.describe(path),
                 }
                 output.add_map(picture, values.float().numpy(), line)
                 self.defects += defect is not None

@@ -51,6 +51,14 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         default="squash",
         help="Show the model the whole image (the default), or its usual centre crop.",
     )
+    add(
+        "--bit_depth",
+        type=int,
+        choices=range(1, 33),
+        metavar="BITS",
+        help="The bits in use in 16-bit files. By default a trained run's own, or else the least "
+        "that holds all the files.",
+    )
     add("--top", type=int, default=3, help="How many top classes the page lists (3).")
     add("--overwrite", action="store_true", help="Replace earlier results in --out.")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_xai.core import Classifier
 from lightning_xai.data import read_image
+from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.viz import overlay
 
 #: Overlays of larger pictures are shrunk to this long side.
@@ -32,9 +33,11 @@ class View:
     image: Tensor
 
     @classmethod
-    def read(cls, path: Path, model: Classifier, size: tuple[int, int], crop: bool) -> Self:
+    def read(
+        cls, path: Path, model: Classifier, size: tuple[int, int], crop: bool, scaling: Scaling
+    ) -> Self:
         """Read a file, and squash all of it to (H, W) or take the model's centre crop."""
-        picture = Image.fromarray(read_image(path, max(MAX_SIDE, *size)))
+        picture = Image.fromarray(read_image(path, max(MAX_SIDE, *size), scaling))
         width = height = 1.0
         if crop and model.crop_mode == "center":
             scale = min(picture.height / size[0], picture.width / size[1])
