@@ -108,6 +108,8 @@ def tracked(trainer: Trainer, settings: dict[str, Any]) -> Iterator[dict[str, fl
         for experiment in opened:
             final = metrics or trainer.callback_metrics
             experiment.summary.update({name: float(value) for name, value in final.items()})
+            if caveat := getattr(trainer.lightning_module, "caveat", None):
+                experiment.summary["caveat"] = caveat
         status = 0
     finally:
         over.set()

@@ -26,7 +26,7 @@ from lightning_xai.cli.trained import trained_model
 from lightning_xai.cli.trainers import new_trainer
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
-from lightning_xai.methods import Method
+from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.checkpoints import checkpoint_file, read_checkpoint
 from lightning_xai.methods.class_paths import class_path
 from lightning_xai.results import Run
@@ -179,7 +179,10 @@ def _finish(
         return
     # The splits have followed the model's history since the command began.
     command.data_facts = command.datamodule.describe()
-    facts["caveat"] = trainer.lightning_module.caveat
+    module = trainer.lightning_module
+    facts["caveat"] = module.caveat
+    if isinstance(module, PostHoc):
+        facts["assumptions"] = list(module.model.assumptions)
     write_summary(command, run, trainer, metrics, method=class_path(command.method), **facts)
     if metrics:
         print_metrics(metrics)

@@ -1,0 +1,46 @@
+"""What must not be trusted is said wherever its figures go."""
+
+from pathlib import Path
+
+import timm
+import torch
+import wandb
+
+from tests.cli.shorthand import summary
+from tests.cli.wandb_files import offline_runs
+
+SMALL = [
+    "--data.train_size=8",
+    "--data.val_size=2",
+    "--data.test_size=2",
+    "--data.batch_size=8",
+    "--data.image_size=48",
+    "--trainer.accelerator=cpu",
+]
+FAILED = "DiffMask did not converge"
+
+
+def test_an_unconverged_diffmask_of_bare_weights_is_marked_in_every_output(run, request):
+    request.addfinalizer(wandb.teardown)
+    torch.save(timm.create_model("test_vit", num_classes=10, img_size=48).state_dict(), "vit.pt")
+    options = '{"architecture": "test_vit"}'
+    model = ["--model=DiffMask", "--model.classifier=vit.pt", "--model.classifier_options", options]
+    shared = ["--data=Counting", *SMALL, "--config=wandb.yaml"]
+    printed = run("fit", *model, *shared, "--trainer.max_epochs=1", "--run_dir=mask")
+    caveat, assumptions = (summary("mask")[name] for name in ("caveat", "assumptions"))
+    assert caveat.startswith(FAILED)
+    assert caveat in printed
+    assert any("mean" in sentence for sentence in assumptions)
+
+    plan = ["classifier=vit.pt", f"classifier_options={options}", "explainers=[mask]"]
+    plan = [f"--evaluation.{option}" for option in (*plan, "metrics=[deletion]")]
+    printed = run("evaluate", *shared, *plan, "--run_dir=scores")
+    assert f"diffmask is unreliable. {caveat}" in printed
+
+    wandb.teardown()
+    fitted, scored = offline_runs(Path())
+    assert (fitted.summary["caveat"], scored.summary["caveat/diffmask"]) == (caveat, caveat)
+    run("report", "mask", "--out=report")
+    page = Path("report/report.html").read_text(encoding="utf-8")
+    assert caveat in page
+    assert "Assumed about the model" in page
