@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.core.sharing import unbilled
+
 T = TypeVar("T")
 
 _PLAIN = (str, bytes, int, float, type(None), Enum, Number, torch.dtype)
@@ -77,7 +79,8 @@ def remembered(network: nn.Module, key: Hashable, find: Callable[[], T]) -> T:
     if memory.fingerprint != (now := _hashed(before, memory)):
         memory.fingerprint, memory.facts = now, {}
     if key not in (facts := memory.facts):
-        facts[key] = find()
+        with unbilled():
+            facts[key] = find()
         after = switches(network)
         memory.records |= {place for place, _ in before.items() ^ after.items()}
         memory.fingerprint, memory.facts = _hashed(after, memory), facts

@@ -147,6 +147,20 @@ def metered() -> Iterator[Cost]:
         _METERS.reset(token)
 
 
+@contextmanager
+def unbilled() -> Iterator[None]:
+    """Keep work that is done once for a network out of the cost of whichever image came first."""
+    meters, token = _METERS.get(), _METERS.set(())
+    started = _clock()
+    try:
+        yield
+    finally:
+        _METERS.reset(token)
+        elapsed = _clock() - started
+        for meter in meters:
+            meter.seconds -= elapsed
+
+
 def count_passes(images: int) -> None:
     """Bill forward passes. ``Classifier.logits`` does so itself."""
     if not torch.compiler.is_compiling():

@@ -75,7 +75,8 @@ def pass_sizes(model):
     sizes = []
     body = getattr(model.network, "blocks", model)
     first = next(m for m in body.modules() if isinstance(m, nn.Conv2d | nn.Linear))
-    hook = first.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    # A pre-hook would count as the network's own code, whose path is watched in a further pass.
+    hook = first.register_forward_hook(lambda _, args, output: sizes.append(len(args[0])))
     with hook, without_the_trial(sizes):
         yield sizes
 

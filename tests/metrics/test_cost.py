@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_xai import explainers
-from lightning_xai.core import Explainer, UnsupportedModelError
+from lightning_xai.core import Attribution, Explainer, UnsupportedModelError
 from lightning_xai.core.sharing import sharing
 from lightning_xai.metrics import passes, seconds
 from tests.explainers.subjects import pass_sizes, resnet, vit
@@ -40,6 +40,16 @@ def test_passes_are_the_images_that_reach_the_first_layer(name):
     with pass_sizes(model) as sizes:
         found = passes(model, images, attribution, explainer)
     assert found.tolist() == [[sum(sizes) / 2] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("make", "explainer"), [(resnet, explainers.GradCAM()), (vit, explainers.Rollout())]
+)
+def test_the_first_image_is_not_billed_for_what_is_found_once(make, explainer):
+    model, images = make(), torch.rand(2, 3, 32, 48)
+    model.network.register_forward_pre_hook(lambda *_: None)
+    attribution = Attribution(torch.rand(2, 1, 2, 3), torch.zeros(2, 1, dtype=torch.long))
+    assert passes(model, images, attribution, explainer).tolist() == [[1], [1]]
 
 
 def test_shared_maps_are_billed_their_first_cost_without_running_again():
