@@ -13,7 +13,8 @@ _SPLITS = {"train": "training", "val": "validation"}
 
 def conditions(runs: Sequence[Evaluated] | Sequence[Trained]) -> list[str]:
     """Return a sentence for each thing that these runs record of their images, each once."""
-    sentences, view = [], {}
+    sentences: list[str] = []
+    view: dict[str, Any] = {}
     for run in runs:
         settings = run.setting if isinstance(run, Evaluated) else run.settings
         facts = {name: settings.get(f"data.{name}") for name in _VIEW} | run.data
