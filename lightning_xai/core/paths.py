@@ -95,4 +95,4 @@ class _Recorder(TorchFunctionMode):
     def _described(self, value: object) -> Hashable:
         if isinstance(value, Tensor):
             return self._origins.get(value), value.shape
-        return repr(value) if isinstance(value, (*_PLAIN, torch.Size)) else type(value)
+        return repr(value if isinstance(value, (*_PLAIN, torch.Size)) else type(value))
