@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.checks import check_classifier
-from lightning_xai.data.images import find_images, read_image
+from lightning_xai.data.bit_depth import scaling_for
+from lightning_xai.data.images import find_images, read_extent, read_image
 from lightning_xai.data.transforms import Interpolation, Resize, evaluation_transform
 
 Picture: TypeAlias = str | Path | Image.Image | np.ndarray
@@ -23,7 +24,8 @@ def preprocess(model: Classifier, images: Picture | Iterable[Picture]) -> Tensor
     Args:
         model: From ``load_classifier``, with an image size.
         images: Files, folders, PIL images or (H, W, 3) uint8 arrays; one or several. A folder
-            gives its files in the order of ``find_images``.
+            gives its files in the order of ``find_images``. Scans of more than 8 bits are scaled
+            as in the model's training, or else all by one rule.
 
     Returns:
         (B, 3, H, W) floats in [0, 1], on the CPU. The model applies its own mean and std.
@@ -37,10 +39,14 @@ def preprocess(model: Classifier, images: Picture | Iterable[Picture]) -> Tensor
     if model.image_size is None:
         raise InputError("The model's image size is unknown. Give load_classifier an image_size.")
     transform, min_side = _pipeline(model, *model.image_size)
-    batch = [transform(pixels) for pixels in _pixels(images, min_side)]
-    if not batch:
+    if not (pictures := list(_flattened(images))):
         raise InputError(f"Found no images in {images}. Give image files, or a folder of them.")
-    return torch.stack(batch) / 255
+    extents = (read_extent(one) for one in pictures if isinstance(one, Path))
+    scaling = scaling_for(extents, model.history)
+    read = (
+        read_image(one, min_side, scaling) if isinstance(one, Path) else one for one in pictures
+    )
+    return torch.stack([transform(pixels) for pixels in read]) / 255
 
 
 def _pipeline(
@@ -57,7 +63,7 @@ def _pipeline(
     published = create_transform(
         (3, height, width),
         interpolation=model.interpolation,
-        mean=model.mean.flatten().tolist(),
+        mean=tuple(model.mean.flatten().tolist()),
         crop_pct=model.crop_fraction,
         crop_mode=model.crop_mode,
         normalize=False,
@@ -65,11 +71,10 @@ def _pipeline(
     return lambda pixels: published(Image.fromarray(pixels)), None
 
 
-def _pixels(images: Picture | Iterable[Picture], min_side: int | None) -> Iterator[np.ndarray]:
+def _flattened(images: Picture | Iterable[Picture]) -> Iterator[Path | np.ndarray]:
     if isinstance(images, str | Path):
         path = Path(images).expanduser()
-        for file in find_images(path) if path.is_dir() else [path]:
-            yield read_image(file, min_side)
+        yield from find_images(path) if path.is_dir() else [path]
     elif isinstance(images, Image.Image):
         if images.mode not in ("RGB", "L"):
             raise InputError(f"Got a PIL image of mode {images.mode}. Give RGB, L, or its file.")
@@ -83,7 +88,7 @@ def _pixels(images: Picture | Iterable[Picture], min_side: int | None) -> Iterat
         yield images
     elif isinstance(images, Iterable) and not isinstance(images, Tensor | bytes):
         for image in images:
-            yield from _pixels(image, min_side)
+            yield from _flattened(image)
     else:
         raise InputError(
             f"Got a {type(images).__name__} as an image. Give a path, a PIL image or an (H, W, 3) "

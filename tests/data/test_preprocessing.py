@@ -69,6 +69,13 @@ def test_a_model_that_was_trained_here(tmp_path, pictures):
     torch.testing.assert_close(preprocess(model, files), batch.images)
 
 
+def test_scans_share_one_scale(tmp_path):
+    for name, level in ("a", 819), ("b", 4095):
+        Image.fromarray(np.full((8, 8), level, np.uint16)).save(tmp_path / f"{name}.png")
+    images = preprocess(Classifier(torch.nn.Flatten(), image_size=(8, 8)), tmp_path)
+    assert images.mean((1, 2, 3)).tolist() == pytest.approx([0.2, 1])
+
+
 @pytest.mark.parametrize(
     ("size", "images", "message"),
     [
