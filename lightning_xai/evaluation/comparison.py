@@ -28,6 +28,8 @@ CONTROLS = (Random, Centre, Edges)
 #: What ``map_defect`` says of a map. A record holds the position in this list.
 DEFECTS = (None, "map is not finite", "map is empty", "map is constant")
 LAYOUT = (16, 16)
+# How far another device, or TF32, can move a map, as a share of its length.
+_ROUNDING = 0.5
 
 
 class Comparison:
@@ -123,6 +125,20 @@ class Comparison:
                 f"The model now gives {image} other targets than it was scored for, {cause}, or "
                 "start a new run."
             )
+
+    def other_maps(self, model: Classifier, batch: Batch, record: Record) -> list[str]:
+        """Name the rows whose stored maps of an image are far from those that they make now."""
+        subject, names = self.subject(model, batch)[0], []
+        if record["targets"].tolist() != subject.targets[0].tolist():
+            return []  # ``complete`` says why.
+        for name, key in self.row_keys.items():
+            if (stored := record.get(f"{key}/map")) is not None:
+                maps = self.explainers[name].checked_maps(model, subject.images, subject.targets)
+                now = _array(maps[0])
+                limit = _ROUNDING * np.linalg.norm(stored)
+                if now.shape != stored.shape or np.linalg.norm(now - stored) > limit:
+                    names.append(name)
+        return names
 
     def subject(self, model: Classifier, batch: Batch) -> tuple[Subject, Tensor]:
         """Return what is to be explained in a batch of one image, and the (C,) probabilities."""

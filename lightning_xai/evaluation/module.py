@@ -34,7 +34,7 @@ from lightning_xai.models.fast import scoring_type
 from lightning_xai.models.identity import structure_hash, weights_digest
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
-from lightning_xai.results.migrations import allowed_tf32
+from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
 from lightning_xai.results.settings import short_digest
 
 
@@ -157,7 +157,10 @@ class Evaluation(LightningModule):
         if self.run.protocol.is_file():
             ended = self.run.read_summary() if self.run.summary.is_file() else {}
             hardware = ended.get("hardware", f"1 × {self.device.type}")
-            self._has_tf32_scores = allowed_tf32(self.run.read_protocol(), str(hardware))
+            protocol = self.run.read_protocol()
+            self._has_tf32_scores = allowed_tf32(protocol, str(hardware))
+            if predates_the_trial(protocol):
+                self._require_same_maps()
         if self.trainer.is_global_zero and not self._has_tables:
             self._write_protocol(self.run, len(self.selection.positions), None)
 
@@ -235,6 +238,20 @@ class Evaluation(LightningModule):
                 )
         ours["recipe"] = theirs["recipe"]  # It stays a seed of those that it was begun with.
         self._has_tables = stored["data"]["digest"] is not None
+
+    def _require_same_maps(self) -> None:
+        """Explain one scored image again, to see that the model is read as it was then."""
+        stored = (image for image in self.selection.positions if self.store.read(image, maps=False))
+        if (image := next(stored, None)) is None:
+            return
+        with borrowed(self.model) as ready, torch.inference_mode(False):
+            rows = self.comparison.other_maps(ready, self._load(image), self.store.read(image))
+        if rows:
+            raise InputError(
+                f"This release gives other maps of {', '.join(rows)} than those in "
+                f"{self.run.folder}, because it reads this model otherwise (see CHANGELOG.md). "
+                "That run can still be reported. For more scores, start a new run."
+            )
 
     def _write_protocol(self, run: Run, images: int, inputs: str | None) -> None:
         comparison, data = self.comparison, self.selection.data

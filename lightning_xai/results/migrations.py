@@ -228,8 +228,12 @@ def mistaken(predictions: "pd.DataFrame", accuracy: float) -> "pd.Series | None"
     return None
 
 
+def predates_the_trial(protocol: dict[str, Any]) -> bool:
+    """Return whether 0.1 made an evaluation, and so may have misread a crop or a log-softmax."""
+    return "assumptions" not in protocol["classifier"]
+
+
 def allowed_tf32(protocol: dict[str, Any], hardware: str) -> bool:
     """Return whether an evaluation left cuDNN's TF32 on, as 0.1 did on CUDA without saying so."""
-    released = "assumptions" not in protocol["classifier"]
     on_cuda = re.match(r"\d+ × (?!CPU|cpu|mps)", hardware) is not None
-    return bool(protocol.get("tf32")) or (released and on_cuda)
+    return bool(protocol.get("tf32")) or (predates_the_trial(protocol) and on_cuda)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
+from lightning_xai.explainers import GradCAM
 from lightning_xai.results import Run
 from tests.cli.shorthand import contents, summary
 from tests.release.writer import MODELS, ROWS, outputs
@@ -108,6 +109,14 @@ def test_stored_scores_are_not_computed_again(run, monkeypatch):
     before = scores("runs/cnn-scores")
     run("evaluate", "--run_dir=runs/cnn-scores", "--resume")
     assert scores("runs/cnn-scores").equals(before)
+
+
+def test_maps_that_are_now_made_otherwise_are_not_mixed_with_stored_ones(refused, monkeypatch):
+    first = GradCAM.attribute
+    monkeypatch.setattr(GradCAM, "attribute", lambda *args: first(*args).repeat(1, 1, 2, 2))
+    before = contents("killed/cnn-scores")
+    assert "other maps of gradcam" in refused("evaluate", "--run_dir=killed/cnn-scores", "--resume")
+    assert contents("killed/cnn-scores") == before
 
 
 def test_scores_under_an_old_default_are_not_pooled_with_the_new(run):
