@@ -46,6 +46,7 @@ class Command(LightningCLI):
 
     parser: Parser
     datamodule: ImageDataModule
+    _assumptions: tuple[str, ...] = ()
 
     def __init__(self, name: str, args: list[str], is_stage: bool = False) -> None:
         self.name = name
@@ -150,7 +151,7 @@ class Command(LightningCLI):
 
     def frame_for(self, model: Classifier) -> None:
         """Show the images as a trained model expects them, where the config leaves that open."""
-        self.datamodule = self.datamodule.framed_for(model)
+        self.datamodule, self._assumptions = self.datamodule.framed_for(model), model.assumptions
         self.record_view()
 
     def record_view(self) -> None:
@@ -220,7 +221,11 @@ class Command(LightningCLI):
     def new_model(self, config: Namespace | None = None, **extra: Any) -> Method:
         """Build the untrained model of this config, or of another, for this data."""
         from_data = {name: getattr(self.datamodule, name) for name in FROM_DATA}
-        return self.parser.build(config or self.config, "model", **from_data, **extra)
+        method = self.parser.build(config or self.config, "model", **from_data, **extra)
+        if isinstance(method, PostHoc) and self._assumptions:
+            # A size that was only assumed is not known any better for coming through the data.
+            method.model.assumptions = self._assumptions
+        return method
 
     def resolve_stage(self, train: bool) -> None:
         """Replace the earlier stage's name by the path of its checkpoint.

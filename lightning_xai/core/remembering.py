@@ -45,7 +45,7 @@ def switches(network: nn.Module) -> dict[Hashable, Hashable]:
     found: dict[Hashable, Hashable] = {}
     seen: set[int] = set()
     for index, module in enumerate(network.modules()):
-        found[index] = id(module), type(module)
+        found[index] = id(module), repr(type(module))
         for name, value in vars(module).items():
             if name in _TORCHS_OWN:
                 continue

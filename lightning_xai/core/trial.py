@@ -80,7 +80,8 @@ def _stamp(network: nn.Module) -> Hashable:
     """Training can wake a branch that a trial found idle, and a hook can change any output."""
     versions = sum(p._version for p in network.parameters() if not p.is_inference())
     hooks = (hook for module in network.modules() for hook in module._forward_hooks.values())
-    return versions, *(getattr(hook, "__code__", type(hook)) for hook in hooks)
+    codes: list[Any] = [getattr(hook, "__code__", type(hook)) for hook in hooks]
+    return versions, *codes
 
 
 class _Trial:
@@ -161,9 +162,10 @@ class _Trial:
         inputs = inputs.clone().requires_grad_(self.differentiable).clone()
         flow = Dataflow(inputs, earlier, **changes)
         with ExitStack() as stack:
-            for name, module in self.network.named_modules() if layers is not None else ():
-                hook = partial(_note_cuts, layers, name, flow)
-                stack.enter_context(nn.Module.register_forward_hook(module, hook))
+            if layers is not None:
+                for name, module in self.network.named_modules():
+                    hook = partial(_note_cuts, layers, name, flow)
+                    stack.enter_context(nn.Module.register_forward_hook(module, hook))
             with flow:
                 output = self.network(inputs)
         self.model.as_logits(output, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_xai import load_classifier
+from lightning_xai.cli.command import Command
 from lightning_xai.cli.main import main
 from lightning_xai.data import Synthetic
 from lightning_xai.evaluation import Evaluation
@@ -70,6 +71,16 @@ def test_an_evaluation_prints_only_what_has_not_been_printed(tmp_path, caplog, l
     assert printed(caplog) == list(model.assumptions)
     assert "pixels in [0, 1]" in model.assumptions[0]
     assert ("crop" in subjects(model)) == loaded
+
+
+def test_a_size_that_reaches_aha_through_the_data_is_still_assumed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    torch.save(trained(num_classes=8).state_dict(), "weights.pt")
+    options = ["--model=AHA", "--data=Synthetic", "--model.classifier=weights.pt"]
+    command = Command("fit", [*options, f"--model.classifier_options={{architecture: {NAME}}}"])
+    command.resolve_stage(train=False)
+    assert subjects(command.new_model().model) == ["mean", "std", "image", "crop"]
 
 
 def test_evaluate_prints_each_assumption_once_and_stores_it(tmp_path, monkeypatch, caplog, capsys):
