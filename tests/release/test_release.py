@@ -157,7 +157,7 @@ def test_scores_that_were_made_with_tf32_stay_marked_when_the_run_is_extended(ru
     file = Path("runs/cnn-scores/summary.json")
     file.write_text(json.dumps(summary(file.parent) | {"hardware": "1 × GPU, precision 32-true"}))
     run("evaluate", f"--run_dir={file.parent}", "--resume", "--evaluation.explainers+=edges")
-    assert table(file.parent)["precision"].str.contains("TF32").all()
+    assert table(file.parent)["precision"].str.contains("tf32").all()
 
 
 def scored_ids(folder):
