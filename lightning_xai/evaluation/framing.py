@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from lightning_xai.core import Classifier
+from lightning_xai.core import Classifier, InputError
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.models.assumptions import settle
@@ -37,7 +37,10 @@ def framed(
             "trained on another size, give that as the data's image_size."
         )
     if model.crop_mode == "border" and given.keys() <= {"image_size"}:
-        assumed.append("The model was published for padded images, and sees squashed ones.")
+        raise InputError(
+            "The model was published for padded images, and a dataset can only crop or squash. "
+            "Pad your files to squares, or accept another view, and give the data's resize."
+        )
     if given.keys() - {"image_size"}:
         settle(model, ["crop"])
     model.assumptions = (*model.assumptions, *assumed)

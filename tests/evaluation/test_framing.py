@@ -64,6 +64,13 @@ def test_a_model_of_oblong_images_is_not_given_squares_unasked():
         framed(model(image_size=(24, 32)), Synthetic(), None)
 
 
+def test_a_model_of_padded_images_is_not_given_squashed_ones_unasked():
+    padded = model(image_size=(24, 24), crop_mode="border")
+    with pytest.raises(InputError, match=r"padded.*resize"):
+        framed(padded, Synthetic(), None)
+    assert framed(padded, Synthetic(resize="squash"), None)[1].image_size == 24
+
+
 def test_an_unknown_size_is_stored_as_an_assumption(tmp_path):
     data = Synthetic(test_size=2)
     evaluation = Evaluation(model(), data, {"s": Saliency()}, {"p": Passes()}, tmp_path)
