@@ -1,6 +1,7 @@
 """A dataset's listed images as numbered rows, with their hashes and their groups of copies."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,8 @@ from lightning_xai.data.sample import Boxes, Recipe, Sample
 from lightning_xai.data.sample_table import BOXES, SampleTable, truth_of
 from lightning_xai.data.splits import SPLITS, Split, Splits
 from lightning_xai.data.table_cache import Stored, cached
+
+logger = logging.getLogger(__name__)
 
 #: For each split, the numbers of its rows in a catalogue.
 Rows = Mapping[Split, np.ndarray]
@@ -171,6 +174,8 @@ class Catalogue:
         perceptual = self.images["perceptual"][firsts[decoded]]
         pairs = np.unique(np.sort(decoded[candidates(perceptual, perceptual)], axis=1), axis=0)
         pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+        if len(pairs) >= MANY:
+            logger.warning(f"Comparing {len(pairs):,} pairs of images that look alike.")
         same = pairs[
             are_copies(firsts[pairs].tolist(), self.picture, Scaling.holding(self.extents))
         ]

@@ -66,7 +66,10 @@ def candidates(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
             distance_upper_bound=_RADIUS,
             workers=_threads(),
         )
-        rows, columns = np.nonzero(np.isfinite(distances))
+        # Among many images that look alike, a copy stands out from the last of the candidates.
+        close = distances <= np.maximum(3 * _TIGHT_RADIUS, 0.7 * distances[:, -1:])
+        close[:, :2] = True
+        rows, columns = np.nonzero(close & np.isfinite(distances))
         pairs.append(np.stack([rows + start, found[rows, columns]], 1))
     return np.concatenate(pairs)
 
