@@ -172,7 +172,10 @@ def deep_values(file: ImageFile, path: str | Path) -> np.ndarray | None:
         return None
     # Pillow keeps only the high byte of 16-bit colour, but it finds damage and reads the EXIF.
     file.load()
-    colours = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    try:
+        colours = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    except cv2.error as error:
+        raise (MemoryError if error.code == cv2.Error.StsNoMem else ValueError)(error.err) from None
     if colours is None or colours.ndim != 3:
         raise ValueError("its 16-bit colours cannot be decoded")
     return colours[..., [2, 1, 0, 3][: len(file.mode)]]

@@ -16,7 +16,7 @@ from lightning_xai.core.history import PERCEPTUAL_BYTES
 from lightning_xai.data import watching
 from lightning_xai.data.bit_depth import Extent
 from lightning_xai.data.copies import HASH_SIDE, in_threads, perceptual_hash
-from lightning_xai.data.image_files import UnknownFormatError
+from lightning_xai.data.image_files import TooLargeError, UnknownFormatError
 from lightning_xai.data.images import read_thumbnail
 from lightning_xai.data.table_cache import Stored, cached
 
@@ -173,7 +173,7 @@ def _hash_file(path: Path, is_image: bool) -> np.ndarray:
     row["hash"] = int.from_bytes(digest[:8], "little")
     try:
         thumbnail = read_thumbnail(path, HASH_SIDE) if is_image else None
-    except UnknownFormatError:
+    except (TooLargeError, UnknownFormatError):
         raise
     except DataError:
         # A damaged image stops a run when it is read, and so does not stop one that never uses it.

@@ -45,6 +45,10 @@ class UnknownFormatError(DataError):
     """A file is an image of a kind that is not read."""
 
 
+class TooLargeError(DataError):
+    """An image does not fit in the memory that is free at the moment."""
+
+
 def is_clutter(name: str) -> bool:
     """Say whether a file or folder is hidden, or was left behind by an operating system."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
@@ -96,7 +100,7 @@ def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
         except UnidentifiedImageError:
             raise _unidentified(Path(path)) from None
         except MemoryError:
-            raise DataError(
+            raise TooLargeError(
                 f"{path} is too large for the memory that is free. Shrink it or cut it into tiles."
             ) from None
         except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:

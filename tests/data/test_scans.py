@@ -79,14 +79,21 @@ def test_a_run_without_a_record_read_all_scans_as_16_bits(tmp_path):
     assert_shown(folder_of(tmp_path).after((UnrecordedRun("old.ckpt"),)), scans, 0, 65535)
 
 
-def test_an_image_too_large_for_the_memory_is_named(tmp_path, monkeypatch):
-    def exhausted(_):
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_an_image_too_large_for_the_memory_is_named(tmp_path, monkeypatch, channels):
+    def exhausted(*_):
+        if channels:
+            cv2.resize(np.zeros((2, 2), np.uint8), (2**30, 2**30))
         raise MemoryError
 
-    write_scans(tmp_path, 4000)
-    monkeypatch.setattr(ImageFile.ImageFile, "load", exhausted)
-    with pytest.raises(DataError, match=r"0\.png is too large for the memory"):
-        read_image(tmp_path / "a" / "0.png")
+    write_scans(tmp_path, 4000, channels=channels)
+    with monkeypatch.context() as patch:
+        patch.setattr(*(cv2, "imdecode") if channels else (ImageFile.ImageFile, "load"), exhausted)
+        with pytest.raises(DataError, match=r"0\.png is too large for the memory"):
+            read_image(tmp_path / "a" / "0.png")
+        with pytest.raises(DataError, match="too large for the memory"):
+            folder_of(tmp_path).setup()
+    assert folder_of(tmp_path).describe()["bit_depth"] == 12
 
 
 @pytest.mark.parametrize("name", ["chest.dcm", "CHEST.DCM", "IM000001", "1.2.840.113"])
