@@ -25,6 +25,9 @@ _STAND_INS = {
     "CheckpointFunction": SimpleNamespace(apply=_call),
     "_checkpoint_hook": nullcontext,
 }
+# Older versions of torch, such as 2.9, also pass the inputs through an autograd function.
+if hasattr(torch.utils.checkpoint, "_NoopSaveInputs"):
+    _STAND_INS["_NoopSaveInputs"] = SimpleNamespace(apply=lambda *_: SimpleNamespace(grad_fn=None))
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class Classification(Supervised):
         finetune: ``full``, or ``head`` to keep all else fixed, BatchNorm statistics included.
 
     Example:
+        >>> import torch
         >>> module = Classification("test_resnet", num_classes=3, image_size=32).eval()
         >>> module(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 3])

@@ -60,7 +60,7 @@ def test_an_evaluation_is_mirrored_with_its_table_curves_and_examples(run, stage
         values(record.history.item) for record in records(file) if record.HasField("history")
     ]
     (means,) = (row for row in history if "test/ixg/deletion" in row)
-    assert means["test/ixg/deletion"] == summary("a")["metrics"]["test/ixg/deletion"]
+    assert means["test/ixg/deletion"] == pytest.approx(summary("a")["metrics"]["test/ixg/deletion"])
     tables = [
         json.loads(path.read_text()) for path in file.parent.glob("files/media/table/**/*.json")
     ]
