@@ -9,13 +9,20 @@ import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from lightning_xai.cli.arguments import as_list, option_values
 from lightning_xai.cli.console import say
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.parser import FROM_DATA, Parser
 from lightning_xai.cli.specs import Wanted, at_default, user_sources
-from lightning_xai.cli.stages import NotTrainedError, Stage, launched_outside, stage_arguments
+from lightning_xai.cli.stages import (
+    NotTrainedError,
+    Stage,
+    launched_outside,
+    stage_arguments,
+    with_environment,
+)
 from lightning_xai.cli.stored import confine, with_stored_config
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
@@ -199,8 +206,10 @@ class Command(LightningCLI):
         return self._bare_trainer().strategy.root_device
 
     def _bare_trainer(self) -> Trainer:
-        options = {name: self.config.trainer[name] for name in _HARDWARE}
+        options = {name: self.config.trainer[name] for name in (*_HARDWARE, "plugins")}
         options = self.parser.build_trainer_options(Namespace(options))
+        plugins = with_environment(options)
+        options["plugins"] = [one for one in plugins if isinstance(one, ClusterEnvironment)]
         return Trainer(**options, logger=False, enable_checkpointing=False)
 
     def wanted(self) -> Wanted:

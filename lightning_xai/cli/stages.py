@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 
 from lightning_xai.cli.arguments import as_json, as_list
 from lightning_xai.cli.console import say
@@ -64,6 +69,24 @@ def launched_processes() -> int:
 def launched_outside() -> bool:
     """Return whether torchrun or SLURM has started several processes of this command."""
     return launched_processes() > 1
+
+
+def with_environment(options: dict[str, Any]) -> list[Any]:
+    """Return a Trainer's plugins, with which SLURM's only task starts a process for each device.
+
+    Every Trainer needs them, because making one sets the rank of the process.
+    """
+    plugins = as_list(options["plugins"])
+    by_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+    is_given = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if not by_slurm or launched_outside() or is_given:
+        return plugins
+    if options["num_nodes"] > 1:
+        raise InputError(
+            f"num_nodes is {options['num_nodes']}, and SLURM has started one task. Ask for a "
+            "task for each device with --ntasks-per-node, or set --trainer.num_nodes 1."
+        )
+    return [*plugins, LightningEnvironment()]
 
 
 def dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -11,19 +11,13 @@ from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import LayerSync
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 
 from lightning_xai.cli.arguments import as_list
 from lightning_xai.cli.checkpointing import run_checkpoints
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.console import EpochLines
 from lightning_xai.cli.resuming import Resumable
-from lightning_xai.cli.stages import launched_processes
+from lightning_xai.cli.stages import launched_processes, with_environment
 from lightning_xai.cli.stopping import StopSignals
 from lightning_xai.cli.tracking import place_wandb
 from lightning_xai.core import InputError, require_positive
@@ -70,15 +64,7 @@ def trainer_in_run(
     place_wandb(config, run, command)
     options = command.parser.build_trainer_options(config)
     callbacks = [*as_list(options["callbacks"]), *callbacks, StopSignals()]
-    plugins = [*as_list(options["plugins"]), AtomicCheckpointIO()]
-    if _is_one_slurm_task() and not any(isinstance(one, ClusterEnvironment) for one in plugins):
-        if options["num_nodes"] > 1:
-            raise InputError(
-                f"num_nodes is {options['num_nodes']}, and SLURM has started one task. Ask for a "
-                "task for each device with --ntasks-per-node, or set --trainer.num_nodes 1."
-            )
-        # Lightning would leave it to SLURM to start the other devices' processes.
-        plugins.append(LightningEnvironment())
+    plugins = [*with_environment(options), AtomicCheckpointIO()]
     shares = options["sync_batchnorm"] or command.datamodule.batch_size < _SMALL_BATCH
     if shares and not any(isinstance(plugin, LayerSync) for plugin in plugins):
         plugins.append(SharedStatistics())
@@ -106,11 +92,6 @@ def trainer_in_run(
             "processes. Start one for each device, or lower --trainer.devices."
         )
     return trainer
-
-
-def _is_one_slurm_task() -> bool:
-    by_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
-    return by_slurm and launched_processes() == 1
 
 
 @contextmanager

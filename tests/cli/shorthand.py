@@ -4,6 +4,8 @@ from pathlib import Path
 
 import torch
 
+ONE_SLURM_TASK = {"SLURM_NTASKS": "1", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "1"}
+ONE_SLURM_TASK |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 COMMAND = [sys.executable, "-m", "lightning_xai"]
 SMALL = [
     "--data.limit=16",

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from lightning_xai.cli.main import main
-from tests.cli.shorthand import COMMAND, SMALL, contents, summary
+from tests.cli.shorthand import COMMAND, ONE_SLURM_TASK, SMALL, contents, summary
 from tests.data.layouts import write_all
 from tests.evaluation.plugins import CALLS
 
@@ -169,9 +169,7 @@ def test_a_killed_run_resumed_on_two_processes_gives_the_scores_of_an_unbroken_o
     assert not Path("killed/summary.json").exists()
     resume = ["evaluate", "--run_dir=killed", "--resume", "--trainer.devices=2"]
     # It goes on as SLURM's only task, and prints to a pipe as Windows does.
-    task = {"NTASKS": "1", "NNODES": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
-    variables = {f"SLURM_{name}": value for name, value in task.items()}
-    variables |= os.environ | {"PYTHONIOENCODING": "cp1252"}
+    variables = os.environ | ONE_SLURM_TASK | {"PYTHONIOENCODING": "cp1252"}
     printed = subprocess.check_output([*COMMAND, *resume], env=variables, timeout=600)
     assert summary("killed")["hardware"].startswith("2 × ")
     assert b" v |" in printed

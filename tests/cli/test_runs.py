@@ -13,7 +13,17 @@ from filelock import FileLock
 from lightning_xai import methods
 from lightning_xai.metrics import Reproducibility
 from lightning_xai.results import Run
-from tests.cli.shorthand import BRIEF, COMMAND, EA, IA, SMALL, contents, same_weights, summary
+from tests.cli.shorthand import (
+    BRIEF,
+    COMMAND,
+    EA,
+    IA,
+    ONE_SLURM_TASK,
+    SMALL,
+    contents,
+    same_weights,
+    summary,
+)
 from tests.data.layouts import write_my_images
 
 FIRST = Path("runs/ia-synthetic-seed0")
@@ -195,8 +205,9 @@ def test_lightnings_shortcuts_still_end_in_a_whole_run(option, run):
 
 def test_two_processes_share_one_folder_and_score_each_image_once(run):
     args = [*IA, "--data.limit=17", "--trainer.devices=2", "--trainer.strategy=ddp"]
-    subprocess.run([*COMMAND, *args], check=True, timeout=300)
+    subprocess.run([*COMMAND, *args], env=os.environ | ONE_SLURM_TASK, check=True, timeout=300)
     assert list(Path("runs").iterdir()) == [FIRST]
+    assert summary(FIRST)["hardware"].startswith("2 × ")
     run(
         "test",
         "--ckpt_path",
