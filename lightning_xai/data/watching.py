@@ -2,16 +2,19 @@
 
 import os
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from stat import S_ISDIR
 
 from lightning_xai.data.images import is_clutter, is_image_name
 
 #: The coarsest clock of a file system. Two changes that are closer may leave the same times.
 TICK_SECONDS = 2.0
 
-#: For each path, its size and its times of modification and change; nothing if it is absent.
+#: For each path: its size, its times of modification and change, and a checksum of a folder's
+#: names. Nothing if it is absent.
 Stamps = dict[str, list[int]]
 
 
@@ -41,7 +44,7 @@ def is_reliable(stamps: Stamps) -> bool:
     now = time.time_ns()
     return all(
         changed > 0 and min(abs(now - modified), abs(now - changed)) > TICK_SECONDS * 1e9
-        for _, modified, changed in filter(None, stamps.values())
+        for _, modified, changed, _ in filter(None, stamps.values())
     )
 
 
@@ -53,10 +56,12 @@ def is_unchanged(stamps: Stamps) -> bool:
 def _stamp(path: str) -> list[int]:
     try:
         status = Path(path).stat()
+        # Mounts of object stores do not update a folder's times.
+        names = sorted(os.listdir(os.fsencode(path))) if S_ISDIR(status.st_mode) else []  # noqa: PTH208
     except OSError:
         return []
     # tar and rsync put the time of modification back. Nothing puts back the time of change.
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(b"/".join(names))]
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -100,6 +101,17 @@ def test_a_copy_without_training_images_serves_for_testing_and_for_grids(folder)
     ours, fresh = (Grid(kind(root=folder, image_size=8)) for kind in (ImageNet, Unindexed))
     assert ours.describe() == fresh.describe()
     assert ours.preview(1, "test").masks.equal(fresh.preview(1, "test").masks)
+
+
+def test_an_added_image_shows_where_folders_keep_their_times(folder, monkeypatch):
+    stat, first = Path.stat, {}
+    monkeypatch.setattr(
+        Path, "stat", lambda path, **options: first.setdefault(path, stat(path, **options))
+    )
+    stamps = watching.survey([folder])
+    assert watching.is_unchanged(stamps)
+    layouts.save(min(folder.rglob("*.JPEG")).with_name("new.JPEG"), layouts.photo(0))
+    assert not watching.is_unchanged(stamps)
 
 
 def test_a_later_start_does_not_split_again(folder, monkeypatch):
