@@ -129,6 +129,8 @@ class ImageDataModule(LightningDataModule, ABC):
         self._history: History = ()
         self._known_history: History = ()
         self._catalogue: Catalogue | None = None
+        self._partition: Partition | None = None
+        self._datasets: dict[Split, ImageDataset] = {}
         self._said: set[str] = set()
         self.held_out: dict[Split, float] = {"val": val_fraction}
         self.missing = dict.fromkeys(SPLITS, 0)
@@ -136,7 +138,7 @@ class ImageDataModule(LightningDataModule, ABC):
         values = image_size, resize, crop_fraction, interpolation
         view = zip(("image_size", *_FRAMING), values, strict=True)
         #: The parts of :attr:`view` that were asked for, and so hold for every model.
-        self.given_view = {name: value for name, value in view if value is not None}
+        self.given_view: dict[str, Any] = {name: value for name, value in view if value is not None}
         self._set_view(**{"image_size": self.default_image_size, **_FRAMING, **self.given_view})
 
     @property
@@ -269,7 +271,7 @@ class ImageDataModule(LightningDataModule, ABC):
     def rebuild(self, run: UnrecordedRun) -> SeenImages | None:
         """Return the splits of a run that stored none, if it was trained on this very listing."""
         if run.dataset == type(self).__name__:
-            shares = self.held_out | {"val": self.default_val_fraction}
+            shares: dict[Split, float] = {**self.held_out, "val": self.default_val_fraction}
             with suppress(TypeError, ValueError):  # The run's options come from a file.
                 return rebuilt(run, self.catalogue(), shares, self._variant())
         return None
@@ -351,7 +353,7 @@ class ImageDataModule(LightningDataModule, ABC):
         self._check_view()
         self._training = training_transform(image_size, *self._augmentation)
         self._evaluation = evaluation_transform(image_size, resize, crop_fraction, interpolation)
-        self._datasets: dict[Split, ImageDataset] = {}
+        self._datasets = {}
         # Images that are no files may be drawn at the size that is asked for.
         if self._catalogue is None or self._catalogue.files.null_count:
             self._list_anew()
@@ -372,7 +374,7 @@ class ImageDataModule(LightningDataModule, ABC):
     def _list_anew(self) -> None:
         """Forget the splits, once something has changed what :meth:`list_samples` gives."""
         self._catalogue = None
-        self._partition: Partition | None = None
+        self._partition = None
         self._datasets = {}
 
     def _divide(self) -> Partition:
@@ -445,7 +447,7 @@ class ImageDataModule(LightningDataModule, ABC):
 
     def _warn(self, message: str) -> None:
         """Say something once, in the first process."""
-        first = self.trainer.is_global_zero if self.trainer else not rank_zero_only.rank
+        first = self.trainer.is_global_zero if self.trainer else not vars(rank_zero_only)["rank"]
         if first and message not in self._said:
             self._said.add(message)
             logger.warning(message)

@@ -125,7 +125,8 @@ class Grid(ImageDataModule):
             return self
         framed = copy.copy(self)
         framed.source, framed._confident, framed._catalogue = source, None, None
-        framed._set_view(**super().view | {"image_size": self.side * source.image_size})
+        view: dict[str, Any] = {**super().view, "image_size": self.side * source.image_size}
+        framed._set_view(**view)
         return framed
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:

@@ -28,7 +28,7 @@ def seen_ranks(catalogue: Catalogue, runs: Iterable[SeenImages]) -> np.ndarray:
         rows, places = _matches(images["hash"], run.hashes)
         found[rows] = run.ranks[places]
         # A file that is still there has had its pixels compared. The rest have only their hashes.
-        described = run.perceptual.any(axis=1)
+        described = np.count_nonzero(run.perceptual, axis=1) > 0
         gone = described.copy()
         gone[places] = False
         new = np.flatnonzero(images["decoded"] & (found == UNSEEN))

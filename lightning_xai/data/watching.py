@@ -44,7 +44,7 @@ def is_reliable(stamps: Stamps) -> bool:
     now = time.time_ns()
     return all(
         changed > 0 and min(abs(now - modified), abs(now - changed)) > TICK_SECONDS * 1e9
-        for _, modified, changed, _ in filter(None, stamps.values())
+        for _, modified, changed, *_ in filter(None, stamps.values())
     )
 
 
