@@ -100,7 +100,8 @@ class Inventory:
         statements, doubts, before = [], [], 0
         names: list[Split | None] = []
         for one in self.tables:
-            table, own, name = one.table, [], split_in(one.table.file.stem)
+            table, name = one.table, split_in(one.table.file.stem)
+            own: list[Statement] = []
             if columns.split is None:
                 own, unclear = from_columns(table, one.used)
                 doubts += unclear

@@ -12,6 +12,7 @@ from zennit.composites import EpsilonPlusFlat
 from zennit.torchvision import ResNetCanonizer
 
 from lightning_xai.core import UnsupportedModelError
+from lightning_xai.core.borrowing import borrowed
 from lightning_xai.explainers.lrp import LRP
 from lightning_xai.models.relevance import relevance_logits
 from tests.explainers.subjects import (
@@ -78,7 +79,8 @@ def test_relevance_is_conserved_and_logits_are_unchanged(build):
     totals = LRP()(model, images, [[0, 1], [2, 3]]).values.sum((2, 3))
     torch.testing.assert_close(totals.abs(), torch.ones(2, 2), atol=2e-3, rtol=0)
     inputs = model.normalize(images).requires_grad_()
-    assert torch.equal(relevance_logits(model, inputs), model(images))
+    with borrowed(model):
+        assert torch.equal(relevance_logits(model, inputs), model(images))
 
 
 def share(terms, relevance):
