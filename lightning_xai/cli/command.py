@@ -303,6 +303,6 @@ class Command(LightningCLI):
                 "that does."
             )
         run = self.stage_run(
-            name, stage, train, lambda: self.new_model(**{argument: stage.new_model()})
+            name, stage, train, lambda: self.new_model(None, **{argument: stage.new_model()})
         )
         return run.folder

@@ -110,10 +110,11 @@ def scaling_for(
         extents: Of each file. An 8-bit file has none.
         history: The model's.
         bit_depth: Replaces the depth of whole numbers.
-        warn: Is told of files that are clipped, or that one bright file leaves dark.
+        warn: Is told of files that are clipped.
 
     Raises:
-        DataError: Most files lie far outside the range that the model was trained on.
+        DataError: Most files lie far outside the range that the model was trained on, or a few
+            bright ones would leave most nearly black.
     """
     scans = [extent for extent in extents if extent]
     own = Scaling.holding(scans)
@@ -129,7 +130,10 @@ def scaling_for(
     if not scaling.per_file:
         for is_float, window in enumerate((scaling.integers, scaling.floats)):
             if window and (is_float or bit_depth is None):
-                _check_fit([one for one in scans if one.is_float == is_float], window, warn)
+                alike = [one for one in scans if one.is_float == is_float]
+                _check_fit(alike, window, warn)
+                if not (trained and (trained.integers, trained.floats)[is_float]):
+                    _check_contrast(alike, window)
     return scaling
 
 
@@ -152,10 +156,21 @@ def _check_fit(scans: list[Extent], window: Window, warn: Callable[[str], object
             f"{clipped:,} of {len(scans):,} scans have values outside the model's range, "
             f"{black:g} to {white:g}, which are clipped."
         )
-    elif np.median(highs) - black < (white - black) / 16 and not scans[0].is_float:
-        warn(
-            f"Scans are read as {depth} bits, but half have no value above {np.median(highs):g}, "
-            "and are nearly black. A lower bit_depth brightens all, and clips the brightest."
+
+
+def _check_contrast(scans: list[Extent], window: Window) -> None:
+    """Refuse a scale that leaves half of the scans with under 16 grey levels."""
+    (black, white), highs = window, np.array(scans)[:, 1]
+    usual = np.median(highs) - black
+    if usual < (white - black) / 16 and (scans[0].is_float or white - black > 255):
+        remedy = "Scale the files so that most fill the range."
+        if not scans[0].is_float:
+            depths = int(usual).bit_length(), int(white - black).bit_length()
+            remedy = f"Set bit_depth: {max(depths[0], 8)} clips the bright ones, and {depths[1]} "
+            remedy += "keeps them."
+        raise DataError(
+            f"Half of the scans have no value above {np.median(highs):g}, and one scale for all "
+            f"reaches {white:g}. Most would be nearly black. {remedy}"
         )
 
 

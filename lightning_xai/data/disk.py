@@ -160,10 +160,11 @@ class DiskDataModule(ImageDataModule):
         """
         fits = [
             sample.mask.fit(*stored_shape(sample.image))
-            for sample in boxed[:: max(1, len(boxed) // 32)]
+            for sample in boxed[:: max(1, len(boxed) // 256)]
             if isinstance(sample.mask, Boxes) and isinstance(sample.image, Path)
         ]
-        if fits.count(False) <= len(fits) / 4:
+        # A few of the original boxes overrun. Many touch an edge, so a slight shrinking shows.
+        if fits.count(False) <= max(len(fits) / 20, min(len(fits) / 4, 2)):
             return False
         self._warn(
             f"The {split} boxes in {self.folder} are not used: {fits.count(False)} of the "

@@ -45,8 +45,9 @@ class Boxes:
     corners: tuple[tuple[float, float, float, float], ...]
 
     def fit(self, height: int, width: int) -> bool:
-        """Say whether the boxes lie in an image, give or take the tenth by which some overrun."""
-        return all(box[2] <= 1.1 * width and box[3] <= 1.1 * height for box in self.corners)
+        """Say whether the boxes lie in an image, give or take a hundredth and a pixel."""
+        right, bottom = 1.01 * width + 1, 1.01 * height + 1
+        return all(box[2] <= right and box[3] <= bottom for box in self.corners)
 
     def draw(self, frame: Frame) -> np.ndarray:
         """Return the boxes' union as an upright mask, cut off at the image's edges."""

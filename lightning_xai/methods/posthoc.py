@@ -130,7 +130,8 @@ class PostHoc(SelfExplaining, ABC):
             and "architecture" in options
         ):
             # The digest tells which of a file's two sets of weights it was trained for.
-            module = cls(**arguments | {"classifier_options": {"use_ema": False} | options})
+            arguments["classifier_options"] = {"use_ema": False} | options
+            module = cls(**arguments)
         module.require_same_networks(settings)
         return module
 

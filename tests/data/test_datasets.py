@@ -10,6 +10,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning_xai import data as modules
 from lightning_xai.core import DataError
 from lightning_xai.data import CIFAR10, COCO, CUB, Cars, ImageNet, Imagenette, Pets, cifar10
+from lightning_xai.data.sample import Boxes
 from tests.data import layouts
 from tests.data.layouts import check, everything
 
@@ -129,6 +130,11 @@ def test_the_slash_in_a_cars_name_may_make_a_subfolder(tmp_path):
     ram.mkdir()
     ram.with_name("Ram C-V Cargo Van Minivan 2012").rename(ram / "V Cargo Van Minivan 2012")
     check(Cars(root=folder), [21, 3, 8], masks=False)
+
+
+def test_a_box_fits_unless_its_image_was_shrunk_by_more_than_a_hundredth():
+    box = Boxes(((0, 0, 500, 300),))
+    assert [box.fit(375, width) for width in (500, 496, 490)] == [True, True, False]
 
 
 def test_boxes_of_resized_images_are_dropped_with_a_warning(tmp_path, caplog):

@@ -79,8 +79,9 @@ def _run(command: EvaluateCommand) -> None:
         options.precision = "64-true" if str(options.precision).startswith("64") else "32-true"
         recording = LambdaCallback(on_test_start=begin, on_test_end=finish)
         trainer = trainer_in_run(command, options, run, [recording], ImageLines())
-        with running(command, run, trainer):
-            (metrics,) = trainer.test(evaluation, verbose=False) or [{}]
+        with running(command, run, trainer) as metrics:
+            trainer.test(evaluation, verbose=False)
+            metrics |= evaluation.means
         if not trainer.is_global_zero:
             return
         directions = {name: m.higher_is_better for name, m in evaluation.comparison.metrics.items()}
