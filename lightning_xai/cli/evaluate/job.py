@@ -77,7 +77,9 @@ def _run(command: EvaluateCommand) -> None:
         options = command.config.trainer.clone()
         # The precision is that of training: maps and scores are never made in less than float32.
         options.precision = "64-true" if str(options.precision).startswith("64") else "32-true"
-        recording = LambdaCallback(on_test_start=begin, on_test_end=finish)
+        # A new run needs its config before its protocol. A resumed one can still be refused.
+        first = "on_test_epoch_start" if resumed else "on_test_start"
+        recording = LambdaCallback(**{first: begin, "on_test_end": finish})
         trainer = trainer_in_run(command, options, run, [recording], ImageLines())
         with running(command, run, trainer) as metrics:
             trainer.test(evaluation, verbose=False)
