@@ -8,13 +8,14 @@ count. Another minor version of Python compiles to other code, and so counts as 
 import dis
 import hashlib
 import inspect
+import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import Enum
 from functools import cached_property, partial
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -32,7 +33,9 @@ _LIBRARIES = {
     *("numpy", "timm", "torch", "torchvision", "transformers"),
 }
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
-_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
+_CONSTRUCTORS = ("__init__", "__post_init__")
+#: The attributes that every ``nn.Module`` has.
+INHERITED = vars(nn.Module()).keys()
 
 
 def source_hash(subject: Any) -> str | None:
@@ -41,13 +44,22 @@ def source_hash(subject: Any) -> str | None:
     It covers the parents, and the user's functions, classes and constants that the code names.
     Counters and caches, which the code itself changes, are left out.
     """
-    package = str(getattr(subject, "__module__", "builtins")).partition(".")[0]
-    if package in _LIBRARIES:
-        return None
-    first = _Walk(package, set())
-    first.spelt(subject)
-    text = repr(_Walk(package, first.written).spelt(subject))
+    return None if _package_of(subject) in _LIBRARIES else value_hash(subject)
+
+
+def value_hash(value: Any, state: Iterable[str] = ()) -> str:
+    """Return a name for any value and the user's code in it, without attributes that are state."""
+    first = _Walk(_package_of(value), set(state))
+    first.spelt(value)
+    text = repr(_Walk(first.package, first.written).spelt(value))
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+def is_own_code(subject: Any) -> bool:
+    """Return whether a function or a callable object comes from no library or installed package."""
+    while isinstance(subject, partial):
+        subject = subject.func
+    return _Walk("", set())._is_users(getattr(subject, "__module__", None) or "builtins")
 
 
 def state_names(cls: type) -> set[str]:
@@ -60,7 +72,7 @@ def state_names(cls: type) -> set[str]:
         if isinstance(method, FunctionType) and ("forward" in name or "hook" in name)
     )
     codes = (code for method in methods for code in _nested(inspect.unwrap(method).__code__))
-    return {name for code in codes for name in _written(list(dis.get_instructions(code)))}
+    return {name for code in codes for name in _written(code)}
 
 
 class _Walk:
@@ -79,6 +91,12 @@ class _Walk:
         match value:
             case None | bool() | int() | float() | str() | bytes() | torch.dtype() | slice():
                 return repr(value)
+            case complex() | range():
+                return repr(value)
+            case re.Pattern():
+                return self.spelt((value.pattern, value.flags))
+            case Enum():
+                return [value.name, self.spelt(value.value)]
             case PurePath():  # Moving a folder changes no code.
                 return value.name
             case tuple():
@@ -87,7 +105,7 @@ class _Walk:
                 return sorted(repr(self.spelt(item)) for item in value)
             case CodeType():
                 steps = (step for step in dis.get_instructions(value) if step.opname != "NOP")
-                return [(step.opname, self.spelt(step.argval)) for step in steps]
+                return [(step.opname, self.spelt(_argument(step, value))) for step in steps]
             case Tensor():
                 return digest(value).hex()
             case np.ndarray() | np.generic():
@@ -108,6 +126,8 @@ class _Walk:
                 return [self.spelt(value.__bases__), self._named(own)]
             case FunctionType() if self._is_users(value.__globals__.get("__name__", "")):
                 return self._function(value)
+            case MethodType() if not isinstance(value.__self__, nn.Module):
+                return self.spelt((value.__func__, value.__self__))
             case staticmethod() | classmethod() | MethodType():
                 return self.spelt(value.__func__)
             case property():
@@ -117,19 +137,31 @@ class _Walk:
             case partial():
                 return self.spelt((value.func, value.args, value.keywords))
             case nn.Module():
-                return self.spelt((type(value), repr(value), dict(value.state_dict())))
+                own_layers = (m for m in value.modules() if self._is_users(type(m).__module__))
+                whole = self.spelt((type(value), repr(value), dict(value.state_dict())))
+                return [whole, *map(self._object, own_layers)]
             case type() | ModuleType():
                 return value.__name__
         if callable(value) and (wrapped := getattr(value, "__wrapped__", None)):
             return self.spelt(wrapped)
-        if isinstance(value, Namespace | SimpleNamespace) or self._is_users(type(value).__module__):
-            return [self.spelt(type(value)), self._named(getattr(value, "__dict__", {}))]
+        home = type(value).__module__
+        plain = isinstance(value, Namespace | SimpleNamespace) or "torchvision.transforms" in home
+        if plain or self._is_users(home):
+            return self._object(value)
         return value.__name__ if inspect.isroutine(value) else type(value).__name__
+
+    def _object(self, value: Any) -> Any:
+        slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+        held = {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
+        held |= getattr(value, "__dict__", {})
+        if isinstance(value, nn.Module):
+            held = {name: inner for name, inner in held.items() if name not in INHERITED}
+        return [self.spelt(type(value)), self._named(held)]
 
     def _function(self, function: FunctionType) -> Any:
         codes = list(_nested(function.__code__))
         steps = [step for code in codes for step in dis.get_instructions(code)]
-        self.written.update(_written(steps))
+        self.written.update(*map(_written, codes))
         names = {name for code in codes for name in code.co_names}
         used = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
         scope = {name: function.__globals__[name] for name in used & function.__globals__.keys()}
@@ -137,13 +169,17 @@ class _Walk:
         for name, cell in cells:
             with suppress(ValueError):  # It has not been assigned yet.
                 scope[name] = cell.cell_contents
-        for module in [one for one in scope.values() if isinstance(one, ModuleType)]:
-            if self._is_users(module.__name__):
-                scope |= {name: vars(module)[name] for name in names & vars(module).keys()}
+        scopes, entered = [scope], set()
+        for outer in scopes:
+            for _, module in sorted(outer.items()):
+                if isinstance(module, ModuleType) and self._is_users(module.__name__):
+                    if module not in entered:
+                        scopes.append({k: v for k, v in vars(module).items() if k in names})
+                    entered.add(module)
         imported = [_file_of(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
         return [
             self.spelt((function.__code__, function.__defaults__, function.__kwdefaults__)),
-            self._named(scope),
+            [*map(self._named, scopes)],
             [file.read_bytes() for file in imported if file and not _is_installed(file)],
         ]
 
@@ -159,6 +195,15 @@ class _Walk:
         return package == self.package or not (file and _is_installed(Path(file)))
 
 
+def _package_of(subject: Any) -> str:
+    return str(getattr(subject, "__module__", "builtins")).partition(".")[0]
+
+
+def _argument(step: dis.Instruction, code: CodeType) -> Any:
+    # Python 3.11 does not look up the names of a call's keywords.
+    return code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+
+
 def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -166,17 +211,29 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _written(steps: list[dis.Instruction]) -> Iterator[str]:
-    """Yield the names that the code assigns to, or whose list or dict it changes."""
+def _written(code: CodeType) -> Iterator[str]:
+    """Yield the names that the code assigns to, or whose list or dict it changes.
+
+    Its local variables are not among them, nor is what a constructor puts into its own object.
+    """
 
     def start(step: dis.Instruction) -> object:
         return step.positions and (step.positions.lineno, step.positions.col_offset)
 
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    made = code.co_varnames[:1] if code.co_name in _CONSTRUCTORS else ()
     indexed = {start(step) for step in steps if step.opname == "STORE_SUBSCR"}
-    for step, following in pairwise(steps):
+    for before, step, following in zip(steps, steps[1:], steps[2:], strict=False):
+        # From Python 3.13, one step may load two variables.
+        owner = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        if step.opname.endswith("_ATTR") and made and owner == made:
+            continue
+        if step.opname.endswith("_DEREF") and step.argval not in code.co_freevars:
+            continue
+        stores = step.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
         called = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _MUTATORS
         loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-        if step.opname in _STORES or (loads and (called or start(step) in indexed)):
+        if stores or (loads and (called or start(step) in indexed)):
             yield step.argval
 
 

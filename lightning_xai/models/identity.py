@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,14 +11,13 @@ from torch import nn
 from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.sharing import digest
-from lightning_xai.core.source import source_hash, state_names
+from lightning_xai.core.source import INHERITED, is_own_code, source_hash, state_names, value_hash
 
 _PROBED_CLASSES = 16
 # Wide enough for another device's rounding.
 _TOLERANCE = 0.01
 # They change how a module works, and not what it gives.
 _INCIDENTAL = {"fused_attn", "grad_checkpointing", "inplace", "training"}
-_INHERITED = vars(nn.Module()).keys()
 
 
 def weights_digest(network: nn.Module) -> str:
@@ -54,6 +54,9 @@ def structure_hash(network: nn.Module) -> str:
         if not kind.__module__.startswith("lightning_xai."):
             settings = _settings(module, every=sources[kind] is not None)
             state.update(ascii([place, kind.__name__, sources[kind], settings]).encode())
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if is_own_code(hook):
+                state.update(ascii([place, value_hash(hook)]).encode())
     return state.hexdigest()
 
 
@@ -62,24 +65,27 @@ def _settings(module: nn.Module, every: bool) -> list[tuple[str, Any]]:
     arguments = inspect.signature(type(module).__init__).parameters
     written = state_names(type(module)) if every else set()
     found = []
-    for name, value in sorted(vars(module).items()):
+    unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    for name, value in sorted((vars(module) | unsaved).items()):
+        if name in _INCIDENTAL | written or name in INHERITED:
+            continue
         given = name in arguments and _plain(value) != _plain(arguments[name].default)
-        if (every or given) and name not in _INCIDENTAL | written and name not in _INHERITED:
-            found.append((name, _plain(value)))
+        if every or given or (callable(value) and is_own_code(value)):
+            found.append((name, _plain(value, written)))
     return found
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, state: Collection[str] = ()) -> Any:
     match value:
         case None | bool() | int() | float() | str():
             return value
         case list() | tuple():
-            return [*map(_plain, value)]
+            return [_plain(item, state) for item in value]
         case dict():
-            return [*map(_plain, value.items())]
+            return [_plain(pair, state) for pair in value.items()]
         case torch.Tensor():
             return digest(value.detach().float()).hex()
-    return source_hash(value) or getattr(value, "__name__", type(value).__name__)
+    return value_hash(value, state)
 
 
 def probe_logits(model: Classifier, size: tuple[int, int]) -> list[float]:
