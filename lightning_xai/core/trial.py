@@ -118,6 +118,7 @@ class _Trial:
         dim, flow = self._followed(self.dim, self.first, layers)
         origin = flow.origin(dim) or Origin()
         outputs = torch.cat([dim, bright]).detach()
+        self.masked = _masked(outputs)
         self._require_steady(outputs, drew=states != _random_states(self.model.device))
         refuse_probabilities(outputs, origin, flow, partial(self._pushed, origin))
         log_softmax = are_log_probabilities(outputs, origin) and self._can_skip(dim, origin, flow)
@@ -178,14 +179,15 @@ class _Trial:
     def _require_steady(self, alone: Tensor, drew: bool) -> None:
         """Refuse a network whose output for an image depends on chance or on its batch."""
         together = self._together(self.pair)
-        scale, spread = _gap(alone, 0), _gap(*alone)
+        gap = self._gap
+        scale, spread = gap(alone, 0), gap(*alone)
         rounding = 16 * torch.finfo(torch.float32).eps * scale
         limit = rounding + 1e-3 * spread
-        if not drew and _gap(together, alone) <= limit:
+        if not drew and gap(together, alone) <= limit:
             return
         once = self._plain(self.dim)
         chance = min(limit, 1e-5 * scale) if drew else limit
-        if any(_gap(self._plain(self.dim), once) > chance for _ in range(_REPEATS if drew else 1)):
+        if any(gap(self._plain(self.dim), once) > chance for _ in range(_REPEATS if drew else 1)):
             raise UnsupportedModelError(
                 "The network gives different outputs for the same image, even in eval mode, so "
                 "its maps would be partly noise. Make forward deterministic: F.dropout, for one, "
@@ -193,7 +195,7 @@ class _Trial:
             )
         # Batches of one size are rounded alike. Other sizes use other kernels.
         twice = self._together(torch.cat([self.dim, self.dim]))
-        if _gap(together[0], twice[0]) > limit or _gap(together, alone) > 0.01 * (scale + spread):
+        if gap(together[0], twice[0]) > limit or gap(together, alone) > 0.01 * (scale + spread):
             raise UnsupportedModelError(
                 "The network's output for an image depends on the other images in its batch, so "
                 "no map would belong to one image. Look for a BatchNorm without running "
@@ -217,7 +219,7 @@ class _Trial:
         with without_log_softmax(self.network):
             logits, skipped = self._followed(self.dim)
         remains = are_log_probabilities(logits.detach(), skipped.origin(logits) or Origin())
-        if not remains and _gap(logits.softmax(1), output.softmax(1)) < 1e-4:
+        if not remains and self._gap(logits.softmax(1), output.softmax(1)) < 1e-4:
             return True
         # The mean of several members' probabilities has no logits but its logarithm.
         if [flow.widths[layer] for layer in origin.layers] == [output.numel()]:
@@ -227,17 +229,23 @@ class _Trial:
     def _cut_matters(self, outputs: Tensor) -> bool:
         """A detached maximum that only steadies a softmax, for one, changes nothing."""
         shaken = self._followed(self.dim, self.first, shake=0.1)[0]
-        limit = 16 * torch.finfo(torch.float32).eps * _gap(outputs, 0) + 1e-4 * _gap(*outputs)
-        return _gap(shaken[0], outputs[0]) > limit
+        scale, spread = self._gap(outputs, 0), self._gap(*outputs)
+        limit = 16 * torch.finfo(torch.float32).eps * scale + 1e-4 * spread
+        return self._gap(shaken[0], outputs[0]) > limit
+
+    def _gap(self, first: Tensor, second: Tensor | float) -> float:
+        """Return the largest finite difference in a class that is not masked."""
+        gaps = (first - second).detach().abs().nan_to_num(0, 0, 0)
+        return float(gaps.masked_fill(self.masked, 0).max())
 
 
 def _note_cuts(layers: dict[str, int], name: str, flow: Dataflow, *_: Any) -> None:
     layers[name] = flow.cuts
 
 
-def _gap(first: Tensor, second: Tensor | float) -> float:
-    """Return the largest finite difference. A class may be masked by −∞."""
-    return float((first - second).detach().abs().nan_to_num(0, 0, 0).max())
+def _masked(outputs: Tensor) -> Tensor:
+    """Find the classes that are switched off, as by −1e9, whose rounding would hide any fault."""
+    return (outputs < -100 * outputs.amax(1).abs().max().clamp(min=10)).all(0)
 
 
 @contextmanager

@@ -392,3 +392,19 @@ def test_no_pass_runs_in_tf32_and_the_callers_settings_come_back(images, owner, 
         setattr(owner, name, usual)
     assert torch.backends.cudnn.allow_tf32  # Reading it fails if the switches disagree.
     assert seen == {"forward": {False, "ieee"}, "backward": {False, "ieee"}}
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_masked_class_hides_no_fault_of_the_others(images, mask):
+    def masked(wiring):
+        return Net(lambda net, x: wiring(net, x) + torch.tensor([mask, 0, 0, 0]))
+
+    plain = maps(Saliency(), Net(), images)
+    torch.testing.assert_close(maps(Saliency(), masked(Net.usual), images), plain)
+    for wiring, fault in (
+        (lambda net, x: net.rest(F.dropout(net.stem(x), 0.2)), "different outputs"),
+        (lambda net, x: net.usual(x - x.mean()), "other images in its batch"),
+        (frozen_branch, "passes no gradient"),
+    ):
+        with pytest.raises(UnsupportedModelError, match=fault):
+            maps(Saliency(), masked(wiring), images)
