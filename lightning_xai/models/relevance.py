@@ -56,11 +56,20 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
             "same weights, or use GradCAM or IntegratedGradients."
         )
     single = output.numel() == len(inputs)
-    if not (oriented or single):
-        return logits
-    if rules.last is not None and rules.last.totals.numel() == output.numel():
-        output = torch.where(rules.last.totals.reshape(output.shape) < 0, -output, output)
-    return model.as_logits(2 * output if single else output, len(inputs))
+    if oriented or single:
+        for shares in _last_rules(output):
+            shares.oriented = True
+    return 2 * logits if single else logits
+
+
+def _last_rules(output: Tensor) -> Iterator["_Shares"]:
+    """Yield the rules that make the logits, which may since have been picked, moved or joined."""
+    nodes: list[Any] = [output.grad_fn]
+    for node in nodes:
+        if (rule := getattr(node, "rule", None)) is not None:
+            yield rule
+        elif node is not None:
+            nodes += [before for before, _ in node.next_functions if before not in nodes]
 
 
 class _Shares:
@@ -78,6 +87,8 @@ class _Shares:
     ) -> None:
         self.total = total
         self.reach = reach
+        #: Whether a term keeps its own sign where the total is negative.
+        self.oriented = False
         self.inputs = [features.detach().requires_grad_() for features in inputs]
 
     @cached_property
@@ -87,7 +98,7 @@ class _Shares:
             return self.total(*self.inputs)
 
     def __call__(self, relevance: Tensor) -> list[Tensor]:
-        totals = self.totals.detach()
+        totals = self.totals.detach().abs() if self.oriented else self.totals.detach()
         ratios = relevance / torch.where(totals < 0, totals - _STABILISER, totals + _STABILISER)
         gradients = torch.autograd.grad(self.totals, self.inputs, ratios, retain_graph=True)
         shares = [x.detach() * gradient for x, gradient in zip(self.inputs, gradients, strict=True)]
@@ -140,7 +151,6 @@ class _Rules(TorchFunctionMode):
 
     def __init__(self, inputs: Tensor) -> None:
         super().__init__()
-        self.last: _Shares | None = None
         #: Whether all that follows the latest layer is linear, and includes average pooling.
         self.pools_scores = False
         self._holds_scores = False
@@ -202,7 +212,7 @@ class _Rules(TorchFunctionMode):
             def average(features: Tensor) -> Tensor:
                 return func(features.abs(), *args, **kwargs)
 
-            return self._shared(value, _Shares(average, source, reach=average), source)
+            return _Step.apply(value, _Shares(average, source, reach=average), source)
         if name == "batch_norm":
             return self._batch_norm(value, x, *args, **kwargs)
         weight = args[0] if args else kwargs["weight"]
@@ -243,17 +253,13 @@ class _Rules(TorchFunctionMode):
         terms = left.clone(), right.clone()
         scratch = left.detach().clone()
         value = func(scratch, right.detach())
-        output = self._shared(value, _Shares(torch.add, *terms), *terms)
+        output = _Step.apply(value, _Shares(torch.add, *terms), *terms)
         return left.copy_(output) if value is scratch else output
 
     def _weighted(self, value: Tensor, layer: _Layer) -> Tensor:
-        output = self._shared(value, layer.shares(), layer.source)
+        output = _Step.apply(value, layer.shares(), layer.source)
         self._layers[output.grad_fn] = layer
         return output
-
-    def _shared(self, value: Tensor, shares: _Shares, *sources: Tensor) -> Tensor:
-        self.last = shares
-        return _Step.apply(value, shares, *sources)
 
 
 def _has_rule(func: Callable[..., Any]) -> bool:

@@ -154,6 +154,25 @@ def test_oriented_maps_are_positive_where_the_evidence_is_for_the_class():
     assert relative_error(oriented, contributions / totals.abs()) < 1e-3
 
 
+@pytest.mark.parametrize("kept", [[4, 3, 2, 1, 0], [1, 2, 3, 4, 0], [0, 2, 4]])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_maps_stay_oriented_when_classes_are_reordered_dropped_or_joined(kept, heads):
+    class Picked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.whole = model.network
+
+        def forward(self, x):
+            return torch.cat([self.whole(x)[:, kept] for _ in range(heads)], 1)
+
+    (model, weights), images = linear((4, 6)), torch.rand(1, 3, 4, 6)
+    contributions = (weights * model.normalize(images)).sum(1)[None, kept]
+    totals = contributions.sum((2, 3), keepdim=True)
+    assert totals.min() < 0 < totals.max()
+    found = LRP()(classifier(Picked()), images, [list(range(len(kept)))]).values
+    assert relative_error(found, contributions / totals.abs()) < 1e-3
+
+
 def test_one_logit_is_explained_for_the_class_asked_for():
     (model, weights), images = linear((4, 6), classes=1), torch.rand(6, 3, 4, 6)
     contributions = (weights * model.normalize(images)).sum(1, keepdim=True)
