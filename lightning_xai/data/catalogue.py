@@ -170,16 +170,23 @@ class Catalogue:
     def _find_groups(self) -> np.ndarray:
         # In the order of their hashes, so that no name decides which pairs are compared.
         _, firsts, groups = np.unique(self.images["hash"], return_index=True, return_inverse=True)
-        decoded = np.flatnonzero(self.images["decoded"][firsts])
-        perceptual = self.images["perceptual"][firsts[decoded]]
-        pairs = np.unique(np.sort(decoded[candidates(perceptual, perceptual)], axis=1), axis=0)
-        pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-        if len(pairs) >= MANY:
-            logger.warning(f"Comparing {len(pairs):,} pairs of images that look alike.")
-        same = pairs[
-            are_copies(firsts[pairs].tolist(), self.picture, Scaling.holding(self.extents))
-        ]
-        return _components(same, len(firsts))[groups] if len(same) else groups
+        known = asked = np.flatnonzero(self.images["decoded"][firsts])
+        perceptual, scaling = self.images["perceptual"][firsts], Scaling.holding(self.extents)
+        joined = np.arange(len(firsts))
+        # Many copies of one kind are each other's only candidates, so each new group asks again.
+        while len(asked):
+            found = candidates(perceptual[known], perceptual[asked])
+            pairs = np.stack([asked[found[:, 0]], known[found[:, 1]]], axis=1)
+            pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
+            if len(pairs) >= MANY:
+                logger.warning(f"Comparing {len(pairs):,} pairs of images that look alike.")
+            same = pairs[are_copies(firsts[pairs].tolist(), self.picture, scaling)]
+            if not len(same):
+                break
+            joined = _components(joined[same], joined.max() + 1)[joined]
+            known = known[np.unique(joined[known], return_index=True)[1]]
+            asked = known[np.isin(joined[known], joined[same])]
+        return joined[groups]
 
 
 def _components(pairs: np.ndarray, count: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import cv2
 import numpy as np
+from numpy.linalg import norm
 from PIL import Image
 
 from lightning_xai.core.errors import DataError
@@ -45,7 +46,7 @@ def perceptual_hash(pixels: np.ndarray) -> np.ndarray:
     values = pixels.astype(np.float32)
     spectrum = _cosines(len(values)) @ (values @ _LUMA) @ _cosines(values.shape[1]).T
     pattern = (spectrum * _FREQUENCIES).ravel()[1 : PERCEPTUAL_BYTES - 2]
-    pattern *= 127 / (np.linalg.norm(pattern) + 0.02)
+    pattern *= 127 / (norm(pattern) + 0.02)
     red, green, blue = cv2.mean(pixels)[:3]
     colour = (red - green) / 2, (blue - green) / 2, spectrum[0, 0] / 8
     return np.rint(np.append(pattern, colour)).clip(-127, 127).astype(np.int8)
@@ -80,7 +81,7 @@ def likely_copies(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
     A pair counts if its hashes all but agree, or if no other known hash is nearly as close.
     """
     pairs = candidates(known, asked)
-    distances = np.linalg.norm(asked[pairs[:, 0]] - known[pairs[:, 1]].astype(np.float32), axis=1)
+    distances = norm(asked[pairs[:, 0]] - known[pairs[:, 1]].astype(np.float32), axis=1)
     closest = np.diff(pairs[:, 0], prepend=-1) != 0
     runner_up = np.where(np.roll(closest, -1), _RADIUS, np.roll(distances, -1))
     return pairs[closest & ((distances <= _TIGHT_RADIUS) | (distances < 0.6 * runner_up))]
@@ -126,6 +127,11 @@ def same_picture(one: Thumbnail, other: Thumbnail) -> bool:
         difference, edges = cv2.GaussianBlur(difference, (0, 0), 1.5), cv2.dilate(edges, _WINDOW)
     if (np.abs(difference) > rounding + 0.3 * edges).any():
         return False
+    if one.frame.shape == other.frame.shape:
+        # Two handwritten strokes can be close everywhere, yet further apart in all than copies are.
+        rest = np.abs(_without_shift_and_blur(difference, (smooth[0] + smooth[1]) / 2))
+        if norm((rest - rounding / 2).clip(0)) > 0.04 * norm(edges):
+            return False
     # Colour is stored more coarsely than brightness.
     tints = [pixels - shade[..., None] for pixels, shade in zip((first, second), grey, strict=True)]
     edges = np.maximum(*(cv2.morphologyEx(tint, cv2.MORPH_GRADIENT, _WINDOW) for tint in tints))
@@ -150,6 +156,13 @@ def in_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iter
 def _threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, 16)
+
+
+def _without_shift_and_blur(difference: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    """Take out what two ways of resizing explain: multiples of the picture's derivatives."""
+    orders = (1, 0), (0, 1), (2, 0), (0, 2)
+    slopes = np.stack([cv2.Sobel(picture, -1, *order).ravel() for order in orders], axis=1)
+    return difference.ravel() - slopes @ np.linalg.lstsq(slopes, difference.ravel())[0]
 
 
 def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from lightning_xai.core import DataError
 from lightning_xai.data import (
@@ -161,3 +161,35 @@ def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
     scene(99).save(folder / "a" / "a0-1.png")
     Folder(root=folder).describe()
     assert read == ["a0-1.png"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_copies_of_one_size_do_not_hide_those_of_another(tmp_path, seed):
+    for number, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        whole = scene(seed, number)
+        for image in whole, whole.resize((40, 32), Image.Resampling.NEAREST):
+            for quality in range(84, 96):
+                image.save(tmp_path / name / f"{image.width}-{quality}.jpg", quality=quality)
+    assert len(set(Folder(root=tmp_path).catalogue().groups)) == 2
+
+
+def test_strokes_that_differ_a_little_all_along_are_not_copies(tmp_path):
+    """As with two people's handwritten 1, no single place tells them apart."""
+    for at in range(6):
+        canvas = Image.new("L", (280, 280))
+        ImageDraw.Draw(canvas).line((140 - 7 * at, 40, 140 + 7 * at, 240), 255, 26)
+        (folder := tmp_path / "ab"[at % 2]).mkdir(exist_ok=True)
+        for suffix in "png", "jpg":
+            canvas.reduce(10).save(folder / f"{at}.{suffix}")
+    assert np.bincount(Folder(root=tmp_path).catalogue().groups).tolist() == [2] * 6
+
+
+def test_a_picture_that_was_shrunk_and_enlarged_again_is_a_copy(tmp_path):
+    for number, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        sharp = scene(number).resize((8, 8)).resize((32, 32), Image.Resampling.NEAREST)
+        sharp.save(tmp_path / name / "sharp.png")
+        soft = sharp.resize((16, 16)).resize((32, 32), Image.Resampling.BILINEAR)
+        soft.save(tmp_path / name / "soft.png")
+    assert len(set(Folder(root=tmp_path).catalogue().groups)) == 2
