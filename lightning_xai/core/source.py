@@ -102,7 +102,7 @@ class _Walk:
             case tuple():
                 return [self.spelt(item) for item in value]
             case set() | frozenset():
-                return sorted(repr(self.spelt(item)) for item in value)
+                return sorted(map(self._apart, value))
             case CodeType():
                 steps = (step for step in dis.get_instructions(value) if step.opname != "NOP")
                 return [(step.opname, self.spelt(_argument(step, value))) for step in steps]
@@ -114,6 +114,12 @@ class _Walk:
             return "again"
         self._seen[id(value)] = value
         return self._followed(value)
+
+    def _apart(self, item: Any) -> str:
+        """Spell out a set's item as if it came first, since each process has its own order."""
+        walk = _Walk(self.package, self.written)
+        walk._seen = dict(self._seen)
+        return repr(walk.spelt(item))
 
     def _followed(self, value: Any) -> Any:
         match value:

@@ -227,3 +227,13 @@ def test_a_buffer_that_is_not_saved_with_the_weights_counts():
         return structure_hash(network)
 
     assert hashed(0.4) == hashed(0.4) != hashed(0.5)
+
+
+def test_the_order_of_a_set_does_not_count():
+    class Backwards(frozenset):
+        def __iter__(self):
+            return reversed([*super().__iter__()])
+
+    kinds = scope_with("frozenset({Gain, Config})", 2)["SETTING"]
+    network = defined(CODE)
+    assert structure_hash(network(kinds)) == structure_hash(network(Backwards(kinds)))
