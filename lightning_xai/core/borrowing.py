@@ -93,8 +93,9 @@ def _refuse_gradient(_network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
 def _partial_gradient(place: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"Some or all of the prediction passes no gradient back to {place}, so a gradient map "
-        "would leave it out. Take torch.no_grad(), detach() and NumPy out of the network's "
-        "forward; to freeze weights, call requires_grad_(False). Or use Occlusion or RISE."
+        "would leave it out. Take torch.no_grad(), detach(), rounding and NumPy out of the "
+        "network's forward; to freeze weights, call requires_grad_(False). Or use Occlusion or "
+        "RISE."
     )
 
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _LAYERS = frozenset({"addmm", "addmv", "baddbmm", "bmm", "convolution", "linear", "mm", "mv"})
 # The true gradient of these is zero, so whoever detaches them has put another in its place.
-_STEPS = frozenset({"ceil", "floor", "round", "sgn", "sign", "trunc"})
+STEPS = frozenset({"ceil", "floor", "round", "sgn", "sign", "trunc"})
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Dataflow(TorchDispatchMode):
         if cut and self._shake:
             args = self._shaken(args, cut, in_place=func._schema.is_mutable)
         result = func(*args, **kwargs)
-        stepped = name in _STEPS or (name == "sub" and any(o.discrete for _, o in sources))
+        stepped = name in STEPS or (name == "sub" and any(o.discrete for _, o in sources))
         origin = Origin(frozenset(), frozenset({name}), stepped, discrete=True, cut=bool(cut))
         for _, source in sources:
             origin |= source

@@ -20,7 +20,7 @@ from lightning_xai.core.checks import (
     quantised,
 )
 from lightning_xai.core.classifier import Classifier, output_rows
-from lightning_xai.core.dataflow import Dataflow, Origin, alternating
+from lightning_xai.core.dataflow import STEPS, Dataflow, Origin, alternating
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.core.outputs import (
     are_log_probabilities,
@@ -127,6 +127,8 @@ class _Trial:
         if origin.cut and self._cut_matters(outputs):
             cut = frozenset(name for name, cuts in layers.items() if cuts < flow.cuts)
             return Behaviour(log_softmax, full_gradient=False, cut_layers=cut)
+        if flow.operations & STEPS and self._gap(*outputs) and self._is_flat():
+            return Behaviour(log_softmax, full_gradient=False)
         return Behaviour(log_softmax)
 
     def _first_pass(self) -> tuple[Tensor, Dataflow]:
@@ -232,6 +234,13 @@ class _Trial:
         scale, spread = self._gap(outputs, 0), self._gap(*outputs)
         limit = 16 * torch.finfo(torch.float32).eps * scale + 1e-4 * spread
         return self._gap(shaken[0], outputs[0]) > limit
+
+    def _is_flat(self) -> bool:
+        """Return whether both images' gradients are all zero, as after ``round()``."""
+        inputs = self.pair.clone().requires_grad_()
+        output = output_rows(self.network(inputs.clone()), len(inputs))
+        (gradient,) = torch.autograd.grad(output, inputs, alternating(output), allow_unused=True)
+        return gradient is None or not gradient.any()
 
     def _gap(self, first: Tensor, second: Tensor | float) -> float:
         """Return the largest finite difference in a class that is not masked."""

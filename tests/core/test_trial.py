@@ -408,3 +408,22 @@ def test_a_masked_class_hides_no_fault_of_the_others(images, mask):
     ):
         with pytest.raises(UnsupportedModelError, match=fault):
             maps(Saliency(), masked(wiring), images)
+
+
+def test_rounding_that_leaves_no_gradient_is_refused_where_it_matters(images):
+    def rounded(x):
+        return (x * 255).round() / 255
+
+    early = Net(lambda net, x: net.usual(rounded(x)))
+    late = Net(lambda net, x: net.fc(rounded(net.body(net.stem(x)).mean((2, 3)))))
+    for explainer in Saliency(), GuidedBackprop():
+        with pytest.raises(UnsupportedModelError, match=r"passes no gradient.*rounding"):
+            maps(explainer, early, images)
+    for explainer in GradCAM(), GradCAM(layer="stem"):
+        with pytest.raises(UnsupportedModelError, match=r"No gradient|all zeros"):
+            maps(explainer, late, images)
+    for explainer in GradCAM(), OCCLUSION:
+        expected = maps(explainer, Net(), rounded(images))
+        torch.testing.assert_close(
+            maps(explainer, early, rounded(images)), expected, atol=1e-3, rtol=0
+        )
