@@ -58,6 +58,21 @@ class Wanted:
                     return run
         return None
 
+    def near_miss(self, parents: list[Path]) -> str:
+        """Say why the latest finished run with these settings is not this one, if there is any."""
+        for run in reversed(runs_in(parents)):
+            with suppress(InputError):
+                if not (run.best.is_file() and run.read_summary()):
+                    continue
+                spec = self.spec_of(run)
+                names = spec.differences(self.spec)
+                if not all(name in (DATA, DEVICES) or name.startswith(SOURCE) for name in names):
+                    continue
+                if names:
+                    return f" {run.folder} was started with {worded(names[0], spec, self.spec)}."
+                return f" {run.folder} cannot be shown to have had these inputs from start to end."
+        return ""
+
 
 def latest(parent: Path, fits: Callable[[Run], bool]) -> Run | None:
     """Return the latest run in this folder that fits. Those that cannot be read do not."""
@@ -81,7 +96,7 @@ def runs_in(parents: list[Path]) -> list[Run]:
 def worded(name: str, before: RunSpec, now: RunSpec) -> str:
     """Say how a run was started, where that differs from what is asked for now."""
     if name == DATA:
-        return "other images, masks, labels or class names: these have changed since"
+        return "other images, masks, labels, class names or splits: these have changed since"
     if name.startswith(SOURCE):
         return f"another {name}: its code, or the version of Python, has changed since"
     old, new = before.values.get(name), now.values.get(name)

@@ -206,7 +206,8 @@ class Stage:
                 f"torchrun or SLURM. Launch this first, in the same way:\n  lightning_xai "
                 f"{shlex.join(first)}"
             )
-        say(f"No finished run has the settings of the earlier stage, {self.name}. Training it.")
+        why = self.wanted.near_miss(self.parents)
+        say(f"No finished run is the same as the earlier stage, {self.name}.{why} Training it.")
         variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
         variables |= ending_with_this_process()
         command = [sys.executable, "-m", "lightning_xai", *args]

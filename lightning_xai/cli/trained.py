@@ -1,5 +1,6 @@
 """Finding and loading the weights for validate, test and predict."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -54,13 +55,16 @@ def _source(command: Command) -> str | Path:
         return command.config.ckpt_path
     try:
         command.resolve_stage(train=False)
-        run = command.wanted().finished(command.parents)
+        wanted = command.wanted()
+        run = wanted.finished(command.parents)
+        why = "" if run else wanted.near_miss(command.parents)
     except NotTrainedError:
-        run = None
+        run, why = None, ""
     if run is None:
         raise InputError(
             f"{command.name} needs trained weights, and no finished run in {command.parents[0]} "
-            "has these settings. Give a checkpoint or run folder with --ckpt_path, or run fit."
+            f"has these settings and images.{why} Give a checkpoint or run folder with "
+            "--ckpt_path, or run fit."
         )
     say(f"Using {run.folder}, a finished run with these settings.")
     return run.folder
@@ -76,8 +80,9 @@ def _require_same_data(model: Method, data: ImageDataModule, source: Path) -> No
     if isinstance(model, PostHoc):  # It explains predictions, on images of any classes.
         return
     if names not in (tuple(data.class_names), tuple(map(str, range(data.num_classes)))):
+        pairs = itertools.zip_longest(map(repr, names), map(repr, data.class_names))
+        own, found = next(pair for pair in pairs if pair[0] != pair[1])
         raise CheckpointError(
-            f"{source} was trained on other classes: {len(names)}, from {names[0]!r}, where the "
-            f"data has {data.num_classes}, from {data.class_names[0]!r}. Use the config.yaml of "
-            "the run that wrote it."
+            f"{source} was trained on other classes: it has {own or 'none'} where the data has "
+            f"{found or 'none'}. Give the data the run's {len(names)} classes, under their names."
         )

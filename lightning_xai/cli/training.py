@@ -26,6 +26,7 @@ from lightning_xai.cli.trained import trained_model
 from lightning_xai.cli.trainers import new_trainer
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
+from lightning_xai.data.splits import SPLITS, Split
 from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.checkpoints import checkpoint_file, read_checkpoint
 from lightning_xai.methods.class_paths import class_path
@@ -156,6 +157,17 @@ def _score(command: Command) -> None:
         _finish(command, run, trainer, metrics)
 
 
+def _say_sizes(command: Command) -> None:
+    """Say how many images each split has, and whether the files or a random draw chose them."""
+    used: dict[str, tuple[Split, ...]] = {"fit": SPLITS, "validate": ("val",)}
+    given, sizes = command.datamodule.catalogue().given, []
+    for split in used.get(command.name, ("test",)):
+        drawn = split != "train" and not len(given.get(split, ()))
+        count = command.data_facts[split]["images"]
+        sizes.append(f"{count:,} {split}{' (held out at random)' * drawn}")
+    say(f"Images: {', '.join(sizes)}.")
+
+
 def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:
     """Make sure of both checkpoints, and return the validation score that chose the best."""
     chooser = next(
@@ -184,6 +196,7 @@ def _finish(
     if isinstance(module, PostHoc):
         facts["assumptions"] = list(module.model.assumptions)
     write_summary(command, run, trainer, metrics, method=class_path(command.method), **facts)
+    _say_sizes(command)
     if metrics:
         print_metrics(metrics)
     if facts["caveat"]:

@@ -1,6 +1,5 @@
 """Using a model for explanations, and handing it back as it was."""
 
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_xai.core.checkpointing import checkpointing_off
 from lightning_xai.core.checks import check_network
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.copying import copied
 from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.core.outputs import without_log_softmax
 from lightning_xai.core.precision import full_float32
@@ -35,9 +35,9 @@ def borrowed(model: Classifier, size: Sequence[int] | None = None) -> Iterator[C
         tensors = list(itertools.chain(model.parameters(), model.buffers()))
         if any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
             # Half precision makes ties in maps and turns gradients by tens of degrees.
-            model = copy.deepcopy(model).float()
+            model = copied(model).float()
         elif any(t.is_inference() for t in tensors):
-            model = copy.deepcopy(model)
+            model = copied(model)
         modes = [(module, module.training) for module in model.modules()]
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         try:

@@ -8,7 +8,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.image_lookup import ImageLookup, match_masks
-from lightning_xai.data.inventory import Columns, FolderReader, Inventory
+from lightning_xai.data.inventory import TABLE_SUFFIXES, Columns, FolderReader, Inventory, files_in
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import are_numbers, is_unnamed, require_one_order
 from lightning_xai.data.sample import Sample
@@ -157,9 +157,13 @@ class Folder(DiskDataModule):
         names = {entry.label for entry in inventory.entries}
         if len(names) < 2:
             found = f"only the class {names.pop()!r}" if names else "no images"
+            remedy = "list paths and labels in a CSV"
+            if not table and (unread := files_in(self.folder, TABLE_SUFFIXES)):
+                remedy = f"name the columns of {unread[0].name} with --data.path_column and "
+                remedy += "--data.label_column"
             raise DataError(
                 f"{table or self.folder} has {found}. Give --data.root a folder that holds a "
-                "folder for each of two or more classes, or list paths and labels in a CSV."
+                f"folder for each of two or more classes, or {remedy}."
             )
         return inventory
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from enum import IntEnum
 from functools import lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -21,11 +21,14 @@ _WORDS |= {f"{word}{end}": _WORDS[word] for word in _WORDS for end in ("set", "d
 # Words that can stand beside a split's name without changing what it means.
 _FILLERS = frozenset(
     {"is", "in", "for", "set", "split", "data", "dataset", "image", "images", "img", "imgs"}
-    | {"seg", "list", "ids", "label", "labels", "files", "flag"}
+    | {"seg", "list", "ids", "label", "labels", "files", "flag", "use", "used", "official"}
 )
 _SPLIT_HEADINGS = frozenset({"split", "splits", "subset", "partition", "fold", "folds", "kfold"})
 # These hold images out, but do not say whether for validation or for the test.
 _UNCLEAR_WORDS = frozenset({"holdout", "heldout", "eval", "evaluation"})
+# "train", "valid" and "dev" have other meanings too.
+_HINTS = {*_WORDS, *_UNCLEAR_WORDS, "externaltest", "internaltest"} - {"train", "valid", "dev"}
+_MOST_SPLITS = 6
 
 
 class Rank(IntEnum):
@@ -136,12 +139,13 @@ def from_columns(table: Table, used: Collection[int]) -> tuple[list[Statement], 
         named = {split for value in values if (split := split_named(value))}
         headed = speaks_of_splits(heading)
         held_out = any("".join(words_of(value)) in _UNCLEAR_WORDS for value in values)
+        divides = headed and (held_out or len(values) > 1)
         is_flag = split_named(heading) and as_flags(values) is not None
         if values and is_flag:
             flags[at] = _flags(table, at)
         elif named and (headed or held_out or len(named) > 1 or all(map(split_named, values))):
             statements.append(from_column(table, at))
-        elif headed and (held_out or len(values) > 1) and not split_named(heading):
+        elif (divides and not split_named(heading)) or _hints(heading, values):
             unclear.append(_folds_message(table, at, values))
     # Most rows are for training. "is_valid" may also mean "sound", and "train" a vehicle.
     if len(flags) == 1 and _is_doubtful(table.header[at := next(iter(flags))], flags[at]):
@@ -219,6 +223,20 @@ def agreed(statements: Sequence[Statement], ids: Sequence[str]) -> list[Split]:
             f"Give each image a split. {OR_IGNORE}"
         )
     return [split or "train" for split in splits]
+
+
+def _hints(heading: str, values: list[str]) -> bool:
+    """Say whether a column of a few values speaks of held-out images, as "external test" does."""
+
+    def mentions(text: str, wanted: set[str]) -> bool:
+        words = words_of(text)
+        return not wanted.isdisjoint({*words, *map("".join, pairwise(words))})
+
+    if not 1 < len(values) <= _MOST_SPLITS:
+        return False
+    if as_flags(values) is not None:
+        return mentions(heading, _HINTS - {"test", "testing"})  # As in "covid_test".
+    return any(mentions(value, _HINTS) for value in values)
 
 
 def _without(parts: tuple[str, ...], label: str) -> tuple[str, ...]:

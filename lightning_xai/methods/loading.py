@@ -1,6 +1,5 @@
 """The one way in for a model, whether it was trained here or elsewhere."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.copying import copied
 from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
 from lightning_xai.methods.base import Method
@@ -99,7 +99,7 @@ def explained_classifier(
         )
     method = source if isinstance(source, Method) else trained_method(source)
     if isinstance(source, nn.Module):
-        source = copy.deepcopy(source if method is None else method.model)
+        source = copied(source if method is None else method.model)
     elif method is not None:
         source = method.model
     if isinstance(source, nn.Module) and image_size is not None:

@@ -1,6 +1,5 @@
 """Copies of a network that are re-initialised stage by stage, from the output to the input."""
 
-import copy
 import inspect
 import itertools
 import weakref
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.copying import copied
 from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.core.paths import forward_path
 from lightning_xai.core.remembering import fingerprint
@@ -46,7 +46,7 @@ def cascade(model: Classifier, image: Tensor, seed: int) -> list[Classifier]:
         copies = []
         for names in reversed(order):
             in_use |= {id(tensors[name]): fresh[name] for name in names}
-            copies.append(copy.deepcopy(network, dict(in_use)))
+            copies.append(copied(network, in_use))
         _cascades[network] = key, copies
     return [_around(model, each) for each in _cascades[network][1]]
 
@@ -91,7 +91,7 @@ def reinitialised(network: nn.Module, seed: int) -> dict[str, Tensor]:
     would switch its branch off becomes 1. Any other weight that is left out, or left at 0, is
     drawn from a normal distribution of deviation 0.02.
     """
-    blank = copy.deepcopy(network).cpu().requires_grad_(False)
+    blank = copied(network).cpu().requires_grad_(False)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         for parameter in blank.parameters():
@@ -164,6 +164,6 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _around(model: Classifier, network: nn.Module) -> Classifier:
     """Return a classifier like this one with another network."""
-    other = copy.deepcopy(model, {id(model.network): network})
+    other = copied(model, {id(model.network): network})
     other.speed = "plain"  # A twin of each stage would cost more time and memory than it saves.
     return other

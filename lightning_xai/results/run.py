@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -158,6 +158,14 @@ class Run:
             ) from error
         _require_known_format(self.protocol, found)
         return protocol
+
+    def scored_images(self) -> set[str]:
+        """Return the ids in scores.parquet, or none if that file cannot be read."""
+        import pandas as pd
+
+        with suppress(OSError, ValueError):  # A resumed run writes it anew.
+            return set(pd.read_parquet(self.folder / "scores.parquet", columns=["id"])["id"])
+        return set()
 
     def write_table(self, name: str, columns: Any) -> None:
         """Store a DataFrame, or named columns, as ``name``, which ends in .csv or .parquet."""

@@ -151,6 +151,23 @@ def test_a_refused_or_stopped_resume_leaves_the_finished_run_whole(run, refused,
     run("report", "a", "--out=report")
 
 
+def test_a_resume_drops_no_scored_image_unasked(run, refused):
+    run(*SCORES, "--run_dir=a")
+    before = contents("a")
+    Path("images", min(Run(Path("a")).scored_images())).unlink()
+    assert "no longer in the test split" in refused(*SCORES, "--run_dir=a", "--resume")
+    assert contents("a") == before
+    run(*SCORES, "--run_dir=a", "--resume", "--evaluation.images=2")
+    assert len(Run(Path("a")).scored_images()) == 2
+
+
+def test_the_sizes_of_the_splits_and_the_reason_for_no_reuse_are_printed(run, refused):
+    printed = run("fit", "--config=net.yaml", "--run_dir=runs/a")
+    assert "14 train, 2 val (held out at random), 4 test (held out at random)" in printed
+    replace_an_image()
+    assert "a was started with other images" in refused("test", "--config=net.yaml")
+
+
 def test_a_sweep_makes_a_new_trial_for_other_images_and_finds_the_old_one_again(sweep):
     sweep("fit", "--config=net.yaml")
     original = Path("images/ant/3.png").read_bytes()

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
+from torch.nn.utils import prune
 from torchmetrics import MeanMetric
 
 from lightning_xai import Classifier, InputError
@@ -367,3 +368,17 @@ def test_scores_in_bfloat16_are_marked_and_never_stand_for_those_in_float32(tmp_
         found[speed] = table(tmp_path).query("metric == 'deletion'")["value"].to_numpy()
     assert np.array_equal(found["plain"], found["exact"])
     assert 0 < np.abs(found["fastest"] - found["exact"]).max() < 0.005
+
+
+@pytest.mark.parametrize("leftover", ["pruned", "activation"])
+def test_a_network_that_holds_a_computed_tensor_is_scored_as_it_predicts(leftover, tmp_path):
+    model, plain = network(), network()
+    if leftover == "pruned":
+        for one in (model, plain):
+            prune.l1_unstructured(one.network[0], "weight", 0.5)
+        prune.remove(plain.network[0], "weight")
+    else:
+        model.network.last = [model.network[0](torch.ones(1, 3, 8, 8))]
+    parts = {"ixg": InputXGradient()}, {"inside": RegionAttribution()}
+    ours = evaluate(tmp_path / "a", *parts, model=model)
+    assert ours == pytest.approx(evaluate(tmp_path / "b", *parts, model=plain), abs=1e-5)

@@ -37,6 +37,7 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.report import write_report
+from lightning_xai.results.run import printable
 
 _DEFAULT_METRICS = ("deletion", "insertion", "insertion_minus_deletion")
 
@@ -63,6 +64,8 @@ def _run(command: EvaluateCommand) -> None:
             explainers = _continued(run, command, wanted) if resumed else command.explainers
         evaluation = _evaluation(command, explainers, run)
         command.data_facts = evaluation.selection.data.describe()
+        if resumed:
+            _require_scored_images(run, wanted, evaluation.selection)
 
         # A finished run stays as it is until there are new tables to replace its own.
         def begin(*_: object) -> None:
@@ -148,6 +151,19 @@ def _metrics(command: EvaluateCommand, has_masks: bool) -> dict[str, Metric]:
     plan.metrics = plan.metrics or [*["region_attribution"] * has_masks, *_DEFAULT_METRICS]
     entries = [Entry.read(item) for item in plan.metrics]
     return build_metrics(entries, command.seed, command.datamodule.image_size)
+
+
+def _require_scored_images(run: Run, wanted: Wanted, selection: Selection) -> None:
+    """Refuse to drop images from a run's tables, unless the user has asked for fewer."""
+    names = {name.rpartition(".")[2] for name in wanted.spec_of(run).differences(wanted.spec)}
+    if names & {"images", "limit", "count"} or not run.summary.is_file():
+        return
+    if gone := run.scored_images() - set(map(printable, selection.positions)):
+        raise InputError(
+            f"{len(gone)} of the images that {run.folder} scored, such as {min(gone)}, are no "
+            f"longer in the {selection.split} split: files have changed, or copies of training "
+            "images were found. The run stays as it is. For today's images, start a new one."
+        )
 
 
 def _continued(run: Run, command: EvaluateCommand, wanted: Wanted) -> dict[str, Explainer]:

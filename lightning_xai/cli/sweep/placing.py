@@ -34,8 +34,9 @@ def placed(trials: list[Trial], out: Path) -> list[Trial]:
     for trial in trials:
         earlier = [run for run in runs if trial.may_be_in(run.folder.name)]
         may_borrow = trial.args[0] == "evaluate" and any(run.protocol.exists() for run in runs)
-        command = _settled(trial, out) if earlier or may_borrow else None
-        wanted = command.wanted() if command else None
+        with quiet_lightning():
+            command = _settled(trial, out) if earlier or may_borrow else None
+            wanted = command.wanted() if command else None
         own = (r for r in earlier if command and wanted and _holds(r, command, wanted))
         if run := next((run for run in own if run.folder.name not in taken), None):
             trial = replace(trial, name=run.folder.name)
@@ -63,7 +64,7 @@ def _settled(trial: Trial, out: Path) -> Command | None:
     """Return a trial's command with its stages found, or ``None`` if no run can hold it yet."""
     name, *args = trial_arguments(trial, out)
     # What is wrong with a trial is for its own process to say.
-    with suppress(InputError), quiet_lightning(), redirect_stdout(io.StringIO()), allowing_unused():
+    with suppress(InputError), redirect_stdout(io.StringIO()), allowing_unused():
         if name == "evaluate":
             settle(evaluation := EvaluateCommand(name, args), train=False)
             return evaluation
