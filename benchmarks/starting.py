@@ -37,7 +37,7 @@ def help_text(setting: Setting) -> Iterator[Row]:
 
 
 def imagenet_index(setting: Setting) -> Iterator[Row]:
-    """The data's part of a start of ``fit``, on empty files: the first, and later ones.
+    """The data's part of a start of ``fit``, on files of a few bytes: the first, and later ones.
 
     The files are new, so the system has their names in memory. On a cold disk or a network's, a
     first start takes longer.
@@ -81,14 +81,14 @@ def imagenet_index(setting: Setting) -> Iterator[Row]:
 
 
 def _generate(root: Path, files: int) -> None:
-    """Lay out empty training files, and validation files in the real proportion."""
+    """Lay out training files that all differ, and validation files in the real proportion."""
     wnids = list(imagenet_classes())[: max(2, files // 100)]
     for split, count in (("train", files), ("val", max(1, files // 25))):
         for start, wnid in enumerate(wnids):
             folder = root / split / wnid
             folder.mkdir(parents=True)
             for index in range(start, count, len(wnids)):
-                os.close(os.open(f"{folder}/{wnid}_{index}.JPEG", os.O_CREAT | os.O_WRONLY))
+                (folder / f"{wnid}_{index}.JPEG").write_text(f"{split} {index}")
 
 
 def _start(root: Path) -> dict[str, Any]:

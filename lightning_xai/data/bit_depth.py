@@ -114,7 +114,7 @@ def scaling_for(
 
     Raises:
         DataError: Most files lie far outside the range that the model was trained on, or a few
-            bright ones would leave most nearly black.
+            stray ones would leave most without contrast.
     """
     scans = [extent for extent in extents if extent]
     own = Scaling.holding(scans)
@@ -160,18 +160,19 @@ def _check_fit(scans: list[Extent], window: Window, warn: Callable[[str], object
 
 def _check_contrast(scans: list[Extent], window: Window) -> None:
     """Refuse a scale that leaves half of the scans with under 16 grey levels."""
-    (black, white), highs = window, np.array(scans)[:, 1]
-    usual = np.median(highs) - black
-    if usual < (white - black) / 16 and (scans[0].is_float or white - black > 255):
-        remedy = "Scale the files so that most fill the range."
-        if not scans[0].is_float:
-            depths = int(usual).bit_length(), int(white - black).bit_length()
-            remedy = f"Set bit_depth: {max(depths[0], 8)} clips the bright ones, and {depths[1]} "
-            remedy += "keeps them."
-        raise DataError(
-            f"Half of the scans have no value above {np.median(highs):g}, and one scale for all "
-            f"reaches {white:g}. Most would be nearly black. {remedy}"
-        )
+    (black, white), (lows, highs, _) = window, np.array(scans).T
+    spread, is_float = np.median(highs - lows), scans[0].is_float
+    if not 0 < spread < (white - black) / 16 or (not is_float and white - black < 256):
+        return
+    remedy = "Correct the files with stray values, or scale all of them."
+    if not is_float:
+        usual, whole = int(np.median(highs) - black).bit_length(), int(white - black).bit_length()
+        clipping = f"{max(usual, 8)} clips the bright files, and " * (usual < whole)
+        remedy += f" Or set bit_depth: {clipping}{whole} keeps this scale."
+    raise DataError(
+        f"Half of the scans span no more than {spread:g}, and one scale for all reaches from "
+        f"{black:g} to {white:g}. Most would lose nearly all contrast. {remedy}"
+    )
 
 
 def deep_values(file: ImageFile, path: str | Path) -> np.ndarray | None:

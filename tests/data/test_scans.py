@@ -58,16 +58,21 @@ def test_a_given_depth_clips_and_changes_the_contents(tmp_path):
     assert data.describe()["contents"] != folder_of(tmp_path).describe()["contents"]
 
 
-def test_a_scale_that_would_leave_most_scans_black_is_refused(tmp_path):
+def test_a_scale_that_would_leave_most_scans_without_contrast_is_refused(tmp_path):
     scans = write_scans(tmp_path / "hot", 4000)
     scans["a/0.png"][3, 3] = 65535
     cv2.imwrite(str(tmp_path / "hot/a/0.png"), scans["a/0.png"])
-    with pytest.raises(DataError, match=r"nearly black\. Set bit_depth: 12 clips"):
+    with pytest.raises(DataError, match="bit_depth: 12 clips"):
         folder_of(tmp_path / "hot").setup()
     assert_shown(folder_of(tmp_path / "hot", bit_depth=12), scans, 0, 4095)
     write_scans(tmp_path / "faint", 0.01, "tif", np.float32)
-    with pytest.raises(DataError, match="nearly black"):
+    with pytest.raises(DataError, match="lose nearly all contrast"):
         folder_of(tmp_path / "faint").setup()
+    padded = write_scans(tmp_path / "ct", 3000, "tif", np.int16, low=-1024)["a/0.tif"]
+    padded[0] = -32768
+    cv2.imwrite(str(tmp_path / "ct/a/0.tif"), padded)
+    with pytest.raises(DataError, match="from -32768"):
+        folder_of(tmp_path / "ct").setup()
 
 
 def test_a_model_sees_other_scans_as_it_saw_its_own(tmp_path):

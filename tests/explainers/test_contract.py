@@ -168,13 +168,14 @@ def test_an_interruption_half_way_leaves_the_model_as_found(name):
             raise KeyboardInterrupt
 
     for explainer, model, images, _ in cases(name):
-        # A first call may search the model, and so make more passes than later ones.
-        explainer(model, images[:1])
         calls, fatal = [], None
         with ExitStack() as hooks:
             for module in model.modules():
                 if isinstance(module, nn.Conv2d | nn.Linear | nn.LayerNorm):
                     hooks.enter_context(module.register_forward_pre_hook(count))
+            # A first call with new hooks may search the model, and so make more passes.
+            explainer(model, images[:1])
+            calls = []
             explainer(model, images[:1])
             last = len(calls)
             with left_as_found(model, images):
