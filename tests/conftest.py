@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -17,3 +18,11 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_wandb():
+    """W&B keeps its service, and the mode that it first saw, until it is torn down."""
+    yield
+    if teardown := getattr(sys.modules.get("wandb"), "teardown", None):
+        teardown()

@@ -20,8 +20,7 @@ SMALL = [
 FAILED = "DiffMask did not converge"
 
 
-def test_an_unconverged_diffmask_of_bare_weights_is_marked_in_every_output(run, request):
-    request.addfinalizer(wandb.teardown)
+def test_an_unconverged_diffmask_of_bare_weights_is_marked_in_every_output(run):
     torch.save(timm.create_model("test_vit", num_classes=10, img_size=48).state_dict(), "vit.pt")
     options = '{"architecture": "test_vit"}'
     model = ["--model=DiffMask", "--model.classifier=vit.pt", "--model.classifier_options", options]

@@ -14,12 +14,6 @@ from tests.cli.shorthand import EA, IA, summary
 from tests.cli.wandb_files import offline_runs, records, values
 
 
-@pytest.fixture(autouse=True)
-def _stop_the_service():
-    yield
-    wandb.teardown()
-
-
 def test_each_run_is_mirrored_with_its_metrics_config_pictures_and_curves(run):
     for seed in (0, 1):
         run(*IA, "--config=wandb.yaml", "--trainer.max_epochs=2", f"--seed_everything={seed}")

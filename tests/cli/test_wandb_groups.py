@@ -9,12 +9,6 @@ from tests.cli.wandb_files import offline_runs
 LOGGED = ["--config=wandb.yaml", "--trainer.limit_test_batches=0"]
 
 
-@pytest.fixture(autouse=True)
-def _stop_the_service():
-    yield
-    wandb.teardown()
-
-
 @pytest.mark.usefixtures("stages_in_process")
 def test_seeds_share_a_group_though_their_stages_differ(run):
     plan = ["--evaluation.images=1", "--evaluation.metrics=[pointing_game]"]
