@@ -77,10 +77,8 @@ def group_runs(runs: Sequence[Trained]) -> list[Study]:
         for run in firsts
     ]
     # An option that only some runs have is newer than the others, and tells nothing.
-    shared = (
-        [k for k in runs[0].settings if all(k in run.settings for run in firsts)] if runs else []
-    )
-    data = [{k: run.settings[k] for k in shared if k.startswith("data.")} for run in firsts]
+    data = [{k: v for k, v in run.settings.items() if k.startswith("data.")} for run in firsts]
+    data = [{k: v for k, v in own.items() if all(k in other for other in data)} for own in data]
     titles = distinct_names(
         names, [_images(run) | own for run, own in zip(firsts, data, strict=True)]
     )
