@@ -17,6 +17,7 @@ from lightning_xai.core.sharing import unbilled
 T = TypeVar("T")
 
 _PLAIN = (str, bytes, int, float, type(None), Enum, Number, torch.dtype)
+_USUAL = {bool, int, str, type(None)}
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"} | {"_trainer", "_fabric"}
 # The code of these libraries reads its switches from the modules themselves.
 _LIBRARIES = ("builtins", "abc", "typing", "torch", "torchvision", "timm", "transformers")
@@ -45,18 +46,20 @@ def switches(network: nn.Module) -> dict[Hashable, Hashable]:
     found: dict[Hashable, Hashable] = {}
     seen: set[int] = set()
     for index, module in enumerate(network.modules()):
-        found[index] = id(module), repr(type(module))
+        found[index] = id(module), id(type(module))
         for name, value in vars(module).items():
             if name in _TORCHS_OWN:
                 continue
-            if isinstance(value, _PLAIN):
-                found[index, name] = _plain(value)
+            # This runs at each call of an explainer, and nearly all values are of these kinds.
+            if _USUAL.issuperset(map(type, value) if type(value) is tuple else [type(value)]):
+                found[index, name] = value
             else:
                 found.update(_leaves((index, name), value, seen))
         for name, value in module._buffers.items():
             if value is not None and value.dtype == torch.bool and value.numel() == 1:
                 found[index, name] = bool(value)
-        found.update(_leaves((index, type), type(module), seen))
+        if id(type(module)) not in seen:
+            found.update(_leaves((index, type), type(module), seen))
     return found
 
 

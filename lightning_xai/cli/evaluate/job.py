@@ -81,8 +81,11 @@ def _run(command: EvaluateCommand) -> None:
         # The precision is that of training: maps and scores are never made in less than float32.
         options.precision = "64-true" if str(options.precision).startswith("64") else "32-true"
         # A new run needs its config before its protocol. A resumed one can still be refused.
-        first = "on_test_epoch_start" if resumed else "on_test_start"
-        recording = LambdaCallback(**{first: begin, "on_test_end": finish})
+        recording = LambdaCallback(
+            on_test_start=None if resumed else begin,
+            on_test_epoch_start=begin if resumed else None,
+            on_test_end=finish,
+        )
         trainer = trainer_in_run(command, options, run, [recording], ImageLines())
         with running(command, run, trainer) as metrics:
             trainer.test(evaluation, verbose=False)
