@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.paths import attribute_hash, forward_path
+from lightning_xai.core.precision import full_float32
 from lightning_xai.core.remembering import remembered
 from lightning_xai.core.speed import prefers_channels_last
 from lightning_xai.models.fast.folding import Folds, find_folds
@@ -16,8 +17,6 @@ from lightning_xai.models.fast.twins import Design, twin_of
 
 # Of the largest logit. Float32's rounding comes to about a hundredth of this.
 _TOLERANCE = 1e-4
-# By default, a GPU's convolutions round to ten bits.
-_GPU_TOLERANCE = 1e-2
 _BFLOAT16_TOLERANCE = 0.25
 
 
@@ -28,6 +27,7 @@ def tried_design(model: Classifier, size: Sequence[int], halved: bool) -> Design
 
 
 @torch.no_grad()
+@full_float32()
 def _first_to_agree(model: Classifier, size: Sequence[int], halved: bool) -> Design | None:
     images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
     before = attribute_hash(model.network)
@@ -57,9 +57,7 @@ def _designs(model: Classifier, folds: Folds) -> Iterator[Design]:
 def _agrees(model: Classifier, design: Design, cases: list[tuple[Tensor, Tensor]]) -> bool:
     """Return whether the twin gives these logits for these inputs, by its own modules alone."""
     device, halved = model.device.type, design.bfloat16
-    tolerance = (
-        _BFLOAT16_TOLERANCE if halved else _GPU_TOLERANCE if device == "cuda" else _TOLERANCE
-    )
+    tolerance = _BFLOAT16_TOLERANCE if halved else _TOLERANCE
     # A plain list of layers, or a stored method, still leads to the network's own.
     originals: list[object] = []
     try:
