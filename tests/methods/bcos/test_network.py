@@ -84,6 +84,8 @@ def test_mixed_precision_follows_the_float32_gradient(images):
     assert mixed(images).dtype == torch.float32
 
 
+# The compiler of torch 2.9 sets off this warning itself.
+@pytest.mark.filterwarnings("ignore:.*Function'> should not be instantiated:DeprecationWarning")
 def test_a_training_step_compiles_as_one_graph(images):
     module = bcos(depths=[1], widths=[4])
     compiled = torch.compile(module.network, backend="eager", fullgraph=True)
