@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -45,21 +45,32 @@ def new_run(parent: Path, name: str) -> Run:
     return Run(folder)
 
 
-@contextmanager
-def occupied(run: Run) -> Iterator[None]:
+def occupied(run: Run) -> AbstractContextManager[None]:
     """Keep other processes out of the folder, and remove it if nothing came to be written."""
-    run.folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run.folder / _LOCK)
+    refusal = f"Another process is running in {run.folder}. Wait for it, or give another --run_dir."
+    return holding(run.folder / _LOCK, refusal, [run.folder])
+
+
+@contextmanager
+def holding(file: Path, refusal: str, removable: list[Path]) -> Iterator[None]:
+    """Hold a folder's lock file, or refuse at once if another process has it.
+
+    Args:
+        file: It is deleted afterwards.
+        refusal: The error's message.
+        removable: Folders to remove afterwards if they are empty, the innermost first.
+    """
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(file)
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise InputError(
-            f"Another process is running in {run.folder}. Wait for it, or give another --run_dir."
-        ) from None
+        raise InputError(refusal) from None
     try:
         yield
     finally:
         with suppress(OSError):
-            (run.folder / _LOCK).unlink()
-            run.folder.rmdir()
+            file.unlink()
+            for folder in removable:
+                folder.rmdir()
         lock.release()

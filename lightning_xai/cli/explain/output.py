@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
 from lightning_xai.cli.explain.methods import SPELLINGS
+from lightning_xai.cli.folders import holding
 from lightning_xai.cli.options import spelling
 from lightning_xai.core import Explainer, InputError
 from lightning_xai.core.files import append_whole, atomic_write
@@ -152,21 +152,8 @@ class Output:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other calls out of a folder. If it is new and stays empty, it is removed."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(
-            f"Another explain is writing to {folder}. Wait for it, or give another folder as --out."
-        ) from None
-    try:
+    busy = f"Another explain is writing to {folder}. Wait for it, or give another folder as --out."
+    with holding(folder / _LOCK, busy, new):
         for draft in folder.glob(f".{'[0-9a-f]' * 32}.partial"):  # Left by a kill.
             draft.unlink()
         yield
-    finally:
-        with suppress(OSError):
-            (folder / _LOCK).unlink()
-            for path in new:
-                path.rmdir()
-        lock.release()
