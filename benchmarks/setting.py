@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai import Classifier, InputError, load_classifier
-from lightning_xai.data.images import find_images, read_image
+from lightning_xai.data.image_files import find_images
+from lightning_xai.data.images import read_image
 from lightning_xai.data.transforms import evaluation_transform, training_transform
 
 MODEL = "resnet50.a1_in1k"

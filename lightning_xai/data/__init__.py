@@ -8,9 +8,10 @@ from lightning_xai.data.counting import Counting
 from lightning_xai.data.cub import CUB
 from lightning_xai.data.folder import Folder
 from lightning_xai.data.grid import Grid
+from lightning_xai.data.image_files import find_images
 from lightning_xai.data.imagenet import ImageNet
 from lightning_xai.data.imagenette import Imagenette
-from lightning_xai.data.images import find_images, read_image, read_mask
+from lightning_xai.data.images import read_image, read_mask
 from lightning_xai.data.pets import Pets
 from lightning_xai.data.preprocessing import preprocess
 from lightning_xai.data.sample import Boxes, Sample

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_xai.core.errors import DataError, near_names
-from lightning_xai.data.images import find_images, is_clutter
+from lightning_xai.data.image_files import find_images, is_clutter
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import SPLIT_NAMES
 from lightning_xai.data.stated_splits import split_in, split_named

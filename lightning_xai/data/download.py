@@ -21,7 +21,7 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.images import is_clutter
+from lightning_xai.data.image_files import is_clutter
 
 TIMEOUT_SECONDS = 30.0
 RETRY = Retry(4, backoff_factor=1, status_forcelist=(408, 429, 500, 502, 503, 504))

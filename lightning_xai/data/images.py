@@ -11,9 +11,6 @@ from PIL.ImageFile import ImageFile
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.bit_depth import Extent, Scaling, deep_values, extent_of
-from lightning_xai.data.image_files import find_images as find_images
-from lightning_xai.data.image_files import is_clutter as is_clutter
-from lightning_xai.data.image_files import is_image_name as is_image_name
 from lightning_xai.data.image_files import opened
 
 _TURNS = {

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.data.class_folders import composed, images_by_class, split_folders, subfolders
+from lightning_xai.data.image_files import find_images, is_clutter, is_image_name
 from lightning_xai.data.image_lookup import ImageLookup
-from lightning_xai.data.images import find_images, is_clutter, is_image_name
 from lightning_xai.data.label_table import LabelTable, may_hold_labels, read_labels
 from lightning_xai.data.splits import Split
 from lightning_xai.data.stated_splits import (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.images import is_image_name
+from lightning_xai.data.image_files import is_image_name
 from lightning_xai.data.stated_splits import speaks_of_splits, split_named
 from lightning_xai.data.table import (
     LABEL_HEADINGS,

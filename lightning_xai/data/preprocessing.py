@@ -12,7 +12,8 @@ from torch import Tensor
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.checks import check_classifier
 from lightning_xai.data.bit_depth import scaling_for
-from lightning_xai.data.images import find_images, read_extent, read_image
+from lightning_xai.data.image_files import find_images
+from lightning_xai.data.images import read_extent, read_image
 from lightning_xai.data.transforms import Interpolation, Resize, evaluation_transform
 
 Picture: TypeAlias = str | Path | Image.Image | np.ndarray

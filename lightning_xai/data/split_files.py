@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lightning_xai.core.errors import DataError
+from lightning_xai.data.image_files import is_image_name
 from lightning_xai.data.image_lookup import ImageLookup
-from lightning_xai.data.images import is_image_name
 from lightning_xai.data.inventory import TABLE_SUFFIXES, Columns, Inventory, files_in
 from lightning_xai.data.label_table import label_position, may_hold_labels
 from lightning_xai.data.splits import Split

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from lightning_xai.core.errors import DataError, near_names
 from lightning_xai.core.files import UNICODE, read_text
-from lightning_xai.data.images import is_image_name
+from lightning_xai.data.image_files import is_image_name
 
 # Where a table has several of these headings, the earliest here is taken.
 PATH_HEADINGS = (

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from stat import S_ISDIR
 
-from lightning_xai.data.images import is_clutter, is_image_name
+from lightning_xai.data.image_files import is_clutter, is_image_name
 
 #: The coarsest clock of a file system. Two changes that are closer may leave the same times.
 TICK_SECONDS = 2.0
