@@ -57,10 +57,12 @@ def candidates(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
     from scipy.spatial import KDTree  # Slow to import, and not needed when the cache is warm.
 
     pairs = [np.empty((0, 2), np.int64)]
-    tree = KDTree(known) if len(known) and len(asked) else None
-    for start in range(0, len(asked) if tree else 0, 1 << 16):
+    if not (len(known) and len(asked)):
+        return pairs[0]
+    tree = KDTree(known)
+    for start in range(0, len(asked), 1 << 16):
         # A copy differs a little in every byte, so a search that passes over most cells finds it.
-        distances, found = tree.query(  # type: ignore[union-attr]
+        distances, found = tree.query(
             asked[start : start + (1 << 16)],
             _CANDIDATES,
             eps=0 if len(known) <= 5000 else 3,
