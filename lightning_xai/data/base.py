@@ -294,7 +294,7 @@ class ImageDataModule(LightningDataModule, ABC):
             for split, dataset in self._all_datasets().items()
         }
         return description | {
-            "digest": partition.catalogue.names_digest(partition.rows, self._variant()),
+            "digest": partition.digest,
             "contents": partition.contents(self.class_names),
             "overlap": dict(partition.overlap),
             "bit_depth": partition.scaling.bit_depth,
@@ -402,7 +402,7 @@ class ImageDataModule(LightningDataModule, ABC):
                 )
         rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
         scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
-        return Partition(catalogue, rows, overlap, scaling)
+        return Partition(catalogue, rows, overlap, scaling, self._variant())
 
     def _recovered(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
         """Make a run's splits again: from this listing, or from the folder that it names."""

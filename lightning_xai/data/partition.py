@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +25,19 @@ class Partition:
         rows: Those in use in each split.
         overlap: How many were taken out of ``val`` and ``test``, since they had been trained on.
         scaling: With which scans are read.
+        variant: Names the dataset's choice of regions.
     """
 
     catalogue: Catalogue
     rows: Rows
     overlap: dict[Split, int]
     scaling: Scaling
+    variant: str
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of each split's ids, labels and objects. It takes seconds for ImageNet."""
+        return self.catalogue.names_digest(self.rows, self.variant)
 
     def has_same_images(self, other: "Partition") -> bool:
         """Say whether another division of the catalogue gives the same splits, read alike."""
