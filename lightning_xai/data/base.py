@@ -1,17 +1,11 @@
-"""What all data modules share: splits, transforms and loaders."""
+"""What all data modules share: options, transforms and loaders."""
 
 import copy
-import logging
 import os
-import sys
-from abc import ABC, abstractmethod
-from contextlib import suppress
+from abc import abstractmethod
 from typing import Any, ClassVar, Self, get_args
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_xai.core.batch import Batch
 from lightning_xai.core.classifier import Classifier
@@ -23,23 +17,16 @@ from lightning_xai.core.errors import (
     require_positive,
     require_valid,
 )
-from lightning_xai.core.history import History, SeenImages, UnrecordedRun
-from lightning_xai.data.bit_depth import scaling_for
-from lightning_xai.data.catalogue import Catalogue
+from lightning_xai.data.divided import DividedDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
-from lightning_xai.data.partition import Partition, as_seen, count_leaks, divide, limit_rows
-from lightning_xai.data.sample import Sample
-from lightning_xai.data.seen import rebuilt, seen_ranks, with_run
-from lightning_xai.data.splits import SPLITS, Split, Splits, spread
+from lightning_xai.data.splits import SPLITS, Split, spread
 from lightning_xai.data.transforms import (
     Interpolation,
     Resize,
     evaluation_transform,
     training_transform,
 )
-
-logger = logging.getLogger(__name__)
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
     "fit": SPLITS,
@@ -51,7 +38,7 @@ _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
 _FRAMING = {"resize": "crop", "crop_fraction": 1.0, "interpolation": "bilinear"}
 
 
-class ImageDataModule(LightningDataModule, ABC):
+class ImageDataModule(DividedDataModule):
     """Labelled images as square batches in [0, 1], with masks where they are known.
 
     A subclass gives :attr:`class_names` and :meth:`list_samples`.
@@ -83,7 +70,6 @@ class ImageDataModule(LightningDataModule, ABC):
     """
 
     default_image_size: ClassVar[int] = 224
-    default_val_fraction: ClassVar[float] = 0.1
     #: The splits that it has. A benchmark has no ``train``.
     splits: ClassVar[tuple[Split, ...]] = SPLITS
     #: Whether an image holds several objects, each of which is to be explained.
@@ -108,7 +94,6 @@ class ImageDataModule(LightningDataModule, ABC):
         interpolation: Interpolation | None = None,
         bit_depth: int | None = None,
     ) -> None:
-        super().__init__()
         if val_fraction is None:
             val_fraction = self.default_val_fraction
         require_positive(batch_size=batch_size)
@@ -120,19 +105,10 @@ class ImageDataModule(LightningDataModule, ABC):
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
             ("bit_depth", bit_depth, bit_depth in (None, *range(1, 33)), "1 to 32, or null"),
         )
+        super().__init__(limit, val_fraction, split_seed, bit_depth)
         self.batch_size = batch_size
         self.num_workers = num_workers
-        self.limit = limit
-        self.split_seed = split_seed
         self.cache = cache
-        self.bit_depth = bit_depth
-        self._history: History = ()
-        self._known_history: History = ()
-        self._catalogue: Catalogue | None = None
-        self._partition: Partition | None = None
-        self._datasets: dict[Split, ImageDataset] = {}
-        self._said: set[str] = set()
-        self.held_out: dict[Split, float] = {"val": val_fraction}
         self.missing = dict.fromkeys(SPLITS, 0)
         self._augmentation = crop_scale, flip, color_jitter
         values = image_size, resize, crop_fraction, interpolation
@@ -145,10 +121,6 @@ class ImageDataModule(LightningDataModule, ABC):
     @abstractmethod
     def class_names(self) -> list[str]:
         """The name of each label. Known before ``setup``."""
-
-    @abstractmethod
-    def list_samples(self) -> dict[Split, list[Sample]]:
-        """List each official split. If ``val`` is left out, it is carved from ``train``."""
 
     @property
     def num_classes(self) -> int:
@@ -233,49 +205,6 @@ class ImageDataModule(LightningDataModule, ABC):
             )
         return dataset
 
-    def catalogue(self) -> Catalogue:
-        """Return the listed images, with their hashes."""
-        if self._catalogue is None:
-            self._catalogue = Catalogue(self._usable_samples())
-        return self._catalogue
-
-    def partition(self) -> Partition:
-        """Return which of the listed images are in each split."""
-        if self._partition is None:
-            self._partition = self._divide()
-        return self._partition
-
-    def follow(self, history: History) -> None:
-        """Keep a model's training images out of the other splits, and read scans as it did.
-
-        A method calls this with its ``model.history`` before a trainer runs it on this data.
-        """
-        if history != self._history:
-            before, self._history, self._partition = self._partition, history, None
-            if before is None or not self.partition().has_same_images(before):
-                self._datasets = {}
-
-    def after(self, history: History) -> Self:
-        """Return this data, or a copy of it, that follows a model's history."""
-        if history == self._history:
-            return self
-        later = copy.copy(self)
-        later.follow(history)
-        return later
-
-    def history_after_training(self) -> History:
-        """Return the history that this data follows, with its own splits added."""
-        partition = self.partition()
-        return with_run(self._known_history, partition)
-
-    def rebuild(self, run: UnrecordedRun) -> SeenImages | None:
-        """Return the splits of a run that stored none, if it was trained on this very listing."""
-        if run.dataset == type(self).__name__:
-            shares: dict[Split, float] = {**self.held_out, "val": self.default_val_fraction}
-            with suppress(TypeError, ValueError):  # The run's options come from a file.
-                return rebuilt(run, self.catalogue(), shares, self._variant())
-        return None
-
     def describe(self) -> dict[str, Any]:
         """Return plain values to store with a run.
 
@@ -299,10 +228,6 @@ class ImageDataModule(LightningDataModule, ABC):
             "overlap": dict(partition.overlap),
             "bit_depth": partition.scaling.bit_depth,
         }
-
-    def last_modified(self) -> float | None:
-        """Return when a file of the data was last changed, or ``None`` if it has no files."""
-        return self.catalogue().last_modified
 
     def preview(self, count: int, split: Split | None = None) -> Batch:
         """Return up to ``count`` fixed images of a split, across classes, masked ones first.
@@ -360,97 +285,6 @@ class ImageDataModule(LightningDataModule, ABC):
 
     def _check_view(self) -> None:
         """Let a subclass refuse a size or a crop."""
-
-    def _variant(self) -> str:
-        """Name a choice of regions, so that the digest tells it from the others."""
-        return ""
-
-    def _usable_samples(self) -> Splits:
-        return self.list_samples()
-
-    def _check_splits(self, splits: Splits) -> None:
-        """Let a subclass refuse the three splits, once carved and before ``limit`` applies."""
-
-    def _list_anew(self) -> None:
-        """Forget the splits, once something has changed what :meth:`list_samples` gives."""
-        self._catalogue = None
-        self._partition = None
-        self._datasets = {}
-
-    def _divide(self) -> Partition:
-        catalogue, name = self.catalogue(), type(self).__name__
-        rows, overlap = divide(catalogue, self.held_out, self.split_seed)
-        for split, count in overlap.items():
-            if count and len(rows[split]):
-                self._warn(
-                    f"Leaving out {count:,} of {name}'s {split} images, which "
-                    f"{self._overlap_cause(split)}."
-                )
-        self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
-        self._known_history = tuple(map(self._recovered, self._history))
-        if runs := [run for run in self._known_history if isinstance(run, SeenImages)]:
-            seen = seen_ranks(catalogue, runs)
-            if leaks := {split: n for split, n in count_leaks(rows, seen).items() if n}:
-                carved = [split for split in self.held_out if split not in catalogue.given]
-                rows = as_seen(rows, seen, carved)
-                overlap |= {split: overlap[split] + count for split, count in leaks.items()}
-                self._warn(
-                    f"The model was trained or validated on "
-                    f"{' and '.join(f'{n:,} {split}' for split, n in leaks.items())} images of "
-                    f"{name}, or on copies of them. Following its own splits leaves "
-                    f"{len(rows['val']):,} val and {len(rows['test']):,} test images."
-                )
-        rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
-        scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
-        return Partition(catalogue, rows, overlap, scaling, self._variant())
-
-    def _recovered(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
-        """Make a run's splits again: from this listing, or from the folder that it names."""
-        if isinstance(run, SeenImages):
-            return run
-        found = self.rebuild(run)
-        # Only this package's own classes, so that a run's config imports nothing.
-        kind = vars(sys.modules["lightning_xai.data"]).get(run.dataset)
-        is_ours = isinstance(kind, type) and issubclass(kind, ImageDataModule)
-        if found is None and kind and is_ours and "root" in run.options:
-            with suppress(TypeError, ValueError, OSError):
-                found = kind(**run.options | {"download": False}).rebuild(run)
-        return found or run
-
-    def _require_known(self, split: Split) -> None:
-        """Refuse to hold out images that a run without a record may have been trained on."""
-        catalogue, name = self.partition().catalogue, type(self).__name__
-        if split == "train" or catalogue.last_modified is None:
-            return
-        carves = split in self.held_out and np.size(catalogue.given.get("train", ()))
-        for run in self._known_history:
-            if isinstance(run, SeenImages) or (run.dataset and "root" not in run.options):
-                continue
-            if run.dataset == name and carves:
-                raise DataError(
-                    f"{run.name} stored only the names of its images, and no folder at hand has "
-                    f"those names and labels, so these {split} images may have been trained on. "
-                    "Restore the files as they were, or train it again. To score images that it "
-                    "has never seen, give a folder that holds only test/."
-                )
-            self._warn(
-                f"The images that {run.name} was trained on are not known, so these are assumed "
-                "to be others."
-            )
-
-    def _overlap_cause(self, split: Split) -> str:
-        earlier = "training" if split == "val" else "training or validation"
-        pair = self.catalogue().overlapping_pair(split)
-        example = f" ({pair[0]} is a copy of {pair[1]})" if pair else ""
-        whose = " of the model" if self._history and not pair else ""
-        return f"are {earlier} images{whose}, or copies of them{example}"
-
-    def _warn(self, message: str) -> None:
-        """Say something once, in the first process."""
-        first = self.trainer.is_global_zero if self.trainer else not vars(rank_zero_only)["rank"]
-        if first and message not in self._said:
-            self._said.add(message)
-            logger.warning(message)
 
     def _all_datasets(self) -> dict[Split, ImageDataset]:
         if not self._datasets:
