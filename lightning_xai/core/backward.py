@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from lightning_xai.core.borrowing import require_gradient
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.runner import require_gradient
 
 # How torch says that a backward pass, a hook or retain_grad() has found no graph.
 _NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")

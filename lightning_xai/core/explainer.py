@@ -12,7 +12,6 @@ from torch import Tensor
 
 from lightning_xai.core.attribution import Attribution
 from lightning_xai.core.backward import with_backward
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import (
     check_classes,
     check_classifier,
@@ -21,6 +20,7 @@ from lightning_xai.core.checks import (
 )
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import is_shared, shared_on, sharing, unsteady
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
@@ -116,7 +116,7 @@ class Explainer(ABC):
         """
         check_classifier(model)
         check_images(images)
-        with borrowed(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
+        with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
             self.check(_sized_for(ready, images))
             given = None if targets is None else self._targets(ready, images, targets)
             maps, chosen = [], []

@@ -20,7 +20,7 @@ from lightning_xai.core.errors import (
 from lightning_xai.data.divided import DividedDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
-from lightning_xai.data.splits import SPLITS, Split, spread
+from lightning_xai.data.splits import SPLITS, Split, balanced_order
 from lightning_xai.data.transforms import (
     Interpolation,
     Resize,
@@ -240,7 +240,7 @@ class ImageDataModule(DividedDataModule):
         order: list[int] = []
         for bare in (False, True):
             group = [at for at, one in enumerate(samples) if (one.mask is None) == bare]
-            order += [group[at] for at in spread([samples[at] for at in group], 0)]
+            order += [group[at] for at in balanced_order([samples[at] for at in group], 0)]
         return dataset.batch(order[:count])
 
     def train_dataloader(self) -> Loader:

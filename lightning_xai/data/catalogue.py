@@ -27,7 +27,7 @@ from lightning_xai.data.hashing import (
     pixels_of,
 )
 from lightning_xai.data.sample import Boxes, Recipe, Sample
-from lightning_xai.data.sample_table import BOXES, SampleTable, truth_of
+from lightning_xai.data.sample_table import BOXES, SampleTable, annotations
 from lightning_xai.data.splits import SPLITS, Split, Splits
 from lightning_xai.data.table_cache import Stored, cached
 
@@ -236,7 +236,7 @@ def _absolute(path: Path) -> bytes:
 
 def _spelt_out(samples: Sequence[Sample]) -> Iterator[str]:
     """Yield in pieces what ``ascii`` makes of the list of the samples' truths."""
-    truths, separator = truth_of(samples), ""
+    truths, separator = annotations(samples), ""
     yield "["
     while piece := list(islice(truths, 256)):
         yield separator + ascii(piece)[1:-1]

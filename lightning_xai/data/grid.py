@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.core.history import History
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.core.source import source_hash
 from lightning_xai.data.base import ImageDataModule
@@ -22,7 +22,7 @@ from lightning_xai.data.pairing import with_names
 from lightning_xai.data.sample import Recipe, Sample
 from lightning_xai.data.splits import Split, mixed_groups
 from lightning_xai.data.table_cache import Stored, cached
-from lightning_xai.models.identity import structure_hash, weights_digest
+from lightning_xai.models.identity import structure_hash, weights_hash
 
 GridRegions = Literal["cells", "masks"]
 
@@ -193,7 +193,7 @@ class Grid(ImageDataModule):
             kept = [self._recognised(split, model, outputs, confidence) for split in self.splits]
             return Stored(pa.table({"kept": pa.array(kept, pa.list_(pa.int64()))}), {})
 
-        network = weights_digest(model), structure_hash(model), str(model.dtype)
+        network = weights_hash(model), structure_hash(model), str(model.dtype)
         inputs = self.source.view, model.mean.flatten().tolist(), model.std.flatten().tolist()
         order = [[one.id for one in self._view(split).samples] for split in self.splits]
         images = self.source.describe(), source_hash(type(self.source)), order, self.regions
@@ -205,7 +205,7 @@ class Grid(ImageDataModule):
         self, split: Split, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
     ) -> list[int]:
         view, candidates, kept = self._view(split).uncached(), self._candidates(split), []
-        with borrowed(model) as ready, torch.no_grad():
+        with frozen_eval(model) as ready, torch.no_grad():
             for start in range(0, len(candidates), _CHUNK_SIZE):
                 chunk = candidates[start : start + _CHUNK_SIZE]
                 batch = view.batch(chunk)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.history import PERCEPTUAL_BYTES
-from lightning_xai.data import watching
+from lightning_xai.data import mtimes
 from lightning_xai.data.bit_depth import Extent
 from lightning_xai.data.copies import HASH_SIDE, in_threads, perceptual_hash
 from lightning_xai.data.image_files import TooLargeError, UnknownFormatError
@@ -85,7 +85,7 @@ def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float 
         # A second change within the tick of the first would leave the same stamp.
         recent = np.minimum(abs(now - stamps["changed"]), abs(now - stamps["modified"]))
         trusted = stamps.copy()
-        trusted["size"][(recent <= watching.TICK_SECONDS * 1e9) | (stamps["changed"] <= 0)] = -1
+        trusted["size"][(recent <= mtimes.TICK_SECONDS * 1e9) | (stamps["changed"] <= 0)] = -1
         table = pa.table({"path": names, "stamp": column(trusted), "hashes": column(hashes)})
         if stored is not None:
             # Another list of files in the same folder may need them.

@@ -60,7 +60,7 @@ class ImageNet(IndexedDataModule):
     def _sources(self) -> list[Path]:
         val, train = (self.folder / _SOLUTION.format(split) for split in ("val", "train"))
         sources = [self._images("train"), self._images("val"), train, val]
-        # With Kaggle's list, 50,000 XML files are neither read nor worth watching.
+        # With Kaggle's list, 50,000 XML files are neither read nor worth mtimes.
         if self._has_rows(val):
             return sources
         return [*sources, self.folder / _DEVKIT / "data", self._xml_folder()]

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.data.disk import DiskDataModule, Listing
+from lightning_xai.data.mtimes import holds_at_least, is_reliable, is_unchanged, survey
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.sample_table import SampleTable, to_columns
 from lightning_xai.data.splits import Split, Splits
 from lightning_xai.data.table_cache import Stored, cache_folder, cached
-from lightning_xai.data.watching import holds_at_least, is_reliable, is_unchanged, survey
 
 logger = logging.getLogger(__name__)
 

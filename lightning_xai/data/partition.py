@@ -10,7 +10,7 @@ import numpy as np
 from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.hashing import hash_of
-from lightning_xai.data.splits import SPLITS, Split, carve, limited
+from lightning_xai.data.splits import SPLITS, Split, limited, stratified_split
 
 #: A split's rank is its place in ``SPLITS``. This one is of an image that is in none.
 UNSEEN = len(SPLITS)
@@ -102,7 +102,7 @@ def carve_absent(
         if split not in given:
             rest = splits["train"]
             fraction = share * len(listed) / max(1, len(rest))
-            splits["train"], splits[split] = carve(
+            splits["train"], splits[split] = stratified_split(
                 rest, fraction, seed, groups[_numbers(rest)].tolist()
             )
     return {split: _numbers(members) for split, members in splits.items()}

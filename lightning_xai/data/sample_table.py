@@ -108,7 +108,7 @@ def count_masks(samples: Sequence[Sample]) -> int:
     return sum(sample.mask is not None for sample in samples)
 
 
-def truth_of(samples: Sequence[Sample]) -> Iterator[tuple[Any, ...]]:
+def annotations(samples: Sequence[Sample]) -> Iterator[tuple[Any, ...]]:
     """Yield each sample's id, label and objects."""
     if isinstance(samples, SampleTable):
         return samples.truth()

@@ -44,10 +44,10 @@ def limited(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_
     """Return a class-balanced subset of at most ``limit`` samples, in their given order."""
     if limit is None:
         return samples
-    return [samples[index] for index in sorted(spread(samples, seed)[:limit])]
+    return [samples[index] for index in sorted(balanced_order(samples, seed)[:limit])]
 
 
-def carve(
+def stratified_split(
     samples: Sequence[_One], fraction: float, seed: int, groups: Sequence[int] | None = None
 ) -> tuple[list[_One], list[_One]]:
     """Hold out a fraction of the samples, rounded up, in proportion from each class.
@@ -88,7 +88,7 @@ def carve(
     return kept, [one for one, group in zip(samples, groups, strict=True) if group in held]
 
 
-def spread(samples: Sequence[Labelled], seed: int) -> list[int]:
+def balanced_order(samples: Sequence[Labelled], seed: int) -> list[int]:
     """Order the samples' indices so that every prefix is as class-balanced as it can be."""
     classes = _shuffled_classes(samples, derive_seed(seed, "spread"))
     queue = [entry for members in classes for entry in enumerate(members)]

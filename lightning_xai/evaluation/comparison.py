@@ -20,7 +20,7 @@ from lightning_xai.evaluation.scoring import perturbs, score
 from lightning_xai.evaluation.subjects import Chooser, Subject
 from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Scores, Seconds
-from lightning_xai.models.fast import quick
+from lightning_xai.models.optimize import optimize
 from lightning_xai.results.image_store import Record
 from lightning_xai.viz import map_defect
 
@@ -100,7 +100,7 @@ class Comparison:
                 self._require_same_outputs(batch.ids[0], subject, probabilities, record)
             if not any(missing.values()):
                 return False
-            quick(model, batch.images.shape[2:])  # Or the first method's time would include it.
+            optimize(model, batch.images.shape[2:])  # Or the first method's time would include it.
             record |= {"inputs": inputs, **_facts(batch, subject, probabilities)}
             for name in filter(missing.__getitem__, missing):
                 self._score(model, subject, name, missing[name], record)

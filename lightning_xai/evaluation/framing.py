@@ -8,7 +8,7 @@ from torch import nn
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.methods.loading import explained_classifier
-from lightning_xai.models.assumptions import settle
+from lightning_xai.models.loading.assumptions import settle
 
 Data = TypeVar("Data", bound=ImageDataModule)
 

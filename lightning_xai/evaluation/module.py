@@ -10,10 +10,10 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
@@ -30,12 +30,12 @@ from lightning_xai.evaluation.tally import Tally
 from lightning_xai.explainers import Centre, Random
 from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import announce
-from lightning_xai.models.fast import scoring_type
-from lightning_xai.models.identity import structure_hash, weights_digest
+from lightning_xai.models.identity import structure_hash, weights_hash
+from lightning_xai.models.optimize import scoring_type
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
 from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
-from lightning_xai.results.settings import short_digest
+from lightning_xai.results.settings import config_hash
 
 
 class Evaluation(LightningModule):
@@ -168,7 +168,7 @@ class Evaluation(LightningModule):
         """Compute and store what the image's record lacks."""
         (image,) = batch.ids
         record = self.store.read(image)
-        with borrowed(self.model) as ready:
+        with frozen_eval(self.model) as ready:
             # Only a copy of an inference tensor can take part in autograd.
             private = Batch(*(p.clone() if isinstance(p, torch.Tensor) else p for p in batch))  # type: ignore[arg-type]
             if self.comparison.complete(ready, private, record):
@@ -200,7 +200,7 @@ class Evaluation(LightningModule):
                 f"None of the {len(images)} images holds an object that the model has a class for "
                 "and finds likely enough. Use a model for these objects, or more images."
             )
-        with borrowed(self.model) as ready:
+        with frozen_eval(self.model) as ready:
             examples = Examples.gather(ready, tally, self.store, self._load)
         values = tally.values()
         scored = values.notna().groupby([image for image, _ in tally.places]).any()
@@ -244,7 +244,7 @@ class Evaluation(LightningModule):
         stored = (image for image in self.selection.positions if self.store.read(image, maps=False))
         if (image := next(stored, None)) is None:
             return
-        with borrowed(self.model) as ready, torch.inference_mode(False):
+        with frozen_eval(self.model) as ready, torch.inference_mode(False):
             rows = self.comparison.other_maps(ready, self._load(image), self.store.read(image))
         if rows:
             raise InputError(
@@ -303,12 +303,12 @@ def _identity(
     choose: Chooser,
 ) -> dict[str, str]:
     """Say which classifier this is. Its ``recipe`` is the same for its other seeds."""
-    weights, structure = weights_digest(model), structure_hash(model)
+    weights, structure = weights_hash(model), structure_hash(model)
     recipe = recipe_of(source)
     if recipe is None or options:
         inputs = [model.mean.flatten().tolist(), model.std.flatten().tolist()]
         outputs = None if choose.rule == "predicted" else choose.outputs
-        recipe = short_digest([recipe or weights, structure, inputs, outputs])
+        recipe = config_hash([recipe or weights, structure, inputs, outputs])
     name = _classifier_name(source)
     return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer, InputError
-from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.subjects import TargetRule
@@ -62,7 +62,7 @@ def check_model(
     Without ``own_weights`` the model is not trained yet, and only its structure is checked.
     """
     problems = []
-    with borrowed(model) as ready:
+    with frozen_eval(model) as ready:
         for title, explainer in explainers.items():
             if contrasts_targets(explainer) and not several_targets:
                 problems.append(

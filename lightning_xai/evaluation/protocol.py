@@ -18,11 +18,11 @@ from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
 from lightning_xai.metrics import Seconds
-from lightning_xai.models.identity import structure_hash, weights_digest
+from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import without_added_options
 from lightning_xai.results.recipes import training_recipe
-from lightning_xai.results.settings import short_digest
+from lightning_xai.results.settings import config_hash
 
 # They bound memory, and change a result by rounding at most.
 _INCIDENTAL = ("chunk_size",)
@@ -43,11 +43,11 @@ class Description:
     @property
     def key(self) -> str:
         """A name that is equal wherever the results are."""
-        return short_digest([self.name, without_added_options(self.name, self.settings)])
+        return config_hash([self.name, without_added_options(self.name, self.settings)])
 
     def stored(self) -> dict[str, Any]:
         """Return its entry in protocol.json, whose ``recipe`` is the same for every seed."""
-        recipe = short_digest(
+        recipe = config_hash(
             [self.name, _unseeded(without_added_options(self.name, self.settings))]
         )
         return {"class": self.name, "settings": self.settings, "recipe": recipe}
@@ -56,7 +56,7 @@ class Description:
 def describe(subject: Explainer | Metric) -> Description:
     """Read an explainer's or a metric's settings from its attributes, before it is first used."""
     if isinstance(subject, Learned):
-        method, weights = subject.method, weights_digest(subject.method)
+        method, weights = subject.method, weights_hash(subject.method)
         settings = {name: method.hparams.get(name) for name in method.adjustable}
         settings |= {"weights": weights, "training": recipe_of(subject.source) or weights}
         return _described(type(method), settings)
@@ -110,7 +110,7 @@ def _plain(value: Any) -> Any:
         case np.ndarray():
             return _plain(torch.tensor(value))
         case nn.Module():
-            return [repr(value), weights_digest(value), structure_hash(value)]
+            return [repr(value), weights_hash(value), structure_hash(value)]
         case set() | frozenset():
             return sorted(map(_plain, value), key=repr)
         case partial():

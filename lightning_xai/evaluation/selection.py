@@ -8,7 +8,7 @@ from lightning_xai.core import Batch, DataError, require_positive
 from lightning_xai.core.errors import check_choice
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, start_worker
-from lightning_xai.data.splits import spread
+from lightning_xai.data.splits import balanced_order
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Selection:
             # Grids are already shuffled, and their label is only that of the first cell.
             usable = usable[: self.count]
         elif self.count is not None:
-            order = spread([samples[at] for at in usable], self.data.split_seed)
+            order = balanced_order([samples[at] for at in usable], self.data.split_seed)
             usable = [usable[at] for at in order[: self.count]]
         return {samples[at].id: at for at in usable}
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_trace import Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.trace import Trace
 
 
 def last_gradients(vit: ViT, inputs: Tensor, targets: Tensor) -> tuple[Trace, Tensor]:

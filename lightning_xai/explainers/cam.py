@@ -5,14 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_xai.core.borrowing import require_gradient
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.remembering import remembered
+from lightning_xai.core.runner import require_gradient
 from lightning_xai.core.sharing import shared_on
-from lightning_xai.models.fast import parts, quick
-from lightning_xai.models.features import FeatureLayer, check_layer, find_layer, forward_from
+from lightning_xai.models.optimize import optimize, parts
 from lightning_xai.models.probing import trial_pass
+from lightning_xai.models.tracing.features import (
+    FeatureLayer,
+    check_layer,
+    find_layer,
+    forward_from,
+)
 
 
 @dataclass
@@ -74,7 +79,7 @@ class GradCAM(Explainer):
         require_gradient(model, layer.name)
 
         def forward() -> list[tuple[Tensor, Tensor]]:
-            twin = quick(model, images.shape[2:], keeping=layer.site)
+            twin = optimize(model, images.shape[2:], keeping=layer.site)
             return [forward_from(twin, part, layer) for part in parts(model, images)]
 
         return layer, shared_on(model, layer, [images], forward)

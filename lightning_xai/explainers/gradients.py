@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.core.borrowing import require_gradient
 from lightning_xai.core.checks import check_images
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.runner import require_gradient
 from lightning_xai.core.seeding import image_generator
 from lightning_xai.explainers.settings import Colour, check_choice, check_colour, normalized_colour
-from lightning_xai.models.fast import parts, quick
+from lightning_xai.models.optimize import optimize, parts
 
 
 def input_gradients(forward: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def quick_gradients(
     forward: Callable[[Classifier, Tensor], Tensor] | None = None,
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Return :func:`input_gradients` of ``forward``, by default the logits, on the fast path."""
-    twin = quick(model, size)
+    twin = optimize(model, size)
     logits = twin.logits if forward is None else partial(forward, twin)
 
     def gradients(inputs: Tensor, targets: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.explainers.cam import GradCAM
 from lightning_xai.explainers.gradients import ChannelExplainer, quick_gradients
-from lightning_xai.models.activations import guided_logits
 from lightning_xai.models.probing import trial_pass
+from lightning_xai.models.tracing.activations import guided_logits
 
 
 @dataclass(kw_only=True)

@@ -9,8 +9,8 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.explainers.rollout import sum_to_one
 from lightning_xai.explainers.transition import weighted_heads
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_trace import BlockTrace, Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.trace import BlockTrace, Trace
 
 
 @dataclass(kw_only=True)

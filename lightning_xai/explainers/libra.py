@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_libra import LibraTrace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.libra import LibraTrace
 
 
 @dataclass(kw_only=True)

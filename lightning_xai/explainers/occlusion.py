@@ -11,7 +11,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.explainers.settings import Colour, check_colour, normalized_colour
-from lightning_xai.models.fast import forward_only
+from lightning_xai.models.optimize import forward_only
 
 
 @dataclass(kw_only=True)

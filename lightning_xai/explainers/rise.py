@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.models.fast import forward_only
+from lightning_xai.models.optimize import forward_only
 
 
 @dataclass(kw_only=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_trace import BlockTrace, Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.trace import BlockTrace, Trace
 
 
 def check_start_block(start_block: int | None) -> None:

@@ -9,8 +9,8 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.seeding import image_generator
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_trace import Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.trace import Trace
 
 _MOST_ITERATIONS = 100
 

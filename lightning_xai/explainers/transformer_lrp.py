@@ -8,9 +8,9 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.explainers.rollout import check_start_block
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_relevance import propagate, require_relevance_rules
-from lightning_xai.models.vit_trace import Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.relevance import propagate, require_relevance_rules
+from lightning_xai.models.vit.trace import Trace
 
 
 @dataclass(kw_only=True)

@@ -13,8 +13,8 @@ from lightning_xai.core.sharing import shared_on
 from lightning_xai.explainers.attention import last_gradients
 from lightning_xai.explainers.rollout import check_start_block, gradient_rows, sum_to_one
 from lightning_xai.explainers.settings import check_choice
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_trace import BlockTrace, Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.trace import BlockTrace, Trace
 
 # The paper's start blocks, among 12 and counted from 0.
 _BIDIRECTIONAL_STARTS = {"head": 3, "token": 6}

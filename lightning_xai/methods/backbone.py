@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_xai.core import Classifier
-from lightning_xai.models.architectures import create_classifier
-from lightning_xai.models.building import registered_config
+from lightning_xai.models.loading.architectures import create_classifier
+from lightning_xai.models.loading.building import registered_config
 
 
 @dataclass

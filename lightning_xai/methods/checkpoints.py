@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning_xai.core import CheckpointError
 from lightning_xai.core.configs import expands_beyond
 from lightning_xai.core.files import atomic_write
-from lightning_xai.models.weights import read_tensor_file
+from lightning_xai.models.loading.weights import read_tensor_file
 from lightning_xai.results import Run
 
 FORMAT_VERSION = 1

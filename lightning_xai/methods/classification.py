@@ -8,7 +8,7 @@ from lightning_xai.core import InputError
 from lightning_xai.methods.backbone import Backbone, stored_backbone
 from lightning_xai.methods.channels_last import run_channels_last
 from lightning_xai.methods.supervised import Supervised
-from lightning_xai.models.architectures import head_parameters
+from lightning_xai.models.loading.architectures import head_parameters
 
 
 class Classification(Supervised):

@@ -22,7 +22,7 @@ from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.class_paths import loaded_subclass
 from lightning_xai.methods.posthoc import PostHoc
-from lightning_xai.models.identity import weights_digest
+from lightning_xai.models.identity import weights_hash
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Learned(Explainer):
             return
         # Reading all weights takes longer than a map, so it is done again only if they change.
         stamp = [(t.data_ptr(), t._version) for t in model.state_dict(keep_vars=True).values()]
-        same = stamp == self._accepted or weights_digest(model) == self.method.digests["model"]
+        same = stamp == self._accepted or weights_hash(model) == self.method.digests["model"]
         if not (same and self.method.behaves_alike(model)):
             size = "×".join(map(str, self.method.model.image_size or ["its own size"]))
             raise UnsupportedModelError(

@@ -14,10 +14,10 @@ from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
 from lightning_xai.methods.base import Method
 from lightning_xai.methods.checkpoints import checked, has_header
-from lightning_xai.models.class_names import ClassNames
-from lightning_xai.models.loading import load_network
+from lightning_xai.models.loading.class_names import ClassNames
+from lightning_xai.models.loading.sources import load_network
+from lightning_xai.models.loading.weights import read_tensor_file
 from lightning_xai.models.probing import count_classes
-from lightning_xai.models.weights import read_tensor_file
 from lightning_xai.results import Run
 
 

@@ -14,7 +14,7 @@ from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.class_paths import constructor_arguments
 from lightning_xai.methods.loading import announce, explained_classifier, is_run_folder
 from lightning_xai.methods.supervised import Supervised
-from lightning_xai.models.identity import probe_logits, same_logits, weights_digest
+from lightning_xai.models.identity import probe_logits, same_logits, weights_hash
 from lightning_xai.results.migrations import posthoc_settings
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -68,7 +68,7 @@ class PostHoc(SelfExplaining, ABC):
     def hold(self, name: str, network: Network) -> Network:
         """Freeze a network and keep it as this attribute. It follows the module's device."""
         vars(self)[name] = network.eval().requires_grad_(False)
-        self.digests[name] = weights_digest(network)
+        self.digests[name] = weights_hash(network)
         return network
 
     def behaves_alike(self, model: Classifier) -> bool:

@@ -17,7 +17,6 @@ from lightning_xai.core import (
     derive_seed,
     image_generator,
 )
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import (
     check_classes,
     check_classifier,
@@ -25,9 +24,10 @@ from lightning_xai.core.checks import (
     explaining_size_errors,
 )
 from lightning_xai.core.references import Reference, reference_images
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import digest, shared
 from lightning_xai.metrics.views import Negatives, raw_maps, viewed
-from lightning_xai.models.fast import forward_only
+from lightning_xai.models.optimize import forward_only
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ def ready_for(model: Classifier, images: Tensor, attribution: Attribution) -> It
     check_classifier(model)
     check_images(images)
     raw_maps(attribution, images)
-    with borrowed(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
+    with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
         yield ready
 
 

@@ -31,7 +31,7 @@ def cascade(model: Classifier, image: Tensor, seed: int) -> list[Classifier]:
     memory of one network and follow it as it trains. They are kept for as long as it lives.
 
     Args:
-        model: As ``borrowed`` yields it. Use the copies inside that block.
+        model: As ``frozen_eval`` yields it. Use the copies inside that block.
         image: (1, 3, H, W) in [0, 1], which shows in what order the layers run.
         seed: Fixes the new weights.
     """

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import digest
 from lightning_xai.core.source import INHERITED, is_own_code, source_hash, state_names, value_hash
 
@@ -20,12 +20,12 @@ _TOLERANCE = 0.01
 _INCIDENTAL = {"fused_attn", "grad_checkpointing", "inplace", "training"}
 
 
-def weights_digest(network: nn.Module) -> str:
+def weights_hash(network: nn.Module) -> str:
     """Return a short name for a network's weights and buffers, the same on any device.
 
     Example:
         >>> first, second = nn.Linear(2, 2), nn.Linear(2, 2)
-        >>> weights_digest(first) == weights_digest(first) != weights_digest(second)
+        >>> weights_hash(first) == weights_hash(first) != weights_hash(second)
         True
     """
     state = hashlib.blake2b(digest_size=8)
@@ -94,7 +94,7 @@ def probe_logits(model: Classifier, size: tuple[int, int]) -> list[float]:
     Pooling, activations and the number of heads are not weights.
     """
     phases = torch.arange(3 * size[0] * size[1], dtype=torch.float64).view(1, 3, *size)
-    with borrowed(model) as ready, torch.no_grad():
+    with frozen_eval(model) as ready, torch.no_grad():
         image = ((phases**1.5 / 997).sin() / 2 + 0.5).to(ready.dtype).to(ready.device)
         return ready(image)[0, :_PROBED_CLASSES].tolist()
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.classifier import Classifier, output_rows
 from lightning_xai.core.errors import InputError
+from lightning_xai.core.runner import frozen_eval
 
 _FALLBACK_SIZE = (64, 64)
 
@@ -19,7 +19,7 @@ def trial_pass(model: Classifier, forward: Callable[[Classifier, Tensor], object
     When the model's image size is unknown, the blank may not fit it. The verdict then waits for
     the first real pass.
     """
-    with borrowed(model) as ready:
+    with frozen_eval(model) as ready:
         size = (1, 3, *(ready.image_size or _FALLBACK_SIZE))
         blank = torch.zeros(size, dtype=ready.dtype, device=ready.device, requires_grad=True)
         if ready.image_size:
@@ -36,7 +36,7 @@ def trial_pass(model: Classifier, forward: Callable[[Classifier, Tensor], object
 
 def count_classes(model: Classifier, size: Sequence[int]) -> int:
     """Return how many logits a blank image of (H, W) gets. A size that does not fit is refused."""
-    with borrowed(model, size) as ready, torch.no_grad():
+    with frozen_eval(model, size) as ready, torch.no_grad():
         blank = torch.zeros(1, 3, *size, dtype=ready.dtype, device=ready.device)
         with explaining_size_errors(ready, blank):
             return ready(blank).shape[1]

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.core.sharing import count_passes
-from lightning_xai.models.activations import ACTIVATIONS, operation_name
+from lightning_xai.models.tracing.activations import ACTIVATIONS, operation_name
 
 _STABILISER = 1e-6
 

@@ -11,7 +11,7 @@ from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.history import UnrecordedRun
 from lightning_xai.results.run import Run
-from lightning_xai.results.settings import essentials, short_digest
+from lightning_xai.results.settings import config_hash, essentials
 from lightning_xai.results.spec import DATA, SOURCE, RunSpec, file_hash, settings_by_content
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def spec_of_released_run(
         doubts += [SOURCE + name for name in wanted.sources]
         # Its fingerprint covers the weights that it started from, wherever they lie now.
         contents = str(digest) + "".join(map(file_hash, weights.values()))
-        if start["fingerprint"] == short_digest([essential, contents]):
+        if start["fingerprint"] == config_hash([essential, contents]):
             settings |= {name: wanted.settings[name] for name in weights}
         else:
             doubts.append("settings")

@@ -8,7 +8,7 @@ from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.results.migrations import devices_of_released_run
 from lightning_xai.results.run import Run
-from lightning_xai.results.settings import essentials, short_digest
+from lightning_xai.results.settings import config_hash, essentials
 from lightning_xai.results.spec import DEVICES, SOURCE, RunSpec, names_a_file
 
 # Starts the name of a setting's value in training, where a later test changed it.
@@ -46,7 +46,7 @@ def training_recipe(run: Run) -> str:
     settings = lineage(run, summary.get("command") == "fit").decisive
     learned = {name: value for name, value in settings.items() if name != _TESTED}
     data = None if "data.contents" in settings else (summary.get("data") or {}).get("digest")
-    return short_digest([learned, data])
+    return config_hash([learned, data])
 
 
 def stored_settings(run: Run) -> dict[str, Any]:

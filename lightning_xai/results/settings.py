@@ -37,7 +37,7 @@ def essentials(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in flat.items() if v is not None or name not in _LEFT_OUT_IF_NULL}
 
 
-def short_digest(values: Any) -> str:
+def config_hash(values: Any) -> str:
     """Return a name for plain values, whatever the order of their keys."""
     text = json.dumps(values, sort_keys=True, default=str)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

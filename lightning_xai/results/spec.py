@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from lightning_xai.core import InputError
 from lightning_xai.results.run import Run
-from lightning_xai.results.settings import essentials, short_digest
+from lightning_xai.results.settings import config_hash, essentials
 
 #: Raise it when the default of an option changes, so that both defaults get other hashes.
 VERSION = 1
@@ -56,7 +56,7 @@ class RunSpec:
     def config_hash(self) -> str:
         """A short name for it. An option that is added later, at its default, leaves it as is."""
         given = {name: v for name, v in self.values.items() if name not in self.defaults}
-        return short_digest([self.version, given, self.changed])
+        return config_hash([self.version, given, self.changed])
 
     def differences(self, other: "RunSpec") -> list[str]:
         """Name the parts that differ. An option that one lacks is equal to the other's default."""
@@ -142,7 +142,7 @@ def _by_content(name: str, value: Any) -> Any:
         return value
     wrapper, path, options = parts.groups("") if "explainers" in name else ("", value, "")
     files = _files(name, path)
-    return f"{wrapper}{_HASH}{short_digest([*map(file_hash, files)])}{options}" if files else value
+    return f"{wrapper}{_HASH}{config_hash([*map(file_hash, files)])}{options}" if files else value
 
 
 def _files(name: str, value: str) -> list[Path]:

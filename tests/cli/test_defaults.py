@@ -9,12 +9,12 @@ import pytest
 from lightning.pytorch import Trainer
 
 from lightning_xai import Explainer, InputError
-from lightning_xai.cli.evaluate.entries import METRICS, Entry, build_explainers, build_metrics
-from lightning_xai.cli.explain.methods import EXPLAINERS, parse_method
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.data import Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
+from lightning_xai.evaluation.entries import METRICS, Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.protocol import describe
+from lightning_xai.evaluation.registry import EXPLAINERS, parse_method
 from lightning_xai.evaluation.scoring import for_images
 from lightning_xai.explainers import VAR, InputXGradient, Random
 from lightning_xai.metrics import MacroIoU, Sparsity

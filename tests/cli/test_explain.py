@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from lightning_xai import explainers, load_classifier
-from lightning_xai.cli.explain.methods import EXPLAINERS, parse_method
 from lightning_xai.cli.main import main
 from lightning_xai.core import Explainer
+from lightning_xai.evaluation.registry import EXPLAINERS, parse_method
 from lightning_xai.methods import Method
 from tests.cli.shorthand import EA, IA, contents
 

@@ -23,12 +23,12 @@ from lightning.pytorch import Trainer
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.configs import PACKAGED, packaged_names
 from lightning_xai.cli.evaluate.command import EvaluateCommand
-from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
 from lightning_xai.cli.parser import FROM_DATA
 from lightning_xai.cli.stages import stage_arguments
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.sharing import sharing
 from lightning_xai.data import Grid
+from lightning_xai.evaluation.entries import Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.scoring import score
@@ -39,8 +39,8 @@ from lightning_xai.methods import Method, SelfExplaining
 from lightning_xai.methods.class_paths import import_subclass
 from lightning_xai.methods.learned import adjustable_settings
 from lightning_xai.methods.posthoc import explained_classifier
-from lightning_xai.models.building import build_network
-from lightning_xai.models.published import Published, find_published
+from lightning_xai.models.loading.building import build_network
+from lightning_xai.models.loading.hub import Published, find_published
 from lightning_xai.results.settings import essentials
 from tests.cli.shorthand import summary
 from tests.data.layouts import write_all

@@ -16,13 +16,13 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_com
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.configs import PACKAGED, PACKAGED_SWEEPS, packaged_names
 from lightning_xai.cli.evaluate.command import EvaluateCommand
-from lightning_xai.cli.evaluate.entries import Entry, build_explainers
 from lightning_xai.cli.main import main
 from lightning_xai.cli.stages import stage_arguments
 from lightning_xai.cli.sweep import command as sweep_command
 from lightning_xai.cli.sweep.space import Space
 from lightning_xai.cli.sweep.trials import SweepFile
 from lightning_xai.core.configs import read_config
+from lightning_xai.evaluation.entries import Entry, build_explainers
 from lightning_xai.results.settings import essentials
 
 NAMES = packaged_names(PACKAGED_SWEEPS)

@@ -9,12 +9,12 @@ from torch import nn
 from torchvision.transforms import CenterCrop
 
 from lightning_xai.core import Classifier
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.paths import forward_path
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import sharing
 from lightning_xai.explainers import GradCAM, InputXGradient, Occlusion
 from lightning_xai.models.cascade import cascade
-from lightning_xai.models.fast import quick
+from lightning_xai.models.optimize import optimize
 from tests.models.test_fast import SIZE, Wired, close, plain, resnet, trained
 
 FLAG = False
@@ -76,8 +76,8 @@ def test_a_network_with_a_switch_has_its_twin_on_both_paths(monkeypatch):
     model = trained(Wired(lambda net, x: net.norm(net.conv(x)) + (x if os.getenv("SKIP") else 0)))
     for value in "", "1":
         monkeypatch.setenv("SKIP", value)
-        with borrowed(model) as ready:
-            assert isinstance(quick(ready, SIZE).network.norm, nn.Identity)
+        with frozen_eval(model) as ready:
+            assert isinstance(optimize(ready, SIZE).network.norm, nn.Identity)
 
 
 def test_grad_cam_follows_a_crop_that_is_switched_on(monkeypatch):
@@ -103,7 +103,7 @@ def test_randomised_copies_follow_a_switch():
     network.held = {"gain": 1}
     model, image = trained(network), torch.rand(1, 3, *SIZE)
     for network.held["gain"] in 1, 2:
-        with borrowed(model) as ready:
+        with frozen_eval(model) as ready:
             assert cascade(ready, image, 0)[0].network.held == network.held
 
 

@@ -12,7 +12,7 @@ from lightning_xai.core import DataError, InputError
 from lightning_xai.data import CIFAR10, CUB, Cars, ImageDataModule, Imagenette, Pets, Sample
 from lightning_xai.data.hashing import pixels_of
 from lightning_xai.data.sample import Recipe
-from lightning_xai.data.splits import carve
+from lightning_xai.data.splits import stratified_split
 from tests.data.layouts import object_mask, picture
 
 pytestmark = [
@@ -233,7 +233,7 @@ def test_shards_are_equal_in_training_and_exact_in_evaluation():
 def test_validation_has_the_published_size_and_every_class_in_proportion(module, classes, held):
     total = module.published_sizes[0]
     samples = [Sample(str(at), int(classes * (at / total) ** 1.2), NOISE) for at in range(total)]
-    train, val = carve(samples, module.default_val_fraction, seed=0)
+    train, val = stratified_split(samples, module.default_val_fraction, seed=0)
     assert (len(train), len(val)) == (total - held, held)
     taken = Counter(sample.label for sample in val)
     for label, count in Counter(sample.label for sample in samples).items():

@@ -7,12 +7,12 @@ from unittest.mock import patch
 
 from lightning_xai.cli.arguments import option_values
 from lightning_xai.cli.configs import PACKAGED_SWEEPS, packaged_names
-from lightning_xai.cli.evaluate.entries import Entry, build_explainers, build_metrics
-from lightning_xai.cli.explain.methods import parse_method
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.cli.main import main
 from lightning_xai.cli.stored import with_stored_config
 from lightning_xai.cli.sweep.processes import trial_arguments
+from lightning_xai.evaluation.entries import Entry, build_explainers, build_metrics
+from lightning_xai.evaluation.registry import parse_method
 from tests.cli.test_shipped_configs import CONFIGS, EVALUATED, FITTED, parser
 
 # They say where files are, or choose a seed, and leave a recipe as it is.

@@ -9,7 +9,7 @@ from PIL import Image
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.parser import Parser
 from lightning_xai.evaluation.pictures import Pictures
-from lightning_xai.models.features import survey
+from lightning_xai.models.tracing.features import survey
 from tests.cli.conftest import _own_folder_and_environment, stages_in_process  # noqa: F401
 from tests.cli.test_shipped_configs import NO_REPORT, _tiny_published_models  # noqa: F401
 from tests.docs.belongings import write_files

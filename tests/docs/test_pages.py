@@ -3,7 +3,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from lightning_xai.cli.explain.methods import EXPLAINERS
+from lightning_xai.evaluation.registry import EXPLAINERS
 from tests.docs.examples import PAGES, ROOT
 
 

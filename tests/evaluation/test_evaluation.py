@@ -356,7 +356,7 @@ def test_a_gpu_gives_the_scores_of_a_cpu(tmp_path):
 
 
 def test_scores_in_bfloat16_are_marked_and_never_stand_for_those_in_float32(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_xai.models.fast.passes.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("lightning_xai.models.optimize.passes.has_bfloat16", lambda _: True)
     found = {}
     for step, speed in enumerate(["plain", "fastest", "exact"]):
         metrics = {"deletion": Deletion(points=3), "inside": RegionAttribution()}

@@ -14,7 +14,7 @@ import torch
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.explainers.cam import GradCAM
-from lightning_xai.models.building import build_network
+from lightning_xai.models.loading.building import build_network
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 TABLE = re.compile(r"(?<=<!-- support table -->\n).*(?=<!-- end of support table -->)", re.DOTALL)

@@ -26,7 +26,7 @@ from lightning_xai.explainers import (
     TransitionAttention,
 )
 from lightning_xai.methods.diffmask import DiffMask
-from lightning_xai.models.stages import Stages
+from lightning_xai.models.tracing.feature_pyramid import Stages
 from tests.explainers.test_cam import (
     Apply,
     captum_maps,

@@ -12,7 +12,7 @@ from zennit.composites import EpsilonPlusFlat
 from zennit.torchvision import ResNetCanonizer
 
 from lightning_xai.core import UnsupportedModelError
-from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.explainers.lrp import LRP
 from lightning_xai.models.relevance import relevance_logits
 from tests.explainers.subjects import (
@@ -79,7 +79,7 @@ def test_relevance_is_conserved_and_logits_are_unchanged(build):
     totals = LRP()(model, images, [[0, 1], [2, 3]]).values.sum((2, 3))
     torch.testing.assert_close(totals.abs(), torch.ones(2, 2), atol=2e-3, rtol=0)
     inputs = model.normalize(images).requires_grad_()
-    with borrowed(model):
+    with frozen_eval(model):
         assert torch.equal(relevance_logits(model, inputs), model(images))
 
 

@@ -14,8 +14,8 @@ from lightning_xai.explainers.rollout import GenericRelevance, GradRollout, Roll
 from lightning_xai.explainers.tis import TIS
 from lightning_xai.explainers.transformer_lrp import TransformerLRP
 from lightning_xai.explainers.transition import BidirectionalAttention, TransitionAttention
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_trace import Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.trace import Trace
 from tests.explainers import vit_oracles as oracles
 from tests.models.tiny_vits import TARGETS, VARIANTS, frozen_vit, pictures, tiny_vit
 

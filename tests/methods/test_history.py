@@ -13,7 +13,7 @@ from PIL import Image
 from lightning_xai import load_classifier
 from lightning_xai.core import CheckpointError, DataError
 from lightning_xai.data import Folder, Grid
-from lightning_xai.data.splits import SPLITS, carve
+from lightning_xai.data.splits import SPLITS, stratified_split
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.explainers import Saliency
 from lightning_xai.methods import EA, IA, PA, Learned, Method
@@ -168,8 +168,8 @@ def released(trained, images, tmp_path):
     """A run without a record, which carved copies apart, and the ids in its splits."""
     for path in sorted(images.rglob("*-[012].png")):
         shutil.copy(path, path.with_name(f"copy_{path.name}"))
-    rest, test = carve(folder_of(images).list_samples()["train"], 0.25, 0)
-    train, val = carve(rest, 0.1 * 44 / len(rest), 0)
+    rest, test = stratified_split(folder_of(images).list_samples()["train"], 0.25, 0)
+    train, val = stratified_split(rest, 0.1 * 44 / len(rest), 0)
     truths = "".join(ascii([(one.id, one.label) for one in part]) for part in (train, val, test))
     run, checkpoint = Run(tmp_path / "run"), torch.load(trained[1])
     del checkpoint[HEADER]["history"]

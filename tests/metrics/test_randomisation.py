@@ -13,7 +13,7 @@ from scipy.stats import pearsonr, spearmanr
 from torch import nn
 
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError
-from lightning_xai.core.explainer import borrowed
+from lightning_xai.core.explainer import frozen_eval
 from lightning_xai.core.sharing import sharing
 from lightning_xai.explainers import VAR, Edges, GradCAM, InputXGradient
 from lightning_xai.metrics import Randomisation, randomisation
@@ -112,7 +112,7 @@ def test_var_keeps_the_classes_that_the_trained_model_suggests():
     before = free(model, images)
     curves = [Randomisation().scores(model, images, before, each).curves for each in (free, fixed)]
     assert torch.equal(*curves)
-    with borrowed(model) as ready:
+    with frozen_eval(model) as ready:
         damaged = cascade(ready, images, 0)[0]
         unpinned, pinned = (each(damaged, images, ranking[0]).values for each in (free, fixed))
     assert not torch.equal(unpinned, pinned)
@@ -131,7 +131,7 @@ def test_copies_are_made_once_follow_training_and_end_with_the_model():
     model, images, explainer = convnet(), torch.rand(1, 3, 8, 8), GradCAM()
 
     def head_copy(seed=0):
-        with borrowed(model) as ready:
+        with frozen_eval(model) as ready:
             return cascade(ready, images, seed)[0].network
 
     first, state = head_copy(), torch.get_rng_state()

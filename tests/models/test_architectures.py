@@ -6,7 +6,7 @@ import torch
 
 from lightning_xai.core.errors import InputError
 from lightning_xai.methods.backbone import Backbone, stored_backbone
-from lightning_xai.models.architectures import create_classifier, head_parameters
+from lightning_xai.models.loading.architectures import create_classifier, head_parameters
 
 VIT = "vit_tiny_patch16_224"
 SWIN = "swin_tiny_patch4_window7_224"

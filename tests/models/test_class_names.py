@@ -3,7 +3,7 @@ from torch import nn
 
 from lightning_xai.core import Classifier
 from lightning_xai.core.errors import InputError
-from lightning_xai.models.class_names import read_class_names
+from lightning_xai.models.loading.class_names import read_class_names
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

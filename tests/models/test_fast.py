@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 from lightning_xai import Classifier, Explainer, InputError, load_classifier
-from lightning_xai.core.explainer import borrowed
+from lightning_xai.core.explainer import frozen_eval
 from lightning_xai.core.sharing import metered, sharing
 from lightning_xai.explainers import (
     RISE,
@@ -23,7 +23,7 @@ from lightning_xai.explainers import (
     Saliency,
 )
 from lightning_xai.metrics import Deletion
-from lightning_xai.models.fast import forward_only, passes, quick
+from lightning_xai.models.optimize import forward_only, optimize, passes
 
 SIZE = (32, 32)
 
@@ -86,8 +86,8 @@ def usual(net, x):
 )
 def test_a_twin_has_no_norm_left_and_the_same_logits(build):
     model, inputs = trained(build()), torch.randn(3, 3, *SIZE)
-    with borrowed(model):
-        assert norms(quick(model, SIZE)) == 0
+    with frozen_eval(model):
+        assert norms(optimize(model, SIZE)) == 0
         close(forward_only(model, SIZE)(inputs), model.logits(inputs))
 
 
@@ -103,8 +103,8 @@ def test_a_twin_has_no_norm_left_and_the_same_logits(build):
     ],
 )
 def test_a_norm_stays_where_folding_is_wrong_however_little_a_trial_would_show(wiring):
-    with borrowed(trained(Wired(wiring))) as model:
-        assert norms(quick(model, SIZE)) == 1
+    with frozen_eval(trained(Wired(wiring))) as model:
+        assert norms(optimize(model, SIZE)) == 1
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_maps_are_those_of_the_plain_network_which_is_left_alone(explainer, monk
 @pytest.mark.parametrize("name", ["conv1.0.weight", "bn1.running_var", "bn1.bias", "fc.weight"])
 def test_a_change_to_the_weights_is_seen_even_through_data(name):
     model, inputs = resnet(), torch.randn(2, 3, *SIZE)
-    with borrowed(model):
+    with frozen_eval(model):
         first = forward_only(model, SIZE)(inputs)
         model.network.state_dict(keep_vars=True)[name].data[0] += 1
         second = forward_only(model, SIZE)(inputs)
@@ -179,15 +179,15 @@ def test_an_inner_explainer_is_not_answered_from_before_the_weights_were_shaken(
 def test_a_network_that_reaches_its_layers_another_way_stays_plain():
     network = Wired(lambda net, x: net.listed[1](net.listed[0](x)))
     network.listed = [network.conv, network.norm]
-    with borrowed(trained(network)) as model:
-        assert quick(model, SIZE) is model
+    with frozen_eval(trained(network)) as model:
+        assert optimize(model, SIZE) is model
 
 
 def test_a_number_that_opens_a_shortcut_is_seen():
     network = Wired(lambda net, x: net.norm(y := net.conv(x)) + (y if net.skip else 0))
     model, inputs = trained(network), torch.randn(2, 3, *SIZE)
     for network.skip in (0.0, 1.0):
-        with borrowed(model):
+        with frozen_eval(model):
             close(forward_only(model, SIZE)(inputs), model.logits(inputs))
 
 
@@ -221,7 +221,7 @@ def test_one_image_gets_its_gradient_through_a_norm_before_tokens(speed):
 def test_a_hook_of_the_user_sees_the_network_as_it_is():
     model, seen = resnet(), []
     model.network.bn1.register_forward_hook(lambda *_: seen.append(1))
-    with borrowed(model):
+    with frozen_eval(model):
         seen.clear()
         forward_only(model, SIZE)(torch.randn(1, 3, *SIZE))
     assert seen == [1]
@@ -230,7 +230,7 @@ def test_a_hook_of_the_user_sees_the_network_as_it_is():
 def test_weights_converted_in_inference_mode_can_be_differentiated_later():
     model, images = resnet(), torch.rand(1, 3, *SIZE)
     with torch.inference_mode(), torch.autocast("cpu"):
-        quick(model, SIZE)
+        optimize(model, SIZE)
     close(Saliency()(model, images).values, Saliency()(plain(model), images).values, 1e-3)
 
 

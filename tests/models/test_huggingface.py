@@ -10,8 +10,8 @@ from huggingface_hub import errors
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
 from lightning_xai.explainers import Saliency
 from lightning_xai.metrics import Deletion
-from lightning_xai.models.architectures import create_classifier
-from lightning_xai.models.loading import load_network
+from lightning_xai.models.loading.architectures import create_classifier
+from lightning_xai.models.loading.sources import load_network
 from tests.models.test_architectures import rebuilt
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
-from lightning_xai.models.loading import load_network
+from lightning_xai.models.loading.sources import load_network
 
 NAME = "test_resnet.r160_in1k"
 

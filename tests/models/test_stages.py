@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from lightning_xai.core import Classifier
-from lightning_xai.models.stages import Stages
+from lightning_xai.models.tracing.feature_pyramid import Stages
 from tests.models.tiny_vits import GRID, frozen_vit, pictures
 
 

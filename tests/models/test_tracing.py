@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from lightning_xai.core import Classifier
-from lightning_xai.models.features import survey
-from lightning_xai.models.tracing import Tracer
+from lightning_xai.models.tracing.features import survey
+from lightning_xai.models.tracing.layouts import Tracer
 
 aten = torch.ops.aten
 

@@ -5,11 +5,11 @@ from torch.testing import assert_close
 
 from lightning_xai.core import InputError
 from lightning_xai.explainers.rollout import Rollout
-from lightning_xai.models.building import CLASS_AND_MEAN, ClassAndMeanPool
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_libra import LibraTrace
-from lightning_xai.models.vit_relevance import propagate
-from lightning_xai.models.vit_trace import Trace
+from lightning_xai.models.loading.building import CLASS_AND_MEAN, ClassAndMeanPool
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.libra import LibraTrace
+from lightning_xai.models.vit.relevance import propagate
+from lightning_xai.models.vit.trace import Trace
 from tests.models.tiny_vits import GRID, RELATIVE, VARIANTS, frozen_vit, pictures
 from tests.models.vit_restated import embed, forward
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_states import blank_embedding, masked_logits, patch_states
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.states import blank_embedding, masked_logits, patch_states
 from tests.models.tiny_vits import GRID, RELATIVE, VARIANTS, frozen_vit, pictures
 
 KINDS = {

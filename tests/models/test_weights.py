@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.data import AttributeDict
 
 from lightning_xai.core.errors import CheckpointError
-from lightning_xai.models.weights import read_tensor_file
+from lightning_xai.models.loading.weights import read_tensor_file
 
 WRITERS = {
     "torch": torch.save,

@@ -7,10 +7,10 @@ from typing import Any
 from lightning_xai.cli.arguments import as_json
 from lightning_xai.cli.command import Command
 from lightning_xai.cli.evaluate.command import EvaluateCommand
-from lightning_xai.cli.evaluate.entries import Entry
 from lightning_xai.cli.stages import dotted, stage_arguments
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
+from lightning_xai.evaluation.entries import Entry
 from lightning_xai.methods import PostHoc, SelfExplaining
 
 

@@ -12,7 +12,12 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from lightning_xai.cli.explain.files import gather_images
 from lightning_xai.cli.explain.job import Job
-from lightning_xai.cli.explain.methods import (
+from lightning_xai.cli.explain.options import parse_options
+from lightning_xai.cli.explain.output import PAGE, Output, locked
+from lightning_xai.cli.explain.scans import Scans
+from lightning_xai.cli.stopping import STOPPED, stop_now, stopping
+from lightning_xai.core import Classifier, InputError
+from lightning_xai.evaluation.registry import (
     Choice,
     default_name,
     fitting_names,
@@ -20,17 +25,12 @@ from lightning_xai.cli.explain.methods import (
     parse_method,
     require_fit,
 )
-from lightning_xai.cli.explain.options import parse_options
-from lightning_xai.cli.explain.output import PAGE, Output, locked
-from lightning_xai.cli.explain.scans import Scans
-from lightning_xai.cli.stopping import STOPPED, stop_now, stopping
-from lightning_xai.core import Classifier, InputError
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned, Method, PostHoc, SelfExplaining
 from lightning_xai.methods.class_paths import import_modules
 from lightning_xai.methods.loading import announce, trained_method
-from lightning_xai.models.assumptions import settle
-from lightning_xai.models.loading import load_network
+from lightning_xai.models.loading.assumptions import settle
+from lightning_xai.models.loading.sources import load_network
 from lightning_xai.results.gallery import page_heading
 
 

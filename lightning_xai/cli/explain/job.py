@@ -12,14 +12,14 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_xai.cli.explain.files import distinct, image_stems, result_stem
-from lightning_xai.cli.explain.methods import Choice
 from lightning_xai.cli.explain.output import Output
 from lightning_xai.cli.explain.scans import Scans
 from lightning_xai.cli.explain.views import View
 from lightning_xai.core import Attribution, Classifier, DataError
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.checks import explaining_size_errors
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import sharing
+from lightning_xai.evaluation.registry import Choice
 from lightning_xai.methods import DiffMask, Learned, PostHoc
 from lightning_xai.results.gallery import Entry, Panel, page_end, page_entry
 from lightning_xai.results.pages import embedded
@@ -118,7 +118,7 @@ class Job:
     ) -> tuple[Tensor, list[Attribution]]:
         """Return the (B, C) probabilities, and each method's maps."""
         maps = []
-        with borrowed(self.model) as model, sharing(model):
+        with frozen_eval(self.model) as model, sharing(model):
             with explaining_size_errors(model, images):
                 inputs = images.to(model.device, model.dtype)
                 logits = self.choices[0].explainer.clean_logits(model, inputs)
@@ -188,7 +188,7 @@ class Job:
 
     def _depth_sheet(self, choice: Choice, view: View) -> Image.Image:
         learned: Any = choice.explainer
-        with borrowed(self.model) as ready:
+        with frozen_eval(self.model) as ready:
             image = learned.at_own_size(view.image[None].to(ready.device, ready.dtype))
             return depth_sheet(view.image[None], learned.method.depth_maps(ready, image))
 

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from lightning_xai.cli.explain.methods import EXPLAINERS
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import InputError, require_positive
 from lightning_xai.core.speed import Speed
+from lightning_xai.evaluation.registry import EXPLAINERS
 
 
 def parse_options(args: list[str]) -> argparse.Namespace:

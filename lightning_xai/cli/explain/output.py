@@ -11,11 +11,11 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
-from lightning_xai.cli.explain.methods import SPELLINGS
 from lightning_xai.cli.folders import holding
-from lightning_xai.cli.options import spelling
 from lightning_xai.core import Explainer, InputError
 from lightning_xai.core.files import append_whole, atomic_write
+from lightning_xai.evaluation.options import spelling
+from lightning_xai.evaluation.registry import SPELLINGS
 from lightning_xai.methods import SelfExplaining
 from lightning_xai.methods.class_paths import descendants
 from lightning_xai.results.gallery import is_gallery

@@ -12,7 +12,7 @@ from lightning_xai.cli.arguments import option_values, with_configs_read
 from lightning_xai.cli.sweep.space import Settings, Space
 from lightning_xai.core import InputError, near_names
 from lightning_xai.core.configs import read_config
-from lightning_xai.results.settings import short_digest
+from lightning_xai.results.settings import config_hash
 
 _COMMANDS = ("fit", "evaluate", "validate", "test")
 _PLACE = ("project", "entity")
@@ -125,7 +125,7 @@ class SweepFile:
             # The swept config is the recipe, which the options are there to change.
             own = [*own, *expand({_CONFIG: rest.pop(_CONFIG)})]
         args = [*own, *options, *self.command[start:at], *expand(rest), *self.command[at + 1 :]]
-        digest = short_digest(with_configs_read(args))[:8]
+        digest = config_hash(with_configs_read(args))[:8]
         varying = (
             f"{name.rpartition('.')[2].removesuffix('_everything')}={_shown(value)}"
             for name, value in settings.items()

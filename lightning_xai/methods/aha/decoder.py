@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.models.stages import EVIDENCE_CHANNELS
+from lightning_xai.models.tracing.feature_pyramid import EVIDENCE_CHANNELS
 
 _RESAMPLING = (4, 2, 1, 0.5)
 # Adam moves every weight at one pace, and these few must travel as far as a whole layer does.

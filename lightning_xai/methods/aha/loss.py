@@ -12,7 +12,7 @@ from lightning_xai.core.references import REFERENCES, Reference, reference_image
 from lightning_xai.methods.aha.grid import Grid
 from lightning_xai.methods.aha.passes import MaskedPasses
 from lightning_xai.methods.aha.sorting import gumbel_noise, soft_permutation, top_masks
-from lightning_xai.models.fast import quick
+from lightning_xai.models.optimize import optimize
 
 _PEAK_WINDOW = 15
 
@@ -113,7 +113,7 @@ class SoftCurves:
             deleted, inserted = top_masks(permutation, fractions.flatten(1) / strata).chunk(2, 1)
         visible = torch.cat([1 - deleted, inserted], 1)
         references = reference_images(model, images, kind)
-        twin = quick(model, images.shape[2:])
+        twin = optimize(model, images.shape[2:])
         passes = MaskedPasses(twin, images, references, classes, self.chunk_size, grid.spread)
         found = passes(visible)
         deletion, insertion = found.unflatten(1, (2, -1)).sum(2).unbind(1)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
 from lightning_xai.core import Attribution, Batch, Classifier, require_positive
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.references import Reference
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import sharing
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.aha.grid import check_grid
@@ -23,7 +23,7 @@ from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.optimizers import warm_cosine
 from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.metrics import Deletion, Insertion
-from lightning_xai.models.stages import load_backbone
+from lightning_xai.models.tracing.feature_pyramid import load_backbone
 
 Target = Literal["predicted", "label", "both"]
 
@@ -240,7 +240,7 @@ class AHA(PostHoc):
     def _decoded(
         self, model: Classifier, images: Tensor, targets: Tensor | None, refined: bool
     ) -> Decoded:
-        with borrowed(model) as ready:
+        with frozen_eval(model) as ready:
             images = images.detach().to(ready.dtype, copy=True)
             with torch.no_grad():
                 found = self.network(ready, self.backbone, images, targets)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
-from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.methods.aha.decoder import Decoder
 from lightning_xai.models.probing import count_classes
-from lightning_xai.models.stages import Stages
+from lightning_xai.models.tracing.feature_pyramid import Stages
 
 
 class Decoded(NamedTuple):
@@ -100,7 +100,7 @@ class ExplainerNetwork(nn.Module):
                 f"{self.size[0]}×{self.size[1]}. Resize them, as Learned does."
             )
         # Half precision turns gradients, so evidence is always read in full precision.
-        with borrowed(model) as ready:
+        with frozen_eval(model) as ready:
             images = images.detach().to(ready.dtype, copy=True)
             own = self.own.read(ready, images, self.traced) if self.own else None
             logits = own.logits.detach() if own else None

@@ -34,8 +34,8 @@ from lightning_xai.methods.diffmask.tally import DepthTally, Effect, effect
 from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.metrics import CountingFaithfulness, counting_faithfulness
-from lightning_xai.models.vit import ViT
-from lightning_xai.models.vit_states import blank_embedding, masked_logits, patch_states
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.states import blank_embedding, masked_logits, patch_states
 
 Draw = Literal["image", "batch", "none"]
 Penalty = Literal["share", "log"]

@@ -10,11 +10,11 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.models import huggingface
-from lightning_xai.models.assumptions import PREPROCESSING
-from lightning_xai.models.building import Described, preprocessing
-from lightning_xai.models.class_names import published_class_names
-from lightning_xai.models.repository import Repository
+from lightning_xai.models.loading import huggingface
+from lightning_xai.models.loading.assumptions import PREPROCESSING
+from lightning_xai.models.loading.building import Described, preprocessing
+from lightning_xai.models.loading.class_names import published_class_names
+from lightning_xai.models.loading.repository import Repository
 
 _UNSTATED = "since a module does not state it"
 # Processors with these do more to the colours than a mean and a std can.

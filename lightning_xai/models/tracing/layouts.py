@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_xai.models import boxes, extents
-from lightning_xai.models.extents import Extent
+from lightning_xai.models.tracing import extents, receptive_fields
+from lightning_xai.models.tracing.extents import Extent
 
 
 def _names(text: str) -> frozenset[str]:
@@ -80,7 +80,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, image: Tensor) -> None:
         super().__init__()
         self.traces = WeakIdKeyDictionary()
-        self.traces[image] = Trace(boxes.pixel_boxes(image.shape))
+        self.traces[image] = Trace(receptive_fields.pixel_boxes(image.shape))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -108,11 +108,11 @@ class Tracer(TorchDispatchMode):
         lost_at = next((source.lost_at for source in sources if source.lost_at), None)
         if found is None:
             found, lost_at = [], lost_at or name
-        elif lost_at and not boxes.is_uniform(found[0]):
+        elif lost_at and not receptive_fields.is_uniform(found[0]):
             lost_at = None
         through = functools.reduce(operator.and_, (source.through for source in sources))
         for i, output in enumerate(outputs):
-            places = found[i] if i < len(found) else boxes.no_boxes(())
+            places = found[i] if i < len(found) else receptive_fields.no_boxes(())
             kept = extents.cropped(extent, sources[0].boxes, places) if name in _CROPS else extent
             self.traces[output] = Trace(places.expand(output.shape), through, lost_at, kept)
         if func._schema.is_mutable and outputs[0]._base is not None:
@@ -135,20 +135,24 @@ class Tracer(TorchDispatchMode):
         if name == "copy":
             return [self._boxes(given["src"]).expand(shape)]
         if name in _KEEP_PLACES or _is_pointwise(func, name):
-            return [boxes.finest(traced[:1] if "norm" in name else traced, shape)]
+            return [receptive_fields.finest(traced[:1] if "norm" in name else traced, shape)]
         if name in _REDUCTIONS:
             axes = given.get("dim")
             axes = [axes] if isinstance(axes, int) else axes or range(inputs[0].ndim)
-            return [boxes.union(traced[0], axes).reshape(shape)]
+            return [receptive_fields.union(traced[0], axes).reshape(shape)]
         if name in _PRODUCTS:
             pairs = zip(inputs[-2:], (-1, -2), strict=True)
-            sides = [boxes.union(self._boxes(t), [axis]) for t, axis in pairs if t in self.traces]
-            return [boxes.finest(sides or traced, shape)]
+            sides = [
+                receptive_fields.union(self._boxes(t), [axis])
+                for t, axis in pairs
+                if t in self.traces
+            ]
+            return [receptive_fields.finest(sides or traced, shape)]
         # Only MPS has a kernel for a linear layer. Elsewhere it comes as a product.
         if name == "linear" or name.startswith(_FUSED_ATTENTION):
-            return [boxes.union(self._boxes(inputs[0]), [-1])]
-        if all(map(boxes.is_uniform, traced)):
-            return [boxes.union(traced[0], range(traced[0].ndim)).reshape(())]
+            return [receptive_fields.union(self._boxes(inputs[0]), [-1])]
+        if all(map(receptive_fields.is_uniform, traced)):
+            return [receptive_fields.union(traced[0], range(traced[0].ndim)).reshape(())]
         return None
 
     def _move(self, func: Any, name: str, given: dict[str, Any]) -> Sequence[Tensor] | None:
@@ -174,7 +178,11 @@ class Tracer(TorchDispatchMode):
         self.traces[base] = Trace(places, through, lost_at, _joint_extent([old, new]))
 
     def _boxes(self, tensor: Tensor) -> Tensor:
-        return self.traces[tensor].boxes if tensor in self.traces else boxes.no_boxes(tensor.shape)
+        return (
+            self.traces[tensor].boxes
+            if tensor in self.traces
+            else receptive_fields.no_boxes(tensor.shape)
+        )
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -192,7 +200,7 @@ def _joint_extent(sources: Sequence[Trace]) -> Extent:
     if len({source.extent for source in sources}) == 1:
         return sources[0].extent
     # What is pooled, as for a gate, has no place of its own.
-    spread = [source for source in sources if not boxes.is_uniform(source.boxes)]
+    spread = [source for source in sources if not receptive_fields.is_uniform(source.boxes)]
     return extents.merged([source.extent for source in spread or sources])
 
 
@@ -206,7 +214,7 @@ def _resize(places: Tensor, extent: Extent, shape: torch.Size) -> tuple[Tensor, 
     places, margins = _without_margins(places, (2, 3))
     for axis, pads in margins.items():
         places, extent = extents.filled(places, extent, axis, pads)
-    return boxes.resized(places, shape[2:]), extent
+    return receptive_fields.resized(places, shape[2:]), extent
 
 
 def _slide(
@@ -215,7 +223,7 @@ def _slide(
     """Return the boxes and the extent after a convolution or a pooling kernel."""
     if "weight" in given:
         kernel = given["weight"].shape[2:]
-        places = boxes.union(places, [1])
+        places = receptive_fields.union(places, [1])
     else:
         kernel = (list(given["kernel_size"]) * 2)[:2]
 
@@ -240,7 +248,7 @@ def _slide(
             if patches and not padding:
                 left_over = (places.shape[axis] - reach) % stride
                 extent = extents.shortened(places, extent, axis, left_over)
-        places = boxes.strided(places, axis, shape[axis], reach, stride, padding)
+        places = receptive_fields.strided(places, axis, shape[axis], reach, stride, padding)
     return places, extent
 
 
@@ -250,5 +258,5 @@ def _without_margins(
     """Return the boxes without any padding that was added beforehand, and its widths."""
     margins = {}
     for axis in axes:
-        places, margins[axis] = boxes.unpadded(places, axis)
+        places, margins[axis] = receptive_fields.unpadded(places, axis)
     return places, margins

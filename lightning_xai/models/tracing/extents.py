@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.models import boxes
+from lightning_xai.models.tracing import receptive_fields
 
 
 class Span(NamedTuple):
@@ -89,14 +89,16 @@ def merged(extents: Sequence[Extent]) -> Extent:
 
 def cropped(extent: Extent, before: Tensor, after: Tensor) -> Extent:
     """Return what is left of an extent when only some elements are kept, given the boxes."""
-    for side, (old, new) in enumerate(zip(boxes.edges(before), boxes.edges(after), strict=True)):
+    for side, (old, new) in enumerate(
+        zip(receptive_fields.edges(before), receptive_fields.edges(after), strict=True)
+    ):
         if not len(new):
             return extent
         (start, end), (first, last) = ((int(e[:, 0].min()), int(e[:, 1].max())) for e in (old, new))
         # Taking every second element loses less than one step, and is no crop.
         starts = new[:, 0].unique()
         step = int(starts[-1] - starts[0]) / max(len(starts) - 1, 1)
-        if (first - start) + (end - last) > max(step - boxes.ROUNDING, 0):
+        if (first - start) + (end - last) > max(step - receptive_fields.ROUNDING, 0):
             lost = (start - first) / (end - start), (last - end) / (end - start)
             extent = extent.along(side, extent[side].widened(*lost))
     return extent
@@ -104,18 +106,18 @@ def cropped(extent: Extent, before: Tensor, after: Tensor) -> Extent:
 
 def filled(places: Tensor, extent: Extent, axis: int, pads: Sequence[int]) -> tuple[Tensor, Extent]:
     """Make padding at both ends of an axis a part of the grid, and widen the extent to hold it."""
-    direction = boxes.direction(places, axis)
+    direction = receptive_fields.direction(places, axis)
     if direction is None or not any(pads):
-        return boxes.padded(places, axis, pads), extent
+        return receptive_fields.padded(places, axis, pads), extent
     side, sign = direction
     shares = [pad / places.shape[axis] for pad in pads][::sign]
     wider = extent.along(side, extent[side].widened(*shares))
-    return boxes.respaced(places, axis, pads, side, sign), wider
+    return receptive_fields.respaced(places, axis, pads, side, sign), wider
 
 
 def shortened(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
     """Return the extent without so many cells at the end of an axis."""
-    if not cells or (direction := boxes.direction(places, axis)) is None:
+    if not cells or (direction := receptive_fields.direction(places, axis)) is None:
         return extent
     side, sign = direction
     return extent.along(side, extent[side].widened(*[0, -cells / places.shape[axis]][::sign]))
@@ -123,7 +125,11 @@ def shortened(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
 
 def trimmed(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
     """Return the extent after a kernel has used up so many cells of padding at each end."""
-    if cells <= 0 or extent == WHOLE or (direction := boxes.direction(places, axis)) is None:
+    if (
+        cells <= 0
+        or extent == WHOLE
+        or (direction := receptive_fields.direction(places, axis)) is None
+    ):
         return extent
     span = extent[direction[0]]
     inner = span.widened(*[-cells / places.shape[axis]] * 2)

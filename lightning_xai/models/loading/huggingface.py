@@ -11,7 +11,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.models.building import CLASS_AND_MEAN, as_size
+from lightning_xai.models.loading.building import CLASS_AND_MEAN, as_size
 
 _ACTIVATIONS = {
     "gelu": "gelu",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.models.vit import ViT
+from lightning_xai.models.vit.adapter import ViT
 
 
 class PatchStates(NamedTuple):

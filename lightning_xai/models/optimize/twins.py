@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_xai.models.fast.folding import Folds, remainder, scale_and_bias
-from lightning_xai.models.fast.packing import can_pack, packing
+from lightning_xai.models.optimize.folding import Folds, remainder, scale_and_bias
+from lightning_xai.models.optimize.packing import can_pack, packing
 
 
 @dataclass(frozen=True)

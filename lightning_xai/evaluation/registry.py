@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_xai import explainers
-from lightning_xai.cli.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
-from lightning_xai.core.borrowing import borrowed
+from lightning_xai.core.runner import frozen_eval
+from lightning_xai.evaluation.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.methods import Learned, Method
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.class_paths import (
@@ -141,7 +141,7 @@ def require_fit(choice: Choice, model: Classifier) -> None:
 
 def _refusal(explainer: Explainer, model: Classifier) -> str | None:
     try:
-        with borrowed(model) as ready:
+        with frozen_eval(model) as ready:
             explainer.check(ready)
     except UnsupportedModelError as error:
         return str(error)

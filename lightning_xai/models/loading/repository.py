@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import CheckpointError, InputError
-from lightning_xai.models.weights import read_tensor_file
+from lightning_xai.models.loading.weights import read_tensor_file
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 

@@ -8,7 +8,7 @@ import torch
 from timm import layers
 from torch import Tensor, nn
 
-from lightning_xai.models.vit import GATED_MLPS, GATES, NORMS, ViT, override
+from lightning_xai.models.vit.adapter import GATED_MLPS, GATES, NORMS, ViT, override
 
 
 class LibraTrace:

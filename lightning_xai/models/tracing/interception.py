@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.models.activations import ACTIVATIONS, operation_name
+from lightning_xai.models.tracing.activations import ACTIVATIONS, operation_name
 
 # These make new features from one tensor. Any operation on several tensors does so too.
 _LAYER_LIKE = ACTIVATIONS | {"sigmoid", "tanh", "avg_pool2d", "max_pool2d"}

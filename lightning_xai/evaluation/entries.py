@@ -10,9 +10,9 @@ from jsonargparse import Namespace
 from torchmetrics import Metric
 
 from lightning_xai import metrics
-from lightning_xai.cli.explain.methods import parse_method
-from lightning_xai.cli.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.core import Explainer, InputError, near_names
+from lightning_xai.evaluation.options import CLASS_PATH, spelling, split_options, typed_options
+from lightning_xai.evaluation.registry import parse_method
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned
 from lightning_xai.methods.class_paths import import_subclass

@@ -12,8 +12,8 @@ from lightning_xai.core.paths import attribute_hash, forward_path
 from lightning_xai.core.precision import full_float32
 from lightning_xai.core.remembering import remembered
 from lightning_xai.core.speed import prefers_channels_last
-from lightning_xai.models.fast.folding import Folds, find_folds
-from lightning_xai.models.fast.twins import Design, twin_of
+from lightning_xai.models.optimize.folding import Folds, find_folds
+from lightning_xai.models.optimize.twins import Design, twin_of
 
 # Of the largest logit. Float32's rounding comes to about a hundredth of this.
 _TOLERANCE = 1e-4

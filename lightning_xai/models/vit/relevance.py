@@ -7,8 +7,8 @@ import torch
 from timm import layers
 from torch import Tensor, nn
 
-from lightning_xai.models.vit import GATED_MLPS, ViT, runs_as
-from lightning_xai.models.vit_trace import BlockTrace, Trace
+from lightning_xai.models.vit.adapter import GATED_MLPS, ViT, runs_as
+from lightning_xai.models.vit.trace import BlockTrace, Trace
 
 _STABILISER = 1e-9
 

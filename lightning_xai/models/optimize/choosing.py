@@ -6,31 +6,31 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import nn
 
-from lightning_xai.core.borrowing import align_gradient
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.runner import align_gradient
 from lightning_xai.core.sharing import shared_on
-from lightning_xai.models.fast.trial import tried_design
-from lightning_xai.models.fast.twins import twin_of
-from lightning_xai.models.interception import Site
+from lightning_xai.models.optimize.trial import tried_design
+from lightning_xai.models.optimize.twins import twin_of
+from lightning_xai.models.tracing.interception import Site
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def quick(model: Classifier, size: Sequence[int], keeping: Site | None = None) -> Classifier:
+def optimize(model: Classifier, size: Sequence[int], keeping: Site | None = None) -> Classifier:
     """Return a classifier with the same logits and gradients, up to rounding, in less time.
 
     That is the model itself if its speed is ``plain``, if it is not in float32, if it has hooks or
     TorchScript, or if its twin disagrees with it on a trial.
 
     Args:
-        model: As ``borrowed`` yields it. Use the result inside that block.
+        model: As ``frozen_eval`` yields it. Use the result inside that block.
         size: (H, W) of the images.
         keeping: A tensor inside the network that must stay as it is too.
 
     Example:
         >>> layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 6), nn.Flatten()
         >>> model = Classifier(nn.Sequential(*layers)).eval()
-        >>> quick(model, (8, 8)).network[1]
+        >>> optimize(model, (8, 8)).network[1]
         Identity()
     """
     return twin_or_self(model, size, False, keeping)
@@ -39,11 +39,11 @@ def quick(model: Classifier, size: Sequence[int], keeping: Site | None = None) -
 def twin_or_self(
     model: Classifier, size: Sequence[int], halved: bool, keeping: Site | None = None
 ) -> Classifier:
-    """As :func:`quick`. A ``halved`` twin has its weights in bfloat16, for use under autocast."""
+    """As :func:`optimize`. A ``halved`` copy has its weights in bfloat16, for autocast."""
     if model.speed == "plain" or model.dtype != torch.float32 or _is_opaque(model, halved):
         return model
     # A table that is filled afterwards, so that no method is billed for the set-up.
-    twins: dict[Hashable, tuple[Classifier, frozenset[str]]] = shared_on(model, quick, [], dict)
+    twins: dict[Hashable, tuple[Classifier, frozenset[str]]] = shared_on(model, optimize, [], dict)
     if (key := (*size, halved)) not in twins:
         twins[key] = _built(model, size, halved)
     twin, altered = twins[key]

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_xai.models.activations import operation_name
-from lightning_xai.models.tracing import tensors_in
+from lightning_xai.models.tracing.activations import operation_name
+from lightning_xai.models.tracing.layouts import tensors_in
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, BatchNormAct2d)
 # A network that reads a tensor's values may take another path for another image.

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.models.vit import ViT
+from lightning_xai.models.vit.adapter import ViT
 
 
 class Recording:

@@ -17,12 +17,12 @@ from lightning_xai.core.outputs import without_log_softmax
 from lightning_xai.core.precision import full_float32
 from lightning_xai.core.trial import Behaviour, behaviour_of
 
-# The networks inside a block of borrowed() that has tried them.
+# The networks inside a block of frozen_eval() that has tried them.
 _tried: dict[nn.Module, Behaviour] = {}
 
 
 @contextmanager
-def borrowed(model: Classifier, size: Sequence[int] | None = None) -> Iterator[Classifier]:
+def frozen_eval(model: Classifier, size: Sequence[int] | None = None) -> Iterator[Classifier]:
     """Yield the model ready to be differentiated, and put its flags back afterwards.
 
     Every explainer and metric passes here, so this is where a model has its trial, at ``size`` or

@@ -10,11 +10,11 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
 from lightning_xai.core.paths import forward_path
 from lightning_xai.core.remembering import remembered
-from lightning_xai.models.activations import in_autograd_function
-from lightning_xai.models.boxes import Layout, find_layout
-from lightning_xai.models.extents import Extent
-from lightning_xai.models.interception import Site, captured, intercept, is_attention_pool
-from lightning_xai.models.tracing import Trace, Tracer
+from lightning_xai.models.tracing.activations import in_autograd_function
+from lightning_xai.models.tracing.extents import Extent
+from lightning_xai.models.tracing.interception import Site, captured, intercept, is_attention_pool
+from lightning_xai.models.tracing.layouts import Trace, Tracer
+from lightning_xai.models.tracing.receptive_fields import Layout, find_layout
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
 _LAYERS_PER_PASS = 8

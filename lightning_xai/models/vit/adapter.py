@@ -9,14 +9,14 @@ from timm import layers
 from timm.models import beit, deit, eva, vision_transformer
 from torch import Tensor, nn
 
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.core.paths import runs_own_code
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import count_passes
-from lightning_xai.models.building import ClassAndMeanPool
-from lightning_xai.models.extents import Extent, Span
-from lightning_xai.models.features import find_layer
+from lightning_xai.models.loading.building import ClassAndMeanPool
+from lightning_xai.models.tracing.extents import Extent, Span
+from lightning_xai.models.tracing.features import find_layer
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
 _RELATIVE = (beit.Beit, eva.Eva)
@@ -198,7 +198,7 @@ class ViT:
         if stock and not runs_own_code(model):
             sides = zip(size, embedding.patch_size, strict=True)
             return Extent(*(Span(0, 1 - n % patch / n) for n, patch in sides)).place(maps, size)
-        with borrowed(model, size) as ready:
+        with frozen_eval(model, size) as ready:
             layer = find_layer(ready, size, "patch_embed")
         cells = maps.flatten(-2)[..., layer.layout.cells.to(maps.device)]
         return layer.extent.place(cells, size)

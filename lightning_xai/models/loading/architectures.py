@@ -7,13 +7,13 @@ from torch import nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
-from lightning_xai.models.building import (
+from lightning_xai.models.loading.building import (
     as_size,
     build_network,
     check_options,
     preprocessing,
 )
-from lightning_xai.models.published import find_published
+from lightning_xai.models.loading.hub import find_published
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.core.borrowing import borrowed
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
-from lightning_xai.models.architectures import create_classifier, head_parameters
-from lightning_xai.models.extents import Extent
-from lightning_xai.models.features import FeatureLayer, find_layer, survey
-from lightning_xai.models.interception import captured
+from lightning_xai.core.runner import frozen_eval
+from lightning_xai.models.loading.architectures import create_classifier, head_parameters
+from lightning_xai.models.tracing.extents import Extent
+from lightning_xai.models.tracing.features import FeatureLayer, find_layer, survey
+from lightning_xai.models.tracing.interception import captured
 
 EVIDENCE_CHANNELS = 4
 UNGATED_BACKBONE = "facebook/dinov2-small"
@@ -79,7 +79,7 @@ class Stages:
     """
 
     def __init__(self, model: Classifier, size: tuple[int, int], headless: bool = False) -> None:
-        with borrowed(model) as ready:
+        with frozen_eval(model) as ready:
             last = find_layer(ready, size)
             image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
             layers, unavoidable, _ = survey(ready, image.to(ready.device, ready.dtype))

@@ -13,13 +13,23 @@ from lightning_xai.core.checks import check_task, exported
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.speed import Speed
-from lightning_xai.models.assumptions import assume, settle
-from lightning_xai.models.building import Described, as_size, preprocessing, registered_config
-from lightning_xai.models.class_names import ClassNames, read_class_names
-from lightning_xai.models.modules import class_count, describe_module, name_classes, unwrapped
-from lightning_xai.models.published import find_published
-from lightning_xai.models.state_dicts import load_weights_file
-from lightning_xai.models.weights import read_tensor_file
+from lightning_xai.models.loading.assumptions import assume, settle
+from lightning_xai.models.loading.building import (
+    Described,
+    as_size,
+    preprocessing,
+    registered_config,
+)
+from lightning_xai.models.loading.class_names import ClassNames, read_class_names
+from lightning_xai.models.loading.hub import find_published
+from lightning_xai.models.loading.modules import (
+    class_count,
+    describe_module,
+    name_classes,
+    unwrapped,
+)
+from lightning_xai.models.loading.state_dicts import load_weights_file
+from lightning_xai.models.loading.weights import read_tensor_file
 
 _FILE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth", ".safetensors", ".tar")
 

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import check_task, quantised
 from lightning_xai.core.errors import CheckpointError
-from lightning_xai.models.assumptions import PREPROCESSING
-from lightning_xai.models.building import (
+from lightning_xai.models.loading.assumptions import PREPROCESSING
+from lightning_xai.models.loading.building import (
     Described,
     as_size,
     build_network,
     preprocessing,
     registered_config,
 )
-from lightning_xai.models.weights import read_tensor_file
+from lightning_xai.models.loading.weights import read_tensor_file
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network")
 # timm looks for these first, in this order.

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
-from lightning_xai.models import huggingface
-from lightning_xai.models.building import as_size, build_network, registered_config
-from lightning_xai.models.repository import Repository
-from lightning_xai.models.state_dicts import load_strictly
+from lightning_xai.models.loading import huggingface
+from lightning_xai.models.loading.building import as_size, build_network, registered_config
+from lightning_xai.models.loading.repository import Repository
+from lightning_xai.models.loading.state_dicts import load_strictly
 
 # All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
 _DESCRIPTIVE = (

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.speed import has_bfloat16
-from lightning_xai.models.fast.choosing import twin_or_self
+from lightning_xai.models.optimize.choosing import twin_or_self
 
 # On a CPU, the feature maps of more pixels than these fall out of the cache.
 _FORWARD_PIXELS = 4 * 224 * 224
@@ -47,7 +47,7 @@ def forward_only(
     """Return the quickest stand-in for ``model.logits``, which gives no gradient.
 
     Args:
-        model: As ``borrowed`` yields it. Use the result inside that block.
+        model: As ``frozen_eval`` yields it. Use the result inside that block.
         size: (H, W) of the inputs.
         scoring: Stand in for ``model`` itself, on images in [0, 1], in :func:`scoring_type`.
     """

@@ -1,0 +1,1 @@
+"""Building classifiers, and loading them from names, files and modules."""

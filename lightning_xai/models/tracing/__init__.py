@@ -1,0 +1,1 @@
+"""Watching a forward pass, to find feature maps and their places on the image."""

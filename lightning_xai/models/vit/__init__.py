@@ -1,0 +1,1 @@
+"""The insides of a vision transformer, behind one adapter."""
