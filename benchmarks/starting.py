@@ -16,7 +16,7 @@ from benchmarks.setting import Setting
 from benchmarks.table import Row, round_ratios, with_range
 from benchmarks.timing import Timing, race, timed
 from lightning_xai.cli.main import COMMANDS
-from lightning_xai.data import ImageNet, indexed, watching
+from lightning_xai.data import ImageNet, indexed, mtimes
 from lightning_xai.data.pairing import imagenet_classes
 
 
@@ -51,11 +51,11 @@ def imagenet_index(setting: Setting) -> Iterator[Row]:
             # A trial with few files is indexed too.
             mock.patch.object(indexed, "MIN_FILES", min(indexed.MIN_FILES, files // 25)),
             mock.patch.object(
-                watching, "TICK_SECONDS", 0.02 if setting.tiny else watching.TICK_SECONDS
+                mtimes, "TICK_SECONDS", 0.02 if setting.tiny else mtimes.TICK_SECONDS
             ),
         ):
             # An index of folders that have only just changed is not trusted.
-            time.sleep(1.1 * watching.TICK_SECONDS)
+            time.sleep(1.1 * mtimes.TICK_SECONDS)
             first, found = timed(partial(_start, root))
             later = Timing()
             with (
