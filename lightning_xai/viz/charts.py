@@ -1,15 +1,16 @@
-"""Line charts as SVG, sized for one column of a paper."""
+"""Line charts: SVG for one column of a paper, and a picture of a run's threshold curves."""
 
 import io
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from numpy.typing import ArrayLike
+from PIL import Image
 
 _COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
@@ -108,6 +109,26 @@ def line_chart(
         drawn = io.BytesIO()
         figure.savefig(drawn, format="svg", metadata={"Date": None, "Creator": None})
     return drawn.getvalue()
+
+
+def threshold_figure(curves: Mapping[str, Sequence[float]]) -> Image.Image:
+    """Plot the result of ``ThresholdCurves``: one panel for each side that is removed."""
+    from matplotlib.figure import Figure  # Slow to import, and needed only when a run ends.
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    sides = {"unimportant": "a < t", "important": "a ≥ t"}
+    for axes, (side, rule) in zip(figure.subplots(1, 2, sharey=True), sides.items(), strict=True):
+        thresholds = curves["threshold"]
+        axes.plot(thresholds, curves[f"accuracy_without_{side}"], "o-", label="accuracy")
+        axes.plot(thresholds, curves[f"masked_{side}"], "--", color="grey", label="patches removed")
+        axes.set(title=f"Without {side} patches ({rule})", xlabel="threshold t", ylim=(-0.03, 1.03))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=120)
+    return Image.open(drawn).convert("RGB")
 
 
 def _draw(axes: Any, line: Line) -> Any:

@@ -1,14 +1,16 @@
-"""A map drawn over its image."""
+"""Maps, outlines and boxes drawn over an image."""
 
 import numpy as np
 import torch
 from matplotlib import colormaps
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 from torch import Tensor
 
 # A few extreme pixels would otherwise leave the rest of a gradient map invisible.
 _CLIP_QUANTILE = 0.995
 _PAPER = (238, 238, 238)
+_OUTLINE = (0, 255, 255)
+_FRAME = (230, 30, 30)
 
 
 def as_picture(image: Tensor) -> Image.Image:
@@ -71,3 +73,31 @@ def blank_picture(size: tuple[int, int], text: str) -> Image.Image:
     font = ImageFont.load_default(max(8, min(size[0] // 12, size[1] // 3)))
     ImageDraw.Draw(blank).text((size[0] / 2, size[1] / 2), text, (70, 70, 70), font, "mm")
     return blank
+
+
+def outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
+    """Return a copy of a picture with the edge of an (H, W) mask drawn on it."""
+    inside = Image.fromarray(mask).convert("L").resize(picture.size, Image.Resampling.NEAREST)
+    edge = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
+    return Image.composite(Image.new("RGB", picture.size, _OUTLINE), picture, edge)
+
+
+def boxed(picture: Image.Image, box: tuple[int, int, int], grid: tuple[int, ...]) -> Image.Image:
+    """Return a copy with a frame around a square of an (h, w) grid: its top, left and side."""
+    top, left, side = box
+    height, width = picture.height / grid[0], picture.width / grid[1]
+    corners = (left * width, top * height, (left + side) * width + 2, (top + side) * height + 2)
+    framed = picture.copy()
+    ImageDraw.Draw(framed).rectangle(corners, outline=_FRAME, width=4)
+    ImageDraw.Draw(framed).rectangle(corners, outline="white", width=1)
+    return framed
+
+
+def share_picture(shares: np.ndarray, side: int) -> Image.Image:
+    """Draw (h, w) shares as sharp cells, from dark at zero to yellow at their maximum.
+
+    The scale reaches at least three times the mean, so that an even spread looks faint and even.
+    """
+    level = shares / (max(shares.max(), 3 * shares.mean()) or 1)
+    colours = colormaps["inferno"](level * 0.95, bytes=True)[..., :3]
+    return Image.fromarray(colours).resize((side, side), Image.Resampling.NEAREST)

@@ -12,7 +12,8 @@ from lightning_xai.viz.overlays import as_picture, overlay
 UNRELIABLE = "unreliable"
 
 _GAP = 4
-_TILE = 160
+_TILE, _DEPTH_TILE = 160, 112
+_CAPTION = 18
 _FONT_SIZE, _LINE = 15, 22
 _ALERT = "#a3261a"
 
@@ -69,3 +70,34 @@ def importance_sheet(images: Tensor, importance: Tensor, masks: Tensor | None) -
             pairs = zip(pictures, maps.float(), strict=True)
             rows[name] = [overlay(picture, values, limit=1) for picture, values in pairs]
     return contact_sheet(rows)
+
+
+def depth_sheet(images: Tensor, maps: Tensor) -> Image.Image:
+    """Show each image in a row with its mask at every depth, on a fixed scale from 0 to 1.
+
+    A caption names the last state that the mask has seen, and the share of patches above 0.5.
+
+    Args:
+        images: (B, 3, H, W) in [0, 1].
+        maps: (B, L + 2, h, w) in [0, 1], as ``DiffMask.depth_maps`` returns them.
+    """
+    names = ["patch", "position", *(f"block {block}" for block in range(1, maps.shape[1] - 1))]
+    size = (_DEPTH_TILE, max(1, round(_DEPTH_TILE * images.shape[2] / images.shape[3])))
+    rows = {}
+    for number, (image, masks) in enumerate(zip(images, maps.float(), strict=True), 1):
+        picture = as_picture(image).resize(size)
+        rows[str(number)] = [_captioned(picture, "image")] + [
+            _captioned(
+                overlay(picture, mask, limit=1), f"{name}: {(mask > 0.5).float().mean():.0%}"
+            )
+            for name, mask in zip(names, masks, strict=True)
+        ]
+    return contact_sheet(rows)
+
+
+def _captioned(picture: Image.Image, caption: str) -> Image.Image:
+    tile = Image.new("RGB", (picture.width, picture.height + _CAPTION), "white")
+    tile.paste(picture, (0, _CAPTION))
+    centre = (picture.width / 2, _CAPTION / 2)
+    ImageDraw.Draw(tile).text(centre, caption, "black", ImageFont.load_default(13), "mm")
+    return tile

@@ -12,8 +12,7 @@ from lightning_xai.results.report.evaluated import Evaluated
 from lightning_xai.results.report.evidence import Evidence
 from lightning_xai.results.report.pooling import Pool
 from lightning_xai.viz import overlay
-from lightning_xai.viz.overlays import blank_picture
-from lightning_xai.viz.regions import boxed, outlined, share_picture
+from lightning_xai.viz.overlays import blank_picture, boxed, outlined, share_picture
 
 _SIDE = 192
 

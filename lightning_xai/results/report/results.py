@@ -1,8 +1,12 @@
-"""From run folders to the four files of a report."""
+"""The scores of finished runs, and the four files of their report."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
+
+import pandas as pd
 
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
@@ -55,10 +59,48 @@ def write_report(folders: Sequence[Path], out: Path) -> Report:
     Raises:
         InputError: If a folder does not exist, no run can be used, or another file is in the way.
     """
+    return _write(Results.load(folders), out)
+
+
+class Results:
+    """The scores of finished runs, held in memory."""
+
+    def __init__(self, runs: list[Evaluated | Trained], left_out: list[str]) -> None:
+        self.runs, self.left_out = runs, left_out
+        self.pools = pool_runs([run for run in runs if isinstance(run, Evaluated)])
+        self.studies = group_runs([run for run in runs if isinstance(run, Trained)])
+        files = (run.folder / "scores.parquet" for run in runs)
+        self._scores = [file.read_bytes() for file in files if file.is_file()]
+
+    @classmethod
+    def load(cls, folders: str | Path | Sequence[str | Path]) -> Self:
+        """Read one run, several, or all the runs below a folder."""
+        given = [folders] if isinstance(folders, str | Path) else folders
+        return cls(*read_runs([Path(folder).expanduser() for folder in given]))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The means, with a row for each explainer and a column for each metric."""
+        table = [*self.pools, *self.studies][0].table
+        means = {
+            column.name: {r.name: c.estimate.mean for r, c in table.column_cells(column).items()}
+            for column in table.columns
+        }
+        return pd.DataFrame(means, index=[row.name for row in table.rows])
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """Every score, as in scores.parquet."""
+        return pd.concat([pd.read_parquet(io.BytesIO(stored)) for stored in self._scores])
+
+    def report(self, folder: str | Path) -> Path:
+        """Write the four files of the report, and return the path of its page."""
+        return _write(self, Path(folder).expanduser()).files[0]
+
+
+def _write(results: Results, out: Path) -> Report:
     _require_free(out)
-    runs, left_out = read_runs(folders)
-    pools = pool_runs([run for run in runs if isinstance(run, Evaluated)])
-    studies = group_runs([run for run in runs if isinstance(run, Trained)])
+    runs, left_out, pools, studies = results.runs, results.left_out, results.pools, results.studies
     findings = [page.Findings.of(pool) for pool in pools]
     scores = [pool.table for pool in pools] + [study.table for study in studies]
     tables = scores + [found.gains for found in findings if found.gains]
