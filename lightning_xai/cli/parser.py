@@ -16,6 +16,7 @@ from lightning_xai.core import InputError, near_names
 from lightning_xai.core.speed import has_bfloat16
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.options import denied_import
+from lightning_xai.lazy import import_exports
 from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.class_paths import constructor_arguments, descendants, import_subclass
 
@@ -34,6 +35,10 @@ _TYPE_REPORT = re.compile(
 
 class Parser(LightningArgumentParser):
     """Finds configs by name, and raises ``InputError`` where its parent prints a page of usage."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        import_exports(data, methods)  # A short class_path is looked up among the loaded classes.
+        super().__init__(*args, **kwargs)
 
     def parse(self, args: list[str]) -> Namespace:
         """Parse a command line."""

@@ -4,8 +4,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser
-
 from lightning_xai.core import InputError, near_names
 from lightning_xai.methods.class_paths import constructor_arguments
 
@@ -62,6 +60,8 @@ def typed_options(
     settings = {name: value for name, value in defaults.items() if name in known}
     if not options:
         return settings
+    from jsonargparse import ArgumentError, ArgumentParser  # Slow to import, and seldom needed.
+
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(cls, skip=set(arguments) - set(names), fail_untyped=False)
     try:

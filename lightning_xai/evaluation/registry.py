@@ -1,22 +1,41 @@
-"""From the names on the command line to explainers that fit the model."""
+"""The names of explainers and metrics, and the one parser of them.
 
+To add a training-free method, name its class in ``EXPLAINERS``. A metric needs no line here: each
+one that ``lightning_xai.metrics`` exports is known by its class's name in snake case.
+"""
+
+import argparse
+import inspect
 import os
 import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+from torch import nn
 
 from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.evaluation.options import CLASS_PATH, spelling, split_options, typed_options
-from lightning_xai.methods import Learned, Method
-from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
+from lightning_xai.explainers.var import base_method
 from lightning_xai.methods.class_paths import (
     constructor_arguments,
     import_subclass,
+    loaded,
     loaded_subclass,
 )
-from lightning_xai.methods.learned import adjustable_settings
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+    from lightning_xai.methods import Learned
+
+T = TypeVar("T")
+#: Explainers or metrics: one text or object, a list of them, or a dict that names them.
+Given: TypeAlias = str | Path | T | Iterable[str | Path | T | Any] | Mapping[str, str | Path | T]
 
 EXPLAINERS: dict[str, type[Explainer]] = {
     "gradcam": explainers.GradCAM,
@@ -48,9 +67,20 @@ EXPLAINERS: dict[str, type[Explainer]] = {
 SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
 SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
 _DEFAULTS = ("inflow", "libra", "gradcam", "ig")
+_CONFIG = re.compile(r"(var(?:,[^:]*)?:)?(.+?\.ya?ml)(,.*)?", re.IGNORECASE)
 
 
-class Choice(NamedTuple):
+def metric_classes() -> dict[str, type["Metric"]]:
+    """Return the metrics by name. They are imported only now, because torchmetrics is slow to."""
+    metrics = import_module("lightning_xai.metrics")
+    return {
+        re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.replace("IoU", "Iou")).lower(): cls
+        for name, cls in inspect.getmembers(metrics, inspect.isclass)
+        if issubclass(cls, metrics.ImageMetric) and not inspect.isabstract(cls)
+    }
+
+
+class NamedExplainer(NamedTuple):
     """An explainer, with its name in file names and its title on the page."""
 
     name: str
@@ -58,12 +88,160 @@ class Choice(NamedTuple):
     explainer: Explainer
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One explainer or metric, as the user gave it.
+
+    Attributes:
+        text: A name, class path, run folder or config, perhaps with options after commas.
+        name: Its name in the table, if the user gave one.
+        init_args: Options in the form that configs have.
+        instance: The object, if the user gave one. ``text`` is then the name of its class.
+    """
+
+    text: str
+    name: str | None = None
+    init_args: dict[str, Any] | None = None
+    instance: Any = None
+
+    @classmethod
+    def read(cls, item: Any) -> "Entry":
+        """Read a text, an object, ``{NAME: either}``, or ``class_path`` with its ``init_args``."""
+        if isinstance(item, argparse.Namespace):
+            item = item.as_dict()
+        match item:
+            case Entry():
+                return item
+            case Explainer() | nn.Module():
+                return cls(_instance_name(item), instance=item)
+            case Path():
+                return cls(str(item))
+            case str() if re.match(r"\s*\w+=", item):
+                raise InputError(
+                    f"The entry {item!r} is an option with no name before it. In a list in "
+                    'brackets, put a name with options in quotes: "ig,steps=32".'
+                )
+            case str():
+                return cls(item.strip())
+            case {"class_path": str(path), **rest} if rest.keys() <= {"init_args", "name"}:
+                name, options = rest.get("name"), rest.get("init_args") or {}
+                if options and re.search(r",\w+=[^:]*$", path):
+                    raise InputError(
+                        f"The entry {path!r} has options after its name and in init_args. Give "
+                        "them all in one place."
+                    )
+                if isinstance(options, dict):
+                    return cls(path, None if name is None else str(name), options)
+            case dict() if len(item) == 1:
+                ((name, value),) = item.items()
+                if isinstance(value, str | Path | Explainer | nn.Module):
+                    return replace(cls.read(value), name=str(name))
+            case type():
+                raise InputError(f"{item.__name__} is a class. Give an object: {item.__name__}().")
+        raise InputError(
+            f"Cannot read the entry {item!r}. Give a name such as gradcam, 'My name: gradcam', or "
+            "class_path with init_args and name. In Python, an object also works."
+        )
+
+    def stored(self) -> str | dict[str, Any]:
+        """Return what :meth:`read` reads as this entry."""
+        if self.init_args is not None:
+            return {"name": self.name, "class_path": self.text, "init_args": self.init_args}
+        return self.text if self.name is None else {self.name: self.text}
+
+    @property
+    def config(self) -> str | None:
+        """The config that must be trained first, if this names one."""
+        found = _CONFIG.fullmatch(self.text)
+        return found[2] if found else None
+
+    def trained_as(self, checkpoint: str) -> "Entry":
+        """Return the entry with its config replaced by the checkpoint that it gave."""
+        return replace(self, text=self.text.replace(str(self.config), checkpoint, 1))
+
+    def title(self, base: str) -> str:
+        """Return its name in the table, where ``base`` stands for the text."""
+        options = "".join(f",{name}={value}" for name, value in (self.init_args or {}).items())
+        return self.name or base + options
+
+
+def read_entries(given: "Given[Any] | None") -> list[Entry]:
+    """Read one text or object, a list of them, or a dict that names them.
+
+    Example:
+        >>> [entry.title(entry.text) for entry in read_entries(["ig", explainers.GradCAM()])]
+        ['ig', 'gradcam']
+        >>> read_entries({"Few steps": "ig,steps=4"})[0].stored()
+        {'Few steps': 'ig,steps=4'}
+    """
+    if given is None:
+        return []
+    if isinstance(given, Mapping) and "class_path" not in given:
+        return [Entry.read({name: value}) for name, value in given.items()]
+    single = isinstance(given, str | Mapping | nn.Module) or not isinstance(given, Iterable)
+    return [Entry.read(item) for item in ([given] if single else given)]
+
+
+def build_explainer(entry: Entry, seed: int | None = None) -> NamedExplainer:
+    """Return an entry's explainer. An object is used as it is, with its own seed."""
+    if entry.instance is None:
+        method = parse_method(entry.text, seed=seed, init_args=entry.init_args)
+        return method._replace(title=entry.title(method.title))
+    if not isinstance(entry.instance, Explainer):
+        raise InputError(
+            f"{type(entry.instance).__name__} is not an Explainer. Give a name such as gradcam, a "
+            "run folder, or an object of a subclass of Explainer."
+        )
+    return NamedExplainer(entry.text.lower(), entry.title(entry.text), entry.instance)
+
+
+def build_explainers(given: Given[Explainer], seed: int) -> dict[str, Explainer]:
+    """Return the rows of an evaluation, by their titles."""
+    rows = []
+    for entry in read_entries(given):
+        explainer, text = build_explainer(entry, seed).explainer, entry.text
+        if entry.instance is None and (learned := as_learned(base_method(explainer))):
+            text = text.replace(str(learned.source), _instance_name(learned), 1)
+        rows.append((entry.title(_without_modules(text)), explainer))
+    return _by_title("explainers", rows)
+
+
+def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[str, "Metric"]:
+    """Return the columns of an evaluation, by their titles.
+
+    If a text leaves a metric's patch size open, its title shows the one that these images get.
+    """
+    from torchmetrics import Metric
+
+    from lightning_xai.metrics.patches import PatchMetric
+
+    columns = []
+    for entry in read_entries(given):
+        metric, text = entry.instance, _without_modules(entry.text)
+        if metric is None:
+            name, *options = split_options(entry.text)
+            cls = _metric_class(name) or import_subclass(name, Metric)
+            metric = cls(**typed_options(cls, entry.init_args or options, {"seed": seed}))
+        if not isinstance(metric, Metric):
+            raise InputError(
+                f"{type(metric).__name__} is not a metric. Give a name such as deletion, or an "
+                "object of a subclass of ImageMetric."
+            )
+        if entry.instance is None and isinstance(metric, PatchMetric):
+            metric = metric.for_images(image_size)
+            # Pooled maps are also rescaled, so these are not the scores that fit reports.
+            if "patch_size" not in str(entry):
+                text += f",patch_size={metric.patch_size}"
+        columns.append((entry.title(text), metric))
+    return _by_title("metrics", columns)
+
+
 def parse_method(
     text: str,
     chunk_size: int | None = None,
     seed: int | None = None,
     init_args: dict[str, Any] | None = None,
-) -> Choice:
+) -> NamedExplainer:
     """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path.
 
     Whatever is not given keeps its class's default, as in Python.
@@ -77,19 +255,19 @@ def parse_method(
     shared = {k: v for k, v in (("chunk_size", chunk_size), ("seed", seed)) if v is not None}
 
     def settings(cls: type[Explainer], options: list[str] | dict[str, Any]) -> dict[str, Any]:
-        return typed_options(cls, options, shared, ["explainer"] * (cls is explainers.VAR))
+        return typed_options(cls, options, shared, ["explainer"] if cls is explainers.VAR else [])
 
     if refined := re.fullmatch(r"(var(?:,[^:]*)?):(.+)", text, re.IGNORECASE):
         base = parse_method(refined[2], chunk_size, seed, init_args)
         var = explainers.VAR(
             base.explainer, **settings(explainers.VAR, split_options(refined[1])[1:])
         )
-        return Choice(f"var:{base.name}", f"{refined[1]}:{base.title}", var)
+        return NamedExplainer(f"var:{base.name}", f"{refined[1]}:{base.title}", var)
     name, *options = split_options(text)
     cls = SPELLINGS.get(spelling(name))
     for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
         if cls is None and os.path.exists(Path(source).expanduser()):  # noqa: PTH110 (long names)
-            return learned_choice(source, chunk_size, init_args or changes)._replace(title=text)
+            return learned_explainer(source, chunk_size, init_args or changes)._replace(title=text)
     if cls is None and CLASS_PATH.fullmatch(name):
         cls = import_subclass(name, Explainer)
         name = cls.__name__
@@ -101,13 +279,18 @@ def parse_method(
             f"There is no method or run folder called {name!r}.{hint} The methods are: "
             f"{', '.join(EXPLAINERS)}."
         )
-    return Choice(name.lower(), text, cls(**settings(cls, init_args or options)))
+    return NamedExplainer(name.lower(), text, cls(**settings(cls, init_args or options)))
 
 
-def learned_choice(
+def learned_explainer(
     source: str, chunk_size: int | None, options: list[str] | dict[str, Any] | None = None
-) -> Choice:
+) -> NamedExplainer:
     """Return the maps of a trained run, named after its method, with these settings changed."""
+    # These import Lightning, which only a trained method needs.
+    from lightning_xai.methods import Learned, Method
+    from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
+    from lightning_xai.methods.learned import adjustable_settings
+
     changes = {}
     if options:
         method = loaded_subclass(read_checkpoint(source)[HEADER]["method"], Method)
@@ -117,7 +300,7 @@ def learned_choice(
         name: value for name, value in changes.items() if (name, value) != ("classifier", None)
     }
     learned = Learned(source, settings=given, chunk_size=chunk_size or Learned.chunk_size)
-    return Choice(type(learned.method).__name__.lower(), source, learned)
+    return NamedExplainer(type(learned.method).__name__.lower(), source, learned)
 
 
 def fitting_names(model: Classifier) -> list[str]:
@@ -130,11 +313,11 @@ def default_name(model: Classifier) -> str:
     return next(name for name in _DEFAULTS if _refusal(EXPLAINERS[name](), model) is None)
 
 
-def require_fit(choice: Choice, model: Classifier) -> None:
+def require_fit(method: NamedExplainer, model: Classifier) -> None:
     """Refuse a method that cannot be right for the model, naming those that can."""
-    if (reason := _refusal(choice.explainer, model)) is not None:
+    if (reason := _refusal(method.explainer, model)) is not None:
         raise UnsupportedModelError(
-            f"{choice.title} does not fit this model. {reason}\n"
+            f"{method.title} does not fit this model. {reason}\n"
             f"These do: {', '.join(fitting_names(model))}."
         )
 
@@ -146,3 +329,49 @@ def _refusal(explainer: Explainer, model: Classifier) -> str | None:
     except UnsupportedModelError as error:
         return str(error)
     return None
+
+
+def as_learned(explainer: object) -> "Learned | None":
+    """Return the explainer if it is a ``Learned``, without importing Lightning to find out."""
+    cls: Any = loaded("lightning_xai.methods.learned.Learned")
+    return explainer if cls is not None and isinstance(explainer, cls) else None
+
+
+def _metric_class(name: str) -> type["Metric"] | None:
+    """Return the metric of this name, or ``None`` if the name is a class path."""
+    classes = metric_classes()
+    for known, cls in classes.items():
+        if spelling(known) == spelling(name):
+            return cls
+    if not CLASS_PATH.fullmatch(name):
+        raise InputError(
+            f"There is no metric called {name!r}.{near_names(name, classes)} The metrics are: "
+            f"{', '.join(classes)}."
+        )
+    return None
+
+
+def _instance_name(instance: object) -> str:
+    """Return the command line's name for an object's class, or else the class's own name."""
+    if type(instance) is explainers.VAR:
+        return f"var:{_instance_name(instance.explainer)}"
+    if learned := as_learned(instance):
+        return type(learned.method).__name__.lower()
+    known = EXPLAINERS if isinstance(instance, Explainer) else metric_classes()
+    names = (name for name, cls in known.items() if type(instance) is cls)
+    return next(names, type(instance).__name__)
+
+
+def _without_modules(text: str) -> str:
+    return re.sub(r"(^|:)(?:[A-Za-z_]\w*\.)+(?=[A-Z]\w*(,|$))", r"\1", text)
+
+
+def _by_title(key: str, named: list[tuple[str, T]]) -> dict[str, T]:
+    table: dict[str, T] = {}
+    for name, value in named:
+        if table.setdefault(name, value) is not value:
+            raise InputError(
+                f"Two of the {key} are called {name!r}. Leave one out, or name it, as in "
+                f"'- Another name: {name}'. In Python, a dict gives the names."
+            )
+    return table

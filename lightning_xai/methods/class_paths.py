@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from lightning_xai.core import CheckpointError, InputError
+from lightning_xai.lazy import import_exports
 
 T = TypeVar("T")
 
@@ -62,8 +64,9 @@ def import_subclass(path: str, base: type[T]) -> type[T]:
 
 def loaded_subclass(path: str, base: type[T]) -> type[T]:
     """Return a subclass of ``base`` that a file has named. Nothing is imported."""
+    classes = list(descendants(base))
     named = loaded(str(path))
-    for cls in descendants(base):
+    for cls in classes:
         # Another library's subclass of a base of its own may do anything with its arguments.
         extends_ours = any(parent.__module__.startswith("lightning_xai.") for parent in cls.__mro__)
         if extends_ours and (cls is named if named else class_path(cls) == path):
@@ -101,7 +104,9 @@ def constructor_arguments(cls: type) -> dict[str, inspect.Parameter]:
 
 
 def descendants(base: type[T]) -> Iterator[type[T]]:
-    """Yield every subclass of ``base`` that is loaded."""
+    """Yield every subclass of ``base`` that is loaded, or that our package of ``base`` exports."""
+    if package := re.match(r"lightning_xai\.\w+", base.__module__):
+        import_exports(sys.modules[package[0]])
     for cls in base.__subclasses__():
         yield cls
         yield from descendants(cls)

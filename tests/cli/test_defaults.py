@@ -12,9 +12,15 @@ from lightning_xai import Explainer, InputError
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.data import Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.entries import METRICS, Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.protocol import describe
-from lightning_xai.evaluation.registry import EXPLAINERS, parse_method
+from lightning_xai.evaluation.registry import (
+    EXPLAINERS,
+    Entry,
+    build_explainers,
+    build_metrics,
+    metric_classes,
+    parse_method,
+)
 from lightning_xai.evaluation.scoring import for_images
 from lightning_xai.explainers import VAR, InputXGradient, Random
 from lightning_xai.metrics import MacroIoU, Sparsity
@@ -41,7 +47,7 @@ def test_every_method_has_its_classs_defaults_in_both_commands():
 
 @pytest.mark.parametrize("side", [32, 224])
 def test_every_metric_has_its_classs_defaults(side):
-    in_python = for_images({name: cls() for name, cls in METRICS.items()}, side)
+    in_python = for_images({name: cls() for name, cls in metric_classes().items()}, side)
     for name, expected in in_python.items():
         (found,) = build_metrics([Entry(name)], seed=0, image_size=side).values()
         assert describe(found) == describe(expected)

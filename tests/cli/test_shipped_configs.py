@@ -28,9 +28,9 @@ from lightning_xai.cli.stages import stage_arguments
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.sharing import sharing
 from lightning_xai.data import Grid
-from lightning_xai.evaluation.entries import Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.pairing import check_data, check_model
+from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.scoring import score
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Subject

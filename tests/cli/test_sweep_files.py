@@ -22,7 +22,7 @@ from lightning_xai.cli.sweep import command as sweep_command
 from lightning_xai.cli.sweep.space import Space
 from lightning_xai.cli.sweep.trials import SweepFile
 from lightning_xai.core.configs import read_config
-from lightning_xai.evaluation.entries import Entry, build_explainers
+from lightning_xai.evaluation.registry import Entry, build_explainers
 from lightning_xai.results.settings import essentials
 
 NAMES = packaged_names(PACKAGED_SWEEPS)

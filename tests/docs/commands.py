@@ -11,8 +11,7 @@ from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.cli.main import main
 from lightning_xai.cli.stored import with_stored_config
 from lightning_xai.cli.sweep.processes import trial_arguments
-from lightning_xai.evaluation.entries import Entry, build_explainers, build_metrics
-from lightning_xai.evaluation.registry import parse_method
+from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics, parse_method
 from tests.cli.test_shipped_configs import CONFIGS, EVALUATED, FITTED, parser
 
 # They say where files are, or choose a seed, and leave a recipe as it is.

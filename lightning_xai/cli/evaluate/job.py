@@ -28,11 +28,10 @@ from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.entries import Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.module import target_rule, with_controls
 from lightning_xai.evaluation.pairing import check_data, check_model
-from lightning_xai.evaluation.registry import default_name
+from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics, default_name
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import as_first_scored, with_added_options

@@ -10,7 +10,7 @@ from lightning_xai.cli.evaluate.command import EvaluateCommand
 from lightning_xai.cli.stages import dotted, stage_arguments
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
-from lightning_xai.evaluation.entries import Entry
+from lightning_xai.evaluation.registry import Entry
 from lightning_xai.methods import PostHoc, SelfExplaining
 
 

@@ -18,10 +18,10 @@ from lightning_xai.cli.explain.scans import Scans
 from lightning_xai.cli.stopping import STOPPED, stop_now, stopping
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.evaluation.registry import (
-    Choice,
+    NamedExplainer,
     default_name,
     fitting_names,
-    learned_choice,
+    learned_explainer,
     parse_method,
     require_fit,
 )
@@ -117,7 +117,7 @@ def _plan(options: argparse.Namespace) -> Job:
         given = {choice.name for choice in choices}
         choices += [parse(name) for name in fitting_names(model) if name not in given]
     if not choices and isinstance(trained, SelfExplaining):
-        choices = [learned_choice(options.model, options.chunk_size)]
+        choices = [learned_explainer(options.model, options.chunk_size)]
     choices = choices or [parse(default_name(model))]
     targets = list(dict.fromkeys(_target(text, model) for text in options.target))
     for choice in choices:
@@ -145,7 +145,7 @@ def _plan(options: argparse.Namespace) -> Job:
     )
 
 
-def _loaded_run(source: str, choices: list[Choice]) -> Method | None:
+def _loaded_run(source: str, choices: list[NamedExplainer]) -> Method | None:
     """Return this run's module, if a method holds it with its settings as they were trained."""
     for choice in choices:
         learned = base_method(choice.explainer)
@@ -154,7 +154,7 @@ def _loaded_run(source: str, choices: list[Choice]) -> Method | None:
     return None
 
 
-def _learned_size(choices: list[Choice]) -> tuple[int, int] | None:
+def _learned_size(choices: list[NamedExplainer]) -> tuple[int, int] | None:
     """Return the size at which DiffMask or AHA knows the model, so that both see one image."""
     for choice in choices:
         inner = base_method(choice.explainer)
@@ -163,7 +163,7 @@ def _learned_size(choices: list[Choice]) -> tuple[int, int] | None:
     return None
 
 
-def _learned_source(choices: list[Choice]) -> str:
+def _learned_source(choices: list[NamedExplainer]) -> str:
     for choice in choices:
         if isinstance(choice.explainer, Learned):
             return str(choice.explainer.source)

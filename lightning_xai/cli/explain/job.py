@@ -19,7 +19,7 @@ from lightning_xai.core import Attribution, Classifier, DataError
 from lightning_xai.core.checks import explaining_size_errors
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import sharing
-from lightning_xai.evaluation.registry import Choice
+from lightning_xai.evaluation.registry import NamedExplainer
 from lightning_xai.methods import DiffMask, Learned, PostHoc
 from lightning_xai.results.gallery import Entry, Panel, page_end, page_entry
 from lightning_xai.results.pages import embedded
@@ -50,7 +50,7 @@ class Job:
 
     model: Classifier
     size: tuple[int, int]
-    choices: list[Choice]
+    choices: list[NamedExplainer]
     targets: list[int]
     images: list[Path]
     scans: Scans
@@ -138,7 +138,7 @@ class Job:
             self.skipped.append(str(error))
             return None
 
-    def _result_names(self, image: str, choice: Choice) -> list[str]:
+    def _result_names(self, image: str, choice: NamedExplainer) -> list[str]:
         if len(self.targets) > 1 and choice.explainer.class_specific:
             return [result_stem(image, choice.name, target) for target in self.targets]
         return [result_stem(image, choice.name, None)]
@@ -186,13 +186,13 @@ class Job:
         top = list(zip(names, best.values.tolist(), strict=True))
         return Entry(str(path), embedded(view.picture), top, panels)
 
-    def _depth_sheet(self, choice: Choice, view: View) -> Image.Image:
+    def _depth_sheet(self, choice: NamedExplainer, view: View) -> Image.Image:
         learned: Any = choice.explainer
         with frozen_eval(self.model) as ready:
             image = learned.at_own_size(view.image[None].to(ready.device, ready.dtype))
             return depth_sheet(view.image[None], learned.method.depth_maps(ready, image))
 
-    def _subject(self, choice: Choice, target: int, probability: float) -> str:
+    def _subject(self, choice: NamedExplainer, target: int, probability: float) -> str:
         if choice.explainer.class_specific:
             return f"{self.model.class_name(target)} ({probability:.1%})"
         if isinstance(choice.explainer, Learned) and not isinstance(
@@ -202,5 +202,5 @@ class Job:
         return "the same for every class"
 
 
-def _has_depths(choice: Choice) -> bool:
+def _has_depths(choice: NamedExplainer) -> bool:
     return isinstance(choice.explainer, Learned) and isinstance(choice.explainer.method, DiffMask)
