@@ -8,7 +8,7 @@ from timm.models.resnet import BasicBlock, ResNet
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from lightning_xai.core import Classifier, borrowing
+from lightning_xai.core import Classifier, runner
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -83,7 +83,7 @@ def pass_sizes(model):
 
 def without_the_trial(records):
     """Return a context that takes out of a list whatever a network's trial adds to it."""
-    behaviour_of = borrowing.behaviour_of
+    behaviour_of = runner.behaviour_of
 
     def unrecorded(*args):
         length = len(records)
@@ -91,4 +91,4 @@ def without_the_trial(records):
         del records[length:]
         return found
 
-    return patch.object(borrowing, "behaviour_of", unrecorded)
+    return patch.object(runner, "behaviour_of", unrecorded)
