@@ -16,9 +16,9 @@ from benchmarks.setting import Setting, UnavailableError
 from benchmarks.table import Row
 from benchmarks.timing import clock, timed
 from benchmarks.training import CONFIGS, quiet_trainer
-from lightning_xai.cli.command import Command
 from lightning_xai.core import DataError
 from lightning_xai.core.files import is_config
+from lightning_xai.experiments.experiment import Experiment
 from lightning_xai.methods import Method
 
 
@@ -78,7 +78,7 @@ class _Stopwatch(Callback):
 
 
 def _row(setting: Setting, recipe: str, options: list[str], steps: int) -> Row:
-    command = Command("fit", ["--config", recipe, *options])
+    command = Experiment("fit", ["--config", recipe, *options])
     model, planned, watch = _untrained(command), command.config.trainer, _Stopwatch()
     set_up, loader = timed(command.datamodule.train_dataloader)
     quiet_trainer(
@@ -106,7 +106,7 @@ def _row(setting: Setting, recipe: str, options: list[str], steps: int) -> Row:
     )
 
 
-def _untrained(command: Command) -> Method:
+def _untrained(command: Experiment) -> Method:
     """Build the recipe's model on an untrained earlier stage, whose steps cost the same."""
     argument = command.method.earlier_stage
     source = command.config.model.init_args[argument] if argument else ""

@@ -91,14 +91,14 @@ def _run(command: str, options: list[str]) -> int:
     try:
         if command in _OWN_MODULES:
             return getattr(import_module(f"lightning_xai.cli.{command}"), command)(options)
-        from lightning_xai.cli.stored import guarding_imports
+        from lightning_xai.experiments.stored_configs import guarding_imports
 
         with guarding_imports(command, options):
             if command == "evaluate":
-                from lightning_xai.cli.evaluate import evaluate
+                from lightning_xai.experiments.evaluation import evaluate
 
                 return evaluate(options)
-            from lightning_xai.cli.training import run_trainer
+            from lightning_xai.experiments.training import run_trainer
 
             return run_trainer(command, options)
     except InputError as error:

@@ -4,11 +4,12 @@ import math
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import charset_normalizer
+from filelock import FileLock, Timeout
 
 from lightning_xai.core.errors import InputError
 
@@ -76,3 +77,28 @@ def append_whole(path: Path, content: bytes) -> None:
     except BaseException:
         os.truncate(path, size)
         raise
+
+
+@contextmanager
+def lock_folder(file: Path, refusal: str, removable: list[Path]) -> Iterator[None]:
+    """Hold a folder's lock file, or refuse at once if another process has it.
+
+    Args:
+        file: It is deleted afterwards.
+        refusal: The error's message.
+        removable: Folders to remove afterwards if they are empty, the innermost first.
+    """
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(refusal) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            file.unlink()
+            for folder in removable:
+                folder.rmdir()
+        lock.release()

@@ -35,7 +35,7 @@ from lightning_xai.models.optimize import scoring_type
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
 from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
-from lightning_xai.results.settings import config_hash
+from lightning_xai.results.spec import config_hash
 
 
 class Evaluation(LightningModule):

@@ -20,9 +20,9 @@ from lightning_xai.methods.class_paths import class_path, constructor_arguments
 from lightning_xai.metrics import Seconds
 from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.results import Run
+from lightning_xai.results.lineage import training_hash
 from lightning_xai.results.migrations import without_added_options
-from lightning_xai.results.recipes import training_recipe
-from lightning_xai.results.settings import config_hash
+from lightning_xai.results.spec import config_hash
 
 # They bound memory, and change a result by rounding at most.
 _INCIDENTAL = ("chunk_size",)
@@ -90,7 +90,7 @@ def recipe_of(source: object) -> str | None:
     path = Path(source).expanduser().resolve()
     run = Run(path if path.is_dir() else path.parent.parent)
     if run.config.is_file() and run.best.is_file() and checkpoint_file(path) == run.best:
-        return training_recipe(run)
+        return training_hash(run)
     return None
 
 

@@ -11,8 +11,15 @@ from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.history import UnrecordedRun
 from lightning_xai.results.run import Run
-from lightning_xai.results.settings import config_hash, essentials
-from lightning_xai.results.spec import DATA, SOURCE, RunSpec, file_hash, settings_by_content
+from lightning_xai.results.spec import (
+    DATA,
+    SOURCE,
+    RunSpec,
+    config_hash,
+    file_hash,
+    flat_settings,
+    settings_by_content,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,7 +108,7 @@ def spec_of_released_run(
     """
     config = read_config(run.config)
     try:
-        settings, essential = settings_by_content(config), essentials(config)
+        settings, essential = settings_by_content(config), flat_settings(config)
     except (AttributeError, TypeError, ValueError):
         raise InputError(f"{run.config} is not the config of a run. Restore it.") from None
     if "data.interpolation" in wanted.settings:

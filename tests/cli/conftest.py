@@ -51,7 +51,7 @@ def stages_in_process(monkeypatch):
     def fit(_, args):
         assert main(args) == 0
 
-    monkeypatch.setattr("lightning_xai.cli.stages.Stage._fit", fit)
+    monkeypatch.setattr("lightning_xai.experiments.stages.Stage._fit", fit)
 
 
 @pytest.fixture

@@ -26,8 +26,8 @@ from lightning_xai.metrics import RegionAttribution
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's loopback")
 
 _PRELOADED = [
-    "lightning_xai.cli.evaluate",
-    "lightning_xai.cli.training",
+    "lightning_xai.experiments.evaluation",
+    "lightning_xai.experiments.training",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "pyarrow.parquet",

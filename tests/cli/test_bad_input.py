@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.configs import find_config
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
+from lightning_xai.experiments.configs import find_config
+from lightning_xai.experiments.experiment import Experiment
 from tests.cli.shorthand import BRIEF, IA, contents
 from tests.data.layouts import write_my_images, write_pets
 
@@ -139,7 +139,8 @@ def test_a_config_reads_the_same_however_it_was_saved(saved):
 def test_a_heading_with_nothing_under_it_changes_nothing(saved):
     Path("mine.yaml").write_text(saved)
     alone, overlaid = (
-        Command("fit", ["--config=ia.yaml", *more]).settings for more in ([], ["-c", "mine.yaml"])
+        Experiment("fit", ["--config=ia.yaml", *more]).settings
+        for more in ([], ["-c", "mine.yaml"])
     )
     assert overlaid == alone
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from lightning_xai.cli.console import print_comparison
 from lightning_xai.cli.main import main
+from lightning_xai.experiments.console import print_comparison
 
 
 def comparison(**caveats):

@@ -205,7 +205,9 @@ def test_ranks_that_would_each_work_alone_are_refused(fit, refused, monkeypatch)
 
 
 def test_a_trial_stops_when_its_sweep_is_killed():
-    trial = "from lightning_xai.cli import stopping; stopping.watch_parent(); print(flush=True); "
+    trial = (
+        "from lightning_xai.experiments import signals; signals.watch_parent(); print(flush=True); "
+    )
     trial += "import time; time.sleep(300)"
     variables = "dict(os.environ, LIGHTNING_XAI_PARENT=str(os.getpid()))"
     sweep = f"import os, subprocess, sys; subprocess.run(sys.argv[1:], env={variables})"

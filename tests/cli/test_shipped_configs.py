@@ -20,11 +20,6 @@ import torch
 import yaml
 from lightning.pytorch import Trainer
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.configs import PACKAGED, packaged_names
-from lightning_xai.cli.evaluate.command import EvaluateCommand
-from lightning_xai.cli.parser import FROM_DATA
-from lightning_xai.cli.stages import stage_arguments
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.sharing import sharing
 from lightning_xai.data import Grid
@@ -34,6 +29,11 @@ from lightning_xai.evaluation.registry import Entry, build_explainers, build_met
 from lightning_xai.evaluation.scoring import score
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.subjects import Subject
+from lightning_xai.experiments.configs import PACKAGED, packaged_names
+from lightning_xai.experiments.evaluation_config import EvaluationExperiment
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.parser import FROM_DATA
+from lightning_xai.experiments.stages import stage_arguments
 from lightning_xai.explainers import Centre
 from lightning_xai.methods import Method, SelfExplaining
 from lightning_xai.methods.class_paths import import_subclass
@@ -41,7 +41,7 @@ from lightning_xai.methods.learned import adjustable_settings
 from lightning_xai.methods.posthoc import explained_classifier
 from lightning_xai.models.loading.building import build_network
 from lightning_xai.models.loading.hub import Published, find_published
-from lightning_xai.results.settings import essentials
+from lightning_xai.results.spec import flat_settings
 from tests.cli.shorthand import summary
 from tests.data.layouts import write_all
 
@@ -148,7 +148,7 @@ def _tiny_published_models(monkeypatch):
 
 @cache
 def parser(command):
-    cls = EvaluateCommand if command == "evaluate" else Command
+    cls = EvaluationExperiment if command == "evaluate" else Experiment
     return cls(command, ["--config=ia.yaml", "--data.limit=2"]).parser
 
 
@@ -295,7 +295,7 @@ def test_fit_runs_a_config_of_each_kind(name, run, datasets, runs):
 
 @pytest.mark.parametrize("name", list(first_with_each(EVALUATED, asked_of_evaluate)))
 def test_evaluate_runs_a_config_of_each_kind(name, run, datasets, runs, monkeypatch):
-    monkeypatch.setattr("lightning_xai.cli.evaluate.job.write_report", lambda *_: NO_REPORT)
+    monkeypatch.setattr("lightning_xai.experiments.evaluation.write_report", lambda *_: NO_REPORT)
     run("evaluate", *whole(name, datasets, runs), "--evaluation.images=1", "--run_dir=run")
     scores = pd.read_parquet("run/scores.parquet")
     assert scores.explainer.nunique() >= len(plan(name)["explainers"]) + 2
@@ -307,11 +307,11 @@ def test_evaluate_runs_a_config_of_each_kind(name, run, datasets, runs, monkeypa
 
 @cache
 def alone(name):
-    return essentials(parser("fit").resolved(parser("fit").parse(["--config", name, ROOT])))
+    return flat_settings(parser("fit").resolved(parser("fit").parse(["--config", name, ROOT])))
 
 
 def as_stage(name, later):
-    return essentials(parser("fit").resolved(parser("fit").parse(stage_arguments(name, later))))
+    return flat_settings(parser("fit").resolved(parser("fit").parse(stage_arguments(name, later))))
 
 
 @pytest.mark.parametrize(
@@ -365,7 +365,8 @@ def test_the_wheel_holds_every_config_and_finds_them_from_anywhere(tmp_path):
         wheel.extractall("site")
     assert Path("site/lightning_xai/results/gallery.html").is_file()
     code = (
-        "from lightning_xai.cli import configs; print(configs.PACKAGED, *configs.packaged_names())"
+        "from lightning_xai.experiments import configs; "
+        "print(configs.PACKAGED, *configs.packaged_names())"
     )
     found = subprocess.run(
         [sys.executable, "-c", code], cwd="site", capture_output=True, text=True, check=True

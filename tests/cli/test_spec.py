@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lightning_xai import InputError
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.training import planned_fit
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.training import planned_fit
 from lightning_xai.results import Run
 from lightning_xai.results.spec import RunSpec
 from tests.cli.own_study import edit
@@ -28,12 +28,12 @@ pixels = st.tuples(st.integers(0, 31), st.integers(0, 31))
 
 
 def spec(*options):
-    return planned_fit(Command("fit", ["--config=mine.yaml", *options])).spec
+    return planned_fit(Experiment("fit", ["--config=mine.yaml", *options])).spec
 
 
 def spec_on(weights, *options):
     model = [f"--model.classifier={weights}", "--model.classifier_options.architecture=test_resnet"]
-    return planned_fit(Command("fit", ["--config=later.yaml", *model, *options])).spec
+    return planned_fit(Experiment("fit", ["--config=later.yaml", *model, *options])).spec
 
 
 @contextmanager

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.stages import stage_arguments
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.stages import stage_arguments
 from tests.cli.shorthand import EA, IA
 
 
@@ -18,8 +18,8 @@ from tests.cli.shorthand import EA, IA
     ],
 )
 def test_fastest_chooses_the_precision_of_both_stages(options, supported, precision, monkeypatch):
-    monkeypatch.setattr("lightning_xai.cli.parser.has_bfloat16", lambda _: supported)
-    command = Command("fit", [*EA[1:], *options])
+    monkeypatch.setattr("lightning_xai.experiments.parser.has_bfloat16", lambda _: supported)
+    command = Experiment("fit", [*EA[1:], *options])
     stage = command.parser.parse(stage_arguments("ia.yaml", command.settings))
     assert command.config.trainer.precision == stage.trainer.precision == precision
 

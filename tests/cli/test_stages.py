@@ -91,7 +91,7 @@ def test_a_mistake_is_refused_before_the_stage_is_trained(option, cause, refused
 
 def test_under_an_outside_launcher_the_command_to_run_first_works(run, refused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_xai.cli.stages.launched_outside", lambda: True)
+        patch.setattr("lightning_xai.experiments.stages.launched_outside", lambda: True)
         command = refused(*EA).splitlines()[-1].split()
     run(*command[1:])
     assert "Reusing" in run(*EA)

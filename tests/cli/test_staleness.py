@@ -7,10 +7,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from lightning_xai.cli import sweep as sweep_command
 from lightning_xai.cli.main import main
-from lightning_xai.cli.sweep import command as sweep_command
-from lightning_xai.cli.sweep.processes import trial_arguments
 from lightning_xai.evaluation.comparison import Comparison
+from lightning_xai.experiments.sweeps.running import trial_arguments
 from lightning_xai.results import Run
 from tests.cli.forks import commands, needs_fork, on_two_ranks, torchrun
 from tests.cli.own_study import edit, picture

@@ -176,7 +176,7 @@ def test_the_process_of_an_earlier_stage_inherits_the_guard(monkeypatch):
         stage.write_text(json.dumps(json.loads(stage.read_text()) | {"data": DATA}))
         raise SystemExit(alone(*args))
 
-    monkeypatch.setattr("lightning_xai.cli.stages.Stage._fit", fit)
+    monkeypatch.setattr("lightning_xai.experiments.stages.Stage._fit", fit)
     assert main([*EVALUATE, "--evaluation.explainers+=ia.yaml"]) == 2
     assert not Path("imported").exists()
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from lightning_xai.cli.main import main
-from lightning_xai.cli.sweep import processes
+from lightning_xai.experiments.sweeps import running as processes
 from tests.cli.shorthand import EA, summary
 from tests.cli.wandb_files import offline_runs
 
@@ -53,7 +53,7 @@ def reported(monkeypatch):
     """Run fake trials, and return the folders that each report was given."""
     reports = []
     monkeypatch.setattr(processes, "PROGRAM", [sys.executable, "-S", "-c", FAKE])
-    monkeypatch.setattr("lightning_xai.cli.sweep.command.report", lambda a: reports.append(a[:-1]))
+    monkeypatch.setattr("lightning_xai.cli.sweep.report", lambda a: reports.append(a[:-1]))
     return reports
 
 

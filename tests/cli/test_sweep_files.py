@@ -13,17 +13,17 @@ from sweeps import SweepConfig, next_runs
 from sweeps.params import HyperParameter
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.configs import PACKAGED, PACKAGED_SWEEPS, packaged_names
-from lightning_xai.cli.evaluate.command import EvaluateCommand
+from lightning_xai.cli import sweep as sweep_command
 from lightning_xai.cli.main import main
-from lightning_xai.cli.stages import stage_arguments
-from lightning_xai.cli.sweep import command as sweep_command
-from lightning_xai.cli.sweep.space import Space
-from lightning_xai.cli.sweep.trials import SweepFile
 from lightning_xai.core.configs import read_config
 from lightning_xai.evaluation.registry import Entry, build_explainers
-from lightning_xai.results.settings import essentials
+from lightning_xai.experiments.configs import PACKAGED, PACKAGED_SWEEPS, packaged_names
+from lightning_xai.experiments.evaluation_config import EvaluationExperiment
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.stages import stage_arguments
+from lightning_xai.experiments.sweeps.space import Space
+from lightning_xai.experiments.sweeps.trials import SweepFile
+from lightning_xai.results.spec import flat_settings
 
 NAMES = packaged_names(PACKAGED_SWEEPS)
 
@@ -42,7 +42,7 @@ def wandb_trials(config, count):
 
 @cache
 def parser(name):
-    cls = EvaluateCommand if name == "evaluate" else Command
+    cls = EvaluationExperiment if name == "evaluate" else Experiment
     return cls(name, ["--config=ia.yaml", "--data.limit=2"]).parser
 
 
@@ -51,10 +51,10 @@ def assert_parses(settings, line):
     assert program == "lightning_xai"
     resolved = parser(command).resolved(parser(command).parse(args))
     assert resolved["trainer"]["logger"]["class_path"].endswith("WandbLogger")
-    found = essentials(resolved)
+    found = flat_settings(resolved)
     if resolved["earlier_stage"] and command == "fit":
         stage = parser("fit").parse(stage_arguments(found["model.importance"], resolved))
-        earlier = essentials(parser("fit").resolved(stage))
+        earlier = flat_settings(parser("fit").resolved(stage))
         found |= {f"earlier_stage.{name}": value for name, value in earlier.items()}
     if command == "evaluate":
         found["evaluation.explainers"] = resolved["evaluation"]["explainers"]
@@ -96,7 +96,7 @@ def test_options_change_a_swept_recipe_and_outlast_a_swept_overlay():
     options = ["--data.root=/images", "--trainer.max_epochs=1", "--config", '{"model.lr": 0.5}']
     for name, dataset in (("cpu/pets_accuracy.yaml", "Pets"), ("paper/causality.yaml", "CUB")):
         _, *args = SweepFile.read(PACKAGED_SWEEPS / name).trials(options)[-1].args
-        found = essentials(parser("fit").resolved(parser("fit").parse(args)))
+        found = flat_settings(parser("fit").resolved(parser("fit").parse(args)))
         assert found["model.class_path"].endswith("EA")
         assert found["data.class_path"].endswith(dataset)
         assert (found["data.root"], found["trainer.max_epochs"]) == ("/images", 1)

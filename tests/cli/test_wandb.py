@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import wandb
 
-from lightning_xai.cli.arguments import as_list
 from lightning_xai.cli.main import main
+from lightning_xai.experiments.configs import as_list
 from tests.cli.forks import alone, needs_fork
 from tests.cli.shorthand import EA, IA, summary
 from tests.cli.wandb_files import offline_runs, records, values
@@ -82,7 +82,7 @@ def test_a_trials_earlier_stage_goes_to_the_project_of_its_sweep(monkeypatch):
         (logger,) = as_list(json.loads(Path(args[2]).read_text())["trainer"]["logger"])
         sys.exit(logger["init_args"]["project"] != "sweeps")
 
-    monkeypatch.setattr("lightning_xai.cli.stages.Stage._fit", fit)
+    monkeypatch.setattr("lightning_xai.experiments.stages.Stage._fit", fit)
     os.environ.update(WANDB_SWEEP_ID="abc", WANDB_PROJECT="sweeps")
     assert main([*EA, "--config=wandb.yaml", "--trainer.logger.project=configs"]) == 0
 

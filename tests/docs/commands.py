@@ -5,13 +5,12 @@ from contextlib import redirect_stderr
 from io import StringIO
 from unittest.mock import patch
 
-from lightning_xai.cli.arguments import option_values
-from lightning_xai.cli.configs import PACKAGED_SWEEPS, packaged_names
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.cli.main import main
-from lightning_xai.cli.stored import with_stored_config
-from lightning_xai.cli.sweep.processes import trial_arguments
 from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics, parse_method
+from lightning_xai.experiments.configs import PACKAGED_SWEEPS, option_values, packaged_names
+from lightning_xai.experiments.stored_configs import with_stored_config
+from lightning_xai.experiments.sweeps.running import trial_arguments
 from tests.cli.test_shipped_configs import CONFIGS, EVALUATED, FITTED, parser
 
 # They say where files are, or choose a seed, and leave a recipe as it is.
@@ -48,7 +47,7 @@ def run(args):
             run(trial_arguments(trials[0], out))
         raise _StoppedError
 
-    _call(args, "sweep.command.run_trials", first_trial)
+    _call(args, "sweep.run_trials", first_trial)
 
 
 def parse(args):
@@ -65,7 +64,7 @@ def parse(args):
 
     command, *options = args
     if command == "sweep":
-        _call([command, "--count=1", *options], "sweep.command.run_trials", first_trial)
+        _call([command, "--count=1", *options], "sweep.run_trials", first_trial)
     elif command == "report":
         _call(args, "report.write_report", stop)
     elif command == "explain":

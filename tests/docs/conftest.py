@@ -6,9 +6,9 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.parser import Parser
 from lightning_xai.evaluation.pictures import Pictures
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.parser import Parser
 from lightning_xai.models.tracing.features import survey
 from tests.cli.conftest import _own_folder_and_environment, stages_in_process  # noqa: F401
 from tests.cli.test_shipped_configs import NO_REPORT, _tiny_published_models  # noqa: F401
@@ -43,7 +43,7 @@ def _known():
 @pytest.fixture
 def _no_repeated_work(_known, monkeypatch):
     """Build a parser, dump a config and survey an architecture once. Each outlasts a tiny run."""
-    setup_parser, resolved = Command.setup_parser, Parser.resolved
+    setup_parser, resolved = Experiment.setup_parser, Parser.resolved
 
     def once(key, function, *args):
         if key not in _known:
@@ -62,7 +62,7 @@ def _no_repeated_work(_known, monkeypatch):
     def surveyed(model, image, name=None):
         return once((repr(model.network), image.shape, name), survey, model, image, name)
 
-    monkeypatch.setattr(Command, "setup_parser", reused)
+    monkeypatch.setattr(Experiment, "setup_parser", reused)
     monkeypatch.setattr(Parser, "resolved", dumped)
     for module in ("features", "stages"):
         monkeypatch.setattr(f"lightning_xai.models.{module}.survey", surveyed)
@@ -77,13 +77,13 @@ def _no_figures(monkeypatch):
 
     monkeypatch.setattr(Figure, "savefig", blank)
     monkeypatch.setattr(Pictures, "_draw", lambda *_: None)
-    monkeypatch.setattr("lightning_xai.cli.evaluate.job.write_report", lambda *_: NO_REPORT)
+    monkeypatch.setattr("lightning_xai.experiments.evaluation.write_report", lambda *_: NO_REPORT)
 
 
 @pytest.fixture
 def home(_files, _no_figures, _no_repeated_work, stages_in_process, monkeypatch):  # noqa: F811
     """The reader's files. Commands are shrunk once parsed, and reuse the stages found there."""
-    parse, parents = Parser.parse, Command.parents.fget
+    parse, parents = Parser.parse, Experiment.parents.fget
 
     def shrunk(parser, args):
         config = parse(parser, args)
@@ -94,5 +94,5 @@ def home(_files, _no_figures, _no_repeated_work, stages_in_process, monkeypatch)
         return config
 
     monkeypatch.setattr(Parser, "parse", shrunk)
-    monkeypatch.setattr(Command, "parents", property(lambda it: [*parents(it), _files / "runs"]))
+    monkeypatch.setattr(Experiment, "parents", property(lambda it: [*parents(it), _files / "runs"]))
     return _files

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from lightning_xai import load_classifier
-from lightning_xai.cli.command import Command
 from lightning_xai.cli.main import main
 from lightning_xai.data import Synthetic
 from lightning_xai.evaluation import Evaluation
+from lightning_xai.experiments.experiment import Experiment
 from lightning_xai.explainers import Saliency
 from lightning_xai.metrics import Passes
 from tests.models.test_loading import NAME, trained
@@ -78,7 +78,7 @@ def test_a_size_that_reaches_aha_through_the_data_is_still_assumed(tmp_path, mon
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     torch.save(trained(num_classes=8).state_dict(), "weights.pt")
     options = ["--model=AHA", "--data=Synthetic", "--model.classifier=weights.pt"]
-    command = Command("fit", [*options, f"--model.classifier_options={{architecture: {NAME}}}"])
+    command = Experiment("fit", [*options, f"--model.classifier_options={{architecture: {NAME}}}"])
     command.resolve_stage(train=False)
     assert subjects(command.new_model().model) == ["mean", "std", "image", "crop"]
 

@@ -6,8 +6,8 @@ from scipy import stats
 
 from lightning_xai.core import InputError
 from lightning_xai.results import Run
-from lightning_xai.results.recipes import training_recipe
-from lightning_xai.results.settings import essentials
+from lightning_xai.results.lineage import training_hash
+from lightning_xai.results.spec import flat_settings
 from tests.results.fake_runs import scored, trained
 
 
@@ -50,8 +50,8 @@ def test_speed_changes_no_fingerprint_and_splits_no_seeds(runs, written):
         run = Run(trained(runs / f"{seed}", accuracy(0.5), seed=seed))
         config = yaml.safe_load(run.config.read_bytes())
         run.write_config(config | speed)
-        assert essentials(config | speed) == essentials(config)
-        assert training_recipe(run) == training_recipe(Run(runs / "0"))
+        assert flat_settings(config | speed) == flat_settings(config)
+        assert training_hash(run) == training_hash(Run(runs / "0"))
     assert seeds(written()) == {"Custom": 3}
 
 
@@ -86,14 +86,14 @@ def test_seeds_that_share_a_first_stage_are_flagged(runs, written):
 
 def test_the_recipe_ignores_seeds_and_nothing_else(runs):
     one, other, coarse = (
-        training_recipe(Run(two_stages(runs, *it))) for it in ((0, 8), (1, 8), (0, 16))
+        training_hash(Run(two_stages(runs, *it))) for it in ((0, 8), (1, 8), (0, 16))
     )
     assert one == other != coarse
     same, changed = (trained(runs / digest, {}, digest=digest) for digest in ("d0", "d1"))
-    assert training_recipe(Run(same)) != training_recipe(Run(changed))
+    assert training_hash(Run(same)) != training_hash(Run(changed))
     Run(same).config.write_text("a list of words")
     with pytest.raises(InputError, match="not the readable config"):
-        training_recipe(Run(same))
+        training_hash(Run(same))
 
 
 def test_a_later_test_is_a_repeat_unless_it_changes_a_setting(runs, written):

@@ -15,7 +15,6 @@ from lightning_xai.cli.explain.job import Job
 from lightning_xai.cli.explain.options import parse_options
 from lightning_xai.cli.explain.output import PAGE, Output, locked
 from lightning_xai.cli.explain.scans import Scans
-from lightning_xai.cli.stopping import STOPPED, stop_now, stopping
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.evaluation.registry import (
     NamedExplainer,
@@ -25,6 +24,7 @@ from lightning_xai.evaluation.registry import (
     parse_method,
     require_fit,
 )
+from lightning_xai.experiments.signals import STOPPED, stop_now, stopping
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods import Learned, Method, PostHoc, SelfExplaining
 from lightning_xai.methods.class_paths import import_modules

@@ -11,9 +11,8 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
-from lightning_xai.cli.folders import holding
 from lightning_xai.core import Explainer, InputError
-from lightning_xai.core.files import append_whole, atomic_write
+from lightning_xai.core.files import append_whole, atomic_write, lock_folder
 from lightning_xai.evaluation.options import spelling
 from lightning_xai.evaluation.registry import SPELLINGS
 from lightning_xai.methods import SelfExplaining
@@ -153,7 +152,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Keep other calls out of a folder. If it is new and stays empty, it is removed."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     busy = f"Another explain is writing to {folder}. Wait for it, or give another folder as --out."
-    with holding(folder / _LOCK, busy, new):
+    with lock_folder(folder / _LOCK, busy, new):
         for draft in folder.glob(f".{'[0-9a-f]' * 32}.partial"):  # Left by a kill.
             draft.unlink()
         yield

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow
 
 from lightning_xai.core import InputError
-from lightning_xai.results.recipes import stored_settings
+from lightning_xai.results.lineage import stored_settings
 from lightning_xai.results.run import FORMAT_VERSION, Run
 from lightning_xai.results.spreadsheets import as_written
 

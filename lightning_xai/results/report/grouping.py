@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_xai.results.recipes import lineage
+from lightning_xai.results.lineage import lineage
 from lightning_xai.results.report.labels import canonical, listed
 from lightning_xai.results.report.trained import Trained
 from lightning_xai.results.run import Run

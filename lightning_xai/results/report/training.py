@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results.recipes import TRAINED_WITH
+from lightning_xai.results.lineage import TRAINED_WITH
 from lightning_xai.results.report.causality import causality_table
 from lightning_xai.results.report.comparison import UNIT, Measurement, compare
 from lightning_xai.results.report.grouping import Group, seed_groups

@@ -10,8 +10,8 @@ from bcos.modules import norms
 from bcos.modules.losses import UniformOffLabelsBCEWithLogitsLoss
 from torch.testing import assert_close
 
-from lightning_xai.cli.configs import PACKAGED
 from lightning_xai.core.configs import read_config
+from lightning_xai.experiments.configs import PACKAGED
 from lightning_xai.methods import BCos
 from lightning_xai.methods.bcos import BCosConv2d
 from tests.methods.bcos.small import worn

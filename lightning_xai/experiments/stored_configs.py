@@ -22,10 +22,10 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 
-from lightning_xai.cli.arguments import as_json, option_values
 from lightning_xai.core import CheckpointError, Explainer, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.data import ImageDataModule
+from lightning_xai.experiments.configs import as_json, option_values
 from lightning_xai.methods import Method
 from lightning_xai.methods.class_paths import descendants, import_modules, importing_only, loaded
 from lightning_xai.results import Run

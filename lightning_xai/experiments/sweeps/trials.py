@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from lightning_xai.cli.arguments import option_values, with_configs_read
-from lightning_xai.cli.sweep.space import Settings, Space
 from lightning_xai.core import InputError, near_names
 from lightning_xai.core.configs import read_config
-from lightning_xai.results.settings import config_hash
+from lightning_xai.experiments.configs import option_values, with_configs_read
+from lightning_xai.experiments.sweeps.space import Settings, Space
+from lightning_xai.results.spec import config_hash
 
 _COMMANDS = ("fit", "evaluate", "validate", "test")
 _PLACE = ("project", "entity")

@@ -7,18 +7,17 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.console import quiet_lightning
-from lightning_xai.cli.evaluate.command import EvaluateCommand, can_grow_into
-from lightning_xai.cli.evaluate.job import settle
-from lightning_xai.cli.specs import Wanted, runs_in
-from lightning_xai.cli.sweep.processes import trial_arguments
-from lightning_xai.cli.sweep.trials import Trial
-from lightning_xai.cli.trained import trained_model
-from lightning_xai.cli.training import planned_fit
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.unused import allowing_unused
+from lightning_xai.experiments.console import quiet_lightning
+from lightning_xai.experiments.evaluation import settle
+from lightning_xai.experiments.evaluation_config import EvaluationExperiment, can_grow_into
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.planning import Wanted, runs_in
+from lightning_xai.experiments.sweeps.running import trial_arguments
+from lightning_xai.experiments.sweeps.trials import Trial
+from lightning_xai.experiments.training import planned_fit, trained_model
 from lightning_xai.results import Run
 from lightning_xai.results.spec import RunSpec
 
@@ -60,15 +59,15 @@ def borrow_scores(trial: Trial, out: Path) -> None:
     draft.rename(out / trial.name)
 
 
-def _settled(trial: Trial, out: Path) -> Command | None:
+def _settled(trial: Trial, out: Path) -> Experiment | None:
     """Return a trial's command with its stages found, or ``None`` if no run can hold it yet."""
     name, *args = trial_arguments(trial, out)
     # What is wrong with a trial is for its own process to say.
     with suppress(InputError), redirect_stdout(io.StringIO()), allowing_unused():
         if name == "evaluate":
-            settle(evaluation := EvaluateCommand(name, args), train=False)
+            settle(evaluation := EvaluationExperiment(name, args), train=False)
             return evaluation
-        command = Command(name, args)
+        command = Experiment(name, args)
         if name == "fit":
             planned_fit(command, train=False)
         else:
@@ -77,7 +76,7 @@ def _settled(trial: Trial, out: Path) -> Command | None:
     return None
 
 
-def _holds(run: Run, command: Command, wanted: Wanted) -> bool:
+def _holds(run: Run, command: Experiment, wanted: Wanted) -> bool:
     """Also compare what changes a trial's scores, but not the weights that a later stage uses."""
     if not wanted.is_met_by(run):
         return False

@@ -38,7 +38,7 @@ def is_first_rank() -> bool:
 
 
 @rank_zero_only
-def say(message: str) -> None:
+def rank_zero_print(message: str) -> None:
     """Print a line, once however many processes there are."""
     print(message, flush=True)
 
@@ -90,7 +90,7 @@ def print_comparison(
     Console(width=None if sys.stdout.isatty() else 200).print(table)
     for explainer, caveat in caveats.items():
         if caveat:
-            say(f"{explainer} is {UNRELIABLE}. {caveat}")
+            rank_zero_print(f"{explainer} is {UNRELIABLE}. {caveat}")
 
 
 class ImageLines(Callback):
@@ -112,7 +112,9 @@ class ImageLines(Callback):
         """Print how far the first process has come."""
         total = int(trainer.num_test_batches[0])
         if total >= 20 and 10 * (batch_idx + 1) // total > 10 * batch_idx // total:
-            say(f"Image {batch_idx + 1}/{total}  {time.monotonic() - self._started:.0f} s")
+            rank_zero_print(
+                f"Image {batch_idx + 1}/{total}  {time.monotonic() - self._started:.0f} s"
+            )
 
 
 class EpochLines(Callback):
@@ -133,7 +135,9 @@ class EpochLines(Callback):
             if name in _EPOCH_METRICS or name == pl_module.monitor[0]
         )
         seconds = time.monotonic() - self._started
-        say(f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {seconds:.0f} s{scores}")
+        rank_zero_print(
+            f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {seconds:.0f} s{scores}"
+        )
 
 
 @contextmanager

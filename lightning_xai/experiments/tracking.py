@@ -11,13 +11,13 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
-from lightning_xai.cli.arguments import as_list
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.console import is_first_rank
-from lightning_xai.cli.stopping import STOPPED, asked
 from lightning_xai.core import InputError
 from lightning_xai.evaluation.protocol import recipe_of
 from lightning_xai.evaluation.publishing import wandb_loggers
+from lightning_xai.experiments.configs import as_list
+from lightning_xai.experiments.console import is_first_rank
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.signals import STOPPED, asked
 from lightning_xai.results import Run
 from lightning_xai.results.spec import RunSpec, settings_by_content
 
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 _CHECKPOINT = re.compile(r"(var(?:,[^:]*)?:)?(.+?\.ckpt)(,.*)?")
 
 
-def place_wandb(trainer_config: Namespace, run: Run, command: Command) -> None:
+def place_wandb(trainer_config: Namespace, run: Run, command: Experiment) -> None:
     """Give W&B the run's folder, project, name and group, where the user has not chosen them.
 
     Args:

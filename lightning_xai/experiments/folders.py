@@ -1,13 +1,11 @@
 """Choosing a run's folder, and finding the runs that already exist."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from lightning_xai.core import InputError
+from lightning_xai.core.files import lock_folder
 from lightning_xai.results import Run
 
 _LOCK = ".lock"
@@ -45,32 +43,7 @@ def new_run(parent: Path, name: str) -> Run:
     return Run(folder)
 
 
-def occupied(run: Run) -> AbstractContextManager[None]:
+def lock_run(run: Run) -> AbstractContextManager[None]:
     """Keep other processes out of the folder, and remove it if nothing came to be written."""
     refusal = f"Another process is running in {run.folder}. Wait for it, or give another --run_dir."
-    return holding(run.folder / _LOCK, refusal, [run.folder])
-
-
-@contextmanager
-def holding(file: Path, refusal: str, removable: list[Path]) -> Iterator[None]:
-    """Hold a folder's lock file, or refuse at once if another process has it.
-
-    Args:
-        file: It is deleted afterwards.
-        refusal: The error's message.
-        removable: Folders to remove afterwards if they are empty, the innermost first.
-    """
-    file.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(file)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(refusal) from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            file.unlink()
-            for folder in removable:
-                folder.rmdir()
-        lock.release()
+    return lock_folder(run.folder / _LOCK, refusal, [run.folder])

@@ -6,23 +6,23 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_xai.cli.configs import PACKAGED_SWEEPS, find_sweep, packaged_names
-from lightning_xai.cli.console import say
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.cli.report import report
-from lightning_xai.cli.stages import launched_outside
-from lightning_xai.cli.sweep.placing import borrow_scores, placed
-from lightning_xai.cli.sweep.processes import (
+from lightning_xai.core import InputError, require_positive
+from lightning_xai.experiments.configs import PACKAGED_SWEEPS, find_sweep, packaged_names
+from lightning_xai.experiments.console import rank_zero_print
+from lightning_xai.experiments.stages import launched_outside
+from lightning_xai.experiments.sweeps.placing import borrow_scores, placed
+from lightning_xai.experiments.sweeps.running import (
     device_slots,
     is_finished,
     run_trials,
     trial_arguments,
 )
-from lightning_xai.cli.sweep.trials import SweepFile
-from lightning_xai.core import InputError, require_positive
+from lightning_xai.experiments.sweeps.trials import SweepFile
 from lightning_xai.results import Run
-from lightning_xai.results.recipes import stored_settings
+from lightning_xai.results.lineage import stored_settings
 from lightning_xai.results.report.labels import counted
 
 
@@ -44,12 +44,12 @@ def sweep(args: list[str]) -> int:
     trials = placed(trials, out)
     pending = [trial for trial in trials if not is_finished(trial, out)]
     skipped = f" Skipping {len(trials) - len(pending)} already finished." * (pending != trials)
-    say(f"{path} has {counted(len(trials), 'trial')}, in {out}.{skipped}")
+    rank_zero_print(f"{path} has {counted(len(trials), 'trial')}, in {out}.{skipped}")
     if file.stops_early:
-        say("early_terminate needs W&B's server. Here, every trial runs to its end.")
+        rank_zero_print("early_terminate needs W&B's server. Here, every trial runs to its end.")
     if options.dry_run:
         for trial in pending:
-            say(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
+            rank_zero_print(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
         return 0
     for trial in pending:
         borrow_scores(trial, out)

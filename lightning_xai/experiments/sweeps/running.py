@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from lightning_xai.cli.console import say
-from lightning_xai.cli.stopping import STOPPED, asked, ending_with_this_process, stopping
-from lightning_xai.cli.sweep.trials import Trial
+from lightning_xai.experiments.console import rank_zero_print
+from lightning_xai.experiments.signals import STOPPED, asked, ending_with_this_process, stopping
+from lightning_xai.experiments.sweeps.trials import Trial
 from lightning_xai.results import Run
 
 PROGRAM = [sys.executable, "-m", "lightning_xai"]
@@ -76,14 +76,16 @@ def run_trials(trials: list[Trial], out: Path, slots: list[Slot]) -> None:
                     running.remove(job)
                     free.append(job.slot)
                     ended += 1
-                    say(f"[{ended}/{len(trials)}] {job.trial.name}: {_outcome(job, out)}")
+                    rank_zero_print(
+                        f"[{ended}/{len(trials)}] {job.trial.name}: {_outcome(job, out)}"
+                    )
         finally:
             for job in running:
                 job.process.terminate()
             for job in running:
                 job.process.wait()
         if asked.is_set():
-            say("Stopped. The same command continues the sweep.")
+            rank_zero_print("Stopped. The same command continues the sweep.")
             raise SystemExit(STOPPED)
 
 
@@ -96,7 +98,7 @@ def _start(trial: Trial, out: Path, slot: Slot) -> _Job:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=variables
         )
-    say(f"Started {trial.name}")
+    rank_zero_print(f"Started {trial.name}")
     return _Job(trial, slot, log, process, time.monotonic())
 
 

@@ -11,23 +11,22 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
-from lightning_xai.cli.arguments import as_list, option_values
-from lightning_xai.cli.console import say
-from lightning_xai.cli.main import COMMANDS
-from lightning_xai.cli.parser import FROM_DATA, Parser
-from lightning_xai.cli.specs import Wanted, at_default, user_sources
-from lightning_xai.cli.stages import (
+from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.files import is_config
+from lightning_xai.core.speed import Speed
+from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.experiments.configs import as_list, option_values
+from lightning_xai.experiments.console import rank_zero_print
+from lightning_xai.experiments.parser import FROM_DATA, Parser
+from lightning_xai.experiments.planning import Wanted, at_default, user_sources
+from lightning_xai.experiments.stages import (
     NotTrainedError,
     Stage,
     launched_outside,
     stage_arguments,
     with_environment,
 )
-from lightning_xai.cli.stored import confine, with_stored_config
-from lightning_xai.core import Classifier, InputError
-from lightning_xai.core.files import is_config
-from lightning_xai.core.speed import Speed
-from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.experiments.stored_configs import confine, with_stored_config
 from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.class_paths import import_modules, import_subclass
 from lightning_xai.methods.loading import explained_classifier
@@ -37,7 +36,7 @@ from lightning_xai.results.spec import RunSpec, settings_by_content
 _HARDWARE = ("accelerator", "devices", "num_nodes")
 
 
-class Command(LightningCLI):
+class Experiment(LightningCLI):
     """One call of ``fit``, ``validate``, ``test`` or ``predict``, and the base of ``evaluate``.
 
     Constructing it parses the options and builds the data. The model and the trainer come later,
@@ -71,7 +70,6 @@ class Command(LightningCLI):
             parser_class=Parser,
             parser_kwargs={
                 "prog": f"lightning_xai {name}",
-                "description": COMMANDS[name],
                 "allow_abbrev": False,
             },
             args=with_stored_config(name, args),
@@ -254,7 +252,9 @@ class Command(LightningCLI):
                     "earlier_stage changes a stage that is named by a config, and this run has "
                     "none. Leave it out."
                 )
-            say("No stage is named by a config, so the config's earlier_stage does not apply.")
+            rank_zero_print(
+                "No stage is named by a config, so the config's earlier_stage does not apply."
+            )
         if argument and source:
             arguments = self.config.model.init_args
             arguments[argument] = self.method.stage_source(source)
@@ -265,12 +265,12 @@ class Command(LightningCLI):
                 self.frame_for(explained_classifier(arguments[argument], size, options))
         self.config.earlier_stage = {}
 
-    def earlier(self, name: str) -> "Command":
+    def earlier(self, name: str) -> "Experiment":
         """Return the command that trains this config as an earlier stage of this run."""
-        return Command("fit", stage_arguments(name, self.settings), is_stage=True)
+        return Experiment("fit", stage_arguments(name, self.settings), is_stage=True)
 
     def stage_run(
-        self, name: str, stage: "Command", train: bool, rehearse: Callable[[], object]
+        self, name: str, stage: "Experiment", train: bool, rehearse: Callable[[], object]
     ) -> Run:
         """Return the finished run of an earlier stage.
 
@@ -286,7 +286,7 @@ class Command(LightningCLI):
         stage.resolve_stage(train)
         found = Stage(name, stage.settings, stage.wanted(), self.parents)
         if (run := found.finished()) is not None:
-            say(f"Reusing {run.folder}, a finished run with the settings of {name}.")
+            rank_zero_print(f"Reusing {run.folder}, a finished run with the settings of {name}.")
         elif train:
             rehearse()
             run = found.train_once()

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_xai.cli.arguments import as_json
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.evaluate.command import EvaluateCommand
-from lightning_xai.cli.stages import dotted, stage_arguments
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
 from lightning_xai.evaluation.registry import Entry
+from lightning_xai.experiments.configs import as_json
+from lightning_xai.experiments.evaluation_config import EvaluationExperiment
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.stages import dotted, stage_arguments
 from lightning_xai.methods import PostHoc, SelfExplaining
 
 
@@ -24,7 +24,7 @@ class Sources:
         train: Whether to train what has no finished run, or raise ``NotTrainedError``.
     """
 
-    command: EvaluateCommand
+    command: EvaluationExperiment
     rehearse: Callable[[Classifier], None]
     train: bool = True
 
@@ -55,7 +55,9 @@ class Sources:
     def _own_model(self) -> list[Entry]:
         """Train the config's own model, which is the classifier unless another is named."""
         plan, settings = self.command.plan, self.command.settings
-        stage = Command("fit", ["--config", as_json(settings | {"evaluation": {}})], is_stage=True)
+        stage = Experiment(
+            "fit", ["--config", as_json(settings | {"evaluation": {}})], is_stage=True
+        )
         posthoc, has_maps = (issubclass(stage.method, kind) for kind in (PostHoc, SelfExplaining))
         if plan.classifier is not None and not has_maps:
             raise InputError(
@@ -78,11 +80,11 @@ class Sources:
         options = dotted(self.command.settings["earlier_stage"])
         return {name: value for name, value in options if not name.startswith("model")}
 
-    def _explainer_stage(self, name: str) -> Command:
+    def _explainer_stage(self, name: str) -> Experiment:
         shared = self._shared_options()
         shared.pop("data.batch_size", None)  # It is the classifier's; the rest have the data's.
         args = stage_arguments(name, self.command.settings | {"earlier_stage": shared})
-        stage = Command("fit", args, is_stage=True)
+        stage = Experiment("fit", args, is_stage=True)
         if not issubclass(stage.method, SelfExplaining):
             raise InputError(
                 f"{name} trains a {stage.method.__name__}, which makes no maps. Give it as the "
@@ -90,7 +92,7 @@ class Sources:
             )
         return _handed_down(stage, shared)
 
-    def _point_at_classifier(self, stage: Command) -> None:
+    def _point_at_classifier(self, stage: Experiment) -> None:
         plan, arguments = self.command.plan, stage.config.model.init_args
         arguments.classifier, arguments.classifier_options = (
             plan.classifier,
@@ -99,7 +101,7 @@ class Sources:
         if not is_config(plan.classifier):
             stage.config.earlier_stage = {}
 
-    def _trained(self, name: str, command: Command, explained: bool = False) -> str:
+    def _trained(self, name: str, command: Experiment, explained: bool = False) -> str:
         def rehearse() -> None:
             if explained:
                 self.rehearse(command.new_model().model)
@@ -107,7 +109,7 @@ class Sources:
         return str(self.command.stage_run(name, command, self.train, rehearse).best.resolve())
 
 
-def _handed_down(stage: Command, options: dict[str, Any]) -> Command:
+def _handed_down(stage: Experiment, options: dict[str, Any]) -> Experiment:
     """Give the IA of an EA or a PA the options for every stage. It keeps that stage's data."""
     if stage.method.earlier_stage and not issubclass(stage.method, PostHoc):
         handed = {name: value for name, value in options.items() if name != "data"}

@@ -8,8 +8,14 @@ from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.results.migrations import devices_of_released_run
 from lightning_xai.results.run import Run
-from lightning_xai.results.settings import config_hash, essentials
-from lightning_xai.results.spec import DEVICES, SOURCE, RunSpec, names_a_file
+from lightning_xai.results.spec import (
+    DEVICES,
+    SOURCE,
+    RunSpec,
+    config_hash,
+    flat_settings,
+    names_a_file,
+)
 
 # Starts the name of a setting's value in training, where a later test changed it.
 TRAINED_WITH = "trained."
@@ -40,7 +46,7 @@ class Lineage(NamedTuple):
         return {name: v for name, v in self.settings.items() if name not in self.incidental}
 
 
-def training_recipe(run: Run) -> str:
+def training_hash(run: Run) -> str:
     """Return a digest that is equal for finished runs that differ only in their seeds."""
     summary = run.read_summary()
     settings = lineage(run, summary.get("command") == "fit").decisive
@@ -54,7 +60,7 @@ def stored_settings(run: Run) -> dict[str, Any]:
     try:
         config = read_config(run.config)
         tested = config["trainer"].get("limit_test_batches")
-        settings = essentials(config) | {_TESTED: tested}
+        settings = flat_settings(config) | {_TESTED: tested}
     except (OSError, InputError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{run.config} is not the readable config of a run. Restore it, or give another run."

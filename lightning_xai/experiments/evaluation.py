@@ -7,21 +7,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from torchmetrics import Metric
 
-from lightning_xai.cli.console import ImageLines, is_first_rank, print_comparison, say
-from lightning_xai.cli.evaluate.command import EvaluateCommand, can_grow_into, fixed_differences
-from lightning_xai.cli.evaluate.sources import Sources
-from lightning_xai.cli.lifecycle import (
-    chosen_folder,
-    claimed,
-    exit_status,
-    resumes_run_dir,
-    running,
-    write_start,
-    write_summary,
-)
-from lightning_xai.cli.specs import Wanted, worded
-from lightning_xai.cli.tracking import requeued_if_stopped
-from lightning_xai.cli.trainers import trainer_in_run
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.files import is_config
@@ -33,6 +18,30 @@ from lightning_xai.evaluation.module import target_rule, with_controls
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics, default_name
 from lightning_xai.evaluation.selection import Selection
+from lightning_xai.experiments.console import (
+    ImageLines,
+    is_first_rank,
+    print_comparison,
+    rank_zero_print,
+)
+from lightning_xai.experiments.evaluation_config import (
+    EvaluationExperiment,
+    can_grow_into,
+    fixed_differences,
+)
+from lightning_xai.experiments.planning import Wanted, worded
+from lightning_xai.experiments.runs import (
+    chosen_folder,
+    exit_status,
+    open_run,
+    resumes_run_dir,
+    running,
+    write_start,
+    write_summary,
+)
+from lightning_xai.experiments.sources import Sources
+from lightning_xai.experiments.tracking import requeued_if_stopped
+from lightning_xai.experiments.trainer import trainer_in_run
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.report import write_report
@@ -43,10 +52,10 @@ _DEFAULT_METRICS = ("deletion", "insertion", "insertion_minus_deletion")
 
 def evaluate(args: list[str]) -> int:
     """Run the command, and return its exit status."""
-    return exit_status(lambda: _run(EvaluateCommand("evaluate", args)))
+    return exit_status(lambda: _run(EvaluationExperiment("evaluate", args)))
 
 
-def _run(command: EvaluateCommand) -> None:
+def _run(command: EvaluationExperiment) -> None:
     plan, resumed = command.plan, resumes_run_dir(command)
     if command.config.trainer.limit_test_batches == 0 and not command.config.get("model"):
         raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
@@ -56,9 +65,9 @@ def _run(command: EvaluateCommand) -> None:
     command.started = time.monotonic()
     folder, resumed = chosen_folder(command, resumed, partial(can_grow_into, wanted))
     if command.config.resume and not resumed:
-        say("Nothing to resume: starting from the beginning.")
+        rank_zero_print("Nothing to resume: starting from the beginning.")
 
-    with claimed(command, folder, resumed) as run:
+    with open_run(command, folder, resumed) as run:
         with allowing_unused(resumed):
             explainers = _continued(run, command, wanted) if resumed else command.explainers
         evaluation = _evaluation(command, explainers, run)
@@ -96,11 +105,11 @@ def _run(command: EvaluateCommand) -> None:
         print_comparison(metrics, plan.split, evaluation.counts, directions, caveats)
         report = write_report([run.folder], run.folder)
         for verdict in report.verdicts:
-            say(verdict)
-        say(f"Finished. Open {report.files[0]}")
+            rank_zero_print(verdict)
+        rank_zero_print(f"Finished. Open {report.files[0]}")
 
 
-def settle(command: EvaluateCommand, train: bool = True) -> None:
+def settle(command: EvaluationExperiment, train: bool = True) -> None:
     """Check what is cheap, find each stage's run or ``train`` it, and build rows and columns."""
     plan = command.plan
     if plan.classifier and not is_config(plan.classifier):
@@ -128,7 +137,9 @@ def settle(command: EvaluateCommand, train: bool = True) -> None:
     command.explainers, command.metrics = explainers(resolved), _metrics(command, has_masks)
 
 
-def _evaluation(command: EvaluateCommand, explainers: dict[str, Explainer], run: Run) -> Evaluation:
+def _evaluation(
+    command: EvaluationExperiment, explainers: dict[str, Explainer], run: Run
+) -> Evaluation:
     plan = command.plan
     return Evaluation(
         plan.classifier,
@@ -148,7 +159,7 @@ def _evaluation(command: EvaluateCommand, explainers: dict[str, Explainer], run:
     )
 
 
-def _metrics(command: EvaluateCommand, has_masks: bool) -> dict[str, Metric]:
+def _metrics(command: EvaluationExperiment, has_masks: bool) -> dict[str, Metric]:
     plan = command.plan
     plan.metrics = plan.metrics or [*["region_attribution"] * has_masks, *_DEFAULT_METRICS]
     entries = [Entry.read(item) for item in plan.metrics]
@@ -168,7 +179,7 @@ def _require_scored_images(run: Run, wanted: Wanted, selection: Selection) -> No
         )
 
 
-def _continued(run: Run, command: EvaluateCommand, wanted: Wanted) -> dict[str, Explainer]:
+def _continued(run: Run, command: EvaluationExperiment, wanted: Wanted) -> dict[str, Explainer]:
     """Refuse a run with other settings, and return the rows with the defaults that they had."""
     if "evaluation" not in read_config(run.config):
         raise InputError(f"{run.folder} is not a run of evaluate. Give another --run_dir.")

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
 
-from lightning_xai.cli.stopping import asked, stop_now
 from lightning_xai.core import InputError, derive_seed
 from lightning_xai.core.ranks import gathered
 from lightning_xai.data.loading import Shard
-from lightning_xai.results import CSVLog
+from lightning_xai.experiments.csv_log import CSVLog
+from lightning_xai.experiments.signals import asked, stop_now
+from lightning_xai.results import Run
 
 
 class Resumable(Checkpoint):
@@ -141,3 +142,40 @@ def _restore(module: LightningModule, state: dict[str, Any]) -> None:
     for name, values in move_data_to_device(state["metrics"], device).items():
         for key, value in values.items():
             setattr(module.get_submodule(name), key, value)
+
+
+class RunCheckpoint(ModelCheckpoint):
+    """Keeps one file up to date: the best by a metric, or without one, the latest.
+
+    Lightning's ``save_last`` is written only when the best changes, so each has its own callback.
+    """
+
+    def __init__(self, path: Path, monitor: str | None = None, mode: str = "min") -> None:
+        super().__init__(
+            path.parent,
+            path.stem,
+            monitor,
+            mode=mode,
+            save_on_train_epoch_end=None if monitor else True,
+            enable_version_counter=False,
+        )
+        self.path = path.resolve()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Recall the score to beat if its file is here, even though the folder has moved."""
+        if self.path.is_file():
+            path = str(self.path)
+            moved = {
+                "dirpath": self.dirpath,
+                "best_model_path": path,
+                "kth_best_model_path": path,
+                "best_k_models": dict(
+                    zip([path], state_dict["best_k_models"].values(), strict=False)
+                ),
+            }
+            super().load_state_dict(state_dict | moved)
+
+
+def run_checkpoints(run: Run, monitor: tuple[str, str]) -> list[RunCheckpoint]:
+    """Return the callbacks of the best and the last, in that order, so the last knows the best."""
+    return [RunCheckpoint(run.best, *monitor), RunCheckpoint(run.last)]

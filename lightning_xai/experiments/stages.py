@@ -19,12 +19,12 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from lightning_xai.cli.arguments import as_json, as_list
-from lightning_xai.cli.console import say
-from lightning_xai.cli.specs import Wanted
-from lightning_xai.cli.stopping import asked, ending_with_this_process, stop_now, stopping
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
+from lightning_xai.experiments.configs import as_json, as_list
+from lightning_xai.experiments.console import rank_zero_print
+from lightning_xai.experiments.planning import Wanted
+from lightning_xai.experiments.signals import asked, ending_with_this_process, stop_now, stopping
 from lightning_xai.results import Run
 
 _INHERITED = (
@@ -180,7 +180,7 @@ class Stage:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            say(f"Waiting for another process to train the earlier stage, {self.name}.")
+            rank_zero_print(f"Waiting for another process to train the earlier stage, {self.name}.")
             lock.acquire()
         try:
             if (run := self.finished()) is None:
@@ -207,7 +207,9 @@ class Stage:
                 f"{shlex.join(first)}"
             )
         why = self.wanted.near_miss(self.parents)
-        say(f"No finished run is the same as the earlier stage, {self.name}.{why} Training it.")
+        rank_zero_print(
+            f"No finished run is the same as the earlier stage, {self.name}.{why} Training it."
+        )
         variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
         variables |= ending_with_this_process()
         command = [sys.executable, "-m", "lightning_xai", *args]

@@ -11,19 +11,19 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.console import is_first_rank, quiet_lightning, say
-from lightning_xai.cli.folders import (
+from lightning_xai.experiments.console import is_first_rank, quiet_lightning, rank_zero_print
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.folders import (
+    lock_run,
     new_run,
-    occupied,
     remove_drafts,
     require_unused,
 )
-from lightning_xai.cli.specs import latest
-from lightning_xai.cli.stages import launched_outside
-from lightning_xai.cli.stopping import STOPPED, asked, stop_now, stopping, watch_parent
-from lightning_xai.cli.tracking import tracked
-from lightning_xai.cli.trainers import lightning_refusals
+from lightning_xai.experiments.planning import latest
+from lightning_xai.experiments.signals import STOPPED, asked, stop_now, stopping, watch_parent
+from lightning_xai.experiments.stages import launched_outside
+from lightning_xai.experiments.tracking import tracked
+from lightning_xai.experiments.trainer import lightning_refusals
 from lightning_xai.results import Run
 from lightning_xai.results.spec import RunSpec
 
@@ -41,7 +41,7 @@ def exit_status(work: Callable[[], None]) -> int:
         # A signal to the whole job also ends the loaders' workers and the other ranks.
         if isinstance(error, RuntimeError) and not asked.is_set():
             raise
-        say("Stopped by a signal.")
+        rank_zero_print("Stopped by a signal.")
         # Lightning kills the first rank as soon as one that it has started fails.
         return STOPPED if is_first_rank() or launched_outside() else 0
     except SystemExit as stop:
@@ -50,7 +50,7 @@ def exit_status(work: Callable[[], None]) -> int:
     return 0
 
 
-def resumes_run_dir(command: Command) -> bool:
+def resumes_run_dir(command: Experiment) -> bool:
     """Return whether ``--run_dir`` holds a run to resume. Any other content there is refused."""
     folder = command.run_dir
     resumed = command.config.resume and folder is not None and Run(folder).config.is_file()
@@ -60,7 +60,7 @@ def resumes_run_dir(command: Command) -> bool:
 
 
 def chosen_folder(
-    command: Command, resumed: bool, fits: Callable[[Run], bool]
+    command: Experiment, resumed: bool, fits: Callable[[Run], bool]
 ) -> tuple[Path | None, bool]:
     """Return the run's folder, if known, and whether it is resumed. Call once stages are settled.
 
@@ -82,7 +82,7 @@ def chosen_folder(
     return found.folder, True
 
 
-def write_start(command: Command, run: Run, spec: RunSpec) -> None:
+def write_start(command: Experiment, run: Run, spec: RunSpec) -> None:
     """Store what the run is: its spec, and its config."""
     # A resumed fit keeps its first digest: a checkpoint without a history finds its splits by it.
     begun = command.name == "fit" and run.start.is_file()
@@ -92,15 +92,15 @@ def write_start(command: Command, run: Run, spec: RunSpec) -> None:
 
 
 @contextmanager
-def claimed(
-    command: Command, folder: Path | None, resumed: bool, parent: Path | None = None
+def open_run(
+    command: Experiment, folder: Path | None, resumed: bool, parent: Path | None = None
 ) -> Iterator[Run]:
     """Yield the run's folder: that which was asked for, or a new one in ``parent``."""
     if not is_first_rank():
         yield Run(Path(os.environ.get(_RUN_VARIABLE) or command.config.run_dir).expanduser())
         return
     run = Run(folder) if folder else new_run(parent or command.parents[0], command.run_name)
-    with occupied(run):
+    with lock_run(run):
         if not resumed:
             require_unused(run.folder)
         remove_drafts(run)
@@ -112,15 +112,15 @@ def claimed(
 
 
 @contextmanager
-def running(command: Command, run: Run, trainer: Trainer) -> Iterator[dict[str, float]]:
+def running(command: Experiment, run: Run, trainer: Trainer) -> Iterator[dict[str, float]]:
     """Keep the loggers open, say where the run is, and yield a dict for its final metrics."""
     with tracked(trainer, command.settings) as metrics:
-        say(f"Running in {run.folder}, on {_hardware(trainer)}.")
+        rank_zero_print(f"Running in {run.folder}, on {_hardware(trainer)}.")
         yield metrics
 
 
 def write_summary(
-    command: Command, run: Run, trainer: Trainer, metrics: dict[str, float], **facts: Any
+    command: Experiment, run: Run, trainer: Trainer, metrics: dict[str, float], **facts: Any
 ) -> None:
     """Mark the run as finished."""
     seed = command.config.seed_everything

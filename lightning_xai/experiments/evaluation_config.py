@@ -7,13 +7,13 @@ from typing import Any, Literal
 from lightning.pytorch.cli import LightningArgumentParser
 from torchmetrics import Metric
 
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.specs import Wanted, at_default, user_sources
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.data import Grid
 from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.options import typed_options
 from lightning_xai.evaluation.protocol import describe
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.planning import Wanted, at_default, user_sources
 from lightning_xai.results import Run
 from lightning_xai.results.spec import DATA, SOURCE, RunSpec, settings_by_content
 
@@ -63,7 +63,7 @@ class Plan:
     keep_maps: bool = True
 
 
-class EvaluateCommand(Command):
+class EvaluationExperiment(Experiment):
     """One call of ``evaluate``.
 
     Attributes:

@@ -12,14 +12,6 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import LayerSync
 
-from lightning_xai.cli.arguments import as_list
-from lightning_xai.cli.checkpointing import run_checkpoints
-from lightning_xai.cli.command import Command
-from lightning_xai.cli.console import EpochLines
-from lightning_xai.cli.resuming import Resumable
-from lightning_xai.cli.stages import launched_processes, with_environment
-from lightning_xai.cli.stopping import StopSignals
-from lightning_xai.cli.tracking import place_wandb
 from lightning_xai.core import InputError, require_positive
 from lightning_xai.evaluation import (
     ClassPictures,
@@ -28,10 +20,18 @@ from lightning_xai.evaluation import (
     ImageRecords,
     ImportancePictures,
 )
+from lightning_xai.experiments.checkpoints import Resumable, run_checkpoints
+from lightning_xai.experiments.configs import as_list
+from lightning_xai.experiments.console import EpochLines
+from lightning_xai.experiments.csv_log import CSVLog
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.signals import StopSignals
+from lightning_xai.experiments.stages import launched_processes, with_environment
+from lightning_xai.experiments.tracking import place_wandb
 from lightning_xai.methods import EA, IA, Method, PostHoc
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO
 from lightning_xai.methods.synchronising import SharedStatistics
-from lightning_xai.results import CSVLog, Run
+from lightning_xai.results import Run
 
 _PREVIEW_IMAGES = 8
 # With fewer images on each device, BatchNorm's statistics are too noisy to leave unshared.
@@ -41,7 +41,7 @@ _LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
 
 
 def new_trainer(
-    command: Command, run: Run, model: Method, resumed_step: int = 0, *extra: Callback
+    command: Experiment, run: Run, model: Method, resumed_step: int = 0, *extra: Callback
 ) -> Trainer:
     """Build the user's trainer, with the run's logger, checkpoints and records added."""
     config = command.config.trainer.clone()
@@ -53,7 +53,7 @@ def new_trainer(
 
 
 def trainer_in_run(
-    command: Command,
+    command: Experiment,
     config: Namespace,
     run: Run,
     callbacks: list[Callback],
@@ -117,7 +117,7 @@ def _check(name: str, config: Namespace) -> None:
     require_positive(**{count: config[count] for count in counts if config[count] is not None})
 
 
-def _callbacks(command: Command, run: Run, model: Method) -> list[Callback]:
+def _callbacks(command: Experiment, run: Run, model: Method) -> list[Callback]:
     data = command.datamodule
     output_name = model.model.class_name if isinstance(model, PostHoc) else None
     callbacks: list[Callback] = [ImageRecords(run, data.class_names, output_name)]
