@@ -19,7 +19,7 @@ from benchmarks.agreement import DisagreementError, agree
 from benchmarks.setting import TINY_MODEL, Setting
 from benchmarks.table import Row, counted, round_ratios, with_range
 from benchmarks.timing import race
-from lightning_xai.data.scenes import CLASS_NAMES
+from lightning_xai.data.datasets.synthetic import CLASS_NAMES
 from lightning_xai.results.report import write_report
 
 

@@ -6,21 +6,21 @@ from lightning_xai.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_xai.data.base import ImageDataModule
-    from lightning_xai.data.cars import Cars
-    from lightning_xai.data.cifar10 import CIFAR10
-    from lightning_xai.data.coco import COCO
-    from lightning_xai.data.counting import Counting
-    from lightning_xai.data.cub import CUB
-    from lightning_xai.data.folder import Folder
-    from lightning_xai.data.grid import Grid
+    from lightning_xai.data.datasets.cars import Cars
+    from lightning_xai.data.datasets.cifar10 import CIFAR10
+    from lightning_xai.data.datasets.coco import COCO
+    from lightning_xai.data.datasets.counting import Counting
+    from lightning_xai.data.datasets.cub import CUB
+    from lightning_xai.data.datasets.folder.module import Folder
+    from lightning_xai.data.datasets.grid import Grid
+    from lightning_xai.data.datasets.imagenet import ImageNet
+    from lightning_xai.data.datasets.imagenette import Imagenette
+    from lightning_xai.data.datasets.pets import Pets
+    from lightning_xai.data.datasets.synthetic import Synthetic
     from lightning_xai.data.image_files import find_images
-    from lightning_xai.data.imagenet import ImageNet
-    from lightning_xai.data.imagenette import Imagenette
     from lightning_xai.data.images import read_image, read_mask
-    from lightning_xai.data.pets import Pets
     from lightning_xai.data.preprocessing import preprocess
     from lightning_xai.data.sample import Boxes, Sample
-    from lightning_xai.data.synthetic import Synthetic
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

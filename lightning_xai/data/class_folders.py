@@ -8,8 +8,6 @@ from pathlib import Path
 from lightning_xai.core.errors import DataError, near_names
 from lightning_xai.data.image_files import find_images, is_clutter
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.splits import SPLIT_NAMES
-from lightning_xai.data.stated_splits import split_in, split_named
 
 
 def composed(name: str) -> str:
@@ -36,32 +34,6 @@ def images_by_class(folder: Path) -> dict[str, list[Path]]:
             )
         classes.setdefault(composed(name), []).append(image)
     return classes
-
-
-def split_folders(inner: list[Path]) -> dict[Path, Path]:
-    """Return each folder that is a split, with the folder in it that holds its classes."""
-
-    def unwrapped(folder: Path) -> Path:
-        # Unpacking tools often wrap an archive's folder in another.
-        within = list(subfolders(folder).values())
-        wraps = len(within) == 1 and within[0].name in (folder.name, "images")
-        return within[0] if wraps and subfolders(within[0]) else folder
-
-    found = {one: unwrapped(one) for one in inner if split_in(one.name)}
-    classes = {one: subfolders(part).keys() for one, part in found.items()}
-    # Without class folders inside it, "train" is itself a class: railway trains.
-    parts = {
-        one: part
-        for one, part in found.items()
-        if (split_named(one.name) and classes[one])
-        or any(
-            classes[one] & classes[other]
-            for other in found
-            if split_in(other.name) != split_in(one.name)
-        )
-    }
-    exact = {one: one for one in found if one.name.casefold() in SPLIT_NAMES}
-    return parts and exact | parts
 
 
 def class_folder_samples(

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _VARIABLE = "LIGHTNING_XAI_CACHE"
 _CHECKSUM_BYTES = 16
 # All that lists, labels, splits or stores images. It is read now, since it may be edited later.
-_MODULES = (*sorted(Path(__file__).parent.glob("[a-z]*.py")), Path(seeding.__file__))
+_MODULES = (*sorted(Path(__file__).parent.rglob("[a-z]*.py")), Path(seeding.__file__))
 _CODE = hashlib.blake2b(b"".join(map(Path.read_bytes, _MODULES))).digest()
 
 

@@ -16,7 +16,7 @@ from lightning_xai.data import (
     Imagenette,
     Pets,
     hashing,
-    watching,
+    mtimes,
 )
 from lightning_xai.data.splits import SPLITS
 from tests.data import layouts
@@ -154,7 +154,7 @@ def test_contents_change_with_all_that_a_model_is_given_but_not_with_the_place(t
 
 def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_XAI_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(watching, "TICK_SECONDS", -1)
+    monkeypatch.setattr(mtimes, "TICK_SECONDS", -1)
     folder, read, hash_file = write_scenes(tmp_path / "images", 4), [], hashing._hash_file
     Folder(root=folder).describe()
     monkeypatch.setattr(hashing, "_hash_file", lambda *a: read.append(a[0].name) or hash_file(*a))

@@ -18,9 +18,9 @@ from lightning_xai.data import (
     Sample,
     catalogue,
     indexed,
+    mtimes,
     partition,
     table_cache,
-    watching,
 )
 from lightning_xai.data.splits import SPLITS
 from tests.data import layouts
@@ -38,7 +38,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_XAI_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(indexed, "MIN_FILES", 1)
     monkeypatch.setattr(catalogue, "MANY", 1)
-    monkeypatch.setattr(watching, "TICK_SECONDS", 0.015)
+    monkeypatch.setattr(mtimes, "TICK_SECONDS", 0.015)
     return tmp_path / "cache"
 
 
@@ -108,10 +108,10 @@ def test_an_added_image_shows_where_folders_keep_their_times(folder, monkeypatch
     monkeypatch.setattr(
         Path, "stat", lambda path, **options: first.setdefault(path, stat(path, **options))
     )
-    stamps = watching.survey([folder])
-    assert watching.is_unchanged(stamps)
+    stamps = mtimes.survey([folder])
+    assert mtimes.is_unchanged(stamps)
     layouts.save(min(folder.rglob("*.JPEG")).with_name("new.JPEG"), layouts.photo(0))
-    assert not watching.is_unchanged(stamps)
+    assert not mtimes.is_unchanged(stamps)
 
 
 def test_a_later_start_does_not_split_again(folder, monkeypatch):
@@ -202,13 +202,13 @@ def test_a_links_target_may_go_and_come_back(folder, tmp_path):
 
 
 def test_an_index_of_files_that_had_just_changed_is_not_trusted(folder, listings, monkeypatch):
-    monkeypatch.setattr(watching, "TICK_SECONDS", 3600)
+    monkeypatch.setattr(mtimes, "TICK_SECONDS", 3600)
     assert start(folder) == start(folder)
     assert len(listings) == 2
 
 
 def test_an_index_on_a_file_system_without_times_is_not_trusted(folder, monkeypatch):
-    monkeypatch.setattr(watching, "_stamp", lambda path: [0, 0, 0])
+    monkeypatch.setattr(mtimes, "_stamp", lambda path: [0, 0, 0])
     before = start(folder)
     an_image(folder).unlink()
     assert start(folder) != before

@@ -3,10 +3,10 @@ import unicodedata
 import pytest
 
 from lightning_xai.core import DataError
-from lightning_xai.data.label_table import read_labels
+from lightning_xai.data.datasets.folder.label_table import read_labels
+from lightning_xai.data.datasets.folder.stated_splits import from_columns
+from lightning_xai.data.datasets.folder.table import read_table
 from lightning_xai.data.pairing import imagenet_classes
-from lightning_xai.data.stated_splits import from_columns
-from lightning_xai.data.table import read_table
 
 CLEAN = "path,label,split,mask\na/café.jpg,1,train,m/1.png\nb.PNG,crème,val,\n"
 ROWS = [("a/café.jpg", "1", "m/1.png", "train"), ("b.PNG", "crème", None, "val")]

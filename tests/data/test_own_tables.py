@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.data import Folder, Grid
-from lightning_xai.data.stated_splits import Rank, Statement, agreed, from_paths
+from lightning_xai.data.datasets.folder.stated_splits import Rank, Statement, agreed, from_paths
 from tests.data.layouts import write_lines
 
 COUNT = 12

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.image_files import is_image_name
-from lightning_xai.data.image_lookup import ImageLookup
-from lightning_xai.data.inventory import TABLE_SUFFIXES, Columns, Inventory, files_in
-from lightning_xai.data.label_table import label_position, may_hold_labels
-from lightning_xai.data.splits import Split
-from lightning_xai.data.stated_splits import (
+from lightning_xai.data.datasets.folder.image_lookup import ImageLookup
+from lightning_xai.data.datasets.folder.inventory import (
+    TABLE_SUFFIXES,
+    Columns,
+    Inventory,
+    files_in,
+)
+from lightning_xai.data.datasets.folder.label_table import label_position, may_hold_labels
+from lightning_xai.data.datasets.folder.stated_splits import (
     OR_IGNORE,
     Statement,
     from_column,
@@ -20,7 +23,7 @@ from lightning_xai.data.stated_splits import (
     split_in,
     split_named,
 )
-from lightning_xai.data.table import (
+from lightning_xai.data.datasets.folder.table import (
     Table,
     as_path,
     as_value,
@@ -29,6 +32,8 @@ from lightning_xai.data.table import (
     read_table,
     table_text,
 )
+from lightning_xai.data.image_files import is_image_name
+from lightning_xai.data.splits import Split
 
 _PLACES = ("", "meta", "splits")
 _READ = (*TABLE_SUFFIXES, ".txt", ".lst")

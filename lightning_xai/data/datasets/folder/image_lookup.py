@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.class_folders import composed
+from lightning_xai.data.datasets.folder.stated_splits import shared_folders, split_in
 from lightning_xai.data.image_files import find_images
 from lightning_xai.data.splits import Split
-from lightning_xai.data.stated_splits import shared_folders, split_in
 
 
 class ImageLookup:

@@ -6,16 +6,28 @@ from typing import Any
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError
+from lightning_xai.data.datasets.folder.image_lookup import ImageLookup, match_masks
+from lightning_xai.data.datasets.folder.inventory import (
+    TABLE_SUFFIXES,
+    Columns,
+    FolderReader,
+    Inventory,
+    files_in,
+)
+from lightning_xai.data.datasets.folder.split_files import SplitFiles
+from lightning_xai.data.datasets.folder.stated_splits import (
+    OR_IGNORE,
+    Rank,
+    Statement,
+    agreed,
+    from_paths,
+)
+from lightning_xai.data.datasets.folder.table import as_value
 from lightning_xai.data.disk import DiskDataModule
-from lightning_xai.data.image_lookup import ImageLookup, match_masks
-from lightning_xai.data.inventory import TABLE_SUFFIXES, Columns, FolderReader, Inventory, files_in
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import are_numbers, is_unnamed, require_one_order
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.split_files import SplitFiles
 from lightning_xai.data.splits import Split, Splits
-from lightning_xai.data.stated_splits import OR_IGNORE, Rank, Statement, agreed, from_paths
-from lightning_xai.data.table import as_value
 
 
 class Folder(DiskDataModule):

@@ -10,8 +10,8 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError
+from lightning_xai.data.datasets.folder.table import Table, as_flags, as_value, is_blank, listed
 from lightning_xai.data.splits import SPLIT_NAMES, SPLITS, Split
-from lightning_xai.data.table import Table, as_flags, as_value, is_blank, listed
 
 #: The end of a message about a split that cannot be honoured.
 OR_IGNORE = "To carve new splits from all the images instead, give --data.ignore_splits true."

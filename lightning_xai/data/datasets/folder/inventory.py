@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError, InputError
-from lightning_xai.data.class_folders import composed, images_by_class, split_folders, subfolders
-from lightning_xai.data.image_files import find_images, is_clutter, is_image_name
-from lightning_xai.data.image_lookup import ImageLookup
-from lightning_xai.data.label_table import LabelTable, may_hold_labels, read_labels
-from lightning_xai.data.splits import Split
-from lightning_xai.data.stated_splits import (
+from lightning_xai.data.class_folders import composed, images_by_class, subfolders
+from lightning_xai.data.datasets.folder.image_lookup import ImageLookup
+from lightning_xai.data.datasets.folder.label_table import LabelTable, may_hold_labels, read_labels
+from lightning_xai.data.datasets.folder.stated_splits import (
     Rank,
     Statement,
     beside_split,
@@ -22,7 +20,9 @@ from lightning_xai.data.stated_splits import (
     split_named,
     words_of,
 )
-from lightning_xai.data.table import is_one_column, listed, read_table
+from lightning_xai.data.datasets.folder.table import is_one_column, listed, read_table
+from lightning_xai.data.image_files import find_images, is_clutter, is_image_name
+from lightning_xai.data.splits import SPLIT_NAMES, Split
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 # Folders called images_001 and images_002 are parts of a download.
@@ -243,7 +243,7 @@ class FolderReader:
         """Also say whether the folders look like classes, and not like patients or parts."""
         masks = self.lookup.masks and self.lookup.masks.resolve()
         inner = [one for one in subfolders(self.folder).values() if one.resolve() != masks]
-        parts = split_folders(inner)
+        parts = _split_folders(inner)
         classes = [
             {
                 name: images
@@ -282,6 +282,32 @@ def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return [
         p for p in paths if p.suffix.lower() in suffixes and not is_clutter(p.name) and p.is_file()
     ]
+
+
+def _split_folders(inner: list[Path]) -> dict[Path, Path]:
+    """Return each folder that is a split, with the folder in it that holds its classes."""
+
+    def unwrapped(folder: Path) -> Path:
+        # Unpacking tools often wrap an archive's folder in another.
+        within = list(subfolders(folder).values())
+        wraps = len(within) == 1 and within[0].name in (folder.name, "images")
+        return within[0] if wraps and subfolders(within[0]) else folder
+
+    found = {one: unwrapped(one) for one in inner if split_in(one.name)}
+    classes = {one: subfolders(part).keys() for one, part in found.items()}
+    # Without class folders inside it, "train" is itself a class: railway trains.
+    parts = {
+        one: part
+        for one, part in found.items()
+        if (split_named(one.name) and classes[one])
+        or any(
+            classes[one] & classes[other]
+            for other in found
+            if split_in(other.name) != split_in(one.name)
+        )
+    }
+    exact = {one: one for one in found if one.name.casefold() in SPLIT_NAMES}
+    return parts and exact | parts
 
 
 def _siblings(file: Path) -> list[Path]:

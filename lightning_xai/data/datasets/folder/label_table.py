@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.image_files import is_image_name
-from lightning_xai.data.stated_splits import speaks_of_splits, split_named
-from lightning_xai.data.table import (
+from lightning_xai.data.datasets.folder.stated_splits import speaks_of_splits, split_named
+from lightning_xai.data.datasets.folder.table import (
     LABEL_HEADINGS,
     OTHER_LABEL_HEADINGS,
     Table,
@@ -17,6 +16,7 @@ from lightning_xai.data.table import (
     is_blank,
     listed,
 )
+from lightning_xai.data.image_files import is_image_name
 
 _MASK_HEADINGS = ("mask", "maskpath", "maskfile", "maskfilename", "maskname", "masks")
 _ONE_LABEL = "Only one label for each image is supported."

@@ -1,0 +1,1 @@
+"""One data module for each dataset. Import them from ``lightning_xai.data``."""
