@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_xai import Classifier, InputError, load_classifier
 from lightning_xai.data.image_files import find_images
 from lightning_xai.data.images import read_image
-from lightning_xai.data.transforms import evaluation_transform, training_transform
+from lightning_xai.data.transforms import EvaluationTransform, TrainingTransform
 
 MODEL = "resnet50.a1_in1k"
 TINY_MODEL = "test_resnet"
@@ -83,8 +83,8 @@ class Setting:
     def photos(self, count: int, size: int | None = None) -> Tensor:
         """Return (B, 3, H, W) central squares, then seeded crops once the photos have run out."""
         size, files, read = size or self.size, self.photo_files, cache(read_image)
-        whole = evaluation_transform(size, "crop", 1.0)
-        crop = training_transform(size, 0.35, True, 0.0)
+        whole = EvaluationTransform(size, "crop", 1.0)
+        crop = TrainingTransform(size, 0.35, True, 0.0)
         squares = [
             (whole if index < len(files) else crop)(read(files[index % len(files)]), None, index)[0]
             for index in range(count)

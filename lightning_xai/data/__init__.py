@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.imagenette import Imagenette
     from lightning_xai.data.datasets.pets import Pets
     from lightning_xai.data.datasets.synthetic import Synthetic
+    from lightning_xai.data.datasets.torch_dataset import TorchDataset
     from lightning_xai.data.image_files import find_images
     from lightning_xai.data.images import read_image, read_mask
     from lightning_xai.data.preprocessing import preprocess
     from lightning_xai.data.sample import Boxes, Sample
+    from lightning_xai.data.sources import as_datamodule
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
@@ -39,6 +41,8 @@ __all__ = [
     "Pets",
     "Sample",
     "Synthetic",
+    "TorchDataset",
+    "as_datamodule",
     "find_images",
     "preprocess",
     "read_image",

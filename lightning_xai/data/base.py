@@ -22,10 +22,10 @@ from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
 from lightning_xai.data.splits import SPLITS, Split, balanced_order
 from lightning_xai.data.transforms import (
+    EvaluationTransform,
     Interpolation,
     Resize,
-    evaluation_transform,
-    training_transform,
+    TrainingTransform,
 )
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
@@ -132,6 +132,15 @@ class ImageDataModule(DividedDataModule):
         """The size and the framing of evaluation images, under the names of their options."""
         return {name: getattr(self, name) for name in ("image_size", *_FRAMING)}
 
+    @property
+    def resolved_options(self) -> dict[str, Any]:
+        """The values in force of those options that a model decides, for a run to store."""
+        return self.view
+
+    def for_evaluation(self) -> Self:
+        """Return this data as it is used only to evaluate. A :class:`Folder` may then be whole."""
+        return self
+
     def framed_for(self, model: Classifier) -> Self:
         """Return this data as the model expects it: itself, or a copy with another :attr:`view`.
 
@@ -194,6 +203,11 @@ class ImageDataModule(DividedDataModule):
                 f"{type(self).__name__} has no {split} images left: all {count:,} "
                 f"{self._overlap_cause(split)}. Give other images as the {split} split, or "
                 "remove that split to have one carved before training."
+            )
+        if split != "test" and self.partition().is_whole:
+            raise DataError(
+                f"The folder states no splits, so all its images are test images and none is in "
+                f"a {split} split. To divide it, give Folder a test_fraction."
             )
         if len(dataset) < needed:
             where = f" on {processes} devices" if processes > 1 else ""
@@ -276,8 +290,8 @@ class ImageDataModule(DividedDataModule):
         self.image_size, self.resize = image_size, resize
         self.crop_fraction, self.interpolation = crop_fraction, interpolation
         self._check_view()
-        self._training = training_transform(image_size, *self._augmentation)
-        self._evaluation = evaluation_transform(image_size, resize, crop_fraction, interpolation)
+        self._training = TrainingTransform(image_size, *self._augmentation)
+        self._evaluation = EvaluationTransform(image_size, resize, crop_fraction, interpolation)
         self._datasets = {}
         # Images that are no files may be drawn at the size that is asked for.
         if self._catalogue is None or self._catalogue.files.null_count:

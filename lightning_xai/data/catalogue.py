@@ -40,6 +40,10 @@ Rows = Mapping[Split, np.ndarray]
 class Catalogue:
     """The splits that a dataset lists, laid end to end. Each file is hashed on construction.
 
+    Args:
+        listed: The samples of each split.
+        hashes: Their images' ``HASHES``, if these are known already.
+
     Attributes:
         given: The rows of each split that is listed.
         ids: Each row's id, as bytes.
@@ -50,7 +54,7 @@ class Catalogue:
         last_modified: When an image or a mask file last changed, if there are any.
     """
 
-    def __init__(self, listed: Splits) -> None:
+    def __init__(self, listed: Splits, hashes: np.ndarray | None = None) -> None:
         self._listed = {split: listed[split] for split in SPLITS if split in listed}
         parts = list(self._listed.values())
         starts = accumulate(map(len, parts), initial=0)
@@ -69,7 +73,11 @@ class Catalogue:
             if not isinstance(part, SampleTable)
             for at, sample in enumerate(part)
         }
-        self.images, images_changed = self._hash_images(loose)
+        paths = self.files.drop_null().to_numpy(zero_copy_only=False).tolist()
+        self._place = common_folder(paths) if paths else len(self)
+        self.images, images_changed = (
+            self._hash_images(paths, loose) if hashes is None else (hashes, None)
+        )
         self._masks, masks_changed = _hash_masks(loose, len(self))
         self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
         self.extents = extents_of(self.images)
@@ -151,10 +159,10 @@ class Catalogue:
         ids = b"\0".join(self.ids.to_numpy(zero_copy_only=False))
         return hash_of(ids, ascii(self._starts).encode(), self.labels, self.images["hash"])
 
-    def _hash_images(self, loose: dict[int, Sample]) -> tuple[np.ndarray, float | None]:
+    def _hash_images(
+        self, paths: list[bytes], loose: dict[int, Sample]
+    ) -> tuple[np.ndarray, float | None]:
         hashes = np.zeros(len(self), HASHES)
-        paths = self.files.drop_null().to_numpy(zero_copy_only=False).tolist()
-        self._place = common_folder(paths) if paths else len(self)
         is_file = self.files.is_valid().to_numpy(zero_copy_only=False)
         hashes[is_file], changed = hash_files(paths, images=True)
         in_memory = {}

@@ -14,11 +14,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.history import History, SeenImages, UnrecordedRun
 from lightning_xai.data.bit_depth import scaling_for
-from lightning_xai.data.catalogue import Catalogue
+from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.partition import Partition, as_seen, count_leaks, divide, limit_rows
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.seen import rebuilt, seen_ranks, with_run
+from lightning_xai.data.seen import is_trained_on, rebuilt, seen_ranks, with_run
 from lightning_xai.data.splits import SPLITS, Split, Splits
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class DividedDataModule(LightningDataModule, ABC):
         self._catalogue: Catalogue | None = None
         self._partition: Partition | None = None
         self._datasets: dict[Split, ImageDataset] = {}
+        self._whole_unless_trained_on = False
         self._said: set[str] = set()
         self.held_out: dict[Split, float] = {"val": val_fraction}
 
@@ -113,7 +114,15 @@ class DividedDataModule(LightningDataModule, ABC):
 
     def _divide(self) -> Partition:
         catalogue, name = self.catalogue(), type(self).__name__
-        rows, overlap = divide(catalogue, self.held_out, self.split_seed)
+        self._known_history = tuple(map(self._recovered, self._history))
+        runs = [run for run in self._known_history if isinstance(run, SeenImages)]
+        seen = seen_ranks(catalogue, runs)
+        is_whole = self._whole_unless_trained_on and not is_trained_on(self._known_history, seen)
+        if is_whole:
+            rows: Rows = {"train": np.arange(0), "val": np.arange(0), "test": np.arange(len(seen))}
+            overlap: dict[Split, int] = {"val": 0, "test": 0}
+        else:
+            rows, overlap = divide(catalogue, self.held_out, self.split_seed)
         for split, count in overlap.items():
             if count and len(rows[split]):
                 self._warn(
@@ -121,22 +130,19 @@ class DividedDataModule(LightningDataModule, ABC):
                     f"{self._overlap_cause(split)}."
                 )
         self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
-        self._known_history = tuple(map(self._recovered, self._history))
-        if runs := [run for run in self._known_history if isinstance(run, SeenImages)]:
-            seen = seen_ranks(catalogue, runs)
-            if leaks := {split: n for split, n in count_leaks(rows, seen).items() if n}:
-                carved = [split for split in self.held_out if split not in catalogue.given]
-                rows = as_seen(rows, seen, carved)
-                overlap |= {split: overlap[split] + count for split, count in leaks.items()}
-                self._warn(
-                    f"The model was trained or validated on "
-                    f"{' and '.join(f'{n:,} {split}' for split, n in leaks.items())} images of "
-                    f"{name}, or on copies of them. Following its own splits leaves "
-                    f"{len(rows['val']):,} val and {len(rows['test']):,} test images."
-                )
+        if leaks := {split: n for split, n in count_leaks(rows, seen).items() if n}:
+            drawn = [] if is_whole else [s for s in self.held_out if s not in catalogue.given]
+            rows = as_seen(rows, seen, drawn)
+            overlap |= {split: overlap[split] + count for split, count in leaks.items()}
+            self._warn(
+                f"The model was trained or validated on "
+                f"{' and '.join(f'{n:,} {split}' for split, n in leaks.items())} images of "
+                f"{name}, or on copies of them. Following its own splits leaves "
+                f"{len(rows['val']):,} val and {len(rows['test']):,} test images."
+            )
         rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
         scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
-        return Partition(catalogue, rows, overlap, scaling, self._variant())
+        return Partition(catalogue, rows, overlap, scaling, self._variant(), is_whole)
 
     def _recovered(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
         """Make a run's splits again: from this listing, or from the folder that it names."""
@@ -167,10 +173,13 @@ class DividedDataModule(LightningDataModule, ABC):
                     "Restore the files as they were, or train it again. To score images that it "
                     "has never seen, give a folder that holds only test/."
                 )
-            self._warn(
-                f"The images that {run.name} was trained on are not known, so these are assumed "
-                "to be others."
-            )
+            self._warn_of_unknown(run)
+
+    def _warn_of_unknown(self, run: UnrecordedRun) -> None:
+        self._warn(
+            f"The images that {run.name} was trained on are not known, so these are assumed to be "
+            "others."
+        )
 
     def _overlap_cause(self, split: Split) -> str:
         earlier = "training" if split == "val" else "training or validation"

@@ -102,15 +102,20 @@ def hash_pixels(sources: Sequence[np.ndarray | Callable[[], np.ndarray]]) -> np.
     exact = np.array([hash_of(pixels_of(source)) for source in sources], np.uint64)
 
     def build(_: Stored | None) -> Stored:
-        hashes = np.zeros(len(sources), HASHES)
-        hashes["hash"], hashes["decoded"] = exact, True
-        for row, source in zip(hashes["perceptual"], sources, strict=True):
-            row[:] = perceptual_hash(read_thumbnail(pixels_of(source), HASH_SIDE).pixels)
+        hashes = np.array([hash_array(pixels_of(source)) for source in sources], HASHES)
         return Stored(pa.table({"hashes": column(hashes)}), {})
 
     key = "pixels", hash_of(exact)
     stored = cached(key, build, bool, VERSION) if len(sources) >= MANY else build(None)
     return records(stored.table["hashes"], HASHES)
+
+
+def hash_array(pixels: np.ndarray) -> np.ndarray:
+    """Return the ``HASHES`` of one image's (H, W, 3) pixels."""
+    row = np.zeros((), HASHES)
+    row["hash"], row["decoded"] = hash_of(pixels), True
+    row["perceptual"] = perceptual_hash(read_thumbnail(pixels, HASH_SIDE).pixels)
+    return row
 
 
 def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:

@@ -59,6 +59,11 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
+def is_readable_name(name: str) -> bool:
+    """Say whether a name ends in the extension of a format that can be read."""
+    return Path(name).suffix.lower() in _READABLE
+
+
 def find_images(folder: str | Path) -> list[Path]:
     """Return the image files in and below a folder, sorted, leaving out hidden ones."""
     return list(_walk(Path(folder), frozenset()))

@@ -3,16 +3,19 @@
 import io
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 from PIL.ImageFile import ImageFile
+from torch import Tensor
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.bit_depth import Extent, Scaling, deep_values, extent_of
 from lightning_xai.data.image_files import opened
 
+#: The error that arithmetic in float32 may leave in a pixel.
+_ROUNDING = 1e-4
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -97,6 +100,45 @@ def decode_image(
         return frame.upright(_srgb(image, file.info.get("icc_profile"))), frame
 
 
+def as_pixels(image: Any, name: str = "The image") -> np.ndarray:
+    """Return a PIL image, an array or a tensor as (H, W, 3) pixels from 0 to 255.
+
+    They are uint8, unless rounding would lose detail. Then they are float32.
+
+    Args:
+        image: Grey or RGB, with its channels first or last, as uint8 or as floats in [0, 1].
+        name: For messages.
+    """
+    if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
+        if not image.mode.startswith(("I", "F")):
+            return np.array(_srgb(_plain_mode(image), image.info.get("icc_profile")))
+    pixels = _as_array(image, name)
+    first, last = (pixels.ndim == 3 and pixels.shape[axis] in (1, 3) for axis in (0, -1))
+    if not pixels.size or not (first or last or pixels.ndim == 2):
+        raise DataError(
+            f"{name} has the shape {pixels.shape}. Give (H, W), or 1 or 3 channels first or last."
+        )
+    if first and (isinstance(image, Tensor) or not last):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype != np.uint8:
+        pixels = _scaled_floats(pixels, name)
+    return np.broadcast_to(np.atleast_3d(pixels), (*pixels.shape[:2], 3)).copy()
+
+
+def as_mask(mask: Any, name: str) -> np.ndarray:
+    """Return a PIL image, an array or a tensor as (H, W) booleans, which are true inside."""
+    if isinstance(mask, Image.Image):
+        mask = ImageOps.exif_transpose(mask)
+        mask = mask if len(mask.getbands()) == 1 else np.asarray(mask.convert("RGB")).max(axis=2)
+    levels = _as_array(mask, f"The mask {name}")
+    if levels.ndim == 3 and 1 in (levels.shape[0], levels.shape[2]):
+        levels = levels[0] if levels.shape[0] == 1 else levels[..., 0]
+    if levels.ndim != 2:
+        raise DataError(f"The mask {name} has the shape {levels.shape}. Give (H, W) or (1, H, W).")
+    return _region(levels, False, name)
+
+
 def read_thumbnail(
     source: str | Path | np.ndarray, side: int, scaling: Scaling | None = None
 ) -> Thumbnail:
@@ -105,7 +147,7 @@ def read_thumbnail(
     A colour profile is not applied, since most programs that save a copy keep the stored colours.
     """
     if isinstance(source, np.ndarray):
-        image = Image.fromarray(source)
+        image = Image.fromarray(source if source.dtype.kind != "f" else source.round().astype("u1"))
         return Thumbnail(np.array(_shrunk(image, side)), Frame(image.height, image.width))
     with opened(source) as file:
         width, height = file.size
@@ -167,6 +209,35 @@ def read_mask(path: str | Path, soft: bool = False) -> np.ndarray:
     return levels > levels.max() / 2 if soft else _region(levels, lossy, path)
 
 
+def _as_array(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    if not isinstance(value, np.ndarray | Image.Image):
+        raise DataError(
+            f"{name} is a {type(value).__name__}. Give a PIL image, an array or a tensor."
+        )
+    return np.asarray(value)
+
+
+def _scaled_floats(values: np.ndarray, name: str) -> np.ndarray:
+    if values.dtype.kind not in "fb":
+        raise DataError(
+            f"{name} holds {values.dtype}, so its white is not known. Give uint8, or divide by "
+            "the value of white to get floats in [0, 1]."
+        )
+    low, high = float(values.min()), float(values.max())
+    if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
+        raise DataError(
+            f"{name} has values from {low:.3g} to {high:.3g}, and floats must lie in [0, 1]. The "
+            "model normalises its images itself: take Normalize out of the transform, and give "
+            "its mean and std to load_classifier. Divide values that reach 255 by 255, and clamp "
+            "any that resizing has pushed outside."
+        )
+    pixels = values.astype(np.float32).clip(0, 1) * 255
+    rounded = np.rint(pixels)
+    return rounded.astype(np.uint8) if np.abs(pixels - rounded).max() < _ROUNDING else pixels
+
+
 def _region(levels: np.ndarray, lossy: bool, path: str | Path) -> np.ndarray:
     values = np.unique(levels)
     peak = values[-1]
@@ -200,10 +271,14 @@ def _eight_bit(
     if (values := deep_values(file, path)) is not None:
         return Image.fromarray((scaling or Scaling()).eight_bit(values)), extent_of(values)
     file.load()
-    grey = file.mode in ("1", "L", "LA")
-    if file.has_transparency_data:
-        return file.convert("LA" if grey else "RGBA"), None
-    return file if file.mode in ("L", "RGB", "CMYK") else file.convert("L" if grey else "RGB"), None
+    return _plain_mode(file), None
+
+
+def _plain_mode(image: Image.Image) -> Image.Image:
+    grey = image.mode in ("1", "L", "LA")
+    if image.has_transparency_data:
+        return image.convert("LA" if grey else "RGBA")
+    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("L" if grey else "RGB")
 
 
 def _shrunk(

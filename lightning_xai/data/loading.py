@@ -30,7 +30,7 @@ class Draw(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A transformed sample: (H, W, 3) uint8 pixels, and a 0/1 mask if it has one.
+    """A transformed sample: (H, W, 3) pixels from 0 to 255, and a 0/1 mask if it has one.
 
     The mask is (H, W), or (H, W, K) with a layer for each of the ``objects``.
     """
@@ -125,7 +125,8 @@ class ImageDataset(Dataset[Item]):
     def _stack(self, items: list[Item]) -> Batch:
         planes = [item.image.transpose(2, 0, 1) for item in items]
         # Left to itself, NumPy would keep the channels last, which torch is slower to undo.
-        pixels = np.stack(planes, out=np.empty((len(items), *planes[0].shape), planes[0].dtype))
+        dtype = np.result_type(*{plane.dtype for plane in planes})
+        pixels = np.stack(planes, out=np.empty((len(items), *planes[0].shape), dtype))
         images = torch.from_numpy(pixels).float().div_(255)
         labels = torch.tensor([item.label for item in items])
         ids = tuple(item.id for item in items)

@@ -26,6 +26,7 @@ class Partition:
         overlap: How many were taken out of ``val`` and ``test``, since they had been trained on.
         scaling: With which scans are read.
         variant: Names the dataset's choice of regions.
+        is_whole: Whether data without splits was not divided, but is all used for testing.
     """
 
     catalogue: Catalogue
@@ -33,6 +34,7 @@ class Partition:
     overlap: dict[Split, int]
     scaling: Scaling
     variant: str
+    is_whole: bool = False
 
     @cached_property
     def digest(self) -> str:

@@ -14,7 +14,7 @@ from lightning_xai.core.checks import check_classifier
 from lightning_xai.data.bit_depth import scaling_for
 from lightning_xai.data.image_files import find_images
 from lightning_xai.data.images import read_extent, read_image
-from lightning_xai.data.transforms import Interpolation, Resize, evaluation_transform
+from lightning_xai.data.transforms import EvaluationTransform, Interpolation, Resize
 
 Picture: TypeAlias = str | Path | Image.Image | np.ndarray
 
@@ -57,7 +57,7 @@ def _pipeline(
     if model.trained_here and height == width:
         resize: Resize = "crop" if model.crop_mode == "center" else "squash"
         interpolation = cast(Interpolation, model.interpolation)
-        ours = evaluation_transform(height, resize, model.crop_fraction, interpolation)
+        ours = EvaluationTransform(height, resize, model.crop_fraction, interpolation)
         return lambda pixels: torch.tensor(ours(pixels, None)[0]).permute(2, 0, 1), ours.min_side
     from timm.data import create_transform  # timm takes seconds to import.
 

@@ -40,6 +40,23 @@ def seen_ranks(catalogue: Catalogue, runs: Iterable[SeenImages]) -> np.ndarray:
     return group_ranks(catalogue.groups, ranks)
 
 
+def is_trained_on(history: History, seen: np.ndarray) -> bool:
+    """Say whether a model may have been trained on a dataset, and not only on a few of its images.
+
+    Args:
+        history: The model's.
+        seen: From :func:`seen_ranks`.
+    """
+    test = SPLITS.index("test")
+    shared = np.count_nonzero(seen < test)
+    return any(
+        2 * shared > min(np.count_nonzero(run.ranks < test), len(seen))
+        if isinstance(run, SeenImages)
+        else not run.dataset or "root" in run.options
+        for run in history
+    )
+
+
 def with_run(history: History, partition: Partition) -> History:
     """Return the history of a model that has also been trained on these splits."""
     own = _record(partition.catalogue, partition.rows, partition.scaling)

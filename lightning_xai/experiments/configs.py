@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_xai.core import InputError, near_names
 from lightning_xai.core.configs import read_config
+from lightning_xai.results.migrations import with_moved_classes
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
@@ -81,7 +82,7 @@ def as_list(value: Any) -> list[Any]:
 
 def as_json(settings: dict[str, Any]) -> str:
     """Return settings in the form that ``--config`` takes."""
-    return json.dumps(settings, default=str, ensure_ascii=False)
+    return with_moved_classes(json.dumps(settings, default=str, ensure_ascii=False))
 
 
 def _without_empty_sections(settings: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lightning_xai.evaluation.protocol import describe
 from lightning_xai.experiments.experiment import Experiment
 from lightning_xai.experiments.planning import Wanted, at_default, user_sources
 from lightning_xai.results import Run
+from lightning_xai.results.migrations import stored_test_fraction
 from lightning_xai.results.spec import DATA, SOURCE, RunSpec, settings_by_content
 
 #: What a resumed evaluation may change: what is in the table, and how many images.
@@ -100,7 +101,12 @@ class EvaluationExperiment(Experiment):
                 "Nothing names the model to explain. Give --evaluation.classifier, or a config "
                 "such as evaluate.yaml."
             )
+        options = self.config.data.get("init_args", {})
+        if self.config.resume and self.run_dir and options.get("test_fraction", 0) is None:
+            options.test_fraction = stored_test_fraction(Run(self.run_dir))
         self.datamodule = self.parser.build(self.config, "data")
+        if self.plan.split == "test":
+            self.datamodule = self.datamodule.for_evaluation()
         if self.plan.grid is not None:
             options = typed_options(Grid, dict(self.plan.grid), {}, supplied=["source"])
             self.datamodule = Grid(self.datamodule, **options)

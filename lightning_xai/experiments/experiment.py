@@ -164,7 +164,7 @@ class Experiment(LightningCLI):
         data, spec = self.datamodule, self.config.data
         if isinstance(data, Grid):
             data, spec = data.source, spec.get("init_args.source", spec)
-        for name, value in data.view.items():
+        for name, value in data.resolved_options.items():
             if f"init_args.{name}" in spec:
                 spec.init_args[name] = value
 

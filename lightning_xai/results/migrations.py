@@ -35,6 +35,24 @@ _ADDED_OPTIONS: dict[str, dict[str, Any]] = {
 }
 # Options that 0.1 stored, but with another default.
 _CHANGED_DEFAULTS = {"Random": ("grid",), "VAR": ("classes",)}
+# A dataset under the path of the module that held it.
+_MOVED_DATASET = re.compile(
+    r"\blightning_xai\.data\.(?:cars|cifar10|coco|counting|cub|folder|grid|imagenet|imagenette|"
+    r"pets|synthetic)\.(?=[A-Z])"
+)
+
+
+def with_moved_classes(config: str) -> str:
+    """Return the text of a config in which each dataset has a class path that exists today."""
+    return _MOVED_DATASET.sub("lightning_xai.data.", config)
+
+
+def stored_test_fraction(run: Run) -> float | None:
+    """Return the share of its folder that a run held out. An evaluation by 0.1 always had one."""
+    match run.config.is_file() and read_config(run.config):
+        case {"data": {"init_args": {"test_fraction": float(share)}}}:
+            return share
+    return None
 
 
 def with_added_options(protocol: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import yaml
 from lightning_xai.cli.main import main
 from tests.cli.shorthand import COMMAND, ONE_SLURM_TASK, SMALL, contents, summary
 from tests.data.layouts import write_all
+from tests.data.test_copies import write_scenes
 from tests.evaluation.plugins import CALLS
 
 pytestmark = pytest.mark.usefixtures("stages_in_process")
@@ -156,6 +157,23 @@ def test_masks_and_classes_are_checked_at_the_start(refused, small, tmp_path):
     data = ["--config=data/cifar10.yaml", f"--data.root={tmp_path}", "--data.download=false"]
     assert "region_attribution needs masks" in refused(*small, *data)
     assert not list(Path().glob("runs/*"))
+
+
+def test_a_folder_without_splits_is_scored_whole_unless_its_run_held_out_a_share(run, classifier):
+    root = write_scenes(Path("photos"), 2, classes="abcdefgh")
+    plan = {"classifier": str(classifier), "explainers": ["gradcam"], "metrics": ["passes"]}
+    plan["classifier_options"] = {"class_names": list("abcdefgh")}
+    config = {
+        "evaluation": plan,
+        "data": {"class_path": "Folder", "init_args": {"root": str(root)}},
+    }
+    args = ["evaluate", "--trainer.accelerator=cpu", "--config", json.dumps(config)]
+    run(*args, "--run_dir=whole")
+    run(*args, "--run_dir=share", "--data.test_fraction=0.1")
+    for folder, count in (("whole", 16), ("share", 2)):
+        for given in (args, ["evaluate"]):
+            run(*given, f"--run_dir={folder}", "--resume")
+            assert protocol(folder)["data"]["images"] == count
 
 
 def test_a_killed_run_resumed_on_two_processes_gives_the_scores_of_an_unbroken_one(run, small):

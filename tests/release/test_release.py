@@ -202,3 +202,10 @@ def test_a_run_that_carved_copies_apart_is_resumed_and_not_tested_on_them(run):
             f"--run_dir=again/{checkpoint}",
         )
         assert scored_ids(f"again/{checkpoint}") == carved - {leak}
+
+
+def test_a_config_that_names_a_dataset_by_its_old_module_still_opens(run):
+    assert "lightning_xai.data.folder.Folder" in Path("runs/pa-test/config.yaml").read_text()
+    args = ["--data.root=images", "--ckpt_path=runs/pa", "--model.threshold=0.5", "--run_dir=again"]
+    run("test", "--config=runs/pa-test/config.yaml", *args)
+    assert measured("again") == pytest.approx(measured("runs/pa-test"), abs=1e-4)

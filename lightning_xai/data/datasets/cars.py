@@ -5,8 +5,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from scipy.io import loadmat
-
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.class_folders import class_folder_samples, subfolders, with_flat_ids
 from lightning_xai.data.disk import DiskDataModule
@@ -92,6 +90,8 @@ class Cars(DiskDataModule):
 
 
 def _annotations(path: Path) -> list[dict[str, Any]]:
+    from scipy.io import loadmat  # Slow to import, and only some layouts need it.
+
     return loadmat(path, simplify_cells=True)["annotations"]
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask as run_lengths
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError
@@ -89,6 +88,8 @@ def _by_key(rows: list[dict[str, Any]], key: str) -> dict[Any, dict[str, Any]]:
 
 
 def _merged(parts: dict[int, list[Encoded]], pixels: int) -> list[Region]:
+    from pycocotools import mask as run_lengths
+
     merged = {label: run_lengths.merge(encoded) for label, encoded in parts.items() if encoded}
     regions = [Region(at, int(run_lengths.area(one)) / pixels, one) for at, one in merged.items()]
     return sorted(regions, key=lambda region: (-region.area, region.label))
@@ -96,6 +97,8 @@ def _merged(parts: dict[int, list[Encoded]], pixels: int) -> list[Region]:
 
 def _encode(segmentation: Any, height: int, width: int) -> list[Encoded]:
     """Check what pycocotools' C code takes on trust, and encode it."""
+    from pycocotools import mask as run_lengths
+
     if not isinstance(segmentation, dict):
         polygons = [np.array(points, float).reshape(-1, 2) for points in segmentation]
         if not polygons:
@@ -119,6 +122,8 @@ def _encode(segmentation: Any, height: int, width: int) -> list[Encoded]:
 
 
 def _decode(encoded: list[Encoded]) -> np.ndarray:
+    from pycocotools import mask as run_lengths
+
     with warnings.catch_warnings():
         # pycocotools' array wrapper predates NumPy 2.
         warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)

@@ -106,6 +106,10 @@ class Grid(ImageDataModule):
         """Return grids whose cells are as the model expects an image."""
         return self._over(self.source.framed_for(model))
 
+    def for_evaluation(self) -> Self:
+        """Return grids of the source as it is used only to evaluate."""
+        return self._over(self.source.for_evaluation())
+
     def after(self, history: History) -> Self:
         """Return grids of the source as it is after a model's history."""
         return self._over(self.source.after(history))

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from xml.etree import ElementTree
 
-from scipy.io import loadmat
-
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.class_folders import class_folder_samples, subfolders, with_flat_ids
 from lightning_xai.data.disk import read_rows
@@ -96,6 +94,8 @@ class ImageNet(IndexedDataModule):
 
     def _devkit_wnids(self, val: Path) -> dict[str, str]:
         """Read the devkit, whose own class ids are not the models' indices."""
+        from scipy.io import loadmat  # Slow to import, and only this layout needs it.
+
         devkit = self.folder / _DEVKIT / "data"
         if not devkit.is_dir():
             raise DataError(

@@ -1,8 +1,9 @@
 """The user's own images."""
 
+import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError
@@ -43,6 +44,8 @@ class Folder(DiskDataModule):
         masks: A folder of masks that are named after their images, in the same subfolders or in
             none. By default, ``masks`` in ``root`` if there is one.
         test_fraction: The share of the training images held out when there is no test split.
+            By default 0.1, but ``evaluate`` then uses all of a folder that states no splits,
+            unless the model was trained on it.
         path_column: The heading of the images' paths or ids, if it is not a usual one.
         label_column: That of their labels.
         split_column: That of their splits. No other column or folder is then asked.
@@ -59,7 +62,7 @@ class Folder(DiskDataModule):
         self,
         labels: str | None = None,
         masks: str | None = None,
-        test_fraction: float = 0.1,
+        test_fraction: float | None = None,
         path_column: str | None = None,
         label_column: str | None = None,
         split_column: str | None = None,
@@ -72,6 +75,8 @@ class Folder(DiskDataModule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
+        self.test_fraction = test_fraction
+        test_fraction = 0.1 if test_fraction is None else test_fraction
         if not 0 < test_fraction < 1 - self.held_out["val"]:
             raise InputError(
                 f"test_fraction is {test_fraction}. Give a share above 0 that, with val_fraction, "
@@ -110,6 +115,25 @@ class Folder(DiskDataModule):
         """The classes, sorted: by value if they are all whole numbers."""
         names = sorted({entry.label for entry in self._inventory.entries})
         return sorted(names, key=int) if are_numbers(names) else names
+
+    @property
+    def resolved_options(self) -> dict[str, Any]:
+        """The view, and ``test_fraction``, which is ``None`` if the folder is used whole."""
+        is_whole = self._whole_unless_trained_on and self.partition().is_whole
+        share = None if is_whole else self.held_out["test"]
+        return super().resolved_options | {"test_fraction": share}
+
+    def for_evaluation(self) -> Self:
+        """Return data that tests on all images, unless a model's history has trained on them.
+
+        That is only if neither the files nor the options ask for splits.
+        """
+        stated = any(one.named for one in self._statements)
+        if stated or self.ignore_splits or self.test_fraction is not None:
+            return self
+        whole = copy.copy(self)
+        whole._whole_unless_trained_on, whole._partition, whole._datasets = True, None, {}
+        return whole
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair as any dataset does, unless a model without names leaves the order in doubt."""
