@@ -127,6 +127,9 @@ def _register():
             kernel = partial(_run, operator)
         library.impl(name, kernel, "PrivateUse1")
     library.impl("_copy_from", _copy, "PrivateUse1")
+    # As with CUDA, ``tensor.data = ...`` may change the device, and ``to`` keeps a Parameter.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl("_has_compatible_shallow_copy_type", lambda tensor, other: True, key)
     # deepcopy would ask for the device's allocator, which cannot be written in Python.
     clone = torch.UntypedStorage.clone
     torch.UntypedStorage.clone = lambda storage: (
@@ -174,6 +177,8 @@ def _run(operator, *args, **kwargs):
     if operator.overloadpacket in _PRODUCTS and _all_float32(pairs) and "out" not in kwargs:
         wide = [value.double() if isinstance(value, Tensor) else value for value in host_args]
         return to_device(operator(*wide, **host_kwargs).float())
+    if operator._overloadname == "Tensor" and isinstance(args[-1], int | float):
+        operator = operator.overloadpacket  # Python is given a number where torch had wrapped one.
     return to_device(operator(*host_args, **host_kwargs))
 
 
