@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format benchmark
+.PHONY: demo test test-quick docs lint format benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning_xai evaluate --config demo.yaml
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile @tests/quick.txt
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

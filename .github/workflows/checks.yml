@@ -31,6 +31,8 @@ jobs:
         run: .venv/bin/mypy
       - name: Import layers
         run: .venv/bin/lint-imports
+      - name: Docs
+        run: .venv/bin/mkdocs build
 
   tests:
     name: tests (${{ matrix.versions }})

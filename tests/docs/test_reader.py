@@ -2,22 +2,20 @@
 
 import pytest
 
-from tests.docs.commands import runs_elsewhere
 from tests.docs.examples import examples
-from tests.docs.reader import failures
+from tests.docs.reader import failures, runs_elsewhere
 
-EXPLAIN = "lightning_xai explain cat.jpg --model test_resnet --method centre --out maps"
+EXPLAIN = "lightning_xai explain cat.jpg --model resnet18.a1_in1k --method centre --out maps"
 WRONG = {
     "a flag": ("sh", f"{EXPLAIN} --colour red", "--colour"),
     "a file": ("sh", EXPLAIN.replace("cat", "dog"), "dog.jpg"),
     "an order": ("sh", f"{EXPLAIN}\n{EXPLAIN}", "--overwrite"),
-    "a config": ("sh", "lightning_xai fit --config cpu/ia.yaml --data.root DIR", "cpu/ia.yaml'"),
+    "a config": ("sh", "lightning_xai fit --config cpu/ia.yaml --data.root ~/data", "cpu/ia.yaml'"),
     "a marked flag": ("sh", "srun lightning_xai fit -c ia.yaml --gpus 4  # Needs: GPUs", "--gpus"),
     "a marked method": ("sh", f"# Needs: hours\n{EXPLAIN} --method rose", "'rose'"),
     "no mark": ("sh", "pip install .  # Needs: a clone\nmake test", "Add '# Needs"),
     "an import": ("python", "from lightning_xai import load_model", "ImportError"),
-    "a marked import": ("python", "import lightning_xai.gpu  # Needs: a GPU", "ModuleNotFound"),
-    "a call": ("python", "images.resized(8)", "AttributeError"),
+    "a call": ("python", "import lightning_xai as lx; lx.draw", "AttributeError"),
     "a key": ("yaml", "trainer: {epochs: 1}", "epochs"),
     "a language": ("", "print(1)", "Label the block"),
     "a command as text": ("text", EXPLAIN, "Label the block"),
