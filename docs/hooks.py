@@ -1,4 +1,4 @@
-"""Adapts the pages and docstrings for MkDocs, so that each is written once and reads well on GitHub."""
+"""Adapts the pages and docstrings for MkDocs, so that they can stay as GitHub shows them."""
 
 import re
 from pathlib import Path

@@ -13,7 +13,7 @@ def _files(tmp_path_factory):
 
 @pytest.fixture
 def home(_files, tmp_path, monkeypatch):
-    """The reader's files, beside an empty working folder. Lightning sets variables, so undo them."""
+    """The reader's files. The working folder is empty, and the environment is restored."""
     monkeypatch.chdir(tmp_path)
     with patch.dict(os.environ):
         yield _files

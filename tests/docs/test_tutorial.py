@@ -18,7 +18,9 @@ def folder(tmp_path_factory):
 def shown(folder):
     """What each cell displays as its value, by the cell's last line."""
     notebook = nbformat.read(TUTORIAL, as_version=4)
-    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    (parameters,) = (
+        cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())
+    )
     parameters.source += "\ntraining_images = scored_images = 8"
     NotebookClient(notebook, timeout=600).execute(cwd=str(folder))
     return {
