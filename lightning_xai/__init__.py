@@ -6,9 +6,22 @@ from lightning_xai.lazy import lazy_exports
 from lightning_xai.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from lightning_xai.api import explain
     from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
+    from lightning_xai.explanations.result import Explanations
     from lightning_xai.methods.loading import load_classifier
+    from lightning_xai.results import Results
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
-__all__ = ["Attribution", "Batch", "Classifier", "Explainer", "InputError", "load_classifier"]
+__all__ = [
+    "Attribution",
+    "Batch",
+    "Classifier",
+    "Explainer",
+    "Explanations",
+    "InputError",
+    "Results",
+    "explain",
+    "load_classifier",
+]

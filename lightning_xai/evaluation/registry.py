@@ -203,7 +203,7 @@ def build_explainers(given: Given[Explainer], seed: int) -> dict[str, Explainer]
         if entry.instance is None and (learned := as_learned(base_method(explainer))):
             text = text.replace(str(learned.source), _instance_name(learned), 1)
         rows.append((entry.title(_without_modules(text)), explainer))
-    return _by_title("explainers", rows)
+    return by_title("explainers", rows)
 
 
 def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[str, "Metric"]:
@@ -233,7 +233,7 @@ def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[st
             if "patch_size" not in str(entry):
                 text += f",patch_size={metric.patch_size}"
         columns.append((entry.title(text), metric))
-    return _by_title("metrics", columns)
+    return by_title("metrics", columns)
 
 
 def parse_method(
@@ -283,7 +283,7 @@ def parse_method(
 
 
 def learned_explainer(
-    source: str, chunk_size: int | None, options: list[str] | dict[str, Any] | None = None
+    source: str, chunk_size: int | None = None, options: list[str] | dict[str, Any] | None = None
 ) -> NamedExplainer:
     """Return the maps of a trained run, named after its method, with these settings changed."""
     # These import Lightning, which only a trained method needs.
@@ -366,7 +366,8 @@ def _without_modules(text: str) -> str:
     return re.sub(r"(^|:)(?:[A-Za-z_]\w*\.)+(?=[A-Z]\w*(,|$))", r"\1", text)
 
 
-def _by_title(key: str, named: list[tuple[str, T]]) -> dict[str, T]:
+def by_title(key: str, named: list[tuple[str, T]]) -> dict[str, T]:
+    """Return the titles and values as a dict, and refuse a title that is used twice."""
     table: dict[str, T] = {}
     for name, value in named:
         if table.setdefault(name, value) is not value:

@@ -9,11 +9,10 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning_xai.core import CheckpointError
 from lightning_xai.core.configs import expands_beyond
 from lightning_xai.core.files import atomic_write
-from lightning_xai.models.loading.weights import read_tensor_file
+from lightning_xai.models.loading.weights import HEADER, has_header, read_tensor_file
 from lightning_xai.results import Run
 
 FORMAT_VERSION = 1
-HEADER = "lightning_xai"
 # More than a config may hold, because the settings include every class name.
 _MAX_HEADER_VALUES = 1_000_000
 
@@ -31,11 +30,6 @@ def checkpoint_file(source: str | Path) -> Path:
         )
     run.read_summary()
     return run.best
-
-
-def has_header(contents: Any) -> bool:
-    """Return whether these are the contents of one of our checkpoints."""
-    return isinstance(contents, dict) and HEADER in contents
 
 
 def checked(contents: Any, path: str | Path) -> dict[str, Any]:

@@ -3,22 +3,23 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.copying import copied
 from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
-from lightning_xai.methods.base import Method
-from lightning_xai.methods.checkpoints import checked, has_header
+from lightning_xai.methods.class_paths import loaded
 from lightning_xai.models.loading.class_names import ClassNames
 from lightning_xai.models.loading.sources import load_network
-from lightning_xai.models.loading.weights import read_tensor_file
+from lightning_xai.models.loading.weights import has_header, read_tensor_file
 from lightning_xai.models.probing import count_classes
-from lightning_xai.results import Run
+from lightning_xai.results.run import Run
+
+if TYPE_CHECKING:
+    from lightning_xai.methods.base import Method
 
 
 def load_classifier(
@@ -56,12 +57,7 @@ def load_classifier(
         >>> load_classifier(timm.create_model("resnet10t")).class_index("goldfish")
         1
     """
-    method = source if isinstance(source, Method) else trained_method(source)
-    if method is not None:
-        if architecture is not None:
-            raise InputError("A lightning_xai run knows its own architecture. Leave that out.")
-        source = method.model
-    model = load_network(
+    model, _ = load_model(
         source,
         architecture=architecture,
         class_names=class_names,
@@ -75,9 +71,21 @@ def load_classifier(
     return model
 
 
-@rank_zero_only
+def load_model(
+    source: str | Path | nn.Module, **options: Any
+) -> tuple[Classifier, "Method | None"]:
+    """As :func:`load_classifier`, but print nothing, and also return our trained method, if any."""
+    method = _trained_method(source)
+    if method is not None and options.get("architecture") is not None:
+        raise InputError("A lightning_xai run knows its own architecture. Leave that out.")
+    return load_network(source if method is None else method.model, **options), method
+
+
 def announce(model: Classifier) -> None:
     """Print what was assumed about a model, unless it has been printed for this one."""
+    # Only Lightning starts several processes, so there is one if it has not been imported.
+    if getattr(loaded("lightning.pytorch.utilities.rank_zero_only"), "rank", 0) != 0:
+        return
     for assumption in model.assumptions:
         if assumption not in model.announced:
             logging.getLogger(__name__).warning(assumption)
@@ -97,7 +105,7 @@ def explained_classifier(
             f"{source} is a config, which only the command line trains. In Python, give a trained "
             "classifier, its checkpoint or its run folder."
         )
-    method = source if isinstance(source, Method) else trained_method(source)
+    method = _trained_method(source)
     if isinstance(source, nn.Module):
         source = copied(source if method is None else method.model)
     elif method is not None:
@@ -109,15 +117,22 @@ def explained_classifier(
     return load_network(source, image_size=image_size, **options or {})
 
 
-def trained_method(source: object) -> Method | None:
-    """Return the method in one of our run folders or checkpoints, or ``None`` for anything else."""
+def _trained_method(source: Any) -> "Method | None":
+    """Return the method that this is, or that its run folder or checkpoint holds, if any."""
     if not isinstance(source, str | Path):
-        return None
+        base: Any = loaded("lightning_xai.methods.base.Method")
+        return source if base is not None and isinstance(source, base) else None
     path = Path(source).expanduser()
-    if path.is_file():
-        contents = read_tensor_file(source)
-        return Method.restore(checked(contents, source), source) if has_header(contents) else None
-    return Method.load_from_checkpoint(source) if is_run_folder(path) else None
+    contents = read_tensor_file(source) if path.is_file() else None
+    if not (has_header(contents) or is_run_folder(path)):
+        return None
+    # These import Lightning, which no other model needs.
+    from lightning_xai.methods.base import Method
+    from lightning_xai.methods.checkpoints import checked
+
+    if contents is None:
+        return Method.load_from_checkpoint(source)
+    return Method.restore(checked(contents, source), source)
 
 
 def is_run_folder(path: Path) -> bool:

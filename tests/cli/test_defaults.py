@@ -9,7 +9,7 @@ import pytest
 from lightning.pytorch import Trainer
 
 from lightning_xai import Explainer, InputError
-from lightning_xai.cli.explain.options import parse_options
+from lightning_xai.cli.explain import parse_options
 from lightning_xai.data import Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.protocol import describe
@@ -36,7 +36,7 @@ class Frugal(Explainer):
 
 
 def test_every_method_has_its_classs_defaults_in_both_commands():
-    chunk_size = parse_options(["a.png", "--out=maps"]).chunk_size
+    chunk_size = parse_options(["a.png", "--out=maps"]).batch_size
     in_python = {name: cls() for name, cls in EXPLAINERS.items()} | {f"{__name__}.Frugal": Frugal()}
     in_python |= {f"var:{name}": VAR(one) for name, one in in_python.items() if one.class_specific}
     for name, expected in in_python.items():

@@ -11,9 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_xai.cli.explain.output import locked
 from lightning_xai.cli.main import main
 from lightning_xai.core import Explainer
+from lightning_xai.explanations.output import locked
 from tests.cli.forks import _finished, _started, needs_fork
 from tests.cli.shorthand import contents
 from tests.cli.test_explain import REDNESS, Page, index, own_model, photo

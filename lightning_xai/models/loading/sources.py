@@ -45,22 +45,7 @@ def load_network(
     speed: Speed | None = None,
     use_ema: bool | None = None,
 ) -> Classifier:
-    """Return a classifier with its preprocessing and class names.
-
-    A network that is built here is in eval mode. A module is held as it is, and never altered.
-    Each setting that is given replaces the source's own. What neither gives is assumed, and
-    listed in the classifier's ``assumptions``.
-
-    Args:
-        source: A timm name; a Hugging Face id or folder of a timm model, a ViT or a DINOv2; a
-            file of weights; or a module.
-        architecture: The timm name of the network that a file of weights belongs to.
-        class_names: The names in order, or a text or JSON file of them.
-        mean: Subtracted from each channel of pixels in [0, 1].
-        std: Divides each channel.
-        image_size: One side, or (H, W).
-        speed: As ``Classifier`` takes it.
-        use_ema: Whether to take a file's EMA weights. By default, wherever timm would.
+    """Return a classifier from any source but our own runs, as ``load_classifier`` describes.
 
     Example:
         >>> model = load_network(timm.create_model("resnet10t"))

@@ -13,6 +13,9 @@ import torch
 
 from lightning_xai.core.errors import CheckpointError
 
+#: The key under which our own checkpoints hold their settings.
+HEADER = "lightning_xai"
+
 _SAVE_WEIGHTS = "save only the weights, with torch.save(model.state_dict(), path)"
 
 
@@ -52,6 +55,11 @@ def read_tensor_file(path: str | os.PathLike[str]) -> Any:
             f"{path} is truncated or damaged, or was not written by torch.save with its default "
             "settings. Copy or download it again."
         ) from error
+
+
+def has_header(contents: Any) -> bool:
+    """Return whether these are the contents of one of our own checkpoints."""
+    return isinstance(contents, dict) and HEADER in contents
 
 
 def _first_bytes(path: Path) -> bytes:

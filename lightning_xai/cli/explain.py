@@ -1,14 +1,99 @@
-"""The options of ``explain``."""
+"""``lightning_xai explain``: image files in, heatmaps and a page out."""
 
 import argparse
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
 from lightning_xai.cli.main import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
-from lightning_xai.core import InputError, require_positive
+from lightning_xai.core import InputError
 from lightning_xai.core.speed import Speed
 from lightning_xai.evaluation.registry import EXPLAINERS
+from lightning_xai.explanations.job import Job
+from lightning_xai.explanations.output import PAGE
+from lightning_xai.methods.class_paths import import_modules
+
+_MODEL_OPTIONS = ("architecture", "class_names", "mean", "std", "image_size", "speed", "use_ema")
+
+
+class _Stopped(BaseException):
+    """A scheduler has asked the command to stop."""
+
+
+def explain(args: list[str]) -> int:
+    """Run the command, and return 0, 2 if any file had to be skipped, or 143 after SIGTERM."""
+    options = parse_options(args)
+    try:
+        with _stopping_on_request():
+            job = _run(options)
+    except _Stopped:
+        _note("Stopped by a signal.")
+        return 128 + signal.SIGTERM
+    methods = ", ".join(method.name for method in job.methods)
+    page = f" Open {options.out / PAGE}" if job.done else ""
+    print(f"Explained {job.done} of {len(job.images)} images with {methods}.{page}")
+    if job.defects:
+        print(f"Maps that are empty, constant or not finite, and marked so: {job.defects}.")
+    for title, caveat in job.caveats.items():
+        print(f"Do not trust {title}. {caveat}")
+    return 2 if job.skipped else 0
+
+
+def _run(options: argparse.Namespace) -> Job:
+    import_modules(options.imports)
+    job = Job(
+        options.model,
+        options.paths,
+        options.method,
+        options.target,
+        options.out,
+        resize=options.resize,
+        bit_depth=options.bit_depth,
+        top=options.top,
+        overwrite=options.overwrite,
+        batch_size=options.batch_size,
+        device=options.device,
+        model_options={name: getattr(options, name) for name in _MODEL_OPTIONS},
+    )
+
+    def print_facts() -> None:
+        if job.overlays:
+            print(f"Overlays of earlier calls, which are not explained: {job.overlays}.")
+        for name, fact in job.facts.items():
+            print(f"{name}: {fact}")
+
+    try:
+        job.run(progress=sys.stderr.isatty(), on_start=print_facts)
+    finally:
+        for reason in job.skipped:
+            _note(f"skipped: {reason}")
+    return job
+
+
+def _note(message: str) -> None:
+    print(f"lightning_xai: {message}", file=sys.stderr)
+
+
+@contextmanager
+def _stopping_on_request() -> Iterator[None]:
+    """Raise on SIGTERM or SLURM's SIGUSR1. Files are written whole, so any moment will do."""
+
+    def stop(*_: object) -> None:
+        raise _Stopped
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    is_main = threading.current_thread() is threading.main_thread()
+    former = {number: signal.signal(number, stop) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def parse_options(args: list[str]) -> argparse.Namespace:
@@ -78,7 +163,12 @@ def parse_options(args: list[str]) -> argparse.Namespace:
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1 or mps. By default, the best there is.")
-    add("--chunk_size", type=int, help="Most images in one pass; bounds memory (16).")
+    add(
+        "--batch_size",
+        "--chunk_size",
+        type=int,
+        help="The most images in one pass, which bounds memory. By default, what suits the device.",
+    )
     add(
         "--speed",
         choices=get_args(Speed),
@@ -93,9 +183,6 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         raise InputError(
             "--speed fastest would do nothing, since maps are always made in float32. Leave it out."
         )
-    require_positive(top=options.top)
-    if options.chunk_size is not None:
-        require_positive(chunk_size=options.chunk_size)
     return options
 
 
