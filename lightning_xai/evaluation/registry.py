@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -71,8 +70,9 @@ _CONFIG = re.compile(r"(var(?:,[^:]*)?:)?(.+?\.ya?ml)(,.*)?", re.IGNORECASE)
 
 
 def metric_classes() -> dict[str, type["Metric"]]:
-    """Return the metrics by name. They are imported only now, because torchmetrics is slow to."""
-    metrics = import_module("lightning_xai.metrics")
+    """Return the metrics by name. Their import is slow, so it waits until they are needed."""
+    from lightning_xai import metrics
+
     return {
         re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.replace("IoU", "Iou")).lower(): cls
         for name, cls in inspect.getmembers(metrics, inspect.isclass)
@@ -178,8 +178,9 @@ def read_entries(given: "Given[Any] | None") -> list[Entry]:
         return []
     if isinstance(given, Mapping) and "class_path" not in given:
         return [Entry.read({name: value}) for name, value in given.items()]
-    single = isinstance(given, str | Mapping | nn.Module) or not isinstance(given, Iterable)
-    return [Entry.read(item) for item in ([given] if single else given)]
+    if isinstance(given, str | Mapping | nn.Module) or not isinstance(given, Iterable):
+        return [Entry.read(given)]
+    return [Entry.read(item) for item in given]
 
 
 def build_explainer(entry: Entry, seed: int | None = None) -> NamedExplainer:

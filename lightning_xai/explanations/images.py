@@ -220,7 +220,8 @@ class View:
         resample = Image.Resampling[model.interpolation.upper()]
         # Floats keep their precision. Pillow resizes them only one channel at a time.
         parts = [picture] if rounded is pixels else map(Image.fromarray, pixels.transpose(2, 0, 1))
-        seen = np.dstack([p.resize(size[::-1], resample, _in_pixels(box, picture)) for p in parts])
+        resized = (part.resize(size[::-1], resample, _in_pixels(box, picture)) for part in parts)
+        seen = np.dstack([np.asarray(part) for part in resized])
         picture.thumbnail((MAX_SIDE, MAX_SIDE))
         return cls(picture, box, torch.from_numpy(seen).permute(2, 0, 1).clamp(0, 255) / 255)
 

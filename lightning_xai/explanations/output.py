@@ -164,8 +164,8 @@ class EarlierResults:
     def __init__(self) -> None:
         self._indexes: dict[Path, dict[str, bool] | None] = {}
 
-    def __contains__(self, path: Path) -> bool:
-        if path.is_symlink() or not path.is_file():
+    def __contains__(self, path: object) -> bool:
+        if not isinstance(path, Path) or path.is_symlink() or not path.is_file():
             return False
         if path.name == PAGE:
             return _is_gallery(path)
