@@ -13,10 +13,15 @@ from PIL import Image
 from lightning_xai.results.run import printable
 
 _MAX_COLUMNS = 6
-# In inches: the width of a picture, the space around it, and the height of a line of text.
-_TILE, _GAP, _LINE = 2.2, 0.1, 0.18
-_FONT_SIZE, _CHARACTERS_PER_INCH = 9, 14
-_TEXT, _FAINT, _ALERT = "#1a1a1a", "#555555", "#b3261e"
+# In inches: the width of a picture among many and among few, the gap, and a line of text.
+_SIDE, _LARGE_SIDE, _GAP, _LINE = 2.2, 3.4, 0.1, 0.17
+_CHARACTERS_PER_INCH, _BOLD_CHARACTERS_PER_INCH = 14, 12
+# With parse_math, a name with two dollar signs would be read as a formula.
+_TEXT: dict[str, Any] = {"size": 9, "va": "top", "linespacing": 1.25, "parse_math": False}
+_TITLE: dict[str, Any] = {"color": "#1a1a1a", "weight": "bold"}
+_NOTE: dict[str, Any] = {"color": "#555555"}
+_WARNING: dict[str, Any] = {"color": "#b3261e"}
+_LABEL: dict[str, Any] = {"color": "white", "bbox": {"color": "#b3261e", "pad": 2}}
 
 
 class Tile(NamedTuple):
@@ -66,42 +71,40 @@ def _draw(
     figure: Figure, groups: Sequence[Sequence[Tile]], notes: Sequence[str], warnings: Sequence[str]
 ) -> Figure:
     rows = _rows(groups)
-    # A row is as high as its highest picture, and a tall picture is narrowed to a square's height.
-    shapes = [[tile.picture.height / tile.picture.width for tile in row if tile] for row in rows]
-    heights = [_TILE * min(max(row), 1) for row in shapes]
-    width = _GAP + max(2, *map(len, rows)) * (_TILE + _GAP)
-    paragraphs = [(text, _FAINT) for text in notes] + [(text, _ALERT) for text in warnings]
-    characters = int(width * _CHARACTERS_PER_INCH)
-    footer = [(line, ink) for text, ink in paragraphs for line in textwrap.wrap(text, characters)]
-    height = 2 * _GAP + sum(heights) + len(rows) * (2 * _LINE + _GAP) + len(footer) * _LINE
-    figure.set_size_inches(width, height)
-    figure.set_layout_engine("none")
-    figure.set_facecolor("white")
-
-    def write(x: float, y: float, text: str, ink: str, **style: Any) -> None:
-        # Without parse_math, a name with two dollar signs would be read as a formula.
-        style |= {"color": ink, "size": _FONT_SIZE, "va": "top", "parse_math": False}
-        figure.text(x / width, 1 - y / height, printable(text), **style)
-
+    columns = max(map(len, rows))
+    side = _LARGE_SIDE if columns <= 3 and len(rows) <= 2 else _SIDE
+    width = _GAP + columns * (side + _GAP)
+    texts: list[tuple[float, float, str, dict[str, Any]]] = []
+    pictures: list[tuple[float, float, float, Image.Image]] = []
+    # Places are in inches from the top left corner, since the height is known only at the end.
     y = _GAP
-    for row, row_height in zip(rows, heights, strict=True):
-        bottom = y + 2 * _LINE + row_height
-        for column, tile in enumerate(row):
-            if tile is None:
-                continue
-            x = _GAP + column * (_TILE + _GAP)
-            write(x, y, _shortened(tile.title, 0.85), _TEXT, weight="bold")
-            write(x, y + _LINE, _shortened(tile.caption, 1.05), _FAINT)
-            place = (x / width, 1 - bottom / height, _TILE / width, row_height / height)
-            axes = figure.add_axes(place, anchor="NW")
-            axes.imshow(tile.picture, aspect="equal")
-            axes.set_axis_off()
+    for row in rows:
+        tiles = {_GAP + column * (side + _GAP): tile for column, tile in enumerate(row) if tile}
+        captions = [_wrapped(tile.caption, side, max_lines=3) for tile in tiles.values()]
+        top = y + (1 + max(map(len, captions))) * _LINE
+        # A row is as high as its highest picture, and no picture is higher than a square.
+        tallest = max(tile.picture.height / tile.picture.width for tile in tiles.values())
+        row_height = side * min(tallest, 1)
+        for (x, tile), caption in zip(tiles.items(), captions, strict=True):
+            texts.append((x, y, _shortened(tile.title, side), _TITLE))
+            texts.append((x, y + _LINE, "\n".join(caption), _NOTE))
             if tile.warning:
-                label = {"facecolor": _ALERT, "linewidth": 0, "pad": 2}
-                write(x + _GAP, y + 2 * _LINE + _GAP, tile.warning, "white", bbox=label)
-        y = bottom + _GAP
-    for number, (line, ink) in enumerate(footer):
-        write(_GAP, y + number * _LINE, line, ink)
+                texts.append((x + _GAP, top + _GAP, tile.warning, _LABEL))
+            pictures.append((x, top, row_height, tile.picture))
+        y = top + row_height + _GAP
+    for paragraphs, style in ((notes, _NOTE), (warnings, _WARNING)):
+        for lines in (_wrapped(paragraph, width - _GAP) for paragraph in paragraphs):
+            texts.append((_GAP, y, "\n".join(lines), style))
+            y += len(lines) * _LINE
+    height = y + _GAP
+    figure.set(size_inches=(width, height), layout_engine="none", facecolor="white")
+    for x, top, row_height, picture in pictures:
+        place = (x / width, 1 - (top + row_height) / height, side / width, row_height / height)
+        axes = figure.add_axes(place, anchor="NW")
+        axes.imshow(picture, aspect="equal")
+        axes.set_axis_off()
+    for x, top, text, style in texts:
+        figure.text(x / width, 1 - top / height, printable(text), **_TEXT, **style)
     return figure
 
 
@@ -120,8 +123,12 @@ def _rows(groups: Sequence[Sequence[Tile]]) -> list[list[Tile | None]]:
     ]
 
 
-def _shortened(text: str, share: float) -> str:
-    """Fit a line above a picture. Its middle goes, since a path or a caption ends in its news."""
-    most = int(share * _TILE * _CHARACTERS_PER_INCH)
-    start = most // 2 - 1
-    return text if len(text) <= most else f"{text[:start]}…{text[start + 1 - most :]}"
+def _wrapped(text: str, inches: float, max_lines: int | None = None) -> list[str]:
+    return textwrap.wrap(text, int(inches * _CHARACTERS_PER_INCH), max_lines=max_lines)
+
+
+def _shortened(title: str, inches: float) -> str:
+    """Leave out the middle of a long title, since paths often differ only at their ends."""
+    most = int(inches * _BOLD_CHARACTERS_PER_INCH)
+    start = most // 3
+    return title if len(title) <= most else f"{title[:start]}…{title[start + 1 - most :]}"
