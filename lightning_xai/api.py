@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lightning_xai.core import Explainer
     from lightning_xai.evaluation.registry import Given
     from lightning_xai.explanations.images import Images
-    from lightning_xai.explanations.planning import Targets
+    from lightning_xai.explanations.planning import GivenTargets
     from lightning_xai.explanations.result import Explanations
 
 
@@ -20,7 +20,7 @@ def explain(
     model: str | Path | nn.Module | None,
     images: Images,
     methods: Given[Explainer] | None = None,
-    targets: Targets | None = None,
+    targets: GivenTargets | None = None,
     out: str | Path | None = None,
     *,
     resize: Literal["squash", "crop"] = "squash",

@@ -8,7 +8,7 @@ from torch import nn
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.methods.loading import explained_classifier
-from lightning_xai.models.loading.assumptions import settle
+from lightning_xai.models.loading.sources import drop_assumptions
 
 Data = TypeVar("Data", bound=ImageDataModule)
 
@@ -42,6 +42,6 @@ def framed(
             "Pad your files to squares, or accept another view, and give the data's resize."
         )
     if given.keys() - {"image_size"}:
-        settle(model, ["crop"])
+        drop_assumptions(model, ["crop"])
     model.assumptions = (*model.assumptions, *assumed)
     return model, data

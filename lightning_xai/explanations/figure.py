@@ -24,7 +24,7 @@ _WARNING: dict[str, Any] = {"color": "#b3261e"}
 _LABEL: dict[str, Any] = {"color": "white", "bbox": {"color": "#b3261e", "pad": 2}}
 
 
-class Tile(NamedTuple):
+class CaptionedPicture(NamedTuple):
     """A picture, with a title and a caption above it, and perhaps a warning on it."""
 
     picture: Image.Image
@@ -44,7 +44,7 @@ class _ShownOnce(Figure):
 
 
 def pyplot_figure(
-    groups: Sequence[Sequence[Tile]], notes: Sequence[str], warnings: Sequence[str]
+    groups: Sequence[Sequence[CaptionedPicture]], notes: Sequence[str], warnings: Sequence[str]
 ) -> Figure:
     """Return a new pyplot figure.
 
@@ -56,7 +56,9 @@ def pyplot_figure(
     return _draw(pyplot.figure(FigureClass=_ShownOnce), groups, notes, warnings)
 
 
-def png(groups: Sequence[Sequence[Tile]], notes: Sequence[str], warnings: Sequence[str]) -> bytes:
+def png(
+    groups: Sequence[Sequence[CaptionedPicture]], notes: Sequence[str], warnings: Sequence[str]
+) -> bytes:
     """Return the same figure as a PNG file's bytes, without pyplot."""
     return _as_png(_draw(Figure(), groups, notes, warnings))
 
@@ -68,7 +70,10 @@ def _as_png(figure: Figure) -> bytes:
 
 
 def _draw(
-    figure: Figure, groups: Sequence[Sequence[Tile]], notes: Sequence[str], warnings: Sequence[str]
+    figure: Figure,
+    groups: Sequence[Sequence[CaptionedPicture]],
+    notes: Sequence[str],
+    warnings: Sequence[str],
 ) -> Figure:
     rows = _rows(groups)
     columns = max(map(len, rows))
@@ -108,7 +113,7 @@ def _draw(
     return figure
 
 
-def _rows(groups: Sequence[Sequence[Tile]]) -> list[list[Tile | None]]:
+def _rows(groups: Sequence[Sequence[CaptionedPicture]]) -> list[list[CaptionedPicture | None]]:
     """Put short groups side by side, and break long ones so that maps stay right of their image."""
     if len(groups[0]) <= _MAX_COLUMNS:
         abreast = _MAX_COLUMNS // len(groups[0])

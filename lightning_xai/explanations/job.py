@@ -37,13 +37,14 @@ from lightning_xai.explanations.output import (
     result_stem,
 )
 from lightning_xai.explanations.planning import (
-    Targets,
+    GivenTargets,
     device_name,
     model_and_methods,
     select_targets,
+    skip_needless_fusing,
 )
 from lightning_xai.methods.loading import announce
-from lightning_xai.models.loading.assumptions import settle
+from lightning_xai.models.loading.sources import drop_assumptions
 from lightning_xai.results.pages import embedded
 from lightning_xai.viz.overlays import map_defect
 from lightning_xai.viz.sheets import depth_sheet
@@ -86,7 +87,7 @@ class Job:
         model: str | Path | nn.Module | None,
         images: Images,
         methods: Given[Explainer] | None,
-        targets: Targets | None,
+        targets: GivenTargets | None,
         out: str | Path | None,
         *,
         resize: str,
@@ -114,6 +115,7 @@ class Job:
         self.methods = [m._replace(name=n) for m, n in zip(chosen, names, strict=True)]
         self.size = self._input_size()
         self.targets = select_targets(targets, self.model, self.methods, len(self.images))
+        skip_needless_fusing(self.model, self.methods, len(self.images))
         self._files = [image.path for image in self.images if image.path is not None]
         self._scans = Scans(self._files, self.model.history, bit_depth)
         self._stems = image_stems(self.images)
@@ -169,7 +171,7 @@ class Job:
                 "give image_size to load_classifier)."
             )
         if not self.crop:
-            settle(self.model, ["crop"])
+            drop_assumptions(self.model, ["crop"])
         elif self.model.crop_mode == "border":
             raise InputError(
                 "This model is usually tested on padded images, and has no centre crop. Leave out "

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.copying import copied
 from lightning_xai.evaluation.registry import (
@@ -29,7 +30,23 @@ from lightning_xai.explainers.var import base_method
 from lightning_xai.methods.loading import load_model
 
 Target: TypeAlias = int | str
-Targets: TypeAlias = Target | Sequence[Target] | Sequence[Sequence[Target]] | np.ndarray | Tensor
+GivenTargets: TypeAlias = (
+    Target | Sequence[Target] | Sequence[Sequence[Target]] | np.ndarray | Tensor
+)
+
+# The methods that pass each image through the network once, or not at all.
+_ONE_PASS = (
+    explainers.GradCAM,
+    explainers.Saliency,
+    explainers.InputXGradient,
+    explainers.GuidedBackprop,
+    explainers.GuidedGradCAM,
+    explainers.Random,
+    explainers.Centre,
+    explainers.Edges,
+)
+# Fusing and its trial take as long as about ten passes, and then save a third of each.
+_FEW_PASSES = 16
 
 
 def model_and_methods(
@@ -102,8 +119,15 @@ def _learned_size(methods: list[NamedExplainer]) -> tuple[int, int] | None:
     return None
 
 
+def skip_needless_fusing(model: Classifier, methods: list[NamedExplainer], images: int) -> None:
+    """Run the network as it is if the job has too few passes to pay for fusing its layers."""
+    single = all(isinstance(base_method(method.explainer), _ONE_PASS) for method in methods)
+    if single and images * len(methods) <= _FEW_PASSES:
+        model.speed = "plain"
+
+
 def select_targets(
-    given: Targets | None, model: Classifier, methods: list[NamedExplainer], images: int
+    given: GivenTargets | None, model: Classifier, methods: list[NamedExplainer], images: int
 ) -> list[list[int]] | None:
     """Return the classes to explain in each image, or ``None`` for each image's top class."""
     rows = _target_rows(given, images)

@@ -18,7 +18,7 @@ from lightning_xai.viz.overlays import map_defect
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from lightning_xai.explanations.figure import Tile
+    from lightning_xai.explanations.figure import CaptionedPicture
 
 # The long side of the pictures that are kept for the figure.
 _SIDE = 512
@@ -149,7 +149,7 @@ class Explanations(Mapping[str, Attribution]):
 
     def _contents(
         self, images: Any, methods: Any
-    ) -> tuple[list[list["Tile"]], list[str], list[str]]:
+    ) -> tuple[list[list["CaptionedPicture"]], list[str], list[str]]:
         """Return each image's tiles, the notes below them, and the warnings."""
         names = (
             list(self) if methods is None else [methods] if isinstance(methods, str) else methods
@@ -199,8 +199,8 @@ class Explanations(Mapping[str, Attribution]):
     def _columns(self, method: str) -> int:
         return 1 if self._any_class[method] else self[method].targets.shape[1]
 
-    def _tiles(self, row: int, methods: Sequence[str]) -> list["Tile"]:
-        from lightning_xai.explanations.figure import Tile
+    def _tiles(self, row: int, methods: Sequence[str]) -> list["CaptionedPicture"]:
+        from lightning_xai.explanations.figure import CaptionedPicture
 
         def described(target: int) -> str:
             name = f"class {target}" if self.class_names is None else self.class_names[target]
@@ -209,7 +209,7 @@ class Explanations(Mapping[str, Attribution]):
         jpeg, box = self._thumbnails[row]
         picture = Image.open(io.BytesIO(jpeg))
         predicted = described(int(self.probabilities[row].argmax()))
-        tiles = [Tile(picture, self.ids[row], f"predicted: {predicted}")]
+        tiles = [CaptionedPicture(picture, self.ids[row], f"predicted: {predicted}")]
         for method in methods:
             attribution = self[method]
             for column in range(self._columns(method)):
@@ -219,7 +219,7 @@ class Explanations(Mapping[str, Attribution]):
                 )
                 warning = "unreliable" if method in self.caveats else map_defect(values)
                 drawn = draw_map(picture, box, values, attribution.signed)
-                tiles.append(Tile(drawn, method, subject, warning))
+                tiles.append(CaptionedPicture(drawn, method, subject, warning))
         return tiles
 
 

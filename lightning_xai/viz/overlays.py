@@ -1,8 +1,8 @@
 """Maps, outlines and boxes drawn over an image."""
 
+import cv2
 import numpy as np
 import torch
-from matplotlib import colormaps
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 from torch import Tensor
 
@@ -56,8 +56,14 @@ def overlay(
         colour = np.where(level[..., None] > 0, (0.80, 0.05, 0.10), (0.05, 0.30, 0.80))
         blend = (0.6 + 0.4 * grey) * (1 - strength) + colour * strength
     else:
-        blend = 0.4 * grey + 0.6 * colormaps["inferno"](level.clip(0, 1) * 0.95)[..., :3]
+        blend = 0.4 * grey + 0.6 * _inferno(level) / 255
     return Image.fromarray((blend * 255).round().astype(np.uint8))
+
+
+def _inferno(level: np.ndarray) -> np.ndarray:
+    """Colour (H, W) levels from 0 to 1 as uint8. OpenCV has this map, and is quicker to import."""
+    steps = (level.clip(0, 1) * 0.95 * 256).astype(np.uint8)
+    return cv2.cvtColor(cv2.applyColorMap(steps, cv2.COLORMAP_INFERNO), cv2.COLOR_BGR2RGB)
 
 
 def _own_scale(cells: np.ndarray, signed: bool) -> np.ndarray:
@@ -99,5 +105,5 @@ def share_picture(shares: np.ndarray, side: int) -> Image.Image:
     The scale reaches at least three times the mean, so that an even spread looks faint and even.
     """
     level = shares / (max(shares.max(), 3 * shares.mean()) or 1)
-    colours = colormaps["inferno"](level * 0.95, bytes=True)[..., :3]
+    colours = _inferno(level)
     return Image.fromarray(colours).resize((side, side), Image.Resampling.NEAREST)

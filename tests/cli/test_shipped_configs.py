@@ -40,7 +40,7 @@ from lightning_xai.methods.class_paths import import_subclass
 from lightning_xai.methods.learned import adjustable_settings
 from lightning_xai.methods.posthoc import explained_classifier
 from lightning_xai.models.loading.building import build_network
-from lightning_xai.models.loading.hub import Published, find_published
+from lightning_xai.models.loading.hub import PublishedModel, find_published
 from lightning_xai.results.spec import flat_settings
 from tests.cli.shorthand import summary
 from tests.data.layouts import write_all
@@ -141,9 +141,9 @@ def _tiny_published_models(monkeypatch):
             return find_published("test_vit" if source.startswith("vit") else "test_resnet")
         return found
 
-    monkeypatch.setattr(Published, "build", build)
-    for module in ("architectures", "loading"):
-        monkeypatch.setattr(f"lightning_xai.models.{module}.find_published", find)
+    monkeypatch.setattr(PublishedModel, "build", build)
+    for module in ("architectures", "sources"):
+        monkeypatch.setattr(f"lightning_xai.models.loading.{module}.find_published", find)
 
 
 @cache

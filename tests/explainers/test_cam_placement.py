@@ -26,7 +26,7 @@ from lightning_xai.explainers import (
     TransitionAttention,
 )
 from lightning_xai.methods.diffmask import DiffMask
-from lightning_xai.models.tracing.feature_pyramid import Stages
+from lightning_xai.models.tracing.feature_pyramid import FeaturePyramid
 from tests.explainers.test_cam import (
     Apply,
     captum_maps,
@@ -145,7 +145,7 @@ def test_guided_grad_cam_is_that_of_the_crop():
 def test_stages_cover_the_whole_image():
     inner, images = small_cnn().eval().requires_grad_(False), torch.rand(1, 3, 64, 64)
     model = Classifier(nn.Sequential(Apply(lambda x: x[..., 32:]), inner)).eval()
-    reading = Stages(model, (64, 64)).read(model, images, traced=1)
+    reading = FeaturePyramid(model, (64, 64)).read(model, images, traced=1)
     for cells in reading.features[-1], reading.evidence(torch.tensor([0]))[-1]:
         left, right = cells.chunk(2, 3)
         assert right.any()

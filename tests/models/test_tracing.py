@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 
 from lightning_xai.core import Classifier
-from lightning_xai.models.tracing.features import survey
-from lightning_xai.models.tracing.layouts import Tracer
+from lightning_xai.models.tracing.features import find_feature_maps
+from lightning_xai.models.tracing.layouts import LayoutTracer
 
 aten = torch.ops.aten
 
 
 def grids(model, size):
-    layers, unavoidable, lost_at = survey(model, torch.rand(1, 3, size, size))
+    layers, unavoidable, lost_at = find_feature_maps(model, torch.rand(1, 3, size, size))
     assert lost_at is None
     return [
         (x.name, x.layout.cells.tolist(), x in unavoidable) for x in layers if not x.site.operation
@@ -35,18 +35,18 @@ def test_a_linear_layer_that_is_one_kernel_as_on_mps(name, options, monkeypatch)
     network = timm.create_model(name, img_size=64, **options)
     model = Classifier(network).eval().requires_grad_(False)
     expected, seen = grids(model, 64), set()
-    follow = Tracer._follow
+    follow = LayoutTracer._follow
     monkeypatch.setattr(F, "linear", whole)
-    monkeypatch.setattr(Tracer, "_follow", lambda *args: seen.add(args[2]) or follow(*args))
+    monkeypatch.setattr(LayoutTracer, "_follow", lambda *args: seen.add(args[2]) or follow(*args))
     assert grids(model, 64) == expected
     assert "linear" in seen
 
 
 def traced(function, device="cpu"):
     image = torch.rand(1, 4, 8, 12, device=device)
-    with Tracer(image) as tracer:
+    with LayoutTracer(image) as tracer:
         output = function(image)
-    trace = tracer.traces[output]
+    trace = tracer.footprints[output]
     assert trace.lost_at is None
     return trace.boxes.view(torch.int64)
 

@@ -10,7 +10,7 @@ from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.methods.aha.decoder import Decoder
 from lightning_xai.models.probing import count_classes
-from lightning_xai.models.tracing.feature_pyramid import Stages
+from lightning_xai.models.tracing.feature_pyramid import FeaturePyramid
 
 
 class Decoded(NamedTuple):
@@ -68,11 +68,11 @@ class ExplainerNetwork(nn.Module):
             )
         self.size = model.image_size
         classes = count_classes(model, self.size)
-        self.own = Stages(model, self.size) if evidence_stages or backbone is None else None
+        self.own = FeaturePyramid(model, self.size) if evidence_stages or backbone is None else None
         self.traced = min(evidence_stages, len(self.own.layers)) if self.own else 0
         self.other = None
         if backbone is not None:
-            self.other = Stages(backbone, backbone.image_size or self.size, headless=True)
+            self.other = FeaturePyramid(backbone, backbone.image_size or self.size, headless=True)
         stages = self.other or self.own
         assert stages is not None
         self.decoder = Decoder(

@@ -16,6 +16,9 @@ from lightning_xai.core.errors import InputError, near_names
 CLASS_AND_MEAN = "token+avg"
 """A ``global_pool`` of our own for ViTs: the class token beside the mean patch, as in DINOv2."""
 
+#: The settings that say how a model's images are prepared.
+PREPROCESSING = ("mean", "std", "image_size", "crop")
+
 # These reach files or the network, or make something other than a classifier of RGB images.
 _RESERVED = re.compile(
     r"pretrained(?!_window_sizes).*|checkpoint_path|cache_dir|model_.*|variant|kwargs_filter|pruned"
@@ -26,7 +29,7 @@ _RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")
 
 
 @dataclass
-class Described:
+class LoadedNetwork:
     """A network, and what its source says about it.
 
     Attributes:

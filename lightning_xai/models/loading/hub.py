@@ -1,20 +1,24 @@
 """Models that are known by a name: timm's registry, and Hugging Face ids and folders."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import huggingface_hub
 import timm
+from huggingface_hub import errors
 from torch import Tensor, nn
 
 from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
 from lightning_xai.models.loading import huggingface
 from lightning_xai.models.loading.building import as_size, build_network, registered_config
-from lightning_xai.models.loading.repository import Repository
 from lightning_xai.models.loading.state_dicts import load_strictly
+from lightning_xai.models.loading.weights import read_tensor_file
 
 # All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
 _DESCRIPTIVE = (
@@ -27,10 +31,112 @@ _DESCRIPTIVE = (
     "num_classes",
 )
 _LABELS = ("label_names", "label_descriptions")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass
-class Published:
+class Repository:
+    """A model's files, in a folder or on the Hub. Only those that are asked for are downloaded.
+
+    Attributes:
+        name: A Hub id, with an optional ``@revision``, or a folder.
+        is_local: Whether it is a folder.
+    """
+
+    name: str
+    is_local: bool
+    _unreachable: bool = False
+
+    @classmethod
+    def locate(cls, source: str | Path) -> Self:
+        """Return the folder or Hub id. What looks like a mistyped path is never sent to the Hub."""
+        text = str(source)
+        if hub := re.fullmatch(r"hf[-_]hub:(.*)", text):
+            return cls(hub[1], is_local=False)
+        folder = os.path.expanduser(text.removeprefix("local-dir:"))  # noqa: PTH111
+        if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+            return cls(folder, is_local=True)
+        hub = re.fullmatch(r"(\w[\w.-]{0,95})/[\w.-]+(@[\w./-]+)?", text)
+        if hub and isinstance(source, str) and not Path(hub[1]).is_dir():
+            return cls(text, is_local=False)
+        raise CheckpointError(
+            f"{text} does not exist. Give a file, a folder, a timm name, or a Hugging Face id "
+            "(as hf-hub:OWNER/NAME if a folder here has the owner's name)."
+        )
+
+    def config(self) -> dict[str, Any]:
+        """Return config.json."""
+        config = self.json("config.json")
+        if config is None:
+            raise self._lacks("config.json")
+        return config
+
+    def json(self, filename: str) -> dict[str, Any] | None:
+        """Return a JSON object, or None if there is no such file."""
+        if (path := self._fetch(filename)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError):
+            content = None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} is not a readable JSON object. Save or fetch it again.")
+        return content
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the weights, from one file or from shards."""
+        for filename in _WEIGHTS:
+            if path := self._fetch(filename):
+                return _tensors(path)
+            if index := self.json(f"{filename}.index.json"):
+                weights: dict[str, Tensor] = {}
+                for shard in sorted(set(index["weight_map"].values())):
+                    if (path := self._fetch(Path(shard).name)) is None:
+                        raise self._lacks(shard)
+                    weights |= _tensors(path)
+                return weights
+        raise self._lacks(" or ".join(_WEIGHTS))
+
+    def _fetch(self, filename: str) -> Path | None:
+        if self.is_local:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        name, _, revision = self.name.partition("@")
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision or None))
+        except errors.LocalEntryNotFoundError:
+            # Offline, the cache may still hold another of the files that would do.
+            self._unreachable = True
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
+            raise InputError(
+                f"{self.name} is not a local path, and cannot be downloaded from Hugging Face: "
+                f"{first_line(error)} Check the id; a private model needs `hf auth login`."
+            ) from error
+
+    def _lacks(self, what: str) -> InputError:
+        if self._unreachable:
+            return InputError(
+                f"{self.name} is not a local path, and its {what} cannot be downloaded from "
+                "Hugging Face. Check the id, the connection and HF_HUB_OFFLINE, or give a folder."
+            )
+        return CheckpointError(
+            f"{self.name} has no {what}. Give a model saved by save_pretrained or by timm, or a "
+            "weights file together with its architecture."
+        )
+
+
+def _tensors(path: Path) -> dict[str, Tensor]:
+    content = read_tensor_file(path)
+    if not isinstance(content, dict) or not all(isinstance(v, Tensor) for v in content.values()):
+        raise CheckpointError(f"{path} is not a plain set of weights. Save the model again.")
+    return content
+
+
+@dataclass
+class PublishedModel:
     """A model's description. Its weights are fetched only if ``build`` needs them.
 
     Attributes:
@@ -90,7 +196,7 @@ class Published:
         )
 
 
-def find_published(source: str | Path) -> Published:
+def find_published(source: str | Path) -> PublishedModel:
     """Return the description of a timm name, a Hugging Face id or a folder."""
     if not isinstance(source, str | Path):
         raise InputError(f"Got {source!r} as an architecture. Give a name, such as 'resnet18'.")
@@ -98,7 +204,7 @@ def find_published(source: str | Path) -> Published:
         name = re.sub(r"^(hf[-_]hub:)?timm/(?=[\w.-]+$)", "", source)
         bare = re.fullmatch(r"[\w.-]{0,200}", name) and not Path(source, "config.json").is_file()
         if bare and (timm.is_model(name) or not (name and Path(source).is_dir())):
-            return Published(source, name, registered_config(name))
+            return PublishedModel(source, name, registered_config(name))
     repository = Repository.locate(source)
     config = repository.config()
     try:
@@ -114,7 +220,7 @@ def find_published(source: str | Path) -> Published:
         ) from error
 
 
-def _timm_model(repository: Repository, saved: dict[str, Any]) -> Published:
+def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
     described = saved.get("pretrained_cfg", {}) | saved
     config = registered_config(saved["architecture"]) | dict.fromkeys(_LABELS)
     config |= {key: described[key] for key in (*_DESCRIPTIVE, *_LABELS) if key in described}
@@ -128,12 +234,12 @@ def _timm_model(repository: Repository, saved: dict[str, Any]) -> Published:
     keys = {"mean": "mean", "std": "std", "image_size": "input_size", "crop": "crop_pct"}
     unstated = [name for name, key in keys.items() if key not in described]
     assumed = dict.fromkeys(unstated, f"as for {saved['architecture']}")
-    return Published(
+    return PublishedModel(
         repository.name, saved["architecture"], config, options, repository, saved, assumed
     )
 
 
-def _transformers_model(repository: Repository, saved: dict[str, Any]) -> Published:
+def _transformers_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
     architecture, options = huggingface.convert_config(saved, repository.name)
     processor = repository.json("preprocessor_config.json") or {}
     config = huggingface.convert_preprocessing(saved, processor)
@@ -146,4 +252,6 @@ def _transformers_model(repository: Repository, saved: dict[str, Any]) -> Publis
     }
     reason = "as is usual for its type, since no preprocessor_config.json states it"
     assumed = {name: reason for name, known in stated.items() if not known}
-    return Published(repository.name, architecture, config, options, repository, saved, assumed)
+    return PublishedModel(
+        repository.name, architecture, config, options, repository, saved, assumed
+    )

@@ -11,17 +11,16 @@ from torch import nn
 
 from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.models.loading import huggingface
-from lightning_xai.models.loading.assumptions import PREPROCESSING
-from lightning_xai.models.loading.building import Described, preprocessing
+from lightning_xai.models.loading.building import PREPROCESSING, LoadedNetwork, preprocessing
 from lightning_xai.models.loading.class_names import published_class_names
-from lightning_xai.models.loading.repository import Repository
+from lightning_xai.models.loading.hub import Repository
 
 _UNSTATED = "since a module does not state it"
 # Processors with these do more to the colours than a mean and a std can.
 _OTHER_COLOURS = ("do_flip_channel_order", "include_top", "rescale_offset")
 
 
-def describe_module(module: nn.Module, normalised: bool) -> Described:
+def describe_module(module: nn.Module, normalised: bool) -> LoadedNetwork:
     """Return a module with its library's preprocessing, which its training may not have followed.
 
     Args:
@@ -34,12 +33,12 @@ def describe_module(module: nn.Module, normalised: bool) -> Described:
     if origin.startswith("transformers.") and hasattr(module, "config"):
         return _transformers_module(module, normalised)
     if not origin.startswith("torchvision.models."):
-        return Described(module, {}, dict.fromkeys(("mean", "std", "crop"), _UNSTATED))
+        return LoadedNetwork(module, {}, dict.fromkeys(("mean", "std", "crop"), _UNSTATED))
     settings: dict[str, Any] = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     if isinstance(side := getattr(module, "image_size", None), int):
         settings["image_size"] = (side, side)
     assumed = dict.fromkeys(("mean", "std"), "as for torchvision's weights")
-    return Described(module, settings, assumed | {"crop": _UNSTATED})
+    return LoadedNetwork(module, settings, assumed | {"crop": _UNSTATED})
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -65,7 +64,7 @@ def class_count(network: Any) -> int | None:
     return _width(head[0] if isinstance(head, tuple | list) else head)
 
 
-def name_classes(described: Described, config: dict[str, Any]) -> None:
+def name_classes(described: LoadedNetwork, config: dict[str, Any]) -> None:
     """Give a timm network the names in a ``pretrained_cfg``, if its head has their number."""
     count = class_count(described.network)
     if count and (names := published_class_names(config, count)):
@@ -74,7 +73,7 @@ def name_classes(described: Described, config: dict[str, Any]) -> None:
             described.assumed["class_names"] = f"ImageNet's, since the head has {count:,} outputs"
 
 
-def _timm_module(module: nn.Module, config: dict[str, Any]) -> Described:
+def _timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
     if class_count(module) == 0:
         raise UnsupportedModelError(
             f"This {type(module).__name__} has no classifier, so it has no prediction to "
@@ -85,12 +84,12 @@ def _timm_module(module: nn.Module, config: dict[str, Any]) -> Described:
     assumed = dict.fromkeys(PREPROCESSING, "as in the module's pretrained_cfg")
     if inputs["fixed_input_size"]:
         del assumed["image_size"]
-    described = Described(module, settings, assumed)
+    described = LoadedNetwork(module, settings, assumed)
     name_classes(described, config)
     return described
 
 
-def _transformers_module(module: Any, normalised: bool) -> Described:
+def _transformers_module(module: Any, normalised: bool) -> LoadedNetwork:
     config, processor = module.config.to_dict(), _processor(module.config.name_or_path)
     if not normalised and (other := next(filter(processor.get, _OTHER_COLOURS), None)):
         raise UnsupportedModelError(
@@ -106,7 +105,7 @@ def _transformers_module(module: Any, normalised: bool) -> Described:
     names, head = huggingface.convert_labels(config), getattr(module, "classifier", None)
     if names and isinstance(head, nn.Module) and len(names) == _width(head) > 1:
         settings["class_names"] = names
-    return Described(module, settings, assumed)
+    return LoadedNetwork(module, settings, assumed)
 
 
 def _processor(name: str) -> dict[str, Any]:

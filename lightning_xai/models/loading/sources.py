@@ -1,7 +1,7 @@
-"""Turning whatever the user has into a Classifier."""
+"""Turning whatever the user has into a Classifier, and saying what had to be assumed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,8 @@ from lightning_xai.core.checks import check_task, exported
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.speed import Speed
-from lightning_xai.models.loading.assumptions import assume, settle
 from lightning_xai.models.loading.building import (
-    Described,
+    LoadedNetwork,
     as_size,
     preprocessing,
     registered_config,
@@ -32,6 +31,18 @@ from lightning_xai.models.loading.state_dicts import load_weights_file
 from lightning_xai.models.loading.weights import read_tensor_file
 
 _FILE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth", ".safetensors", ".tar")
+# An assumption is known by its subject.
+_SUBJECTS = {
+    "mean": "The mean",
+    "std": "The std",
+    "image_size": "The image size",
+    "crop": "The crop",
+    "class_names": "The class names",
+}
+_UNNORMALISED = (
+    "The network is assumed to take pixels in [0, 1]. If it was trained on normalised images, and "
+    "does not normalise them itself, give mean and std."
+)
 
 
 def load_network(
@@ -94,17 +105,17 @@ def load_network(
     if isinstance(source, Classifier):
         model.announced, model.trained_here = source.announced, source.trained_here
         model.history = source.history
-    settle(model, given)
-    assume(model, {name: why for name, why in found.assumed.items() if name not in given})
+    drop_assumptions(model, given)
+    _assume(model, {name: why for name, why in found.assumed.items() if name not in given})
     return model
 
 
-def _from_name(source: str | Path, size: tuple[int, int] | None) -> Described:
+def _from_name(source: str | Path, size: tuple[int, int] | None) -> LoadedNetwork:
     published = find_published(source)
     settings = preprocessing(published.config)
     network = published.build(published.options, None, size or settings["image_size"]).eval()
     check_task(published.saved, published.name, class_count(network) or 2)
-    found = Described(network, settings, dict(published.assumed))
+    found = LoadedNetwork(network, settings, dict(published.assumed))
     name_classes(found, published.config)
     if published.repository is None:  # timm's registry knows what its own weights were trained on.
         found.assumed.clear()
@@ -113,7 +124,7 @@ def _from_name(source: str | Path, size: tuple[int, int] | None) -> Described:
 
 def _from_file(
     path: str | Path, architecture: str | None, size: tuple[int, int] | None, use_ema: bool | None
-) -> Described:
+) -> LoadedNetwork:
     if architecture is None:
         read_tensor_file(path)  # A file that cannot be read is the first thing to mend.
         folder = Path(path).expanduser().parent
@@ -131,12 +142,12 @@ def _from_file(
     return found
 
 
-def _from_module(module: nn.Module, given: dict[str, Any]) -> Described:
+def _from_module(module: nn.Module, given: dict[str, Any]) -> LoadedNetwork:
     if isinstance(module, Classifier):
         kept = ("image_size", "class_names", "crop_fraction", "interpolation", "crop_mode", "speed")
         settings = {name: getattr(module, name) for name in kept}
         settings |= {name: getattr(module, name).flatten().tolist() for name in ("mean", "std")}
-        return Described(module.network, settings, notes=module.assumptions)
+        return LoadedNetwork(module.network, settings, notes=module.assumptions)
     found = describe_module(module, normalised={"mean", "std"} <= given.keys())
     if "mean" not in found.settings and ("mean" in given) != ("std" in given):
         raise InputError("The module's preprocessing is unknown. Give both mean and std.")
@@ -163,3 +174,48 @@ def _per_channel(name: str, values: Any) -> list[float] | None:
             "pixels in [0, 255] by 255."
         )
     return numbers
+
+
+def _assume(model: Classifier, reasons: Mapping[str, str]) -> None:
+    """Add a sentence for each of these settings, with its value and the reason for it."""
+    sentences = {
+        name: _sentence(model, name, reasons[name]) for name in _SUBJECTS if name in reasons
+    }
+    if {"mean", "std"} <= reasons.keys() and not model.mean.any() and (model.std == 1).all():
+        sentences |= {"mean": _UNNORMALISED, "std": _UNNORMALISED}
+    model.assumptions = tuple(dict.fromkeys([*sentences.values(), *model.assumptions]))
+
+
+def drop_assumptions(model: Classifier, settings: Collection[str]) -> None:
+    """Drop what was assumed about settings that the user has given."""
+    starts = [f"{subject} " for name, subject in _SUBJECTS.items() if name in settings]
+    if "mean" in settings or "std" in settings:
+        starts.append(_UNNORMALISED)
+    model.assumptions = tuple(s for s in model.assumptions if not s.startswith(tuple(starts)))
+
+
+def _sentence(model: Classifier, name: str, reason: str) -> str:
+    subject = _SUBJECTS[name]
+    if name == "crop":
+        return f"{subject} is assumed to be {_crop(model)}, {reason}."
+    if name == "class_names":
+        return f"{subject} are assumed to be {reason}. If they are not, give class_names."
+    if name == "image_size":
+        value = "×".join(map(str, model.image_size or ()))
+    else:
+        value = _numbers(getattr(model, name).flatten().tolist())
+    return f"{subject} is assumed to be {value}, {reason}. If it is not, give {name}."
+
+
+def _crop(model: Classifier) -> str:
+    shape = {
+        "center": "the largest centre crop",
+        "squash": "the whole image, squashed",
+        "border": "the whole image, padded",
+    }[model.crop_mode]
+    share = f"the central {100 * model.crop_fraction:.3g}% of " if model.crop_fraction < 1 else ""
+    return f"{share}{shape}, with a {model.interpolation} filter"
+
+
+def _numbers(values: Iterable[float]) -> str:
+    return f"({', '.join(f'{value:.4g}' for value in values)})"

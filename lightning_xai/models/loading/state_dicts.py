@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import check_task, quantised
 from lightning_xai.core.errors import CheckpointError
-from lightning_xai.models.loading.assumptions import PREPROCESSING
 from lightning_xai.models.loading.building import (
-    Described,
+    PREPROCESSING,
+    LoadedNetwork,
     as_size,
     build_network,
     preprocessing,
@@ -38,7 +38,7 @@ _MARKER = 7919
 
 def load_weights_file(
     path: str | Path, architecture: str, image_size: tuple[int, int] | None, use_ema: bool | None
-) -> Described:
+) -> LoadedNetwork:
     """Return a timm architecture with a file's weights, and its preprocessing.
 
     The number of classes comes from the weights, and so does a ViT's image size if none is given.
@@ -81,7 +81,7 @@ def load_weights_file(
         )
     known = {*stated, *["crop"] * ("crop_fraction" in stated)}
     assumed = {name: f"as for {architecture}" for name in PREPROCESSING if name not in known}
-    return Described(network.eval(), settings, assumed, notes)
+    return LoadedNetwork(network.eval(), settings, assumed, notes)
 
 
 def load_strictly(
@@ -121,7 +121,7 @@ def _chosen_weights(
             "does. For the plain ones, set use_ema to false."
         )
         chose = use_ema is None and bool(_tensor_maps(plain))
-        return _state_dict(entries[average], path), (note,) * chose
+        return _state_dict(entries[average], path), (note,) if chose else ()
     where = f"under {' or '.join(map(repr, _AVERAGES))}"
     if use_ema:
         raise CheckpointError(f"{path} holds no EMA weights {where}. Leave use_ema out.")
@@ -134,7 +134,7 @@ def _chosen_weights(
         "The checkpoint's plain weights are assumed to be the model. For its EMA copy, save that "
         f"alone, or {where}."
     )
-    return state, (note,) * (use_ema is None and both)
+    return state, (note,) if use_ema is None and both else ()
 
 
 def _training_arguments(content: Any) -> dict[str, Any]:

@@ -25,15 +25,15 @@ class Span(NamedTuple):
         return Span(self.start - before * length, self.end + after * length)
 
 
-class Extent(NamedTuple):
+class GridExtent(NamedTuple):
     """A rectangle in the plane of the image; by default, the image."""
 
     y: Span = Span()
     x: Span = Span()
 
-    def along(self, side: int, span: Span) -> "Extent":
+    def along(self, side: int, span: Span) -> "GridExtent":
         """Return it with another span for y (0) or x (1)."""
-        return Extent(self.y, span) if side else Extent(span, self.x)
+        return GridExtent(self.y, span) if side else GridExtent(span, self.x)
 
     def pixels(self, size: Sequence[int]) -> tuple[range, range]:
         """Return its rows and columns in an image of (H, W). With padding they lie beyond it."""
@@ -55,7 +55,7 @@ class Extent(NamedTuple):
 
         Example:
             >>> import torch
-            >>> Extent(x=Span(0.5, 1.5)).place(torch.ones(1, 2), (1, 4))
+            >>> GridExtent(x=Span(0.5, 1.5)).place(torch.ones(1, 2), (1, 4))
             tensor([[0., 0., 1., 1.]])
         """
         if self.is_whole(size):
@@ -69,10 +69,10 @@ class Extent(NamedTuple):
         return F.pad(drawn, margins).reshape(*others, *size)
 
 
-WHOLE = Extent()
+WHOLE = GridExtent()
 
 
-def merged(extents: Sequence[Extent]) -> Extent:
+def merged(extents: Sequence[GridExtent]) -> GridExtent:
     """Return the extent of tensors that are joined: of each edge, the nearest to the image's own.
 
     So the parts of a split make the whole again, and a shifted branch does not move the trunk.
@@ -84,10 +84,10 @@ def merged(extents: Sequence[Extent]) -> Extent:
         )
         for spans in zip(*extents, strict=True)
     )
-    return Extent(y, x)
+    return GridExtent(y, x)
 
 
-def cropped(extent: Extent, before: Tensor, after: Tensor) -> Extent:
+def cropped(extent: GridExtent, before: Tensor, after: Tensor) -> GridExtent:
     """Return what is left of an extent when only some elements are kept, given the boxes."""
     for side, (old, new) in enumerate(
         zip(receptive_fields.edges(before), receptive_fields.edges(after), strict=True)
@@ -104,7 +104,9 @@ def cropped(extent: Extent, before: Tensor, after: Tensor) -> Extent:
     return extent
 
 
-def filled(places: Tensor, extent: Extent, axis: int, pads: Sequence[int]) -> tuple[Tensor, Extent]:
+def filled(
+    places: Tensor, extent: GridExtent, axis: int, pads: Sequence[int]
+) -> tuple[Tensor, GridExtent]:
     """Make padding at both ends of an axis a part of the grid, and widen the extent to hold it."""
     direction = receptive_fields.direction(places, axis)
     if direction is None or not any(pads):
@@ -115,7 +117,7 @@ def filled(places: Tensor, extent: Extent, axis: int, pads: Sequence[int]) -> tu
     return receptive_fields.respaced(places, axis, pads, side, sign), wider
 
 
-def shortened(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
+def shortened(places: Tensor, extent: GridExtent, axis: int, cells: int) -> GridExtent:
     """Return the extent without so many cells at the end of an axis."""
     if not cells or (direction := receptive_fields.direction(places, axis)) is None:
         return extent
@@ -123,7 +125,7 @@ def shortened(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
     return extent.along(side, extent[side].widened(*[0, -cells / places.shape[axis]][::sign]))
 
 
-def trimmed(places: Tensor, extent: Extent, axis: int, cells: int) -> Extent:
+def trimmed(places: Tensor, extent: GridExtent, axis: int, cells: int) -> GridExtent:
     """Return the extent after a kernel has used up so many cells of padding at each end."""
     if (
         cells <= 0

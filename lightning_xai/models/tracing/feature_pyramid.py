@@ -12,8 +12,8 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.architectures import create_classifier, head_parameters
-from lightning_xai.models.tracing.extents import Extent
-from lightning_xai.models.tracing.features import FeatureLayer, find_layer, survey
+from lightning_xai.models.tracing.extents import GridExtent
+from lightning_xai.models.tracing.features import FeatureLayer, find_feature_maps, find_layer
 from lightning_xai.models.tracing.interception import captured
 
 EVIDENCE_CHANNELS = 4
@@ -22,7 +22,7 @@ _STAGES = 4
 
 
 @dataclass(frozen=True)
-class Reading:
+class PyramidPass:
     """One forward pass through a network, ready for a backward pass for each class.
 
     Attributes:
@@ -56,7 +56,7 @@ class Reading:
         return maps
 
 
-class Stages:
+class FeaturePyramid:
     """Up to four feature maps of a CNN or a transformer, from early to late.
 
     A pyramid gives the last map of each of its coarsest grids. A network with a single grid gives
@@ -74,7 +74,7 @@ class Stages:
 
     Example:
         >>> import timm
-        >>> Stages(Classifier(timm.create_model("resnet10t")), (64, 64)).shapes
+        >>> FeaturePyramid(Classifier(timm.create_model("resnet10t")), (64, 64)).shapes
         [(64, 16, 16), (128, 8, 8), (256, 4, 4), (512, 2, 2)]
     """
 
@@ -82,7 +82,7 @@ class Stages:
         with frozen_eval(model) as ready:
             last = find_layer(ready, size)
             image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
-            layers, unavoidable, _ = survey(ready, image.to(ready.device, ready.dtype))
+            layers, unavoidable, _ = find_feature_maps(ready, image.to(ready.device, ready.dtype))
         if headless:
             last = unavoidable[-1]
         end = [layer.site for layer in layers].index(last.site)
@@ -92,7 +92,7 @@ class Stages:
             (layer.layout.shape[layer.layout.channel_axis], *_grid(layer)) for layer in self.layers
         ]
 
-    def read(self, model: Classifier, images: Tensor, traced: int = 0) -> Reading:
+    def read(self, model: Classifier, images: Tensor, traced: int = 0) -> PyramidPass:
         """Run the model, or a copy of it, frozen and outside inference mode.
 
         Args:
@@ -111,7 +111,7 @@ class Stages:
         pairs = [(layer, found[layer.site]) for layer in self.layers]
         size = images.shape[2:]
         features = [_on_image(layer, layer.layout.arrange(x.detach()), size) for layer, x in pairs]
-        return Reading(features, logits, pairs[first:], size)
+        return PyramidPass(features, logits, pairs[first:], size)
 
 
 def load_backbone(name: str, image_size: int) -> Classifier:
@@ -150,8 +150,8 @@ def _on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor
         return cells
     # Placing is linear, and works on each side alone: a matrix says what becomes of each line.
     rows, columns = (torch.eye(n) for n in cells.shape[2:])
-    down = Extent(y=layer.extent.y).place(rows[None, None], (size[0], len(rows)))
-    across = Extent(x=layer.extent.x).place(columns[None, None], (len(columns), size[1]))
+    down = GridExtent(y=layer.extent.y).place(rows[None, None], (size[0], len(rows)))
+    across = GridExtent(x=layer.extent.x).place(columns[None, None], (len(columns), size[1]))
     down, across = (
         F.adaptive_avg_pool2d(down, len(rows)),
         F.adaptive_avg_pool2d(across, len(columns)),

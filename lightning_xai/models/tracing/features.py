@@ -11,9 +11,9 @@ from lightning_xai.core.errors import InputError, UnsupportedModelError, near_na
 from lightning_xai.core.paths import forward_path
 from lightning_xai.core.remembering import remembered
 from lightning_xai.models.tracing.activations import in_autograd_function
-from lightning_xai.models.tracing.extents import Extent
+from lightning_xai.models.tracing.extents import GridExtent
 from lightning_xai.models.tracing.interception import Site, captured, intercept, is_attention_pool
-from lightning_xai.models.tracing.layouts import Trace, Tracer
+from lightning_xai.models.tracing.layouts import Footprint, LayoutTracer
 from lightning_xai.models.tracing.receptive_fields import Layout, find_layout
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
@@ -32,7 +32,7 @@ class FeatureLayer:
 
     site: Site
     layout: Layout
-    extent: Extent
+    extent: GridExtent
 
     @property
     def name(self) -> str:
@@ -102,7 +102,7 @@ def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tupl
 
 
 def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
-    layers, unavoidable, lost_at = survey(model, image)
+    layers, unavoidable, lost_at = find_feature_maps(model, image)
     modules = [layer for layer in layers if not layer.site.operation]
     if lost_at:
         example = f", such as layer={modules[-1].name!r}" if modules else ""
@@ -137,7 +137,7 @@ def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
 
 
 def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
-    layers = survey(model, image, name)[0]
+    layers = find_feature_maps(model, image, name)[0]
     if not layers:
         raise UnsupportedModelError(
             f"The layer {name!r} does not give a grid of features over images of "
@@ -152,24 +152,24 @@ def _named(model: Classifier, image: Tensor, name: str) -> FeatureLayer:
     )
 
 
-def survey(
+def find_feature_maps(
     model: Classifier, image: Tensor, name: str | None = None
 ) -> tuple[list[FeatureLayer], list[FeatureLayer], str | None]:
     """Return the feature maps in order, those that no path avoids, and where tracing failed.
 
     A tensor that no module returns is listed only if no path avoids it.
     """
-    tracer = Tracer(image)
-    outputs: list[tuple[Site, Trace]] = []
+    tracer = LayoutTracer(image)
+    outputs: list[tuple[Site, Footprint]] = []
 
     def mark(site: Site, output: Tensor) -> Tensor:
-        if output not in tracer.traces:
+        if output not in tracer.footprints:
             return output
-        trace, output = tracer.traces[output], output.clone()
+        footprint, output = tracer.footprints[output], output.clone()
         # The gradient goes around what a custom function computes, as in hand-made checkpointing.
         bit = 0 if in_autograd_function() else 1 << len(outputs)
-        tracer.traces[output] = replace(trace, through=trace.through | bit)
-        outputs.append((site, trace))
+        tracer.footprints[output] = replace(footprint, through=footprint.through | bit)
+        outputs.append((site, footprint))
         return output
 
     # A module that several blocks share is hooked under one of its names.
@@ -177,22 +177,22 @@ def survey(
     names = {model.network.get_submodule(path): path for path in paths}.values()
     with torch.enable_grad(), intercept(model.network, names, mark, name is None), tracer:
         logits = model(image)
-    final = tracer.traces.get(logits)
+    final = tracer.footprints.get(logits)
     layers: list[FeatureLayer] = []
     unavoidable: list[FeatureLayer] = []
-    for bit, (site, trace) in enumerate(outputs):
+    for bit, (site, footprint) in enumerate(outputs):
         on_every_path = final and final.through >> bit & 1
         if site.operation and not (on_every_path and layers):
             continue
         # What is pooled matters only if paths have met out of sight, as in TorchScript, or if it
         # was cropped.
-        if site.is_input and layers[-1] in unavoidable and layers[-1].extent == trace.extent:
+        if site.is_input and layers[-1] in unavoidable and layers[-1].extent == footprint.extent:
             continue
-        layout = find_layout(trace.boxes)
+        layout = find_layout(footprint.boxes)
         # An operation that leaves a single row or column is the first half of a pooling.
         if layout is None or (site.operation and _lines(layout) > _lines(layers[-1].layout)):
             continue
-        layers.append(FeatureLayer(site, layout, trace.extent))
+        layers.append(FeatureLayer(site, layout, footprint.extent))
         if on_every_path:
             unavoidable.append(layers[-1])
     return layers, unavoidable, final.lost_at if final else None

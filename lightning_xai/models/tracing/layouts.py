@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.models.tracing import extents, receptive_fields
-from lightning_xai.models.tracing.extents import Extent
+from lightning_xai.models.tracing.extents import GridExtent
 
 
 def _names(text: str) -> frozenset[str]:
@@ -58,7 +58,7 @@ _PATCH = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class Footprint:
     """What is known about a tensor that depends on the image.
 
     Attributes:
@@ -71,16 +71,16 @@ class Trace:
     boxes: Tensor
     through: int = 0
     lost_at: str | None = None
-    extent: Extent = extents.WHOLE
+    extent: GridExtent = extents.WHOLE
 
 
-class Tracer(TorchDispatchMode):
-    """While active, gives a ``Trace`` to every tensor that is computed from ``image``."""
+class LayoutTracer(TorchDispatchMode):
+    """While active, gives a ``Footprint`` to every tensor that is computed from ``image``."""
 
     def __init__(self, image: Tensor) -> None:
         super().__init__()
-        self.traces = WeakIdKeyDictionary()
-        self.traces[image] = Trace(receptive_fields.pixel_boxes(image.shape))
+        self.footprints = WeakIdKeyDictionary()
+        self.footprints[image] = Footprint(receptive_fields.pixel_boxes(image.shape))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -89,8 +89,8 @@ class Tracer(TorchDispatchMode):
         given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
         given |= kwargs or {}
         # A copy overwrites its destination, so no path leads through what was there.
-        read = given["src"] if name == "copy" and given["src"] in self.traces else given
-        sources = [self.traces[t] for t in tensors_in(read) if t in self.traces]
+        read = given["src"] if name == "copy" and given["src"] in self.footprints else given
+        sources = [self.footprints[t] for t in tensors_in(read) if t in self.footprints]
         result = func(*args, **(kwargs or {}))
         outputs = tensors_in(result)
         if not sources or not outputs or name.endswith("_like") or name.startswith("new_"):
@@ -114,7 +114,7 @@ class Tracer(TorchDispatchMode):
         for i, output in enumerate(outputs):
             places = found[i] if i < len(found) else receptive_fields.no_boxes(())
             kept = extents.cropped(extent, sources[0].boxes, places) if name in _CROPS else extent
-            self.traces[output] = Trace(places.expand(output.shape), through, lost_at, kept)
+            self.footprints[output] = Footprint(places.expand(output.shape), through, lost_at, kept)
         if func._schema.is_mutable and outputs[0]._base is not None:
             self._write_through(outputs[0], outputs[0]._base)
         return result
@@ -123,7 +123,7 @@ class Tracer(TorchDispatchMode):
         self, func: Any, name: str, given: dict[str, Any], shape: torch.Size
     ) -> Sequence[Tensor] | None:
         """Return the boxes of the outputs, or None for an operation that has no rule."""
-        traced = [self._boxes(t) for t in tensors_in(given) if t in self.traces]
+        traced = [self._boxes(t) for t in tensors_in(given) if t in self.footprints]
         inputs = tensors_in(given)
         if name in _RESHAPES and func._overloadname != "dtype":
             return [traced[0].reshape(shape)]
@@ -145,7 +145,7 @@ class Tracer(TorchDispatchMode):
             sides = [
                 receptive_fields.union(self._boxes(t), [axis])
                 for t, axis in pairs
-                if t in self.traces
+                if t in self.footprints
             ]
             return [receptive_fields.finest(sides or traced, shape)]
         # Only MPS has a kernel for a linear layer. Elsewhere it comes as a product.
@@ -157,7 +157,7 @@ class Tracer(TorchDispatchMode):
 
     def _move(self, func: Any, name: str, given: dict[str, Any]) -> Sequence[Tensor] | None:
         indices = {key: given[key] for key in ("index", "indices") if key in given}
-        if any(index in self.traces for index in tensors_in(indices)):
+        if any(index in self.footprints for index in tensors_in(indices)):
             return None  # The order then differs from image to image.
         moved = tree_map_only(Tensor, self._boxes, given)
         moved |= tree_map_only(Tensor, Tensor.cpu, indices)
@@ -167,20 +167,20 @@ class Tracer(TorchDispatchMode):
 
     def _write_through(self, view: Tensor, base: Tensor) -> None:
         """Update a tensor after a slice of it has been assigned to."""
-        new = self.traces[view]
-        old = self.traces.get(base, new)
+        new = self.footprints[view]
+        old = self.footprints.get(base, new)
         places = torch.empty_strided(base.shape, base.stride(), dtype=torch.float64)
         offset = view.storage_offset() - base.storage_offset()
         places.copy_(self._boxes(base)).as_strided(view.shape, view.stride(), offset).copy_(
             new.boxes
         )
         through, lost_at = old.through & new.through, new.lost_at or old.lost_at
-        self.traces[base] = Trace(places, through, lost_at, _joint_extent([old, new]))
+        self.footprints[base] = Footprint(places, through, lost_at, _joint_extent([old, new]))
 
     def _boxes(self, tensor: Tensor) -> Tensor:
         return (
-            self.traces[tensor].boxes
-            if tensor in self.traces
+            self.footprints[tensor].boxes
+            if tensor in self.footprints
             else receptive_fields.no_boxes(tensor.shape)
         )
 
@@ -196,7 +196,7 @@ def _is_pointwise(func: Any, name: str) -> bool:
     return torch.Tag.pointwise in (*func.tags, *plain.tags)
 
 
-def _joint_extent(sources: Sequence[Trace]) -> Extent:
+def _joint_extent(sources: Sequence[Footprint]) -> GridExtent:
     if len({source.extent for source in sources}) == 1:
         return sources[0].extent
     # What is pooled, as for a gate, has no place of its own.
@@ -209,7 +209,7 @@ def _resizes(name: str) -> bool:
     return transposed or "adaptive_" in name or "upsample_" in name
 
 
-def _resize(places: Tensor, extent: Extent, shape: torch.Size) -> tuple[Tensor, Extent]:
+def _resize(places: Tensor, extent: GridExtent, shape: torch.Size) -> tuple[Tensor, GridExtent]:
     """Return the boxes and the extent after adaptive pooling or interpolation."""
     places, margins = _without_margins(places, (2, 3))
     for axis, pads in margins.items():
@@ -218,8 +218,8 @@ def _resize(places: Tensor, extent: Extent, shape: torch.Size) -> tuple[Tensor, 
 
 
 def _slide(
-    places: Tensor, extent: Extent, given: dict[str, Any], shape: torch.Size
-) -> tuple[Tensor, Extent]:
+    places: Tensor, extent: GridExtent, given: dict[str, Any], shape: torch.Size
+) -> tuple[Tensor, GridExtent]:
     """Return the boxes and the extent after a convolution or a pooling kernel."""
     if "weight" in given:
         kernel = given["weight"].shape[2:]

@@ -173,6 +173,9 @@ def find_layout(boxes: Tensor) -> Layout | None:
     layouts = []
     for axis in set(range(boxes.ndim)) - {batch_axis}:
         joined = union(boxes, [axis])
+        # Along a broadcast axis each box is repeated, and a grid has each only once.
+        if any(n > 1 and not step for n, step in zip(joined.shape, joined.stride(), strict=True)):
+            continue
         cells = _grid(_unpack(joined.contiguous()).view(-1, 4).long())
         # Rows taken for channels would leave a grid of one row.
         if cells is not None and (min(cells.shape) > 1 or bool((joined == boxes).all())):

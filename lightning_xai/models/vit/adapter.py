@@ -15,7 +15,7 @@ from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import count_passes
 from lightning_xai.models.loading.building import ClassAndMeanPool
-from lightning_xai.models.tracing.extents import Extent, Span
+from lightning_xai.models.tracing.extents import GridExtent, Span
 from lightning_xai.models.tracing.features import find_layer
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
@@ -197,7 +197,7 @@ class ViT:
         stock = isinstance(embedding, layers.PatchEmbed) and type(embedding.proj) is nn.Conv2d
         if stock and not runs_own_code(model):
             sides = zip(size, embedding.patch_size, strict=True)
-            return Extent(*(Span(0, 1 - n % patch / n) for n, patch in sides)).place(maps, size)
+            return GridExtent(*(Span(0, 1 - n % patch / n) for n, patch in sides)).place(maps, size)
         with frozen_eval(model, size) as ready:
             layer = find_layer(ready, size, "patch_embed")
         cells = maps.flatten(-2)[..., layer.layout.cells.to(maps.device)]

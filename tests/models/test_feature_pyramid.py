@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from lightning_xai.core import Classifier
-from lightning_xai.models.tracing.feature_pyramid import Stages
+from lightning_xai.models.tracing.feature_pyramid import FeaturePyramid
 from tests.models.tiny_vits import GRID, frozen_vit, pictures
 
 
@@ -16,7 +16,7 @@ def standardized(maps):
 def test_a_cnns_stages_are_timms_own():
     network = timm.create_model("test_resnet", zero_init_last=False).eval().requires_grad_(False)
     model, images = Classifier(network), torch.rand(2, 3, 64, 96)
-    reading = Stages(model, (64, 96)).read(model, images)
+    reading = FeaturePyramid(model, (64, 96)).read(model, images)
     expected = network.forward_intermediates(images, indices=4, intermediates_only=True)
     assert all(map(torch.equal, reading.features, expected))
     assert len(reading.features) == 4
@@ -26,7 +26,7 @@ def test_a_cnns_stages_are_timms_own():
 @pytest.mark.parametrize(("headless", "last"), [(False, "blocks.7.norm1"), (True, "norm")])
 def test_a_vits_stages_are_evenly_spaced_blocks_without_the_prefix(headless, last):
     model = frozen_vit(depth=8, reg_tokens=2)
-    stages = Stages(model, (12, 16), headless)
+    stages = FeaturePyramid(model, (12, 16), headless)
     assert [layer.name for layer in stages.layers[:2]] == ["blocks.1", "blocks.3"]
     assert stages.layers[3].name == last
     assert stages.shapes == [(16, *GRID)] * 4
@@ -42,7 +42,7 @@ def test_evidence_is_its_formula_at_every_traced_stage():
     early = first(pictures())
     late = second(early).tanh()
     gradients = torch.autograd.grad(head(late)[[0, 1], [2, 0]].sum(), (early, late))
-    stages = Stages(model.requires_grad_(False), (12, 16))
+    stages = FeaturePyramid(model.requires_grad_(False), (12, 16))
     found = stages.read(model, pictures(), traced=2).evidence(torch.tensor([2, 0]))
     for maps, features, g in zip(found, (early, late), gradients, strict=True):
         for channel, weights in enumerate((g.mean((2, 3), keepdim=True), g, g.relu())):
@@ -59,5 +59,5 @@ def test_flat_evidence_stays_flat(weight):
     head.weight.data.fill_(weight)
     network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
     model = Classifier(network).requires_grad_(False)
-    reading = Stages(model, (7, 7)).read(model, torch.full((1, 3, 7, 7), 0.3), traced=1)
+    reading = FeaturePyramid(model, (7, 7)).read(model, torch.full((1, 3, 7, 7), 0.3), traced=1)
     assert reading.evidence(torch.tensor([0]))[0].abs().max() < 0.01
