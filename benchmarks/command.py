@@ -35,6 +35,7 @@ BENCHMARKS: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "help": starting.help_text,
     "scaling": scaling.ten_times_the_images,
     "index": starting.imagenet_index,
+    "copies": starting.copies,
 }
 
 

@@ -43,7 +43,7 @@ class UnrecordedRun:
         name: For messages.
         dataset: The name of its data's class. It is empty if nothing but the weights is known.
         options: That class's arguments.
-        digest: Of its splits' ids and labels.
+        digest: A hash of its splits' ids and labels.
     """
 
     name: str

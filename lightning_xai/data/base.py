@@ -17,10 +17,10 @@ from lightning_xai.core.errors import (
     require_positive,
     require_valid,
 )
-from lightning_xai.data.divided import DividedDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
 from lightning_xai.data.splits import SPLITS, Split, balanced_order
+from lightning_xai.data.splitting import SplitDataModule
 from lightning_xai.data.transforms import (
     EvaluationTransform,
     Interpolation,
@@ -38,7 +38,7 @@ _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
 _FRAMING = {"resize": "crop", "crop_fraction": 1.0, "interpolation": "bilinear"}
 
 
-class ImageDataModule(DividedDataModule):
+class ImageDataModule(SplitDataModule):
     """Labelled images as square batches in [0, 1], with masks where they are known.
 
     A subclass gives :attr:`class_names` and :meth:`list_samples`.
@@ -202,7 +202,7 @@ class ImageDataModule(DividedDataModule):
             raise DataError(
                 f"{type(self).__name__} has no {split} images left: all {count:,} "
                 f"{self._overlap_cause(split)}. Give other images as the {split} split, or "
-                "remove that split to have one carved before training."
+                "remove that split to have one held out from the training images."
             )
         if split != "test" and self.partition().is_whole:
             raise DataError(
@@ -237,7 +237,7 @@ class ImageDataModule(DividedDataModule):
             for split, dataset in self._all_datasets().items()
         }
         return description | {
-            "digest": partition.digest,
+            "digest": partition.ids_hash,
             "contents": partition.contents(self.class_names),
             "overlap": dict(partition.overlap),
             "bit_depth": partition.scaling.bit_depth,

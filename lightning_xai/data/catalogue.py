@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_xai.data.bit_depth import Scaling
+from lightning_xai.data.cache import CachedTable, cached
 from lightning_xai.data.copies import are_copies, candidates
 from lightning_xai.data.hashing import (
     HASHES,
@@ -26,10 +27,8 @@ from lightning_xai.data.hashing import (
     hash_pixels,
     pixels_of,
 )
-from lightning_xai.data.sample import Boxes, Recipe, Sample
-from lightning_xai.data.sample_table import BOXES, SampleTable, annotations
+from lightning_xai.data.sample import BOXES, Boxes, LazyArray, Sample, SampleTable, annotations
 from lightning_xai.data.splits import SPLITS, Split, Splits
-from lightning_xai.data.table_cache import Stored, cached
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +109,7 @@ class Catalogue:
     @cached_property
     def groups(self) -> np.ndarray:
         """A number for each row, which is the same for an image and all its copies."""
-        return self.remembered("groups", lambda: {"all": self._find_groups()})["all"]
+        return self.memoize("groups", lambda: {"all": self._find_groups()})["all"]
 
     def overlapping_pair(self, split: Split) -> tuple[str, str] | None:
         """Return the ids of an image in a listed split, and of its copy in an earlier one."""
@@ -120,21 +119,21 @@ class Catalogue:
             return self.sample(row).id, self.sample(int((earlier == self.groups[row]).argmax())).id
         return None
 
-    def remembered(
+    def memoize(
         self, key: object, compute: Callable[[], Mapping[Any, np.ndarray]]
     ) -> dict[Any, np.ndarray]:
         """Return named whole numbers, from the cache if they were computed for these images."""
         if len(self) < MANY or not self.images["decoded"].any():
             return dict(compute())
 
-        def build(_: Stored | None) -> Stored:
+        def build(_: CachedTable | None) -> CachedTable:
             found = compute()
             lengths = {name: len(values) for name, values in found.items()}
             table = pa.table({"values": np.concatenate(list(found.values()), dtype=np.int64)})
-            return Stored(table, {"listing": self._listing, "lengths": lengths})
+            return CachedTable(table, {"listing": self._listing, "lengths": lengths})
 
-        stored = cached((self._place, key), build, lambda s: s.facts["listing"] == self._listing)
-        lengths = stored.facts["lengths"]
+        stored = cached((self._place, key), build, lambda s: s.metadata["listing"] == self._listing)
+        lengths = stored.metadata["lengths"]
         pieces = np.split(stored.table["values"].to_numpy(), np.cumsum(list(lengths.values()))[:-1])
         return dict(zip(lengths, pieces, strict=True))
 
@@ -146,11 +145,11 @@ class Catalogue:
         hashes = self.images["hash"][rows], self._masks[rows]
         return hash_of(*hashes, self.labels[rows], counts, corners)
 
-    def names_digest(self, rows: Rows, variant: str) -> str:
+    def hash_ids(self, rows: Rows, variant: str) -> str:
         """Hash the ids, labels and objects of three splits."""
         digest = hashlib.blake2b(variant.encode(), digest_size=8)
         for split in SPLITS:
-            for text in _spelt_out(self.take(rows[split])):
+            for text in _ascii_pieces(self.take(rows[split])):
                 digest.update(text.encode())
         return digest.hexdigest()
 
@@ -167,7 +166,7 @@ class Catalogue:
         hashes[is_file], changed = hash_files(paths, images=True)
         in_memory = {}
         for row, sample in loose.items():
-            if isinstance(sample.image, Recipe):
+            if isinstance(sample.image, LazyArray):
                 hashes["hash"][row] = hash_of(ascii(sample.image.settings).encode())
             elif not isinstance(sample.image, Path):
                 in_memory[row] = sample.image
@@ -224,15 +223,17 @@ def _columns(samples: Sequence[Sample]) -> pa.Table:
 def _hash_masks(samples: dict[int, Sample], count: int) -> tuple[np.ndarray, float | None]:
     """Hash each mask but boxes, with its objects. A row without one has 0."""
     masks = {row: one.mask for row, one in samples.items() if one.mask is not None}
-    sources = {row: mask.file if isinstance(mask, Recipe) else mask for row, mask in masks.items()}
+    sources = {
+        row: mask.file if isinstance(mask, LazyArray) else mask for row, mask in masks.items()
+    }
     files = {row: _absolute(path) for row, path in sources.items() if isinstance(path, Path)}
     hashed, changed = hash_files(list(files.values()), images=False)
     of_file = dict(zip(files, hashed["hash"].tolist(), strict=True))
     hashes = np.zeros(count, np.uint64)
     for row, mask in masks.items():
         if not isinstance(mask, Boxes):
-            settings = mask.settings if isinstance(mask, Recipe) else None
-            pixels = [] if isinstance(mask, Recipe | Path) else [pixels_of(mask) != 0]
+            settings = mask.settings if isinstance(mask, LazyArray) else None
+            pixels = [] if isinstance(mask, LazyArray | Path) else [pixels_of(mask) != 0]
             facts = of_file.get(row), settings, [int(label) for label in samples[row].objects]
             hashes[row] = hash_of(ascii(facts).encode(), *pixels)
     return hashes, changed
@@ -242,11 +243,11 @@ def _absolute(path: Path) -> bytes:
     return bytes(path.absolute())
 
 
-def _spelt_out(samples: Sequence[Sample]) -> Iterator[str]:
-    """Yield in pieces what ``ascii`` makes of the list of the samples' truths."""
-    truths, separator = annotations(samples), ""
+def _ascii_pieces(samples: Sequence[Sample]) -> Iterator[str]:
+    """Yield in pieces what ``ascii`` makes of the list of the samples' annotations."""
+    rows, separator = annotations(samples), ""
     yield "["
-    while piece := list(islice(truths, 256)):
+    while piece := list(islice(rows, 256)):
         yield separator + ascii(piece)[1:-1]
         separator = ", "
     yield "]"

@@ -110,7 +110,7 @@ def are_copies(
         except DataError:
             return False
 
-    return np.fromiter(in_threads(compare, pairs), bool)
+    return np.fromiter(thread_map(compare, pairs), bool)
 
 
 def same_picture(one: Thumbnail, other: Thumbnail) -> bool:
@@ -148,7 +148,7 @@ def same_picture(one: Thumbnail, other: Thumbnail) -> bool:
     return bool(((grain[0] > 0) == (grain[1] > 0))[grainy].mean() > 0.65)
 
 
-def in_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
+def thread_map(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
     """Map in order, on all cores. Decoding and hashing run outside Python's lock."""
     with ThreadPoolExecutor(_threads()) as pool:
         for start in range(0, len(items), 1024):

@@ -1,17 +1,21 @@
 """What datasets on disk share: finding the folder, fetching it, and counting what it lacks."""
 
-from collections.abc import Iterator, Sequence
+import csv
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from lightning_xai.core.errors import DataError
+from lightning_xai.core.errors import DataError, near_names
+from lightning_xai.core.files import read_text
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.download import Archive, download, has_content
-from lightning_xai.data.hashing import last_change, stamps_of
+from lightning_xai.data.image_files import find_images, is_clutter
 from lightning_xai.data.images import stored_shape
+from lightning_xai.data.mtimes import file_stamps, last_change
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split, Splits
 
@@ -84,7 +88,7 @@ class DiskDataModule(ImageDataModule):
 
     def last_modified(self) -> float | None:
         """Return when an image, a mask or an annotation file was last changed."""
-        times = [super().last_modified(), last_change(stamps_of(list(map(bytes, self._parsed))))]
+        times = [super().last_modified(), last_change(file_stamps(list(map(bytes, self._parsed))))]
         return max(filter(None, times), default=None)
 
     @contextmanager
@@ -176,5 +180,80 @@ class DiskDataModule(ImageDataModule):
 
 def read_rows(path: Path) -> list[list[str]]:
     """Return the words of each line of a list file, leaving out blank lines and comments."""
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    lines = read_text(path, error=DataError).splitlines()
     return [line.split() for line in lines if line.strip() and not line.startswith("#")]
+
+
+def read_records(path: Path) -> Iterator[dict[str, str]]:
+    """Return the rows of a dataset's own CSV, by their headings."""
+    return csv.DictReader(read_text(path, error=DataError).splitlines())
+
+
+def compose_accents(name: str) -> str:
+    """Spell accents one way, since macOS and other systems store them differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def subfolders(folder: Path) -> dict[str, Path]:
+    """Return a folder's visible subfolders by name, sorted. A missing folder has none."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    found = {
+        compose_accents(one.name): one for one in paths if not is_clutter(one.name) and one.is_dir()
+    }
+    return dict(sorted(found.items()))
+
+
+def images_by_class(folder: Path) -> dict[str, list[Path]]:
+    """Group the images below a folder by its subfolder that holds them, refusing loose ones."""
+    classes: dict[str, list[Path]] = {}
+    for image in find_images(folder) if folder.is_dir() else ():
+        name, *rest = image.parts[len(folder.parts) :]
+        if not rest:
+            raise DataError(
+                f"{image} is not in a class's folder, so it has no label. "
+                f"Move each such image into {folder / '<class>'}, or away."
+            )
+        classes.setdefault(compose_accents(name), []).append(image)
+    return classes
+
+
+def class_folder_samples(
+    folder: Path, labels: Mapping[str, int], key: Callable[[str], str] = str
+) -> list[Sample]:
+    """List the images in a split's folder of class folders. An id is ``split/class/file``.
+
+    Args:
+        folder: Holds a folder for each class.
+        labels: The label of each class.
+        key: Turns a folder's name into its key in ``labels``.
+    """
+    samples = []
+    depth = len(folder.parts) - 1
+    for name, images in images_by_class(folder).items():
+        if (label := labels.get(key(name))) is None:
+            raise DataError(
+                f"{folder / name} is not named after one of the dataset's classes. "
+                f"Rename it or move it away.{near_names(key(name), labels)}"
+            )
+        samples += [
+            Sample(compose_accents("/".join(one.parts[depth:])), label, one) for one in images
+        ]
+    return samples
+
+
+def require_every_class(folder: Path, samples: list[Sample], labels: Mapping[str, int]) -> None:
+    """Refuse a split in which a class has no images."""
+    found = {sample.label for sample in samples}
+    if absent := [name for name, label in labels.items() if label not in found]:
+        raise DataError(
+            f"{folder} has no images for {len(absent)} of the {len(labels)} classes, such as "
+            f"{absent[0]}. Restore them, or go on without them with --data.allow_missing true."
+        )
+
+
+def with_flat_ids(samples: list[Sample], split: str) -> list[Sample]:
+    """Give samples the ids ``split/file`` of the unsorted original, if their names are unique."""
+    renamed = [replace(one, id=f"{split}/{one.id.rpartition('/')[2]}") for one in samples]
+    if len({sample.id for sample in renamed}) < len(samples):
+        return samples
+    return sorted(renamed, key=lambda sample: sample.id)

@@ -1,6 +1,5 @@
-"""Checked downloads that resume, and appear whole or not at all."""
+"""Checked downloads that appear whole or not at all."""
 
-import hashlib
 import os
 import shutil
 import tarfile
@@ -8,25 +7,16 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
-import requests
 from filelock import FileLock
-from requests.adapters import HTTPAdapter
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
-from urllib3 import Retry
-from urllib3.exceptions import HTTPError
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.image_files import is_clutter
 
 TIMEOUT_SECONDS = 30.0
-RETRY = Retry(4, backoff_factor=1, status_forcelist=(408, 429, 500, 502, 503, 504))
-
-_CHUNK_BYTES = 1 << 18
+RETRIES = 4
 
 
 class Archive(NamedTuple):
@@ -51,7 +41,7 @@ def has_content(folder: Path) -> bool:
 def download(archives: Sequence[Archive], folder: Path) -> None:
     """Fetch, check and unpack archives into a new folder, unless another process just has.
 
-    What has arrived stays in a hidden folder beside it until the end, for a later call to go on.
+    Each complete archive stays in a hidden folder beside it until the end, for a later call.
     """
     folder = folder.resolve()
     staging = folder.with_name(f".{folder.name}.partial")
@@ -64,7 +54,7 @@ def download(archives: Sequence[Archive], folder: Path) -> None:
             shutil.rmtree(unpacked, ignore_errors=True)
             unpacked.mkdir(parents=True)
             try:
-                files = {one: _fetched(one, staging / one.md5, folder) for one in archives}
+                files = {one: _fetch(one, staging, folder) for one in archives}
                 _assemble(files, unpacked, folder)
                 shutil.rmtree(staging, ignore_errors=True)
             finally:
@@ -78,71 +68,32 @@ def download(archives: Sequence[Archive], folder: Path) -> None:
         ) from None
 
 
-def _fetched(archive: Archive, file: Path, folder: Path) -> Path:
+def _fetch(archive: Archive, staging: Path, folder: Path) -> Path:
+    import pooch  # It and requests are slow to import, and most runs download nothing.
+    import requests
+
+    name = archive.url.partition("?")[0].rpartition("/")[2]
+    files = pooch.Pooch(staging, "", {name: f"md5:{archive.md5}"}, {name: archive.url}, RETRIES)
+    downloader = pooch.HTTPDownloader(
+        progressbar=True,
+        chunk_size=1 << 18,
+        timeout=TIMEOUT_SECONDS,
+        headers={"User-Agent": "lightning_xai", "Accept-Encoding": "identity"},
+        # Some servers call a .tar.gz "gzip-encoded". The checksum is that of the packed file.
+        hooks={"response": lambda response, **_: response.raw.headers.discard("Content-Encoding")},
+    )
     by_hand = f"or fetch it by hand and unpack it so that the dataset is in {folder}"
-    if _md5(file) == archive.md5:
-        return file
     try:
-        _fetch(archive.url, file)
-    except (requests.RequestException, HTTPError) as error:
+        return Path(files.fetch(name, downloader=downloader))
+    except requests.RequestException as error:
         raise DataError(
-            f"Cannot download {archive.url}: {error}. "
-            f"Check the network and run again to go on from there, {by_hand}."
+            f"Cannot download {archive.url}: {error}. Check the network and run again, {by_hand}."
         ) from None
-    if (found := _md5(file)) != archive.md5:
-        file.unlink()
+    except ValueError:
         raise DataError(
-            f"{archive.url} arrived cut short or changed: its MD5 is {found}, "
-            f"not {archive.md5}. It was not kept. Run again, {by_hand}."
-        )
-    return file
-
-
-def _md5(file: Path) -> str | None:
-    if not file.exists():
-        return None
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-
-
-def _fetch(url: str, file: Path) -> None:
-    """Complete a file. The adapter repeats a failed request, but not a body that breaks off."""
-    console = Console(stderr=True)
-    console.print(f"Downloading {url}", markup=False, soft_wrap=True)
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    with requests.Session() as session, Progress(*columns, console=console) as progress:
-        session.mount("https://", HTTPAdapter(max_retries=RETRY))
-        session.mount("http://", HTTPAdapter(max_retries=RETRY))
-        session.headers.update({"User-Agent": "lightning_xai", "Accept-Encoding": "identity"})
-        progress.add_task("", total=None)
-        retry, furthest = RETRY, 0
-        while True:
-            try:
-                return _append(session, url, file, progress)
-            except HTTPError as error:
-                # Only breaks that bring nothing new count against the limit.
-                if (size := file.stat().st_size) > furthest:
-                    retry, furthest = RETRY, size
-                retry = retry.increment("GET", url, error=error)
-                retry.sleep()
-
-
-def _append(session: requests.Session, url: str, file: Path, progress: Progress) -> None:
-    start = file.stat().st_size if file.exists() else 0
-    headers = {"Range": f"bytes={start}-"} if start else {}
-    with session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
-        if start and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return
-        response.raise_for_status()
-        # A server may ignore the range, and send the whole file.
-        resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
-        with file.open("ab" if resumed else "wb") as output:
-            rest = response.raw.length_remaining
-            total = None if rest is None else output.tell() + rest
-            # Some servers call a .tar.gz "gzip-encoded". The checksum is that of the packed file.
-            for chunk in response.raw.stream(_CHUNK_BYTES, decode_content=False):
-                output.write(chunk)
-                progress.update(progress.task_ids[0], completed=output.tell(), total=total)
+            f"{archive.url} arrived cut short or changed: its MD5 is not {archive.md5}. It was "
+            f"not kept. Run again, {by_hand}."
+        ) from None
 
 
 def _assemble(files: dict[Archive, Path], unpacked: Path, folder: Path) -> None:

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.history import PERCEPTUAL_BYTES
-from lightning_xai.data import mtimes
 from lightning_xai.data.bit_depth import Extent
-from lightning_xai.data.copies import HASH_SIDE, in_threads, perceptual_hash
-from lightning_xai.data.image_files import TooLargeError, UnknownFormatError
+from lightning_xai.data.cache import CachedTable, cached
+from lightning_xai.data.copies import HASH_SIDE, perceptual_hash, thread_map
+from lightning_xai.data.image_files import TooLargeError, UnknownFormatError, unreadable
 from lightning_xai.data.images import read_thumbnail
-from lightning_xai.data.table_cache import Stored, cached
+from lightning_xai.data.mtimes import STAMP, are_settled, file_stamps, last_change
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,9 @@ HASHES = np.dtype(
     ]
 )
 #: Change it whenever a file would get another row of ``HASHES``. Upgrades keep the cache otherwise.
-VERSION = b"hashes 1"
+VERSION = "hashes 1"
 #: Work on fewer images than this is too short to be announced.
 MANY = 2_000
-
-_STAMP = np.dtype([("size", "<i8"), ("modified", "<i8"), ("changed", "<i8"), ("inode", "<u8")])
 
 
 def hash_of(*parts: bytes | np.ndarray) -> int:
@@ -62,36 +60,34 @@ def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float 
     if not len(paths):
         return np.zeros(0, HASHES), None
     # Stamped first, so that a file that changes while it is read is read again next time.
-    now, stamps = time.time_ns(), stamps_of(paths)
+    now, stamps = time.time_ns(), file_stamps(paths)
     names, folder = pa.array(paths, pa.large_binary()), common_folder(paths)
     hashes = np.zeros(len(paths), HASHES)
 
-    def unknown(stored: Stored | None) -> np.ndarray:
+    def unknown(stored: CachedTable | None) -> np.ndarray:
         """Fill in what the cache has, and return the positions of the rest."""
         if stored is None:
             return np.arange(len(paths))
         rows = _positions(names, stored.table["path"].combine_chunks())
-        same = (rows >= 0) & (records(stored.table["stamp"], _STAMP)[rows] == stamps)
+        same = (rows >= 0) & (records(stored.table["stamp"], STAMP)[rows] == stamps)
         hashes[:] = records(stored.table["hashes"], HASHES)[rows]
         return np.flatnonzero(~same)
 
-    def build(stored: Stored | None) -> Stored:
+    def build(stored: CachedTable | None) -> CachedTable:
         new = unknown(stored)
         if len(new) >= MANY:
             logger.warning(f"Hashing {len(new):,} files in {os.fsdecode(folder)}.")
-        rows = in_threads(lambda at: _hash_file(Path(os.fsdecode(paths[at])), images), new.tolist())
+        rows = thread_map(lambda at: _hash_file(Path(os.fsdecode(paths[at])), images), new.tolist())
         for at, row in zip(new, rows, strict=True):
             hashes[at] = row
-        # A second change within the tick of the first would leave the same stamp.
-        recent = np.minimum(abs(now - stamps["changed"]), abs(now - stamps["modified"]))
         trusted = stamps.copy()
-        trusted["size"][(recent <= mtimes.TICK_SECONDS * 1e9) | (stamps["changed"] <= 0)] = -1
+        trusted["size"][~are_settled(stamps["modified"], stamps["changed"], now)] = -1
         table = pa.table({"path": names, "stamp": column(trusted), "hashes": column(hashes)})
         if stored is not None:
             # Another list of files in the same folder may need them.
             others = _positions(stored.table["path"].combine_chunks(), names) < 0
             table = pa.concat_tables([table, stored.table.filter(others)])
-        return Stored(table, {})
+        return CachedTable(table, {})
 
     cached(("files", folder, images), build, lambda stored: not unknown(stored).size, VERSION)
     return hashes, last_change(stamps)
@@ -101,9 +97,9 @@ def hash_pixels(sources: Sequence[np.ndarray | Callable[[], np.ndarray]]) -> np.
     """Return the ``HASHES`` of images that are in memory, or that a function returns."""
     exact = np.array([hash_of(pixels_of(source)) for source in sources], np.uint64)
 
-    def build(_: Stored | None) -> Stored:
+    def build(_: CachedTable | None) -> CachedTable:
         hashes = np.array([hash_array(pixels_of(source)) for source in sources], HASHES)
-        return Stored(pa.table({"hashes": column(hashes)}), {})
+        return CachedTable(pa.table({"hashes": column(hashes)}), {})
 
     key = "pixels", hash_of(exact)
     stored = cached(key, build, bool, VERSION) if len(sources) >= MANY else build(None)
@@ -126,22 +122,6 @@ def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:
 def extents_of(hashes: np.ndarray) -> list[Extent]:
     """Return the extents of those images with these ``HASHES`` that have more than 8 bits."""
     return [Extent(*row) for row in hashes[hashes["deep"]][["low", "high", "is_float"]].tolist()]
-
-
-def stamps_of(paths: Sequence[bytes]) -> np.ndarray:
-    """Return what changes whenever a file does. No tool puts the time of change back."""
-    stamps = ((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
-    try:
-        return np.fromiter(stamps, _STAMP, len(paths))
-    except OSError as error:
-        raise _unreadable(error) from None
-
-
-def last_change(stamps: np.ndarray) -> float | None:
-    """Return the newest time in these stamps, in seconds."""
-    if not len(stamps):
-        return None
-    return float(max(stamps["modified"].max(), stamps["changed"].max())) / 1e9
 
 
 def common_folder(paths: Sequence[bytes]) -> bytes:
@@ -174,7 +154,7 @@ def _hash_file(path: Path, is_image: bool) -> np.ndarray:
         with path.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").digest()
     except OSError as error:
-        raise _unreadable(error) from None
+        raise unreadable(path, error) from None
     row["hash"] = int.from_bytes(digest[:8], "little")
     try:
         thumbnail = read_thumbnail(path, HASH_SIDE) if is_image else None
@@ -188,8 +168,3 @@ def _hash_file(path: Path, is_image: bool) -> np.ndarray:
         if thumbnail.extent:
             row["deep"], (row["low"], row["high"], row["is_float"]) = True, thumbnail.extent
     return row
-
-
-def _unreadable(error: OSError) -> DataError:
-    name = os.fsdecode(error.filename or "a file of the data")
-    return DataError(f"Cannot read {name}: {error.strerror}. Replace or remove it.")

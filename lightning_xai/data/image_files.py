@@ -87,7 +87,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     """Open a file under this module's limits, and turn any failure to decode into a DataError."""
     with _PILLOW_SETTINGS:
         try:
@@ -109,8 +109,13 @@ def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
                 f"{path} is too large for the memory that is free. Shrink it or cut it into tiles."
             ) from None
         except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise DataError(f"Cannot read {path}: {cause}. Replace or remove it.") from None
+            raise unreadable(path, error) from None
+
+
+def unreadable(path: str | Path, error: Exception) -> DataError:
+    """Return the error for a file that cannot be read."""
+    cause = getattr(error, "strerror", None) or error
+    return DataError(f"Cannot read {path}: {cause}. Replace or remove it.")
 
 
 def _unidentified(path: Path) -> DataError:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.bit_depth import Extent, Scaling, deep_values, extent_of
-from lightning_xai.data.image_files import opened
+from lightning_xai.data.image_files import open_image
 
 #: The error that arithmetic in float32 may leave in a pixel.
 _ROUNDING = 1e-4
@@ -87,7 +87,7 @@ def decode_image(
     path: str | Path, min_side: int | None = None, scaling: Scaling | None = None
 ) -> tuple[np.ndarray, Frame]:
     """Return what :func:`read_image` does, and the full-size frame that annotations refer to."""
-    with opened(path) as file:
+    with open_image(path) as file:
         width, height = file.size
         if min_side:
             file.draft(None, (min_side, min_side))
@@ -149,7 +149,7 @@ def read_thumbnail(
     if isinstance(source, np.ndarray):
         image = Image.fromarray(source if source.dtype.kind != "f" else source.round().astype("u1"))
         return Thumbnail(np.array(_shrunk(image, side)), Frame(image.height, image.width))
-    with opened(source) as file:
+    with open_image(source) as file:
         width, height = file.size
         drafted = file.draft(None, (side, side))
         image, extent = _eight_bit(file, source, scaling)
@@ -164,20 +164,20 @@ def read_thumbnail(
 
 def read_extent(path: str | Path) -> Extent | None:
     """Return the range of a file's values. Of an 8-bit file, only the header is read."""
-    with opened(path) as file:
+    with open_image(path) as file:
         values = deep_values(file, path)
         return None if values is None else extent_of(values)
 
 
 def stored_shape(path: str | Path) -> tuple[int, int]:
     """Return the height and width in a file's header."""
-    with opened(path) as file:
+    with open_image(path) as file:
         return file.height, file.width
 
 
 def read_levels(path: str | Path) -> np.ndarray:
     """Read an annotation's own numbers, upright, as (H, W): grey levels or palette indices."""
-    with opened(path) as file:
+    with open_image(path) as file:
         file.load()
         return Frame(file.height, file.width, _orientation(file)).upright(
             file if len(file.getbands()) == 1 else file.getchannel(0)
@@ -191,7 +191,7 @@ def read_mask(path: str | Path, soft: bool = False) -> np.ndarray:
     JPEG and soft-edged masks are cut at half their highest level. ``soft`` asks for that cut in a
     mask with so few levels that they would otherwise be taken for labels.
     """
-    with opened(path) as file:
+    with open_image(path) as file:
         file.load()
         frame = Frame(file.height, file.width, _orientation(file))
         lossy = file.format in ("JPEG", "MPO")

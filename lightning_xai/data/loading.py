@@ -16,12 +16,11 @@ from lightning_xai.core.batch import Batch
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.data.bit_depth import Scaling
-from lightning_xai.data.sample import Sample
-from lightning_xai.data.sample_table import count_masks
+from lightning_xai.data.sample import Sample, count_masks
 from lightning_xai.data.transforms import Transform, resize_image, resize_mask
 
 
-class Draw(NamedTuple):
+class SampleKey(NamedTuple):
     """A request for the image at a position, as it is augmented in one epoch of one run."""
 
     position: int
@@ -70,15 +69,15 @@ class ImageDataset(Dataset[Item]):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, key: int | Draw) -> Item:
-        position, epoch, seed = key if isinstance(key, Draw) else Draw(key)
+    def __getitem__(self, key: int | SampleKey) -> Item:
+        position, epoch, seed = key if isinstance(key, SampleKey) else SampleKey(key)
         sample = self.samples[position]
         image, mask = self._prepared(position)
         if self.transform.is_random:
             image, mask = self.transform(image, mask, derive_seed(seed, "augment", epoch, position))
         return Item(image, sample.label, sample.id, mask, sample.objects)
 
-    def __getitems__(self, keys: Iterable[int | Draw]) -> list[Item] | DataError:
+    def __getitems__(self, keys: Iterable[int | SampleKey]) -> list[Item] | DataError:
         # Raised in a worker, the error would come back with a traceback pasted into its message.
         try:
             return [self[key] for key in keys]
@@ -143,7 +142,7 @@ class ImageDataset(Dataset[Item]):
         return Batch(images, labels, ids, torch.from_numpy(objects), torch.from_numpy(masks))
 
 
-class Shard(DistributedSampler[Draw]):
+class Shard(DistributedSampler[SampleKey]):
     """One process's share of a split. Lightning leaves a ``DistributedSampler`` in place.
 
     Shuffled shares have equal lengths, so each epoch leaves out fewer images than there are
@@ -164,12 +163,12 @@ class Shard(DistributedSampler[Draw]):
     def __len__(self) -> int:
         return len(self.places)
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[SampleKey]:
         order = np.arange(self.size)
         if self.shuffle:
             np.random.default_rng(derive_seed(self.seed, "order", self.epoch)).shuffle(order)
         places = self.places[self.start :]
-        return iter([Draw(int(order[place]), self.epoch, self.seed) for place in places])
+        return iter([SampleKey(int(order[place]), self.epoch, self.seed) for place in places])
 
 
 class Loader(DataLoader):

@@ -1,14 +1,16 @@
-"""Telling whether a dataset's files have changed, without listing its images again."""
+"""Telling whether a dataset's files have changed, without reading or listing them again."""
 
 import os
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from stat import S_ISDIR
 
-from lightning_xai.data.image_files import is_clutter, is_image_name
+import numpy as np
+
+from lightning_xai.data.image_files import is_clutter, is_image_name, unreadable
 
 #: The coarsest clock of a file system. Two changes that are closer may leave the same times.
 TICK_SECONDS = 2.0
@@ -16,6 +18,29 @@ TICK_SECONDS = 2.0
 #: For each path: its size, its times of modification and change, and a checksum of a folder's
 #: names. Nothing if it is absent.
 Stamps = dict[str, list[int]]
+STAMP = np.dtype([("size", "<i8"), ("modified", "<i8"), ("changed", "<i8"), ("inode", "<u8")])
+
+
+def file_stamps(paths: Sequence[bytes]) -> np.ndarray:
+    """Return what changes whenever a file does. No tool puts the time of change back."""
+    stamps = ((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
+    try:
+        return np.fromiter(stamps, STAMP, len(paths))
+    except OSError as error:
+        raise unreadable(os.fsdecode(error.filename), error) from None
+
+
+def last_change(stamps: np.ndarray) -> float | None:
+    """Return the newest time in these stamps, in seconds."""
+    if not len(stamps):
+        return None
+    return float(max(stamps["modified"].max(), stamps["changed"].max())) / 1e9
+
+
+def are_settled(modified: np.ndarray, changed: np.ndarray, now: int) -> np.ndarray:
+    """Say for each file whether a later change will show: its times are kept, and not recent."""
+    age = np.minimum(abs(now - modified), abs(now - changed))
+    return (changed > 0) & (age > TICK_SECONDS * 1e9)
 
 
 def holds_at_least(sources: Iterable[Path], count: int) -> bool:
@@ -23,7 +48,7 @@ def holds_at_least(sources: Iterable[Path], count: int) -> bool:
     return sum(1 for _ in islice(_entries(sources), count)) == count
 
 
-def survey(sources: list[Path]) -> Stamps:
+def tree_stamps(sources: list[Path]) -> Stamps:
     """Stamp the sources, and all below them on which a list of their images could depend.
 
     Adding, removing or renaming an image changes its folder, so images are not stamped
@@ -40,12 +65,9 @@ def survey(sources: list[Path]) -> Stamps:
 
 
 def is_reliable(stamps: Stamps) -> bool:
-    """Say whether a later change will show: the times are not recent, and are kept at all."""
-    now = time.time_ns()
-    return all(
-        changed > 0 and min(abs(now - modified), abs(now - changed)) > TICK_SECONDS * 1e9
-        for _, modified, changed, *_ in filter(None, stamps.values())
-    )
+    """Say whether a later change to any of these paths will show."""
+    times = np.array([stamp[1:3] for stamp in stamps.values() if stamp]).reshape(-1, 2)
+    return bool(are_settled(times[:, 0], times[:, 1], time.time_ns()).all())
 
 
 def is_unchanged(stamps: Stamps) -> bool:

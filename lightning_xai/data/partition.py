@@ -1,16 +1,18 @@
 """Dividing a catalogue into splits, so that no image is tested on after it was trained on."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lightning_xai.data.bit_depth import Scaling
+from lightning_xai.core.history import PERCEPTUAL_BYTES, History, SeenImages, UnrecordedRun
+from lightning_xai.data.bit_depth import UNRECORDED, Scaling
 from lightning_xai.data.catalogue import Catalogue, Rows
+from lightning_xai.data.copies import likely_copies
 from lightning_xai.data.hashing import hash_of
-from lightning_xai.data.splits import SPLITS, Split, limited, stratified_split
+from lightning_xai.data.splits import SPLITS, Split, balanced_subset, stratified_split
 
 #: A split's rank is its place in ``SPLITS``. This one is of an image that is in none.
 UNSEEN = len(SPLITS)
@@ -37,9 +39,9 @@ class Partition:
     is_whole: bool = False
 
     @cached_property
-    def digest(self) -> str:
+    def ids_hash(self) -> str:
         """A hash of each split's ids, labels and objects. It takes seconds for ImageNet."""
-        return self.catalogue.names_digest(self.rows, self.variant)
+        return self.catalogue.hash_ids(self.rows, self.variant)
 
     def has_same_images(self, other: "Partition") -> bool:
         """Say whether another division of the catalogue gives the same splits, read alike."""
@@ -54,21 +56,21 @@ class Partition:
         return f"{hash_of(ascii([splits, list(map(str, class_names)), numbers]).encode()):016x}"
 
 
-class _Row(NamedTuple):
+class _LabelledRow(NamedTuple):
     id: str
     label: int
     number: int
 
 
-def divide(
+def make_splits(
     catalogue: Catalogue, shares: Mapping[Split, float], seed: int
 ) -> tuple[Rows, dict[Split, int]]:
     """Return the splits before any limit, and how many images ``val`` and ``test`` have lost."""
     groups, given = catalogue.groups, catalogue.given
     rows = without_overlap(given, groups)
     overlap = {split: len(given.get(split, ())) - len(rows.get(split, ())) for split in SPLITS[1:]}
-    rows |= catalogue.remembered(
-        ("carved", shares, seed), lambda: carve_absent(catalogue, given, shares, seed, groups)
+    rows |= catalogue.memoize(
+        ("held out", shares, seed), lambda: hold_out_missing(catalogue, given, shares, seed, groups)
     )
     return {split: rows.get(split, np.arange(0)) for split in SPLITS}, overlap
 
@@ -78,10 +80,10 @@ def count_leaks(rows: Rows, seen: np.ndarray) -> dict[Split, int]:
     return {split: int((seen[rows[split]] < SPLITS.index(split)).sum()) for split in SPLITS[1:]}
 
 
-def as_seen(rows: Rows, seen: np.ndarray, carved: list[Split]) -> Rows:
-    """Carve as earlier runs did, where they had the image, and clear given splits of leaks."""
+def follow_seen_splits(rows: Rows, seen: np.ndarray, held_out: list[Split]) -> Rows:
+    """Hold out the images that earlier runs held out, and clear given splits of leaks."""
     ranks = row_ranks(rows, len(seen))
-    free = [0, *map(SPLITS.index, carved)]
+    free = [0, *map(SPLITS.index, held_out)]
     movable = np.isin(ranks, free)
     ranks = np.where(movable & np.isin(seen, free), seen, ranks)
     ranks = np.where(seen < ranks, np.where(movable, 0, UNSEEN), ranks)
@@ -94,12 +96,12 @@ def without_overlap(rows: Rows, groups: np.ndarray) -> dict[Split, np.ndarray]:
     return {split: own[first[own] == SPLITS.index(split)] for split, own in rows.items()}
 
 
-def carve_absent(
+def hold_out_missing(
     catalogue: Catalogue, given: Rows, shares: Mapping[Split, float], seed: int, groups: np.ndarray
 ) -> Rows:
     """Return ``train``, and each split that is not listed, as a share of its listed length."""
     listed = given.get("train", np.arange(0))
-    splits: dict[Split, list[_Row]] = {"train": _labelled(catalogue, listed)}
+    splits: dict[Split, list[_LabelledRow]] = {"train": _labelled_rows(catalogue, listed)}
     for split, share in shares.items():
         if split not in given:
             rest = splits["train"]
@@ -114,9 +116,12 @@ def limit_rows(catalogue: Catalogue, rows: Rows, limit: int | None, seed: int) -
     """Keep a class-balanced subset of each split."""
     if limit is None:
         return rows
-    return catalogue.remembered(
+    return catalogue.memoize(
         ("limited", hash_of(*rows.values()), limit, seed),
-        lambda: {s: _numbers(limited(_labelled(catalogue, rows[s]), limit, seed)) for s in SPLITS},
+        lambda: {
+            s: _numbers(balanced_subset(_labelled_rows(catalogue, rows[s]), limit, seed))
+            for s in SPLITS
+        },
     )
 
 
@@ -135,10 +140,111 @@ def group_ranks(groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     return least[groups]
 
 
-def _labelled(catalogue: Catalogue, rows: np.ndarray) -> list[_Row]:
+def _labelled_rows(catalogue: Catalogue, rows: np.ndarray) -> list[_LabelledRow]:
     ids = (one.decode(errors="surrogateescape") for one in catalogue.ids.take(rows).to_pylist())
-    return list(map(_Row, ids, catalogue.labels[rows].tolist(), rows.tolist()))
+    return list(map(_LabelledRow, ids, catalogue.labels[rows].tolist(), rows.tolist()))
 
 
-def _numbers(members: Sequence[_Row]) -> np.ndarray:
+def _numbers(members: Sequence[_LabelledRow]) -> np.ndarray:
     return np.array([member.number for member in members], np.int64)
+
+
+def seen_ranks(catalogue: Catalogue, runs: Iterable[SeenImages]) -> np.ndarray:
+    """Return, for each row, the rank of the earliest split in which a run had it or a copy."""
+    images, ranks = catalogue.images, np.full(len(catalogue), UNSEEN, np.int8)
+    for run in runs:
+        found = np.full(len(catalogue), UNSEEN, np.int8)
+        rows, places = _matches(images["hash"], run.hashes)
+        found[rows] = run.ranks[places]
+        # A file that is still there has had its pixels compared. The rest have only their hashes.
+        described = np.count_nonzero(run.perceptual, axis=1) > 0
+        gone = described.copy()
+        gone[places] = False
+        new = np.flatnonzero(images["decoded"] & (found == UNSEEN))
+        if gone.any() and len(new):
+            pairs = likely_copies(run.perceptual[described], images["perceptual"][new])
+            rows, places = new[pairs[:, 0]], np.flatnonzero(described)[pairs[:, 1]]
+            np.minimum.at(found, rows[gone[places]], run.ranks[places[gone[places]]])
+        ranks = np.minimum(ranks, found)
+    return group_ranks(catalogue.groups, ranks)
+
+
+def is_trained_on(history: History, seen: np.ndarray) -> bool:
+    """Say whether a model may have been trained on a dataset, and not only on a few of its images.
+
+    Args:
+        history: The model's.
+        seen: From :func:`seen_ranks`.
+    """
+    test = SPLITS.index("test")
+    shared = np.count_nonzero(seen < test)
+    return any(
+        2 * shared > min(int((run.ranks < test).sum()), len(seen))
+        if isinstance(run, SeenImages)
+        else not run.dataset or "root" in run.options
+        for run in history
+    )
+
+
+def with_run(history: History, partition: Partition) -> History:
+    """Return the history of a model that has also been trained on these splits."""
+    own = _record(partition.catalogue, partition.rows, partition.scaling)
+    runs = [own, *(run for run in history if isinstance(run, SeenImages))]
+    hashes, ranks, perceptual = (
+        np.concatenate([getattr(run, name) for run in runs])
+        for name in ("hashes", "ranks", "perceptual")
+    )
+    kept = _least_ranked(hashes, ranks)
+    merged = SeenImages(hashes[kept], ranks[kept], perceptual[kept], own.scaling)
+    return (*(run for run in history if isinstance(run, UnrecordedRun)), merged)
+
+
+def rebuild_splits(
+    run: UnrecordedRun, catalogue: Catalogue, shares: Mapping[Split, float], variant: str
+) -> SeenImages | None:
+    """Split a listing as a run without a record did, if that gives its hash of the ids.
+
+    Args:
+        run: The run.
+        catalogue: The images.
+        shares: The splits that the dataset holds out, with the shares that it takes by default.
+        variant: What the dataset adds to that hash.
+    """
+    seed, limit = run.options.get("split_seed", 0), run.options.get("limit")
+    shares = {split: run.options.get(f"{split}_fraction") or one for split, one in shares.items()}
+    alone = np.arange(len(catalogue))  # It took no notice of copies.
+    layouts = [catalogue.given]
+    if "test" in shares and len(catalogue.given) > 1:
+        # Nor of some ways to state a split: it then held out from all images, sorted by id.
+        layouts.append({"train": catalogue.rows_by_id()})
+    for given in layouts:
+        rows = {**given, **hold_out_missing(catalogue, given, shares, seed, alone)}
+        rows = dict(limit_rows(catalogue, rows, limit, seed))
+        if catalogue.hash_ids(rows, variant) == run.digest:
+            return _record(catalogue, rows, UNRECORDED if catalogue.extents else Scaling())
+    return None
+
+
+def _record(catalogue: Catalogue, rows: Rows, scaling: Scaling) -> SeenImages:
+    used = np.concatenate([rows[split] for split in SPLITS])
+    ranks = group_ranks(catalogue.groups, row_ranks(rows, len(catalogue)))[used]
+    kept = _least_ranked(catalogue.images["hash"][used], ranks)
+    used, ranks = used[kept], ranks[kept]
+    perceptual = np.zeros((len(used), PERCEPTUAL_BYTES), np.int8)
+    firsts = np.unique(catalogue.groups[used], return_index=True)[1]
+    perceptual[firsts] = catalogue.images["perceptual"][used[firsts]]
+    return SeenImages(catalogue.images["hash"][used], ranks, perceptual, asdict(scaling))
+
+
+def _least_ranked(hashes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """Return one position for each hash, in the order of the hashes."""
+    order = np.argsort(ranks, kind="stable")
+    return order[np.unique(hashes[order], return_index=True)[1]]
+
+
+def _matches(hashes: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the hashes that are among some sorted ones, and where they are."""
+    places = np.searchsorted(among, hashes)
+    rows = np.flatnonzero(places < len(among))
+    rows = rows[among[places[rows]] == hashes[rows]]
+    return rows, places[rows]

@@ -40,7 +40,7 @@ class Labelled(Protocol):
 _One = TypeVar("_One", bound=Labelled)
 
 
-def limited(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_One]:
+def balanced_subset(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_One]:
     """Return a class-balanced subset of at most ``limit`` samples, in their given order."""
     if limit is None:
         return samples
@@ -69,6 +69,7 @@ def stratified_split(
         if group not in first or sample.id < first[group].id:
             first[group] = sample
     names = list(first)
+    # The words in derived seeds decide the splits of stored runs, and must never change.
     classes = _shuffled_classes(list(first.values()), derive_seed(seed, "carve"))
     spare = 1 if len(classes) < len(names) else 0
     queue = [

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_xai.core import DataError, InputError
 from lightning_xai.data import CIFAR10, CUB, Cars, ImageDataModule, Imagenette, Pets, Sample
 from lightning_xai.data.hashing import pixels_of
-from lightning_xai.data.sample import Recipe
+from lightning_xai.data.sample import LazyArray
 from lightning_xai.data.splits import stratified_split
 from tests.data.layouts import object_mask, picture
 
@@ -29,7 +29,7 @@ NOISE = np.random.default_rng(0).integers(256, size=(32, 40, 3), dtype=np.uint8)
 
 def alike(image, number):
     """Show the same pixels under a hash of their own, so that they do not count as copies."""
-    return Recipe(partial(pixels_of, image), number)
+    return LazyArray(partial(pixels_of, image), number)
 
 
 class Listed(ImageDataModule):

@@ -53,7 +53,7 @@ def ids(data, split):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_carved_split_separates_copies_under_any_renaming(tmp_path, seed):
+def test_no_held_out_split_separates_copies_under_any_renaming(tmp_path, seed):
     rng, originals = np.random.default_rng(seed), {}
     for number in range(30):
         for kind in rng.choice(list(COPIES), rng.integers(1, 5)):

@@ -9,7 +9,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_xai import data as modules
 from lightning_xai.core import DataError
-from lightning_xai.data import CIFAR10, COCO, CUB, Cars, ImageNet, Imagenette, Pets, cifar10
+from lightning_xai.data import CIFAR10, COCO, CUB, Cars, ImageNet, Imagenette, Pets
+from lightning_xai.data.datasets import cifar10
 from lightning_xai.data.sample import Boxes
 from tests.data import layouts
 from tests.data.layouts import check, everything

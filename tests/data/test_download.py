@@ -7,6 +7,7 @@ import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 
@@ -24,22 +25,20 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests.append(self.path)
         fault = server.faults.pop(0) if server.faults else None
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
         content = server.files.get(self.path)
         if fault == "silent":
             time.sleep(0.3)
         elif fault == "drop":
             self.close_connection = True
-        elif fault == "busy" or content is None or start >= len(content):
-            self.send_error(503 if fault else 404 if content is None else 416)
+        elif fault == "busy" or content is None:
+            self.send_error(503 if fault else 404)
         else:
-            self.send_response(206 if start else 200)
-            self.send_header("Content-Length", str(len(content) - start))
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content)))
             if fault == "gzip":
                 self.send_header("Content-Encoding", "gzip")
             self.end_headers()
-            body = content[start : start + {"cut": 100, "stall": 0}.get(fault, len(content))]
-            server.sent += len(body)
+            body = content[: {"cut": 100, "stall": 0}.get(fault, len(content))]
             self.wfile.write(body)
             if fault == "stall":
                 time.sleep(0.3)
@@ -52,7 +51,6 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.requests, self.faults = {}, [], []
-        self.ranges, self.sent = True, 0
 
     def url(self, name):
         return f"http://127.0.0.1:{self.server_port}/{name}"
@@ -82,7 +80,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(downloading, "RETRY", downloading.RETRY.new(backoff_factor=0))
+    monkeypatch.setattr("pooch.core.time", Mock())  # It waits before it tries again.
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -165,55 +163,51 @@ def noise(tmp_path_factory, server):
     return server.offer("noise.tar.gz", file)
 
 
-@pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("faults", ["busy drop", "cut busy cut", "cut stall silent", "gzip"])
-def test_a_download_outlasts_a_bad_connection(tmp_path, server, noise, monkeypatch, faults, ranges):
+def test_a_download_outlasts_a_bad_connection(tmp_path, server, noise, monkeypatch, faults):
     if "stall" in faults:
         monkeypatch.setattr(downloading, "TIMEOUT_SECONDS", 0.2)
-    server.faults, server.ranges = faults.split(), ranges
+    server.faults = faults.split()
     download([noise], tmp_path / "set")
     assert (tmp_path / "set/noise").read_bytes() == NOISE
     assert files_in(tmp_path) == ["set", "noise"]
 
 
-def test_breaks_are_not_counted_while_bytes_arrive_and_no_byte_comes_twice(tmp_path, server, noise):
-    server.faults = ["cut"] * 99
-    download([noise], tmp_path / "set")
-    assert len(server.requests) > 20
-    assert server.sent == len(server.files["/noise.tar.gz"])
-
-
-def test_a_later_call_goes_on_where_a_failed_one_ended(tmp_path, server, noise):
+def test_a_later_call_keeps_the_archives_that_a_failed_one_completed(tmp_path, server, noise):
     archives = [server.offer("first", tarfile.TarInfo("a")), noise]
     server.faults = [None, "cut", *["busy"] * 5]
     with pytest.raises(DataError, match=r"503.*run again"):
         download(archives, tmp_path / "set")
     assert not (tmp_path / "set").exists()
     download(archives, tmp_path / "set")
-    assert server.sent == sum(map(len, server.files.values()))
+    assert server.requests.count("/first") == 1
     assert sorted(files_in(tmp_path)) == ["a", "noise", "set"]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("drop", "network"), ("cut", "IncompleteRead")])
-def test_a_server_that_brings_nothing_new_is_given_up(tmp_path, server, noise, fault, cause):
-    server.faults, server.ranges = [fault] * 99, False
+def test_a_server_that_keeps_failing_is_given_up(tmp_path, server, noise, fault, cause):
+    server.faults = [fault] * 99
     with pytest.raises(DataError, match=cause):
         download([noise], tmp_path / "set")
     assert len(server.requests) == 5
 
 
-def test_an_absent_file_is_asked_for_once_and_leaves_nothing(tmp_path, server):
+def test_an_absent_file_leaves_nothing(tmp_path, server):
     with pytest.raises(DataError, match="404"):
         download([Archive(server.url("absent"), "0" * 32)], tmp_path / "set")
-    assert (server.requests, files_in(tmp_path)) == (["/absent"], [])
+    assert files_in(tmp_path) == []
+
+
+def test_a_changed_archive_is_not_kept(tmp_path, noise):
+    with pytest.raises(DataError, match="MD5"):
+        download([noise._replace(md5="0" * 32)], tmp_path / "set")
+    assert files_in(tmp_path) == []
 
 
 @pytest.mark.parametrize("size", [50, 5000])
-def test_wrong_leftovers_are_not_kept(tmp_path, server, noise, size):
+def test_wrong_leftovers_are_replaced(tmp_path, noise, size):
     (tmp_path / ".set.partial").mkdir()
-    (tmp_path / ".set.partial" / noise.md5).write_bytes(bytes(size))
-    with pytest.raises(DataError, match="MD5"):
-        download([noise], tmp_path / "set")
+    (tmp_path / ".set.partial" / "noise.tar.gz").write_bytes(bytes(size))
     download([noise], tmp_path / "set")
     assert (tmp_path / "set/noise").read_bytes() == NOISE
 

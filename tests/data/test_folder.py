@@ -32,7 +32,7 @@ def test_class_folders_are_split_three_ways(tmp_path):
     ("names", "sizes"),
     [(["Valid", "test"], [20, 6, 6]), (["val"], [18, 6, 2]), (["test"], [18, 2, 6])],
 )
-def test_given_splits_are_kept_and_the_others_carved(tmp_path, names, sizes):
+def test_given_splits_are_kept_and_the_others_held_out(tmp_path, names, sizes):
     write_class_folders(tmp_path / "train", CLASSES, 10)
     for name in names:
         write_class_folders(tmp_path / name, CLASSES, 3)

@@ -123,8 +123,8 @@ def test_confidence_keeps_what_the_model_gets_surely_right():
 
 def test_the_confidence_pass_is_made_once_for_a_model_and_its_images(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_XAI_CACHE", str(tmp_path))
-    passes, recognised = [], Grid._recognised
-    monkeypatch.setattr(Grid, "_recognised", lambda *args: passes.append(1) or recognised(*args))
+    passes, recognised = [], Grid._confident_in
+    monkeypatch.setattr(Grid, "_confident_in", lambda *args: passes.append(1) or recognised(*args))
 
     def kept(*later, confidence=0.99, **options):
         grid = Grid(Shades(**options), confidence=confidence)

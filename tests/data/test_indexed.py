@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lightning_xai.core import DataError
@@ -17,11 +19,11 @@ from lightning_xai.data import (
     ImageNet,
     Sample,
     catalogue,
-    indexed,
     mtimes,
     partition,
-    table_cache,
 )
+from lightning_xai.data import cache as caching
+from lightning_xai.data.datasets import imagenet
 from lightning_xai.data.splits import SPLITS
 from tests.data import layouts
 
@@ -36,7 +38,7 @@ class Unindexed(ImageNet):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_XAI_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(indexed, "MIN_FILES", 1)
+    monkeypatch.setattr(imagenet, "MIN_FILES", 1)
     monkeypatch.setattr(catalogue, "MANY", 1)
     monkeypatch.setattr(mtimes, "TICK_SECONDS", 0.015)
     return tmp_path / "cache"
@@ -108,7 +110,7 @@ def test_an_added_image_shows_where_folders_keep_their_times(folder, monkeypatch
     monkeypatch.setattr(
         Path, "stat", lambda path, **options: first.setdefault(path, stat(path, **options))
     )
-    stamps = mtimes.survey([folder])
+    stamps = mtimes.tree_stamps([folder])
     assert mtimes.is_unchanged(stamps)
     layouts.save(min(folder.rglob("*.JPEG")).with_name("new.JPEG"), layouts.photo(0))
     assert not mtimes.is_unchanged(stamps)
@@ -116,7 +118,7 @@ def test_an_added_image_shows_where_folders_keep_their_times(folder, monkeypatch
 
 def test_a_later_start_does_not_split_again(folder, monkeypatch):
     first = start(folder)
-    monkeypatch.delattr(partition, "carve_absent")
+    monkeypatch.delattr(partition, "hold_out_missing")
     assert start(folder) == first
 
 
@@ -216,16 +218,16 @@ def test_an_index_on_a_file_system_without_times_is_not_trusted(folder, monkeypa
 
 def test_an_index_made_by_other_code_is_rebuilt(folder, listings, monkeypatch):
     start(folder)
-    monkeypatch.setattr(table_cache, "_CODE", b"another version")
+    monkeypatch.setattr(caching, "_CODE", "another version")
     assert start(folder) == start(folder)
     assert len(listings) == 2
 
 
 def test_a_file_under_another_files_name_is_not_used(folder, cache):
     start(folder)
-    old = set(cache.glob("*.index"))
+    old = set(cache.glob("*.parquet"))
     expected = start(folder, limit=4)
-    (new,) = set(cache.glob("*.index")) - old
+    (new,) = set(cache.glob("*.parquet")) - old
     for path in old:
         shutil.copy(path, new)
         assert start(folder, limit=4) == expected
@@ -233,14 +235,27 @@ def test_a_file_under_another_files_name_is_not_used(folder, cache):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b.replace(b'"test": [', b'"tesT": [')],
+    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b.replace(b"label", b"lebal")],
 )
 def test_a_damaged_index_is_rebuilt(folder, cache, listings, damage):
     first = start(folder)
-    for path in cache.glob("*.index"):
+    for path in cache.glob("*.parquet"):
         path.write_bytes(damage(path.read_bytes()))
     assert start(folder) == start(folder) == first
     assert len(listings) == 2
+
+
+def test_no_altered_byte_gives_another_table(cache):
+    table = pa.table({"name": [b"cat", b"dog"], "label": [3, 5]})
+    wanted = caching.CachedTable(table, {"absent": ["bird"]})
+    caching.cached("key", lambda _: wanted, bool)
+    (path,) = cache.glob("*.parquet")
+    content = path.read_bytes()
+    assert pq.read_table(path).to_pydict() == table.to_pydict()
+    for at in range(len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        found = caching.cached("key", lambda _: wanted, bool)
+        assert (found.table.to_pydict(), found.metadata) == (table.to_pydict(), wanted.metadata)
 
 
 def test_of_ranks_that_start_together_one_lists(folder, listings):
@@ -261,13 +276,13 @@ def test_a_stale_index_that_cannot_be_replaced_is_not_used(folder, monkeypatch, 
     before = start(folder)
     relabel(folder)
     an_image(folder).unlink()
-    monkeypatch.setattr(table_cache, "atomic_write", Mock(side_effect=OSError(28, "Disk full")))
+    monkeypatch.setattr(caching, "atomic_write", Mock(side_effect=OSError(28, "Disk full")))
     assert start(folder) != before
     assert "Disk full" in caplog.text
 
 
 def test_a_file_system_without_locks_still_keeps_the_index(folder, listings, monkeypatch):
-    monkeypatch.setattr(table_cache, "FileLock", Mock(side_effect=NotImplementedError))
+    monkeypatch.setattr(caching, "FileLock", Mock(side_effect=NotImplementedError))
     assert start(folder) == start(folder)
     assert len(listings) == 1
 
@@ -279,10 +294,12 @@ def test_nothing_is_kept_when_the_cache_is_off(folder, cache, monkeypatch):
     assert list(folder.parent.iterdir()) == [folder]
     monkeypatch.delenv("LIGHTNING_XAI_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    assert table_cache.cache_folder() == cache / "lightning_xai"
+    assert caching.cache_folder() == cache / "lightning_xai"
 
 
 @pytest.mark.parametrize("count", [0, 1, 256, 600])
-def test_the_digest_is_of_the_whole_list_though_made_in_pieces(count):
+def test_the_hash_of_ids_is_of_the_whole_list_though_made_in_pieces(count):
     samples = [Sample(f"é{at}", at % 3, layouts.picture(0)) for at in range(count)]
-    assert "".join(catalogue._spelt_out(samples)) == ascii([(one.id, one.label) for one in samples])
+    assert "".join(catalogue._ascii_pieces(samples)) == ascii(
+        [(one.id, one.label) for one in samples]
+    )

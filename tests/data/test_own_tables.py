@@ -12,7 +12,12 @@ from torch import nn
 
 from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.data import Folder, Grid
-from lightning_xai.data.datasets.folder.stated_splits import Rank, Statement, agreed, from_paths
+from lightning_xai.data.datasets.folder.stated_splits import (
+    Precedence,
+    StatedSplits,
+    from_paths,
+    merge_stated_splits,
+)
 from tests.data.layouts import write_lines
 
 COUNT = 12
@@ -38,7 +43,7 @@ def table(file, header, *columns):
 
 
 def stated(root, **options):
-    """Return each image's file, class and split, before anything is carved."""
+    """Return each image's file, class and split, before anything is held out."""
     data = Folder(root=root, **options)
     return {
         sample.image.relative_to(data.folder).as_posix(): (data.class_names[sample.label], split)
@@ -317,11 +322,11 @@ def test_the_order_of_rows_and_of_sources_changes_no_split(order, seed):
     ids = [f"{TWO_WAY[n]}/{n}.png" for n in order]
     sources = [
         *from_paths(ids, [LABEL[n] for n in order]),
-        Statement("column", [SPLIT[n] for n in order]),
-        Statement("table", ["train"] * COUNT, Rank.TABLE_NAMES),
+        StatedSplits("column", [SPLIT[n] for n in order]),
+        StatedSplits("table", ["train"] * COUNT, Precedence.TABLE_NAMES),
     ]
     random.Random(seed).shuffle(sources)
-    assert agreed(sources, ids) == [SPLIT[n] for n in order]
+    assert merge_stated_splits(sources, ids) == [SPLIT[n] for n in order]
 
 
 def one_hot(name):

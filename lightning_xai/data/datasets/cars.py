@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.class_folders import class_folder_samples, subfolders, with_flat_ids
-from lightning_xai.data.disk import DiskDataModule
+from lightning_xai.data.disk import DiskDataModule, class_folder_samples, subfolders, with_flat_ids
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.class_folders import class_folder_samples, require_every_class
-from lightning_xai.data.disk import DiskDataModule
+from lightning_xai.data.disk import DiskDataModule, class_folder_samples, require_every_class
 from lightning_xai.data.download import Archive
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import Split

@@ -23,7 +23,7 @@ from lightning_xai.data.pairing import (
     match_classes,
     with_names,
 )
-from lightning_xai.data.sample import Recipe, Sample
+from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
 from lightning_xai.data.transforms import Resize
 
@@ -202,7 +202,7 @@ class COCO(DiskDataModule):
             if kept := self._objects(regions):
                 labels = tuple(region.label for region in kept)
                 outlines = [(region.encoded["size"], region.encoded["counts"]) for region in kept]
-                masks = Recipe(partial(draw_regions, kept), outlines)
+                masks = LazyArray(partial(draw_regions, kept), outlines)
                 samples.append(Sample(f"val2017/{name}", labels[0], folder / name, masks, labels))
         if not samples:
             known = ", in a category that the model knows" if self._unpaired else ""

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_xai.core import InputError, derive_seed, require_positive
 from lightning_xai.data.base import ImageDataModule
-from lightning_xai.data.sample import Recipe, Sample
+from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
 
 _SIDE = 3
@@ -98,7 +98,7 @@ class Counting(ImageDataModule):
         count = index % self.num_classes
         grid = count, self.image_size // _SIDE, derive_seed(self.seed, "counting", split, index)
         name = f"counting{self.seed}/{split}/{index:06d}"
-        image, mask = (Recipe(partial(draw, *grid), (name, count)) for draw in (_image, _mask))
+        image, mask = (LazyArray(partial(draw, *grid), (name, count)) for draw in (_image, _mask))
         return Sample(name, count, image, mask)
 
 

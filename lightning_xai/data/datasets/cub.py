@@ -8,7 +8,7 @@ from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.data.disk import DiskDataModule, read_rows
 from lightning_xai.data.download import Archive
 from lightning_xai.data.images import read_mask
-from lightning_xai.data.sample import Boxes, Recipe, Sample, Source
+from lightning_xai.data.sample import Boxes, LazyArray, PixelSource, Sample
 from lightning_xai.data.splits import Split
 
 _SITE = "https://data.caltech.edu/records"
@@ -75,7 +75,7 @@ class CUB(DiskDataModule):
     def _variant(self) -> str:
         return "boxes" if self.regions == "boxes" else ""
 
-    def _masks(self, files: dict[str, str]) -> Mapping[str, Source | Boxes]:
+    def _masks(self, files: dict[str, str]) -> Mapping[str, PixelSource | Boxes]:
         if self.regions != "boxes" and (segmentations := self._segmentations(files)):
             return segmentations
         if self.regions == "segmentations":
@@ -93,11 +93,11 @@ class CUB(DiskDataModule):
             raise DataError(f"{path} is missing. Restore it from the dataset's archive.")
         return boxes
 
-    def _segmentations(self, files: dict[str, str]) -> dict[str, Source]:
-        masks: dict[str, Source] = {}
+    def _segmentations(self, files: dict[str, str]) -> dict[str, PixelSource]:
+        masks: dict[str, PixelSource] = {}
         for parent in (self.folder, self.folder.absolute().parent):
             if not masks and (folder := parent / "segmentations").is_dir():
                 for number, name in files.items():
                     if (path := (folder / name).with_suffix(".png")).is_file():
-                        masks[number] = Recipe(partial(read_mask, path, soft=True), "soft", path)
+                        masks[number] = LazyArray(partial(read_mask, path, soft=True), "soft", path)
         return masks

@@ -17,11 +17,11 @@ from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.core.source import source_hash
 from lightning_xai.data.base import ImageDataModule
+from lightning_xai.data.cache import CachedTable, cached
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names
-from lightning_xai.data.sample import Recipe, Sample
+from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split, mixed_groups
-from lightning_xai.data.table_cache import Stored, cached
 from lightning_xai.models.identity import structure_hash, weights_hash
 
 GridRegions = Literal["cells", "masks"]
@@ -137,7 +137,7 @@ class Grid(ImageDataModule):
         """Pair the source's classes with the model's outputs, and apply ``confidence``."""
         outputs = self.source.pair_with(with_names(model, self.image_size))
         if self.confidence is not None:
-            self._confident = self._recognised_once(model, outputs, self.confidence)
+            self._confident = self._confident_images(model, outputs, self.confidence)
             self._list_anew()
         return outputs
 
@@ -188,14 +188,14 @@ class Grid(ImageDataModule):
         samples = enumerate(self._view(split).samples)
         return [at for at, one in samples if self.regions == "cells" or one.mask is not None]
 
-    def _recognised_once(
+    def _confident_images(
         self, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
     ) -> dict[Split, list[int]]:
         """Let one process pass the images through the model, so that all make the same grids."""
 
-        def build(_: Stored | None) -> Stored:
-            kept = [self._recognised(split, model, outputs, confidence) for split in self.splits]
-            return Stored(pa.table({"kept": pa.array(kept, pa.list_(pa.int64()))}), {})
+        def build(_: CachedTable | None) -> CachedTable:
+            kept = [self._confident_in(split, model, outputs, confidence) for split in self.splits]
+            return CachedTable(pa.table({"kept": pa.array(kept, pa.list_(pa.int64()))}), {})
 
         network = weights_hash(model), structure_hash(model), str(model.dtype)
         inputs = self.source.view, model.mean.flatten().tolist(), model.std.flatten().tolist()
@@ -205,7 +205,7 @@ class Grid(ImageDataModule):
         kept = cached(key, build, lambda _: True).table["kept"].to_pylist()
         return dict(zip(self.splits, kept, strict=True))
 
-    def _recognised(
+    def _confident_in(
         self, split: Split, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
     ) -> list[int]:
         view, candidates, kept = self._view(split).uncached(), self._candidates(split), []
@@ -238,7 +238,7 @@ class Grid(ImageDataModule):
         tiles = _Tiles(view, tuple(positions), self.regions)
         labels = tuple(member.label for member in members)
         name = "+".join(member.id for member in members)
-        image, masks = (Recipe(tile, positions) for tile in (tiles.image, tiles.masks))
+        image, masks = (LazyArray(tile, positions) for tile in (tiles.image, tiles.masks))
         return Sample(name, labels[0], image, masks, labels)
 
     def _why_empty(self, split: Split) -> str:

@@ -1,27 +1,43 @@
 """ImageNet-1k, from "ImageNet Large Scale Visual Recognition Challenge"."""
 
-import csv
+import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lightning_xai.core.errors import DataError
-from lightning_xai.data.class_folders import class_folder_samples, subfolders, with_flat_ids
-from lightning_xai.data.disk import read_rows
-from lightning_xai.data.indexed import IndexedDataModule
-from lightning_xai.data.pairing import imagenet_classes
-from lightning_xai.data.sample import Boxes, Sample
-from lightning_xai.data.splits import Split
+import numpy as np
+import pyarrow as pa
 
+from lightning_xai.core.errors import DataError
+from lightning_xai.data.cache import CachedTable, cache_folder, cached
+from lightning_xai.data.disk import (
+    DiskDataModule,
+    Listing,
+    class_folder_samples,
+    read_records,
+    read_rows,
+    subfolders,
+    with_flat_ids,
+)
+from lightning_xai.data.mtimes import holds_at_least, is_reliable, is_unchanged, tree_stamps
+from lightning_xai.data.pairing import imagenet_classes
+from lightning_xai.data.sample import Boxes, Sample, SampleTable, to_columns
+from lightning_xai.data.splits import Split, Splits
+
+logger = logging.getLogger(__name__)
+
+#: Fewer files are listed in about the time that checking an index would take.
+MIN_FILES = 10_000
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _SOLUTION = "LOC_{}_solution.csv"
 
 
-class ImageNet(IndexedDataModule):
+class ImageNet(DiskDataModule):
     """ImageNet-1k or any subset of its classes, with boxes as masks. Its ``val`` is the test set.
 
-    Labels are always the indices of a 1000-class model. The files are fetched by hand.
+    Labels are always the indices of a 1000-class model. The files are fetched by hand. Their
+    listing is kept as an index in the cache, for all ranks and runs, until they change.
     """
 
     folder_names = ("imagenet", "ImageNet", "ILSVRC2012", "imagenet-object-localization-challenge")
@@ -55,10 +71,49 @@ class ImageNet(IndexedDataModule):
         test = _with_boxes(test, solution) if solution else self._with_xml_boxes(test)
         return {"train": _with_boxes(train, self._solution("train")), "test": test}
 
+    def _usable_samples(self) -> Splits:
+        # A subclass may list other images, by options of which the index knows nothing.
+        if cache_folder() is None or type(self) is not ImageNet:
+            return super()._usable_samples()
+        real = self.folder.resolve()
+        sources = [real / source.relative_to(self.folder) for source in self._sources()]
+        if not holds_at_least(sources, MIN_FILES):
+            return super()._usable_samples()
+        key = "ImageNet", list(map(str, sources))
+        table, metadata = cached(key, lambda _: self._index(sources), _is_current)
+        present, absent = {}, {}
+        for split, names in metadata["absent"].items():
+            rows = np.flatnonzero(table["is_test"].to_numpy() == (split == "test"))
+            present[split] = SampleTable(self.folder, table, rows)
+            absent[split] = [self.folder / name for name in names]
+        self._check_listing(Listing(present, absent))
+        for split, samples in present.items():
+            # Not kept in the index, since resizing images in place changes no folder.
+            if self._are_stale(split, samples.boxed()):
+                present[split] = samples.without_boxes()
+        annotations = (".csv", ".mat", ".txt", ".xml")
+        self._parsed |= {Path(path) for path in metadata["stamps"] if path.endswith(annotations)}
+        return present
+
+    def _index(self, sources: list[Path]) -> CachedTable:
+        logger.warning(f"Listing the images in {self.folder}, for an index in {cache_folder()}.")
+        # Stamped first, so that a change during the listing leaves the index out of date.
+        stamps = tree_stamps(sources)
+        metadata = {"stamps": stamps, "reliable": is_reliable(stamps)}
+        present, absent = self._listing()
+        metadata["absent"] = {
+            split: [str(path.relative_to(self.folder)) for path in paths]
+            for split, paths in absent.items()
+        }
+        table = to_columns([*present["train"], *present["test"]], self.folder)
+        is_test = pa.array(np.arange(len(table)) >= len(present["train"]))
+        return CachedTable(table.append_column("is_test", is_test), metadata)
+
     def _sources(self) -> list[Path]:
+        """Name all the files and folders that :meth:`list_samples` may read."""
         val, train = (self.folder / _SOLUTION.format(split) for split in ("val", "train"))
         sources = [self._images("train"), self._images("val"), train, val]
-        # With Kaggle's list, 50,000 XML files are neither read nor worth mtimes.
+        # With Kaggle's list, 50,000 XML files are neither read nor worth checking.
         if self._has_rows(val):
             return sources
         return [*sources, self.folder / _DEVKIT / "data", self._xml_folder()]
@@ -66,8 +121,8 @@ class ImageNet(IndexedDataModule):
     def _has_rows(self, path: Path) -> bool:
         if not path.exists():
             return False
-        with self.parsing(path), path.open(encoding="utf-8-sig", newline="") as file:
-            return any(csv.DictReader(file))
+        with self.parsing(path):
+            return any(read_records(path))
 
     def _xml_folder(self) -> Path:
         folder = self.folder / "ILSVRC/Annotations/CLS-LOC/val"
@@ -83,8 +138,8 @@ class ImageNet(IndexedDataModule):
         if not path.exists():
             return {}
         solution = {}
-        with self.parsing(path), path.open(encoding="utf-8-sig", newline="") as file:
-            for row in csv.DictReader(file):
+        with self.parsing(path):
+            for row in read_records(path):
                 words = row["PredictionString"].split()
                 if words[0] not in imagenet_classes():
                     raise KeyError(words[0])
@@ -125,6 +180,10 @@ class ImageNet(IndexedDataModule):
                     sample = replace(sample, mask=_boxes(edges))
             boxed.append(sample)
         return boxed
+
+
+def _is_current(index: CachedTable) -> bool:
+    return index.metadata["reliable"] and is_unchanged(index.metadata["stamps"])
 
 
 def _boxes(edges: list[list[str]]) -> Boxes:

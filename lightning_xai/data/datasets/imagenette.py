@@ -1,11 +1,14 @@
 """Imagenette, ten easily told classes of ImageNet."""
 
-import csv
 from functools import cached_property
 from typing import Any
 
-from lightning_xai.data.class_folders import class_folder_samples, require_every_class
-from lightning_xai.data.disk import DiskDataModule
+from lightning_xai.data.disk import (
+    DiskDataModule,
+    class_folder_samples,
+    read_records,
+    require_every_class,
+)
 from lightning_xai.data.download import Archive
 from lightning_xai.data.pairing import imagenet_classes
 from lightning_xai.data.sample import Sample
@@ -78,8 +81,8 @@ class Imagenette(DiskDataModule):
         path = self.folder / "noisy_imagenette.csv"
         if not path.exists():
             return []
-        with self.parsing(path), path.open(encoding="utf-8-sig", newline="") as file:
-            names = [row["path"] for row in csv.DictReader(file)]
+        with self.parsing(path):
+            names = [row["path"] for row in read_records(path)]
             return [
                 Sample(name, labels[name.split("/")[1]], self.folder / name)
                 for name in names

@@ -10,7 +10,7 @@ from lightning_xai.core.errors import DataError
 from lightning_xai.data.disk import DiskDataModule, read_rows
 from lightning_xai.data.download import Archive
 from lightning_xai.data.images import read_levels
-from lightning_xai.data.sample import Recipe, Sample
+from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
 
 _SITE = "https://www.robots.ox.ac.uk/~vgg/data/pets/data"
@@ -66,7 +66,9 @@ class Pets(DiskDataModule):
     def _sample(self, name: str, label: int) -> Sample:
         trimap = self.folder / "annotations" / "trimaps" / f"{name}.png"
         read = partial(_read_trimap, trimap, self.include_border)
-        mask = Recipe(read, ("trimap", self.include_border), trimap) if trimap.is_file() else None
+        mask = (
+            LazyArray(read, ("trimap", self.include_border), trimap) if trimap.is_file() else None
+        )
         return Sample(name, label, self.folder / "images" / f"{name}.jpg", mask)
 
 

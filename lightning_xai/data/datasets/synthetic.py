@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lightning_xai.core import InputError, derive_seed, require_positive
 from lightning_xai.data.base import ImageDataModule
-from lightning_xai.data.sample import Recipe, Sample
+from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
 
 _SMALLEST_IMAGE = 16
@@ -106,7 +106,9 @@ class Synthetic(ImageDataModule):
         scene = Scene(label, self.image_size, derive_seed(self.seed, split, index), mark)
         name = f"seed{self.seed}{'-marked' * self.shortcut}/{split}/{index:06d}"
         settings = "scene", label, scene.seed, mark
-        return Sample(name, label, Recipe(scene.image, settings), Recipe(scene.mask, settings))
+        return Sample(
+            name, label, LazyArray(scene.image, settings), LazyArray(scene.mask, settings)
+        )
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from lightning_xai.data.hashing import HASHES, MANY, hash_array, hash_files, has
 from lightning_xai.data.image_files import is_readable_name
 from lightning_xai.data.images import as_mask, as_pixels
 from lightning_xai.data.pairing import is_unnamed, with_names
-from lightning_xai.data.sample import Recipe, Sample
+from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
 
 logger = logging.getLogger(__name__)
@@ -140,11 +140,11 @@ class TorchDataset(ImageDataModule):
             self._hashes[row] = hash_array(pixels)
             self._shapes.add(pixels.shape[:2])
             known = int(self._hashes["hash"][row])
-            image = Recipe(partial(_read_again, dataset, index, known), known)
+            image = LazyArray(partial(_read_again, dataset, index, known), known)
             if row < _READ_TWICE:
                 image()
             read_mask = partial(_read_mask, dataset, index)
-            region = None if mask is None else Recipe(read_mask, hash_of(mask))
+            region = None if mask is None else LazyArray(read_mask, hash_of(mask))
             self._samples.append(Sample(origin.id, label, image, region))
         self._pixel_hashes = self._hashes["hash"].copy()
         # A model knows its training images by their files, whatever a transform has cropped.

@@ -4,12 +4,12 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.class_folders import composed
 from lightning_xai.data.datasets.folder.stated_splits import shared_folders, split_in
+from lightning_xai.data.disk import compose_accents
 from lightning_xai.data.image_files import find_images
 from lightning_xai.data.splits import Split
 
@@ -30,7 +30,7 @@ class ImageLookup:
         index = defaultdict(list)
         for path in find_images(self.folder):
             if self.masks not in path.parents:
-                *folders, name = map(composed, path.parts[len(self.folder.parts) :])
+                *folders, name = map(compose_accents, path.parts[len(self.folder.parts) :])
                 for key in {name, name.rpartition(".")[0] or name}:
                     index[key].append((tuple(folders), path))
         return index
@@ -47,7 +47,8 @@ class ImageLookup:
                     if list(folders[len(folders) - len(parents) :]) == parents
                 ]
             )
-        own = [[one for one in each if split in map(split_in, one[0])] for each in found]
+        mentioned = cache(split_in)
+        own = [[one for one in each if split in map(mentioned, one[0])] for each in found]
         return [[path for _, path in each] for each in (own if split and any(own) else found)]
 
     def locate(
@@ -94,7 +95,7 @@ def match_masks(ids: list[str], folder: Path) -> dict[str, Path]:
     """Pair each image with the mask whose path matches the most of the end of its own."""
     masks: dict[tuple[str, ...], Path] = {}
     for path in find_images(folder):
-        key = _stem_parts(composed(path.relative_to(folder).as_posix()))
+        key = _stem_parts(compose_accents(path.relative_to(folder).as_posix()))
         if masks.setdefault(key, path) != path:
             raise DataError(f"{masks[key]} and {path} are masks for one image. Remove one.")
     owners: dict[Path, str] = {}

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError, InputError
-from lightning_xai.data.class_folders import composed, images_by_class, subfolders
 from lightning_xai.data.datasets.folder.image_lookup import ImageLookup
 from lightning_xai.data.datasets.folder.label_table import LabelTable, may_hold_labels, read_labels
 from lightning_xai.data.datasets.folder.stated_splits import (
-    Rank,
-    Statement,
+    Precedence,
+    StatedSplits,
     beside_split,
     from_column,
     from_columns,
@@ -20,7 +19,8 @@ from lightning_xai.data.datasets.folder.stated_splits import (
     split_named,
     words_of,
 )
-from lightning_xai.data.datasets.folder.table import is_one_column, listed, read_table
+from lightning_xai.data.datasets.folder.table import is_one_column, quote_names, read_table
+from lightning_xai.data.disk import compose_accents, images_by_class, subfolders
 from lightning_xai.data.image_files import find_images, is_clutter, is_image_name
 from lightning_xai.data.splits import SPLIT_NAMES, Split
 
@@ -51,7 +51,7 @@ class Columns(NamedTuple):
         return [name for name, value in options.items() if value]
 
 
-class Entry(NamedTuple):
+class LabelledImage(NamedTuple):
     """One labelled image."""
 
     id: str
@@ -72,7 +72,7 @@ class Inventory:
     """
 
     folder: Path
-    entries: list[Entry]
+    entries: list[LabelledImage]
     tables: list[LabelTable] = field(default_factory=list)
     unused: list[Path] = field(default_factory=list)
 
@@ -81,7 +81,7 @@ class Inventory:
         """The order in which a table's headings name the classes, if they do."""
         return self.tables[0].one_hot if self.tables else []
 
-    def place(self, entry: Entry) -> str:
+    def place(self, entry: LabelledImage) -> str:
         """Return where an image was found, which may say more than its id."""
         return _id(entry.image, self.folder) if self.tables else entry.id
 
@@ -95,13 +95,13 @@ class Inventory:
             one.table.paths in one.table.positions(columns.split or "") for one in self.tables
         )
 
-    def stated_splits(self, columns: Columns) -> tuple[list[Statement], list[str]]:
+    def stated_splits(self, columns: Columns) -> tuple[list[StatedSplits], list[str]]:
         """Return what the tables say of the splits, and a message for each unclear column."""
         statements, doubts, before = [], [], 0
         names: list[Split | None] = []
         for one in self.tables:
             table, name = one.table, split_in(one.table.file.stem)
-            own: list[Statement] = []
+            own: list[StatedSplits] = []
             if columns.split is None:
                 own, unclear = from_columns(table, one.used)
                 doubts += unclear
@@ -117,9 +117,9 @@ class Inventory:
             )
             before += len(one.rows)
         if any(names) and not self.is_split_by_paths(columns):
-            files = listed([one.table.file.name for one in self.tables])
+            files = quote_names([one.table.file.name for one in self.tables])
             statements.append(
-                Statement(f"the name of its table ({files})", names, Rank.TABLE_NAMES)
+                StatedSplits(f"the name of its table ({files})", names, Precedence.TABLE_NAMES)
             )
         return statements, doubts
 
@@ -176,7 +176,7 @@ class FolderReader:
             if labels.setdefault(entry.id, entry.label) != entry.label:
                 raise DataError(
                     f"{entry.id} has the labels {labels[entry.id]!r} and {entry.label!r} in "
-                    f"{listed([one.table.file.name for one in tables])}. Correct one of them."
+                    f"{quote_names([one.table.file.name for one in tables])}. Correct one of them."
                 )
         return Inventory(self.folder, entries, tables)
 
@@ -194,7 +194,7 @@ class FolderReader:
         known = all(map(labelled.table.positions, table.header))
         return known and not may_hold_labels(table, self.columns.label)
 
-    def _entries(self, one: LabelTable, alone: bool) -> Iterator[Entry]:
+    def _entries(self, one: LabelTable, alone: bool) -> Iterator[LabelledImage]:
         file, starts = one.table.file, [self.lookup.folder]
         beside = [self.folder, file.parent]
         if self.lookup.folder == self.folder:
@@ -213,7 +213,7 @@ class FolderReader:
                     f"The mask of {row.path} in {file} would be the image itself. Write the "
                     "mask's folder in the table."
                 )
-            yield Entry(name, row.label, image, masks[row.mask] if row.mask else None)
+            yield LabelledImage(name, row.label, image, masks[row.mask] if row.mask else None)
 
     def _only_table(self) -> Path | None:
         """Return the folder's one label table, or the first of a set with one for each split."""
@@ -235,7 +235,7 @@ class FolderReader:
         ):
             raise DataError(
                 f"The labels in {self.folder} could be those of "
-                f"{listed([file.name for file in files])}. Choose one with --data.labels."
+                f"{quote_names([file.name for file in files])}. Choose one with --data.labels."
             )
         return files[0] if files else None
 
@@ -253,7 +253,7 @@ class FolderReader:
             for part in parts.values() or [self.folder]
         ]
         entries = [
-            Entry(_id(image, self.folder), name, image)
+            LabelledImage(_id(image, self.folder), name, image)
             for part in classes
             for name, images in part.items()
             for image in images
@@ -261,7 +261,7 @@ class FolderReader:
         names = {entry.label for entry in entries}
         if len(names) > 1 and all(map(split_named, names)):
             raise DataError(
-                f"The folders {listed(sorted(names))} in {self.folder} are splits, and their "
+                f"The folders {quote_names(sorted(names))} in {self.folder} are splits, and their "
                 "images have no labels. Sort each into class folders, or give a table of labels "
                 "with --data.labels."
             )
@@ -340,4 +340,6 @@ def _likelier(file: Path, *rivals: Path) -> Path:
 
 def _id(image: Path, folder: Path) -> str:
     image, folder = image.absolute(), folder.absolute()
-    return composed((image.relative_to(folder) if folder in image.parents else image).as_posix())
+    return compose_accents(
+        (image.relative_to(folder) if folder in image.parents else image).as_posix()
+    )

@@ -14,7 +14,7 @@ from lightning_xai.data.datasets.folder.table import (
     as_path,
     as_value,
     is_blank,
-    listed,
+    quote_names,
 )
 from lightning_xai.data.image_files import is_image_name
 
@@ -22,7 +22,7 @@ _MASK_HEADINGS = ("mask", "maskpath", "maskfile", "maskfilename", "maskname", "m
 _ONE_LABEL = "Only one label for each image is supported."
 
 
-class Row(NamedTuple):
+class LabelRow(NamedTuple):
     """One image of a table. Paths have forward slashes."""
 
     path: str
@@ -42,7 +42,7 @@ class LabelTable:
     """
 
     table: Table
-    rows: list[Row]
+    rows: list[LabelRow]
     used: set[int]
     one_hot: list[str]
 
@@ -76,7 +76,7 @@ def read_labels(
         at = table.chosen(mask_column, "mask_column") if mask_column else found[0]
         masks = [None if is_blank(c) else as_path(c) for c in table.cells(table.only(at, "mask"))]
         used.add(at)
-    rows = list(map(Row, paths, labels, masks))
+    rows = list(map(LabelRow, paths, labels, masks))
     return LabelTable(table, rows, used | {table.paths}, [table.header[at] for at in one_hot])
 
 
@@ -90,7 +90,8 @@ def label_position(table: Table, given: str | None) -> int | None:
     if len(others) > 1:
         raise DataError(
             f"The labels of {table.file} could be in any of the columns "
-            f"{listed([table.header[at] for at in others])}. Choose one with --data.label_column."
+            f"{quote_names([table.header[at] for at in others])}. Choose one with "
+            "--data.label_column."
         )
     return others[0] if others else None
 
@@ -133,7 +134,7 @@ def _is_marked(cell: str) -> bool:
 def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:
     unclear = DataError(
         f"{table.file} has no column that clearly holds the labels. Its columns are "
-        f"{listed(table.header)}. Choose one with --data.label_column or, if each class has a "
+        f"{quote_names(table.header)}. Choose one with --data.label_column or, if each class has a "
         "column of ones and zeros, keep only those and the paths."
     )
     if len(columns) < 2:
@@ -145,7 +146,7 @@ def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:
         marked = [at for at in columns if row[at] in marks]
         if len(marked) != 1 or as_value(row[marked[0]]) == "-1":
             names = [table.header[at] for at in marked]
-            found = f"marks {listed(names)}" if len(marked) > 1 else "marks none for certain"
+            found = f"marks {quote_names(names)}" if len(marked) > 1 else "marks none for certain"
             raise DataError(
                 f"{table.file} has a column for each label, and line {table.lines[number]} "
                 f"{found}: it is a multi-label table. {_ONE_LABEL} Choose one column with "

@@ -18,10 +18,10 @@ from lightning_xai.data.datasets.folder.inventory import (
 from lightning_xai.data.datasets.folder.split_files import SplitFiles
 from lightning_xai.data.datasets.folder.stated_splits import (
     OR_IGNORE,
-    Rank,
-    Statement,
-    agreed,
+    Precedence,
+    StatedSplits,
     from_paths,
+    merge_stated_splits,
 )
 from lightning_xai.data.datasets.folder.table import as_value
 from lightning_xai.data.disk import DiskDataModule
@@ -35,7 +35,7 @@ class Folder(DiskDataModule):
     """Your own images: in a folder per class, or listed in a CSV.
 
     A split that folders, columns or lists state is kept. A validation or test split that is not
-    given is carved from the training images.
+    given is held out from the training images.
 
     Args:
         labels: A CSV with a column of paths and one of labels, and optionally splits and masks.
@@ -53,7 +53,7 @@ class Folder(DiskDataModule):
         test_fold: The value in ``split_column`` that marks the test images, such as a fold.
         val_fold: The value that marks the validation images. All others are for training.
         image_folder: Where the table's images are. By default, anywhere in ``root``.
-        ignore_splits: Carve new splits from all the images, whatever the files state.
+        ignore_splits: Draw new splits from all the images, whatever the files state.
         combined_labels: Take each combination such as ``Mass|Nodule`` for a class of its own.
         **options: See :class:`DiskDataModule`.
     """
@@ -82,7 +82,7 @@ class Folder(DiskDataModule):
                 f"test_fraction is {test_fraction}. Give a share above 0 that, with val_fraction, "
                 "leaves images for training."
             )
-        # The test split is carved first, so that val_fraction does not change it.
+        # The test split is drawn first, so that val_fraction does not change it.
         self.held_out = {"test": test_fraction, **self.held_out}
         self.labels = labels
         self.masks = masks
@@ -150,7 +150,7 @@ class Folder(DiskDataModule):
         """List the images of each split that is given."""
         labels = {name: label for label, name in enumerate(self.class_names)}
         entries, masks = self._inventory.entries, self._masks()
-        stated = agreed(self._statements, [entry.id for entry in entries])
+        stated = merge_stated_splits(self._statements, [entry.id for entry in entries])
         if set(stated) == {"val"}:
             # With nothing to train on, held-out images can serve only for a test.
             stated = ["test"] * len(stated)
@@ -204,7 +204,7 @@ class Folder(DiskDataModule):
         return inventory
 
     @cached_property
-    def _statements(self) -> list[Statement]:
+    def _statements(self) -> list[StatedSplits]:
         """What the user's files say of the splits."""
         inventory = self._inventory
         if self.ignore_splits:
@@ -223,7 +223,9 @@ class Folder(DiskDataModule):
                     f"split_column is {self.columns.split!r}, and no table in {self.folder} has "
                     "that column. Check the heading, or leave the option out."
                 )
-        elif not chosen and not any(one.rank > Rank.PATHS and len(one.named) > 1 for one in stated):
+        elif not chosen and not any(
+            one.precedence > Precedence.PATHS and len(one.named) > 1 for one in stated
+        ):
             stated = self._with_split_files(stated, doubts)
         if doubts and not any(len(set(one.splits)) > 1 for one in stated):
             raise DataError(doubts[0])
@@ -234,7 +236,7 @@ class Folder(DiskDataModule):
             )
         return stated
 
-    def _with_split_files(self, known: list[Statement], doubts: list[str]) -> list[Statement]:
+    def _with_split_files(self, known: list[StatedSplits], doubts: list[str]) -> list[StatedSplits]:
         """Add what the folder's other files state, and their ``doubts``."""
         files = SplitFiles(self._inventory, self._lookup, self.columns)
         stated = known + files.statements

@@ -16,7 +16,7 @@ from lightning_xai.data.datasets.folder.inventory import (
 from lightning_xai.data.datasets.folder.label_table import label_position, may_hold_labels
 from lightning_xai.data.datasets.folder.stated_splits import (
     OR_IGNORE,
-    Statement,
+    StatedSplits,
     from_column,
     from_columns,
     speaks_of_splits,
@@ -54,7 +54,7 @@ class SplitFiles:
         is_inside = inventory.folder in lookup.folder.parents
         self.lookup = ImageLookup(inventory.folder, lookup.masks) if is_inside else lookup
         self.inventory, self.columns = inventory, columns
-        self.statements: list[Statement] = []
+        self.statements: list[StatedSplits] = []
         self.doubts: list[str] = []
         self.absent: dict[Path, str] = {}
         self._lists: dict[Path, list[int | None]] = {}
@@ -106,7 +106,7 @@ class SplitFiles:
         self.doubts += doubts
         return bool(statements or doubts)
 
-    def _add(self, table: Table, statements: list[Statement]) -> None:
+    def _add(self, table: Table, statements: list[StatedSplits]) -> None:
         """Keep what is stated of a table's rows, for the images of the inventory."""
         names = table.cells(table.paths)
         positions = self._positions(table.file, names, None) if statements else []
@@ -170,7 +170,7 @@ def _listed_names(file: Path) -> Iterator[str]:
             yield name if is_image_name(name) else re.sub(r"\s+-?\d+$", "", name)
 
 
-def _from_lists(lists: dict[Path, list[int | None]], inventory: Inventory) -> list[Statement]:
+def _from_lists(lists: dict[Path, list[int | None]], inventory: Inventory) -> list[StatedSplits]:
     owners: dict[int, Path] = {}
     # A list of training images often includes those for validation.
     for file in sorted(lists, key=lambda one: split_in(one.stem) != "train"):
@@ -187,5 +187,5 @@ def _from_lists(lists: dict[Path, list[int | None]], inventory: Inventory) -> li
     files = " and ".join(sorted({file.name for file in owners.values()}))
     images = range(len(inventory.entries))
     return [
-        Statement(files, [split_in(owners[at].stem) if at in owners else None for at in images])
+        StatedSplits(files, [split_in(owners[at].stem) if at in owners else None for at in images])
     ]

@@ -4,17 +4,23 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.datasets.folder.table import Table, as_flags, as_value, is_blank, listed
+from lightning_xai.data.datasets.folder.table import (
+    Table,
+    as_flags,
+    as_value,
+    is_blank,
+    quote_names,
+)
 from lightning_xai.data.splits import SPLIT_NAMES, SPLITS, Split
 
 #: The end of a message about a split that cannot be honoured.
-OR_IGNORE = "To carve new splits from all the images instead, give --data.ignore_splits true."
+OR_IGNORE = "To draw new splits from all the images instead, give --data.ignore_splits true."
 
 _WORDS: dict[str, Split] = {**SPLIT_NAMES, "trainval": "train", "validate": "val"}
 _WORDS |= {f"{word}{end}": _WORDS[word] for word in _WORDS for end in ("set", "data", "list")}
@@ -31,7 +37,7 @@ _HINTS = {*_WORDS, *_UNCLEAR_WORDS, "externaltest", "internaltest"} - {"train", 
 _MOST_SPLITS = 6
 
 
-class Rank(IntEnum):
+class Precedence(IntEnum):
     """How finely a source divides the images. A finer one may take validation from training."""
 
     PATHS = 0
@@ -39,18 +45,18 @@ class Rank(IntEnum):
     ROWS = 2
 
 
-class Statement(NamedTuple):
+class StatedSplits(NamedTuple):
     """What one source says of each image.
 
     Attributes:
         source: Its name in a message.
         splits: For each image, its split, or ``None`` where the source does not say.
-        rank: The kind of source.
+        precedence: The kind of source.
     """
 
     source: str
     splits: Sequence[Split | None]
-    rank: Rank = Rank.ROWS
+    precedence: Precedence = Precedence.ROWS
 
     @property
     def named(self) -> set[Split]:
@@ -58,7 +64,6 @@ class Statement(NamedTuple):
         return {split for split in self.splits if split}
 
 
-@lru_cache(maxsize=4096)
 def words_of(name: str) -> tuple[str, ...]:
     """Return the words of a name in lower case, without its digits and punctuation."""
     return tuple(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
@@ -100,7 +105,7 @@ def shared_folders(paths: Sequence[tuple[str, ...]]) -> list[str]:
     return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
 
 
-def from_paths(ids: Sequence[str], labels: Sequence[str]) -> list[Statement]:
+def from_paths(ids: Sequence[str], labels: Sequence[str]) -> list[StatedSplits]:
     """Read the splits from the images' folders, or else from their names."""
     paths = [PurePosixPath(one) for one in ids]
     folders = [path.parent.parts for path in paths]
@@ -109,22 +114,23 @@ def from_paths(ids: Sequence[str], labels: Sequence[str]) -> list[Statement]:
         folders = list(map(_without, folders, labels))
     shared = shared_folders(folders)
     # A name that only mentions a split counts if every image has one.
-    for read, enough in ((split_named, all), (split_in, all), (split_named, any)):
+    named, mentioned = cache(split_named), cache(split_in)
+    for read, enough in ((named, all), (mentioned, all), (named, any)):
         names = [next(filter(read, parts[len(shared) :]), "") for parts in folders]
-        is_sure = sorted_by_class and (read, enough) == (split_named, all)
+        is_sure = sorted_by_class and (read, enough) == (named, all)
         if enough(names) and (is_sure or not _are_classes(names, labels)):
-            return [Statement("the images' folders", list(map(read, names)), Rank.PATHS)]
+            return [StatedSplits("the images' folders", list(map(read, names)), Precedence.PATHS)]
     found = [split_in(path.stem) for path in paths]
     if all(found) and len(set(found)) > 1:
-        return [Statement("the images' names", found, Rank.PATHS)]
+        return [StatedSplits("the images' names", found, Precedence.PATHS)]
     # The folders above the root, and a developer's "dev", say nothing of these images.
     above = [] if paths[0].is_absolute() else [name for name in shared if name != "dev"]
     if whole := next(filter(None, map(split_named, reversed(above))), None):
-        return [Statement("the images' folder", [whole] * len(ids), Rank.PATHS)]
+        return [StatedSplits("the images' folder", [whole] * len(ids), Precedence.PATHS)]
     return []
 
 
-def from_columns(table: Table, used: Collection[int]) -> tuple[list[Statement], list[str]]:
+def from_columns(table: Table, used: Collection[int]) -> tuple[list[StatedSplits], list[str]]:
     """Read the splits from every column that states them.
 
     Returns:
@@ -159,22 +165,22 @@ def from_columns(table: Table, used: Collection[int]) -> tuple[list[Statement], 
     return statements + ([_from_flags(table, flags)] if flags else []), unclear
 
 
-def from_column(table: Table, at: int, folds: dict[str, Split] | None = None) -> Statement:
+def from_column(table: Table, at: int, folds: dict[str, Split] | None = None) -> StatedSplits:
     """Read one column: of splits' names, of flags, or of folds of which some are held out."""
     heading = table.header[table.only(at, "split")]
     source = f"the column {heading!r} of {table.file.name}"
     if not folds and split_named(heading) and not any(map(split_named, set(table.cells(at)))):
         return _from_flags(table, {at: _flags(table, at)})
-    cells = table.filled(at, "split")
+    cells, named = table.filled(at, "split"), cache(split_named)
     if folds:
         values = [as_value(cell) for cell in cells]
         if absent := [fold for fold in folds if fold not in values]:
             raise DataError(
                 f"No image has the fold {absent[0]!r} in {source}. "
-                f"Give one of {listed(sorted(set(values)))}."
+                f"Give one of {quote_names(sorted(set(values)))}."
             )
-        return Statement(source, [folds.get(one) or split_named(one) or "train" for one in values])
-    splits = [split_named(cell) for cell in cells]
+        return StatedSplits(source, [folds.get(one) or named(one) or "train" for one in values])
+    splits = list(map(named, cells))
     if not any(splits):
         raise DataError(_folds_message(table, at, sorted(set(cells))))
     if None in splits:
@@ -184,20 +190,22 @@ def from_column(table: Table, at: int, folds: dict[str, Split] | None = None) ->
             f"train, val or test, or give --data.split_column {heading!r} and say what it is with "
             f"--data.test_fold or --data.val_fold. {OR_IGNORE}"
         )
-    return Statement(source, splits)
+    return StatedSplits(source, splits)
 
 
-def agreed(statements: Sequence[Statement], ids: Sequence[str]) -> list[Split]:
+def merge_stated_splits(statements: Sequence[StatedSplits], ids: Sequence[str]) -> list[Split]:
     """Return each image's split, or ``train`` for all if nothing is stated.
 
     Raises:
         DataError: Two sources disagree, or an image is left without a split.
     """
-    ranked = sorted(statements, key=lambda one: -one.rank)
+    ranked = sorted(statements, key=lambda one: -one.precedence)
     # One folder or one table that holds everything is only where the images are kept.
-    ranked[1:] = [one for one in ranked[1:] if one.rank == Rank.ROWS or len(set(one.splits)) > 1]
+    ranked[1:] = [
+        one for one in ranked[1:] if one.precedence == Precedence.ROWS or len(set(one.splits)) > 1
+    ]
     splits: list[Split | None] = [None] * len(ids)
-    sources: dict[int, Statement] = {}
+    sources: dict[int, StatedSplits] = {}
     for statement in ranked:
         named = statement.named
         for at, split in enumerate(statement.splits):
@@ -206,7 +214,7 @@ def agreed(statements: Sequence[Statement], ids: Sequence[str]) -> list[Split]:
             if first is None:
                 splits[at], sources[at] = split, statement
             elif not (
-                sources[at].rank > statement.rank
+                sources[at].precedence > statement.precedence
                 and (split, first) in (("train", "val"), ("val", "test"))
                 and first not in named
             ):
@@ -274,9 +282,9 @@ def _is_doubtful(heading: str, marks: list[bool]) -> bool:
     return ("valid" in words and most) or (words == ("train",) and 2 * sum(marks) < len(marks))
 
 
-def _from_flags(table: Table, flags: dict[int, list[bool]]) -> Statement:
+def _from_flags(table: Table, flags: dict[int, list[bool]]) -> StatedSplits:
     """Read columns such as ``is_train`` and ``is_valid``. Unmarked rows are in the other split."""
-    headings = listed([table.header[at] for at in flags])
+    headings = quote_names([table.header[at] for at in flags])
     meanings = {at: split_named(table.header[at]) for at in flags}
     rest = [split for split in ("train", "test", "val") if split not in meanings.values()]
     splits: list[Split | None] = []
@@ -292,13 +300,13 @@ def _from_flags(table: Table, flags: dict[int, list[bool]]) -> Statement:
                 f"{headings}. Mark exactly one, or choose a column with --data.split_column."
             )
         splits.append((marked or rest)[0])  # type: ignore[arg-type]
-    return Statement(f"the column {headings} of {table.file.name}", splits)
+    return StatedSplits(f"the column {headings} of {table.file.name}", splits)
 
 
 def _folds_message(table: Table, at: int, values: list[str]) -> str:
     heading = table.header[at]
     return (
-        f"The column {heading!r} of {table.file} divides the images into {listed(values)}, and "
-        f"does not say which are held out. Give --data.split_column {heading!r} with "
+        f"The column {heading!r} of {table.file} divides the images into {quote_names(values)}, "
+        f"and does not say which are held out. Give --data.split_column {heading!r} with "
         f"--data.test_fold VALUE, and perhaps --data.val_fold VALUE. {OR_IGNORE}"
     )

@@ -153,7 +153,7 @@ def as_flags(cells: list[str]) -> list[bool] | None:
     return None if None in flags.values() else [bool(flags[cell]) for cell in cells]
 
 
-def listed(names: list[str]) -> str:
+def quote_names(names: list[str]) -> str:
     """Quote some names for a message."""
     return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
 
@@ -239,8 +239,8 @@ def _path_column(file: Path, header: list[str], rows: list[list[str]], given: st
     if found := [at for at in named if at in files] or (files if len(files) == 1 else named):
         return found[0]
     raise DataError(
-        f"{file} has no column that clearly names the images. Its columns are {listed(header)}. "
-        "Choose one with --data.path_column."
+        f"{file} has no column that clearly names the images. Its columns are "
+        f"{quote_names(header)}. Choose one with --data.path_column."
     )
 
 
@@ -257,7 +257,7 @@ def is_mask(heading: str) -> bool:
 def _no_such_column(file: Path, header: list[str], heading: str, option: str) -> DataError:
     return DataError(
         f"{option} is {heading!r}, and {file} has no such column.{near_names(heading, header)} "
-        f"Give one of {listed(header)}."
+        f"Give one of {quote_names(header)}."
     )
 
 

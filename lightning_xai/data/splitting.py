@@ -16,15 +16,24 @@ from lightning_xai.core.history import History, SeenImages, UnrecordedRun
 from lightning_xai.data.bit_depth import scaling_for
 from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.loading import ImageDataset
-from lightning_xai.data.partition import Partition, as_seen, count_leaks, divide, limit_rows
+from lightning_xai.data.partition import (
+    Partition,
+    count_leaks,
+    follow_seen_splits,
+    is_trained_on,
+    limit_rows,
+    make_splits,
+    rebuild_splits,
+    seen_ranks,
+    with_run,
+)
 from lightning_xai.data.sample import Sample
-from lightning_xai.data.seen import is_trained_on, rebuilt, seen_ranks, with_run
 from lightning_xai.data.splits import SPLITS, Split, Splits
 
 logger = logging.getLogger(__name__)
 
 
-class DividedDataModule(LightningDataModule, ABC):
+class SplitDataModule(LightningDataModule, ABC):
     """Decides which listed images are in each split. ``ImageDataModule`` describes the options."""
 
     default_val_fraction: ClassVar[float] = 0.1
@@ -42,12 +51,12 @@ class DividedDataModule(LightningDataModule, ABC):
         self._partition: Partition | None = None
         self._datasets: dict[Split, ImageDataset] = {}
         self._whole_unless_trained_on = False
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self.held_out: dict[Split, float] = {"val": val_fraction}
 
     @abstractmethod
     def list_samples(self) -> dict[Split, list[Sample]]:
-        """List each official split. If ``val`` is left out, it is carved from ``train``."""
+        """List each official split. If ``val`` is left out, it is held out from ``train``."""
 
     def catalogue(self) -> Catalogue:
         """Return the listed images, with their hashes."""
@@ -58,7 +67,7 @@ class DividedDataModule(LightningDataModule, ABC):
     def partition(self) -> Partition:
         """Return which of the listed images are in each split."""
         if self._partition is None:
-            self._partition = self._divide()
+            self._partition = self._make_partition()
         return self._partition
 
     def follow(self, history: History) -> None:
@@ -89,7 +98,7 @@ class DividedDataModule(LightningDataModule, ABC):
         if run.dataset == type(self).__name__:
             shares: dict[Split, float] = {**self.held_out, "val": self.default_val_fraction}
             with suppress(TypeError, ValueError):  # The run's options come from a file.
-                return rebuilt(run, self.catalogue(), shares, self._variant())
+                return rebuild_splits(run, self.catalogue(), shares, self._variant())
         return None
 
     def last_modified(self) -> float | None:
@@ -97,14 +106,14 @@ class DividedDataModule(LightningDataModule, ABC):
         return self.catalogue().last_modified
 
     def _variant(self) -> str:
-        """Name a choice of regions, so that the digest tells it from the others."""
+        """Name a choice of regions, so that the hash of the ids tells it from the others."""
         return ""
 
     def _usable_samples(self) -> Splits:
         return self.list_samples()
 
     def _check_splits(self, splits: Splits) -> None:
-        """Let a subclass refuse the three splits, once carved and before ``limit`` applies."""
+        """Let a subclass refuse the three splits, once drawn and before ``limit`` applies."""
 
     def _list_anew(self) -> None:
         """Forget the splits, once something has changed what :meth:`list_samples` gives."""
@@ -112,9 +121,9 @@ class DividedDataModule(LightningDataModule, ABC):
         self._partition = None
         self._datasets = {}
 
-    def _divide(self) -> Partition:
+    def _make_partition(self) -> Partition:
         catalogue, name = self.catalogue(), type(self).__name__
-        self._known_history = tuple(map(self._recovered, self._history))
+        self._known_history = tuple(map(self._recover, self._history))
         runs = [run for run in self._known_history if isinstance(run, SeenImages)]
         seen = seen_ranks(catalogue, runs)
         is_whole = self._whole_unless_trained_on and not is_trained_on(self._known_history, seen)
@@ -122,7 +131,7 @@ class DividedDataModule(LightningDataModule, ABC):
             rows: Rows = {"train": np.arange(0), "val": np.arange(0), "test": np.arange(len(seen))}
             overlap: dict[Split, int] = {"val": 0, "test": 0}
         else:
-            rows, overlap = divide(catalogue, self.held_out, self.split_seed)
+            rows, overlap = make_splits(catalogue, self.held_out, self.split_seed)
         for split, count in overlap.items():
             if count and len(rows[split]):
                 self._warn(
@@ -132,7 +141,7 @@ class DividedDataModule(LightningDataModule, ABC):
         self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
         if leaks := {split: n for split, n in count_leaks(rows, seen).items() if n}:
             drawn = [] if is_whole else [s for s in self.held_out if s not in catalogue.given]
-            rows = as_seen(rows, seen, drawn)
+            rows = follow_seen_splits(rows, seen, drawn)
             overlap |= {split: overlap[split] + count for split, count in leaks.items()}
             self._warn(
                 f"The model was trained or validated on "
@@ -144,14 +153,14 @@ class DividedDataModule(LightningDataModule, ABC):
         scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
         return Partition(catalogue, rows, overlap, scaling, self._variant(), is_whole)
 
-    def _recovered(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
+    def _recover(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
         """Make a run's splits again: from this listing, or from the folder that it names."""
         if isinstance(run, SeenImages):
             return run
         found = self.rebuild(run)
         # Only this package's own classes, so that a run's config imports nothing.
         kind = vars(sys.modules["lightning_xai.data"]).get(run.dataset)
-        is_ours = isinstance(kind, type) and issubclass(kind, DividedDataModule)
+        is_ours = isinstance(kind, type) and issubclass(kind, SplitDataModule)
         if found is None and kind and is_ours and "root" in run.options:
             with suppress(TypeError, ValueError, OSError):
                 found = kind(**run.options | {"download": False}).rebuild(run)
@@ -162,11 +171,11 @@ class DividedDataModule(LightningDataModule, ABC):
         catalogue, name = self.partition().catalogue, type(self).__name__
         if split == "train" or catalogue.last_modified is None:
             return
-        carves = split in self.held_out and np.size(catalogue.given.get("train", ()))
+        is_held_out = split in self.held_out and np.size(catalogue.given.get("train", ()))
         for run in self._known_history:
             if isinstance(run, SeenImages) or (run.dataset and "root" not in run.options):
                 continue
-            if run.dataset == name and carves:
+            if run.dataset == name and is_held_out:
                 raise DataError(
                     f"{run.name} stored only the names of its images, and no folder at hand has "
                     f"those names and labels, so these {split} images may have been trained on. "
@@ -191,6 +200,6 @@ class DividedDataModule(LightningDataModule, ABC):
     def _warn(self, message: str) -> None:
         """Say something once, in the first process."""
         first = self.trainer.is_global_zero if self.trainer else not vars(rank_zero_only)["rank"]
-        if first and message not in self._said:
-            self._said.add(message)
+        if first and message not in self._warned:
+            self._warned.add(message)
             logger.warning(message)
