@@ -17,6 +17,7 @@ from lightning_xai.data.loading import Shard
 from lightning_xai.experiments.csv_log import CSVLog
 from lightning_xai.experiments.signals import asked, stop_now
 from lightning_xai.results import Run
+from lightning_xai.results.migrations import RENAMED_METRICS
 
 
 class Resumable(Checkpoint):
@@ -141,7 +142,7 @@ def _restore(module: LightningModule, state: dict[str, Any]) -> None:
         torch.get_device_module(device).set_rng_state(streams[device.type], device)
     for name, values in move_data_to_device(state["metrics"], device).items():
         for key, value in values.items():
-            setattr(module.get_submodule(name), key, value)
+            setattr(module.get_submodule(RENAMED_METRICS.get(name, name)), key, value)
 
 
 class RunCheckpoint(ModelCheckpoint):

@@ -27,11 +27,9 @@ from lightning_xai.core.configs import read_config
 from lightning_xai.data import ImageDataModule
 from lightning_xai.experiments.configs import as_json, option_values
 from lightning_xai.methods import Method
-from lightning_xai.methods.class_paths import descendants, import_modules, importing_only, loaded
+from lightning_xai.methods.class_paths import VOUCHED_VARIABLE, descendants, import_modules, loaded
 from lightning_xai.results import Run
 
-# An earlier stage's process inherits the data and the trainer, and so it inherits the rule too.
-_VOUCHED_VARIABLE = "LIGHTNING_XAI_VOUCHED"
 _RESUMED_KEYS = {"fit": ("model", "ckpt_path"), "evaluate": ("evaluation",)}
 _SHARED_KEYS = ("seed_everything", "data", "trainer", "speed", "save_minutes")
 # Lightning's classes that have no say in where files go. W&B's options are checked one by one.
@@ -68,7 +66,7 @@ def stored_run(command: str, args: list[str]) -> Run | None:
 @contextmanager
 def guarding_imports(command: str, args: list[str]) -> Iterator[None]:
     """If the command starts from a run's config, import only what the command line names."""
-    inherited = os.environ.get(_VOUCHED_VARIABLE)
+    inherited = os.environ.get(VOUCHED_VARIABLE)
     if inherited is None and stored_run(command, args) is None:
         yield
         return
@@ -76,19 +74,18 @@ def guarding_imports(command: str, args: list[str]) -> Iterator[None]:
     import_modules(modules)
     vouched = [*modules, *_typed_classes(args)] if inherited is None else json.loads(inherited)
     before = dict(parsing_settings)
-    os.environ[_VOUCHED_VARIABLE] = json.dumps(vouched)
+    os.environ[VOUCHED_VARIABLE] = json.dumps(vouched)
     try:
         set_parsing_settings(
             import_path_denylist=["*"],
             import_path_allowlist=_allowed_paths(vouched),
             instantiate_subclass_spec_in_any=False,
         )
-        with importing_only(vouched):
-            yield
+        yield
     finally:
         parsing_settings.update(before)
         if inherited is None:
-            del os.environ[_VOUCHED_VARIABLE]
+            del os.environ[VOUCHED_VARIABLE]
 
 
 def with_stored_config(command: str, args: list[str]) -> list[str]:

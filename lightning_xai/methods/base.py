@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,10 +13,16 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_xai.core import Attribution, CheckpointError, Classifier, InputError, derive_seed
+from lightning_xai.core import (
+    Attribution,
+    Batch,
+    CheckpointError,
+    Classifier,
+    InputError,
+    derive_seed,
+)
 from lightning_xai.core.history import History, read_history, stored_history
 from lightning_xai.core.unused import allowing_unused
-from lightning_xai.methods.allocation import within_stored_size
 from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import (
     FORMAT_VERSION,
@@ -24,7 +31,8 @@ from lightning_xai.methods.checkpoints import (
     checkpoint_file,
     read_checkpoint,
 )
-from lightning_xai.methods.class_paths import class_path, importing_only, loaded_subclass
+from lightning_xai.methods.class_paths import class_path, loaded_subclass
+from lightning_xai.methods.untrusted import untrusted
 from lightning_xai.results.migrations import unrecorded_run
 
 
@@ -94,10 +102,7 @@ class Method(LightningModule):
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """Build the module with random weights, reading and importing nothing.
-
-        The settings come from a file, and cannot be trusted.
-        """
+        """Build the module with random weights."""
         return cls(**settings)
 
     @classmethod
@@ -109,9 +114,9 @@ class Method(LightningModule):
             raise CheckpointError(_other_method(source, header["method"], cls))
         if method is not cls:
             return method.restore(checkpoint, source, **overrides)
-        limited = within_stored_size(header["settings"], checkpoint["state_dict"], source)
+        limited = untrusted(header["settings"], checkpoint["state_dict"], source)
         try:
-            with torch.random.fork_rng(devices=[]), allowing_unused(), importing_only(), limited:
+            with torch.random.fork_rng(devices=[]), allowing_unused(), limited:
                 module = cls.from_settings(header["settings"] | overrides)
         except InputError:
             raise
@@ -193,11 +198,11 @@ class Method(LightningModule):
         self.check_continues(checkpoint, self.trainer.ckpt_path or "The checkpoint")
         self.caveat = self.stored_caveat(checkpoint)
         self._take_history(checkpoint, self.trainer.ckpt_path or "The checkpoint")
-        self._guide_data()
+        self._share_history()
 
     def setup(self, stage: str) -> None:
         """Keep the images that the weights were trained on out of validation and test."""
-        self._guide_data()
+        self._share_history()
 
     def on_fit_start(self) -> None:
         """Note the data's splits, and leave eval mode, in which a loaded module would train."""
@@ -206,7 +211,7 @@ class Method(LightningModule):
             self.model.history = data.history_after_training()
         self.train()
 
-    def _guide_data(self) -> None:
+    def _share_history(self) -> None:
         data = getattr(self.trainer, "datamodule", None)
         if data is not None and hasattr(data, "history_after_training"):
             data.follow(self.model.history)
@@ -223,15 +228,31 @@ class Method(LightningModule):
         if seed is not None:
             torch.manual_seed(derive_seed(seed, self.current_epoch, self.global_rank))
 
+    def test_step(self, batch: Batch, batch_idx: int) -> Any:
+        """Score a batch as validation does."""
+        return self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_start(self) -> None:
+        """Start as validation does."""
+        self.on_validation_epoch_start()
+
     def planned_steps(self, optional: bool = True) -> int:
         """Return how many steps the schedule spans. If ``optional``, it could be made constant."""
         steps = self.trainer.estimated_stepping_batches
         if not 0 < steps < math.inf:
+            other = ", or use --model.schedule constant" if optional else ""
             raise InputError(
                 "A cosine schedule needs to know when training ends. Set --trainer.max_epochs "
-                f"above 0{', or use --model.schedule constant' * optional}."
+                f"above 0{other}."
             )
         return int(steps)
+
+    def log_means(self, stage: str, means: Mapping[str, Any], shown: Collection[str] = ()) -> None:
+        """Log an epoch's results as ``stage/name``, with those in ``shown`` on the progress bar."""
+        # Metrics sum over processes themselves, so all of them log the same numbers.
+        for name, mean in means.items():
+            value = mean.float() if isinstance(mean, Tensor) else mean
+            self.log(f"{stage}/{name}", value, prog_bar=name in shown, sync_dist=True)
 
     def require_finite(self, loss: Tensor) -> Tensor:
         """Return the loss, or stop the run before it can spoil a checkpoint."""

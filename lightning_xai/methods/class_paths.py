@@ -2,29 +2,22 @@
 
 import importlib
 import inspect
+import json
+import os
 import re
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import TypeVar
 
 from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.lazy import import_exports
+from lightning_xai.methods.untrusted import building_from_file
 
 T = TypeVar("T")
 
-_vouched: ContextVar[Collection[str] | None] = ContextVar("vouched", default=None)
-
-
-@contextmanager
-def importing_only(vouched: Collection[str] = ()) -> Iterator[None]:
-    """Within the block, names may come from a file: import only these modules and classes."""
-    token = _vouched.set(vouched)
-    try:
-        yield
-    finally:
-        _vouched.reset(token)
+#: Set while a command starts from a stored config, to a JSON list of the only modules and classes
+#: that it may import. The processes of earlier stages inherit it.
+VOUCHED_VARIABLE = "LIGHTNING_XAI_VOUCHED"
 
 
 def class_path(cls: type) -> str:
@@ -34,7 +27,7 @@ def class_path(cls: type) -> str:
 
 
 def import_modules(names: list[str]) -> None:
-    """Import the modules that the user vouches for."""
+    """Import the modules that the user trusts."""
     for name in names:
         try:
             importlib.import_module(name)
@@ -46,8 +39,8 @@ def import_modules(names: list[str]) -> None:
 
 def import_subclass(path: str, base: type[T]) -> type[T]:
     """Import a subclass of ``base`` that the user has named, or find one that a file has."""
-    vouched = _vouched.get()
-    if vouched is not None and not any(f"{path}.".startswith(f"{one}.") for one in vouched):
+    trusted = [] if building_from_file() else json.loads(os.environ.get(VOUCHED_VARIABLE, "null"))
+    if trusted is not None and not any(f"{path}.".startswith(f"{one}.") for one in trusted):
         return loaded_subclass(path, base)
     module, _, name = path.rpartition(".")
     try:

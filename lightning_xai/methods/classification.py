@@ -4,8 +4,7 @@ from typing import Any, Literal, Self
 
 from torch import Tensor
 
-from lightning_xai.core import InputError
-from lightning_xai.methods.backbone import Backbone, stored_backbone
+from lightning_xai.core.errors import check_choice
 from lightning_xai.methods.channels_last import run_channels_last
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.models.loading.architectures import head_parameters
@@ -36,10 +35,8 @@ class Classification(Supervised):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if finetune not in ("full", "head"):
-            raise InputError(f"finetune is {finetune!r}. Give 'full' or 'head'.")
-        self.backbone = Backbone(architecture, pretrained, architecture_options)
-        self.adopt(self.backbone.create(self.num_classes, self.image_size))
+        check_choice("finetune", finetune, ("full", "head"))
+        self.adopt(self.create_backbone(architecture, pretrained, architecture_options))
         self.finetune = finetune
         if finetune == "head":
             self.model.requires_grad_(False)
@@ -56,12 +53,3 @@ class Classification(Supervised):
         if self.finetune == "head":
             self.model.eval()
         return self
-
-    def settings(self) -> dict[str, Any]:
-        """Return settings that build the network without a download."""
-        return super().settings() | self.backbone.settings()
-
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """Build the module with random weights."""
-        return cls(**stored_backbone(settings))

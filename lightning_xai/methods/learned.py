@@ -75,7 +75,7 @@ class Learned(Explainer):
             return
         # Reading all weights takes longer than a map, so it is done again only if they change.
         stamp = [(t.data_ptr(), t._version) for t in model.state_dict(keep_vars=True).values()]
-        same = stamp == self._accepted or weights_hash(model) == self.method.digests["model"]
+        same = stamp == self._accepted or weights_hash(model) == self.method.hashes["model"]
         if not (same and self.method.behaves_alike(model)):
             size = "×".join(map(str, self.method.model.image_size or ["its own size"]))
             raise UnsupportedModelError(
@@ -104,7 +104,7 @@ class Learned(Explainer):
 
 def adjustable_settings(method: type[Method]) -> list[str]:
     """Name what can be given anew when a trained method is loaded."""
-    return [*method.adjustable, *["classifier"] * issubclass(method, PostHoc)]
+    return [*method.adjustable, *(["classifier"] if issubclass(method, PostHoc) else [])]
 
 
 def _check_adjustable(method: type[Method], settings: dict[str, Any]) -> None:

@@ -8,12 +8,12 @@ from typing import Any, Self, TypeVar
 from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, Classifier, InputError
-from lightning_xai.methods.allocation import any_size
 from lightning_xai.methods.base import SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.class_paths import constructor_arguments
 from lightning_xai.methods.loading import announce, explained_classifier, is_run_folder
 from lightning_xai.methods.supervised import Supervised
+from lightning_xai.methods.untrusted import any_size
 from lightning_xai.models.identity import probe_logits, same_logits, weights_hash
 from lightning_xai.results.migrations import posthoc_settings
 
@@ -35,7 +35,7 @@ class PostHoc(SelfExplaining, ABC):
             command line takes it from the data.
 
     Attributes:
-        digests: A digest of each held network's weights.
+        hashes: A hash of each held network's weights.
         probe: The classifier's logits for a fixed pattern; empty if its size is unknown.
     """
 
@@ -50,7 +50,7 @@ class PostHoc(SelfExplaining, ABC):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="classifier", logger=False)
-        self.digests: dict[str, str] = {}
+        self.hashes: dict[str, str] = {}
         self.source = None if isinstance(classifier, nn.Module) else self.stage_source(classifier)
         with any_size():
             self.hold("model", explained_classifier(classifier, image_size, classifier_options))
@@ -68,7 +68,7 @@ class PostHoc(SelfExplaining, ABC):
     def hold(self, name: str, network: Network) -> Network:
         """Freeze a network and keep it as this attribute. It follows the module's device."""
         vars(self)[name] = network.eval().requires_grad_(False)
-        self.digests[name] = weights_hash(network)
+        self.hashes[name] = weights_hash(network)
         return network
 
     def behaves_alike(self, model: Classifier) -> bool:
@@ -109,7 +109,7 @@ class PostHoc(SelfExplaining, ABC):
         """Return the settings, with what identifies the frozen networks."""
         return super().settings() | {
             "classifier": self.source,
-            "digests": self.digests,
+            "digests": self.hashes,
             "probe": self.probe,
         }
 
@@ -125,11 +125,8 @@ class PostHoc(SelfExplaining, ABC):
                 "hold. Load it with classifier=model."
             )
         module, options = cls(**arguments), arguments.get("classifier_options") or {}
-        if (
-            module.digests["model"] != settings["digests"].get("model")
-            and "architecture" in options
-        ):
-            # The digest tells which of a file's two sets of weights it was trained for.
+        if module.hashes["model"] != settings["digests"].get("model") and "architecture" in options:
+            # The hash tells which of a file's two sets of weights it was trained for.
             arguments["classifier_options"] = {"use_ema": False} | options
             module = cls(**arguments)
         module.require_same_networks(settings)
@@ -160,12 +157,12 @@ class PostHoc(SelfExplaining, ABC):
     def require_same_networks(self, settings: dict[str, Any]) -> None:
         """Refuse to go on if a held network is not the one that stored settings identify."""
         stored = settings["digests"]
-        for name in stored | self.digests:
-            if stored.get(name) != self.digests.get(name):
+        for name in stored | self.hashes:
+            if stored.get(name) != self.hashes.get(name):
                 role = "classifier" if name == "model" else name
                 raise CheckpointError(
                     f"This {type(self).__name__} was trained with another {role}: its weights had "
-                    f"the digest {stored.get(name)}, and these have {self.digests.get(name)}. Give "
+                    f"the hash {stored.get(name)}, and these have {self.hashes.get(name)}. Give "
                     f"the {role} that it was trained with, or train it again."
                 )
         if settings.get("probe") and not same_logits(settings["probe"], self.probe):
@@ -175,6 +172,6 @@ class PostHoc(SelfExplaining, ABC):
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for name in self.digests:
+        for name in self.hashes:
             getattr(self, name)._apply(fn, recurse)
         return super()._apply(fn, recurse)

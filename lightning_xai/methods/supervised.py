@@ -12,22 +12,26 @@ from torch.optim.lr_scheduler import LambdaLR
 from torchmetrics import MeanMetric, Metric, MetricCollection
 
 from lightning_xai.core import Batch, CheckpointError, Classifier, InputError, require_positive
+from lightning_xai.core.errors import check_choice
 from lightning_xai.methods.base import Method, Outcome
 from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import HEADER
 from lightning_xai.methods.optimizers import Muon, muon_groups, warm_cosine
+from lightning_xai.methods.untrusted import building_from_file
 from lightning_xai.metrics import ImageMean
+from lightning_xai.models.loading.architectures import create_classifier
+from lightning_xai.models.loading.building import registered_config
 from lightning_xai.results.migrations import view_of_checkpoint
 
 
-class Accuracy(ImageMean):
-    """The share of images whose top class is the label."""
+class MeanScore(ImageMean):
+    """The mean of scores that are already computed, and NaN where they do not apply."""
 
-    higher_is_better = True
-
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """Add a batch."""
-        self.add(logits.argmax(1) == labels)
+    def update(self, scores: Tensor) -> None:
+        """Add those that apply."""
+        applies = scores.isfinite()
+        self.add(scores.where(applies, 0))
+        self.count -= (~applies).sum()
 
 
 class Supervised(Method):
@@ -72,16 +76,31 @@ class Supervised(Method):
                 f"Got weight_decay {weight_decay} and label_smoothing {label_smoothing}. Neither "
                 "can be negative, and label_smoothing must be under 1."
             )
-        if optimizer not in ("adamw", "muon") or schedule not in ("constant", "cosine"):
-            raise InputError(
-                f"Got optimizer {optimizer!r} and schedule {schedule!r}. Give adamw or muon, and "
-                "constant or cosine."
-            )
+        check_choice("optimizer", optimizer, ("adamw", "muon"))
+        check_choice("schedule", schedule, ("constant", "cosine"))
         self.num_classes = num_classes
         self.image_size = image_size
         self._decays: list[float] = []
         self.train_metrics = _metrics()
         self.eval_metrics = _metrics()
+
+    def create_backbone(
+        self, architecture: str, pretrained: bool, options: dict[str, Any] | None
+    ) -> Classifier:
+        """Build a network, and name it in timm's own terms in the settings."""
+        if building_from_file():  # The weights are in the file, so nothing may be downloaded.
+            registered_config(architecture)
+            self.hparams["pretrained"] = pretrained = False
+        model, blueprint = create_classifier(
+            architecture,
+            num_classes=self.num_classes,
+            image_size=self.image_size,
+            pretrained=pretrained,
+            options=options,
+        )
+        self.hparams["architecture"] = blueprint.architecture
+        self.hparams["architecture_options"] = blueprint.options
+        return model
 
     def adopt(self, model: Classifier) -> None:
         """Make this the classifier that is trained, and give it the data's names and sizes."""
@@ -137,19 +156,15 @@ class Supervised(Method):
         smoothing = self.hparams["label_smoothing"]
         loss = self.require_finite(self.losses(logits, batch.labels, smoothing).mean())
         self.train_metrics["loss"].update(loss.detach(), len(logits))
-        self.train_metrics["accuracy"].update(logits, batch.labels)
+        self.train_metrics["accuracy"].update(logits.argmax(1) == batch.labels)
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Add a batch to the metrics."""
         logits, outcome = self.infer(batch)
         self.eval_metrics["loss"].update(self.losses(logits, batch.labels))
-        self.eval_metrics["accuracy"].update(logits, batch.labels)
+        self.eval_metrics["accuracy"].update(logits.argmax(1) == batch.labels)
         return outcome
-
-    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
-        """Add a batch to the metrics."""
-        return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
         """Return the predictions, and the method's maps."""
@@ -196,10 +211,6 @@ class Supervised(Method):
         """Log the epoch's means."""
         self._log_metrics("val", self.eval_metrics)
 
-    def on_test_epoch_start(self) -> None:
-        """Forget what a prediction may have added."""
-        self.eval_metrics.reset()
-
     def on_test_epoch_end(self) -> None:
         """Log the epoch's means."""
         self._log_metrics("test", self.eval_metrics)
@@ -237,18 +248,14 @@ class Supervised(Method):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _log_metrics(self, stage: str, metrics: MetricCollection) -> None:
-        # Metrics sum over processes themselves, so all of them log the same numbers.
-        values = {name: m.compute() for name, m in metrics.items() if m.update_called}
+        means = {name: m.compute() for name, m in metrics.items() if m.update_called}
         metrics.reset()
-        for name, value in values.items():
-            if not value.isnan():
-                shown = name == "accuracy"
-                self.log(f"{stage}/{name}", value.float(), prog_bar=shown, sync_dist=True)
+        self.log_means(stage, {k: v for k, v in means.items() if not v.isnan()}, ["accuracy"])
 
 
 def _metrics() -> MetricCollection:
     metrics: dict[str, Metric | MetricCollection] = {
         "loss": MeanMetric(nan_strategy="disable"),
-        "accuracy": Accuracy(),
+        "accuracy": MeanScore(),
     }
     return MetricCollection(metrics, compute_groups=False)

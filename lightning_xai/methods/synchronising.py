@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from lightning_xai.methods.importance.calibration import Calibration
+from lightning_xai.methods.importance.parts import Calibration
 
 
 class SharedStatistics(LayerSync):

@@ -35,6 +35,8 @@ _ADDED_OPTIONS: dict[str, dict[str, Any]] = {
 }
 # Options that 0.1 stored, but with another default.
 _CHANGED_DEFAULTS = {"Random": ("grid",), "VAR": ("classes",)}
+#: The metrics whose states a checkpoint from within an epoch holds under an earlier name.
+RENAMED_METRICS = {"train_tally": "train_effects", "eval_tally": "eval_effects"}
 # A dataset under the path of the module that held it.
 _MOVED_DATASET = re.compile(
     r"\blightning_xai\.data\.(?:cars|cifar10|coco|counting|cub|folder|grid|imagenet|imagenette|"

@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_xai.core import InputError
 from lightning_xai.methods import EA, IA
-from lightning_xai.methods.importance.calibration import Calibration
+from lightning_xai.methods.importance.parts import Calibration
 from lightning_xai.methods.importance.residual import Conv3x3, ResidualBlock
 from tests.methods.tiny import NARROW, changed, ea, fit, ia, pa, settled, state
 

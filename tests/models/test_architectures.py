@@ -5,7 +5,8 @@ import timm
 import torch
 
 from lightning_xai.core.errors import InputError
-from lightning_xai.methods.backbone import Backbone, stored_backbone
+from lightning_xai.methods import Classification
+from lightning_xai.methods.untrusted import any_size, untrusted
 from lightning_xai.models.loading.architectures import create_classifier, head_parameters
 
 VIT = "vit_tiny_patch16_224"
@@ -26,8 +27,10 @@ def create(architecture, **settings):
 
 def rebuilt(architecture, options, classes):
     """Build a network as a checkpoint's settings do."""
-    stored = stored_backbone({"architecture": architecture, "options": options})
-    return Backbone(**stored).create(classes, 32)
+    stored = {"architecture": architecture, "architecture_options": options, "pretrained": True}
+    # With no weights to bound it, the limit on size would refuse the larger networks.
+    with untrusted(stored, {}, "model.ckpt"), any_size():
+        return Classification(**stored, num_classes=classes, image_size=32).model
 
 
 @pytest.mark.parametrize("architecture", SMALL)

@@ -1,7 +1,8 @@
 """Deletion and insertion as a loss that a map can descend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from lightning_xai.core import Classifier, InputError, require_positive
 from lightning_xai.core.references import REFERENCES, Reference, reference_images
-from lightning_xai.methods.aha.grid import Grid
-from lightning_xai.methods.aha.passes import MaskedPasses
 from lightning_xai.methods.aha.sorting import gumbel_noise, soft_permutation, top_masks
 from lightning_xai.models.optimize import optimize
 
 _PEAK_WINDOW = 15
+_EDGE_BLUR = 1.0  # σ, in pixels.
+# A chunk's own backward pass is outside a trainer's loss scaling, and would underflow in float16.
+_GRADIENT_SCALE = 64.0
 
 
 @dataclass(frozen=True)
@@ -86,23 +88,25 @@ class SoftCurves:
 
         def uniform(*shape: int) -> Tensor:
             device = "cpu" if generator else maps.device
-            return torch.rand(shape, generator=generator, device=device)
+            return torch.rand(shape, generator=generator, device=device).to(maps)
 
-        size, choice, down, right = uniform(4).tolist()
+        size, choice, down, right = torch.rand(4, generator=generator).tolist()
         fewest, most = self.grid_sizes
         shift = (down - 0.5, right - 0.5) if self.shift_grid else (0.0, 0.0)
-        grid = Grid(fewest + int(size * (most - fewest + 1)), maps, shift)
+        grid = CellGrid(fewest + int(size * (most - fewest + 1)), maps, shift)
         kind = self.references[int(choice * len(self.references))]
         if self.stratified:
             strata = self.points
-            fractions = uniform(len(maps), 2, strata).to(maps) + torch.arange(strata).to(maps)
+            fractions = uniform(len(maps), 2, strata) + torch.arange(strata, device=maps.device)
         else:
             strata = self.points - 1
-            fractions = torch.arange(1, strata).to(maps).expand(len(maps), 2, -1)
+            fractions = (
+                torch.arange(1, strata, device=maps.device).to(maps).expand(len(maps), 2, -1)
+            )
         with torch.autocast(maps.device.type, enabled=False):
             scores, noise = grid.pool(maps), None
             if self.noise:
-                noise = self.noise * gumbel_noise(uniform(*scores.shape, grid.cells**2).to(maps))
+                noise = self.noise * gumbel_noise(uniform(*scores.shape, grid.cells**2))
             permutation = soft_permutation(
                 scores,
                 temperature,
@@ -137,3 +141,124 @@ def with_second_class(logits: Tensor, labels: Tensor) -> Tensor:
     """
     best, second = logits.topk(2).indices.unbind(1)
     return torch.stack([best, labels.where(labels != best, second)], 1)
+
+
+def check_grid(cells: int, size: tuple[int, ...]) -> None:
+    """Refuse a grid whose cells would be smaller than a pixel."""
+    if cells > min(size):
+        raise InputError(
+            f"A grid of {cells}×{cells} cells is larger than images of {size[0]}×{size[1]}. Give "
+            f"grid_sizes of at most {min(size)}, or use larger images."
+        )
+
+
+class CellGrid:
+    """G×G cells over an image. A shift makes the cells along its border wider or narrower.
+
+    Args:
+        cells: G.
+        like: (..., H, W), which gives the size, device and type.
+        shift: Down and to the right, in cells, each from −0.5 to 0.5.
+
+    Example:
+        >>> maps = torch.arange(16.0).view(1, 4, 4)
+        >>> CellGrid(2, maps).pool(maps)
+        tensor([[ 2.5000,  4.5000, 10.5000, 12.5000]])
+    """
+
+    def __init__(self, cells: int, like: Tensor, shift: tuple[float, float] = (0.0, 0.0)) -> None:
+        size = tuple(like.shape[-2:])
+        check_grid(cells, size)
+        self.cells = cells
+        # Built in float64, which autocast leaves alone.
+        members = [_members(cells, *axis).double() for axis in zip(size, shift, strict=True)]
+        self._means = [(axis / axis.sum(0)).to(like) for axis in members]
+        self._spreads = [(_blur(len(axis)) @ axis).to(like) for axis in members]
+
+    def pool(self, maps: Tensor) -> Tensor:
+        """Return each cell's mean: (..., H, W) to (..., G²)."""
+        return (self._means[0].T @ maps @ self._means[1]).flatten(-2)
+
+    def spread(self, masks: Tensor) -> Tensor:
+        """Give each pixel its cell's value, and blur the edges: (..., G²) to (..., H, W)."""
+        return self._spreads[0] @ masks.unflatten(-1, (self.cells, -1)) @ self._spreads[1].T
+
+
+def _members(cells: int, pixels: int, shift: float) -> Tensor:
+    """Return (pixels, cells), with 1 where a pixel's centre lies in a cell."""
+    places = (torch.arange(pixels, dtype=torch.float64) + 0.5) * cells / pixels - shift
+    return F.one_hot((places.ceil().long() - 1).clamp(0, cells - 1), cells)
+
+
+def _blur(pixels: int) -> Tensor:
+    distances = (torch.arange(pixels)[:, None] - torch.arange(pixels)).double() / _EDGE_BLUR
+    weights = (-(distances**2) / 2).exp() * (distances.abs() <= 3)
+    return weights / weights.sum(1, keepdim=True)
+
+
+@dataclass(frozen=True)
+class MaskedPasses:
+    """Gives the probability of classes, where masks blend images with their references.
+
+    Each chunk is differentiated at once, and only its masks' gradient is kept. So memory holds one
+    chunk's activations, and whatever made the masks sees a single backward pass.
+
+    Attributes:
+        model: In eval mode. It gets no gradient.
+        images: (B, 3, H, W) in [0, 1].
+        references: The same shape.
+        classes: (B, K). Their probabilities are averaged, and come from the same passes.
+        chunk_size: The most blends in one pass.
+        spread: Turns a chunk of masks into (N, H, W) pixels, if they are not that already.
+    """
+
+    model: Classifier
+    images: Tensor
+    references: Tensor
+    classes: Tensor
+    chunk_size: int
+    spread: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, visible: Tensor) -> Tensor:
+        """Return (B, M) probabilities for (B, M, ...) masks, which are 1 where the image shows."""
+        owners = torch.arange(len(visible), device=visible.device)
+        chunks = zip(
+            visible.flatten(0, 1).split(self.chunk_size),
+            owners.repeat_interleave(visible.shape[1]).split(self.chunk_size),
+            strict=True,
+        )
+        run = (
+            _GradientAtOnce.apply
+            if visible.requires_grad
+            else lambda compute, *chunk: compute(*chunk)
+        )
+        found = [run(self._probabilities, *chunk) for chunk in chunks]
+        return torch.cat(found).view(visible.shape[:2])
+
+    def _probabilities(self, masks: Tensor, owners: Tensor) -> Tensor:
+        with torch.autocast(masks.device.type, enabled=False):
+            pixels = self.spread(masks) if self.spread else masks
+        images, references = self.images[owners], self.references[owners]
+        logits = self.model(references + pixels[:, None].to(images) * (images - references))
+        return logits.to(masks.dtype).softmax(1).gather(1, self.classes[owners]).mean(1)
+
+
+class _GradientAtOnce(torch.autograd.Function):
+    """Computes one value for each mask, and keeps its gradient in place of its graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, compute: Callable[[Tensor, Tensor], Tensor], masks: Tensor, owners: Tensor
+    ) -> Tensor:
+        with torch.enable_grad():
+            masks = masks.detach().requires_grad_()
+            values = compute(masks, owners)
+        with torch.autocast(masks.device.type, enabled=False):
+            scale = torch.full_like(values, _GRADIENT_SCALE)
+            ctx.save_for_backward(torch.autograd.grad(values, masks, scale)[0] / _GRADIENT_SCALE)
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None]:
+        (kept,) = ctx.saved_tensors
+        return None, kept * gradients[0].view(-1, *[1] * (kept.ndim - 1)), None

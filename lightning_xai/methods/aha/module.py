@@ -14,18 +14,17 @@ from lightning_xai.core.references import Reference
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.sharing import sharing
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.methods.aha.grid import check_grid
-from lightning_xai.methods.aha.loss import SoftCurves, peak_penalty, with_second_class
+from lightning_xai.methods.aha.loss import SoftCurves, check_grid, peak_penalty, with_second_class
 from lightning_xai.methods.aha.network import Decoded, ExplainerNetwork
 from lightning_xai.methods.aha.refinement import Refinement
-from lightning_xai.methods.allocation import any_size
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.optimizers import warm_cosine
 from lightning_xai.methods.posthoc import PostHoc
+from lightning_xai.methods.untrusted import any_size
 from lightning_xai.metrics import Deletion, Insertion
 from lightning_xai.models.tracing.feature_pyramid import load_backbone
 
-Target = Literal["predicted", "label", "both"]
+TrainingTarget = Literal["predicted", "label", "both"]
 
 _MOST_STAGES = 4
 
@@ -101,7 +100,7 @@ class AHA(PostHoc):
         evidence_stages: int = 4,
         class_embedding: bool = False,
         score_scale: float = 11.0,
-        target: Target = "predicted",
+        target: TrainingTarget = "predicted",
         grid_sizes: tuple[int, int] = (7, 28),
         shift_grid: bool = True,
         references: tuple[Reference, ...] = ("black", "imagenet_mean", "blur"),
@@ -154,7 +153,9 @@ class AHA(PostHoc):
 
     def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
         """Refuse the settings of refinement, unless there is any."""
-        idle = ["refine_lr", "refine_points", *["metric_reference", "metric_points"] * (not scored)]
+        idle = ["refine_lr", "refine_points"]
+        if not scored:
+            idle += ["metric_reference", "metric_points"]
         if not self.refinement.steps:
             given = {name: changes[name] for name in idle if name in changes}
             refuse_unused(AHA, "while refine_steps is 0", **given)
@@ -189,10 +190,6 @@ class AHA(PostHoc):
         scores["aha", "insertion_minus_deletion"] = difference
         return outcome
 
-    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
-        """Score the predicted class's map by hard deletion and insertion."""
-        return self.validation_step(batch, batch_idx)
-
     def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
         """Return the classifier's predictions, and their maps."""
         return self._outcome(batch.images, refined=True)
@@ -219,15 +216,13 @@ class AHA(PostHoc):
     def on_train_epoch_end(self) -> None:
         """Log the means of the loss and of the soft areas."""
         if self.train_metrics["loss"].update_called:
-            self._log("train", self.train_metrics.compute())
+            self.log_means("train", self.train_metrics.compute())
         self.train_metrics.reset()
 
     def on_validation_epoch_start(self) -> None:
         """Start afresh, with states that are not left from an earlier call's inference mode."""
         self.deletion.reset()
         self.insertion.reset()
-
-    on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
         """Log the hard metrics."""
@@ -256,18 +251,12 @@ class AHA(PostHoc):
     def _log_hard(self, stage: str) -> None:
         values = {"deletion": self.deletion.compute(), "insertion": self.insertion.compute()}
         values["insertion_minus_deletion"] = values["insertion"] - values["deletion"]
-        self._log(stage, values)
-
-    def _log(self, stage: str, values: dict[str, Tensor]) -> None:
-        # Metrics sum over processes themselves, so all of them log the same numbers.
-        for name, value in values.items():
-            key = f"{stage}/{name}"
-            self.log(key, value.float(), prog_bar=key == self.monitor[0], sync_dist=True)
+        self.log_means(stage, values, ["insertion_minus_deletion"] if stage == "val" else [])
 
 
 def _check(settings: Any) -> None:
     require_positive(**{name: settings[name] for name in ("width", "score_scale", "lr")})
-    check_choice("target", settings["target"], get_args(Target))
+    check_choice("target", settings["target"], get_args(TrainingTarget))
     rules = (
         ("temperatures", lambda x: len(x) == 2 and min(x) > 0, "two numbers above 0"),
         ("backbone_size", lambda x: x is None or x > 0, "a number above 0, or null"),

@@ -1,5 +1,6 @@
-"""The explainer: frozen features and class evidence, decoded into maps."""
+"""AHA's network: frozen features and class evidence, decoded into a score for each pixel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.methods.aha.decoder import Decoder
 from lightning_xai.models.probing import count_classes
-from lightning_xai.models.tracing.feature_pyramid import FeaturePyramid
+from lightning_xai.models.tracing.feature_pyramid import EVIDENCE_CHANNELS, FeaturePyramid
+
+_RESAMPLING = (4, 2, 1, 0.5)
+# Adam moves every weight at one pace, and these few must travel as far as a whole layer does.
+_SHORTCUT_GAIN = 8.0
 
 
 class Decoded(NamedTuple):
@@ -76,7 +80,7 @@ class ExplainerNetwork(nn.Module):
         stages = self.other or self.own
         assert stages is not None
         self.decoder = Decoder(
-            stages.shapes, width, classes * class_embedding, self.traced, score_scale
+            stages.shapes, width, classes if class_embedding else 0, self.traced, score_scale
         )
 
     def forward(
@@ -123,3 +127,124 @@ class ExplainerNetwork(nn.Module):
         ]
         maps = torch.stack(columns, 1).to(images.dtype)
         return Decoded(maps - maps.mean((2, 3), keepdim=True), targets, logits)
+
+
+class Decoder(nn.Module):
+    """A class-conditioned DPT, from "Vision Transformers for Dense Prediction".
+
+    Each stage is normalised, projected, joined with the class and resampled. The stages are then
+    fused from coarse to fine. The class enters as a learned embedding, as evidence maps, or both.
+    A linear shortcut adds the evidence to the output, so that the untrained map is the last
+    stage's Grad-CAM.
+
+    Args:
+        shapes: (D, h, w) of each stage, from early to late. Stages that share one grid are
+            resampled by 4, 2, 1 and ½; a pyramid is kept as it is.
+        width: Channels of the fusion. The stages have twice as many.
+        classes: How many classes get an embedding; 0 for none.
+        evidence: How many evidence maps come with each call.
+        scale: Multiplies the output.
+
+    Example:
+        >>> decoder = Decoder([(12, 4, 4), (12, 4, 4)], width=8, classes=5)
+        >>> decoder([torch.rand(1, 12, 4, 4)] * 2, [], torch.tensor([3]), (56, 56)).shape
+        torch.Size([1, 56, 56])
+    """
+
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int, int]],
+        width: int,
+        classes: int = 0,
+        evidence: int = 0,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.scale = scale
+        flat = len({shape[1:] for shape in shapes}) == 1
+        self.stages = nn.ModuleList(
+            _Stage(depth, width, classes, _RESAMPLING[index] if flat else 1)
+            for index, (depth, _, _) in enumerate(shapes)
+        )
+        self.hints = nn.ModuleList(
+            nn.Conv2d(EVIDENCE_CHANNELS, width, 1, bias=False) for _ in range(evidence)
+        )
+        self.laterals = nn.ModuleList(_Residual(width) for _ in shapes[1:])
+        self.fusions = nn.ModuleList(
+            nn.Sequential(_Residual(width), nn.Conv2d(width, width, 1)) for _ in shapes
+        )
+        half, quarter = max(width // 2, 4), max(width // 4, 4)
+        self.narrow = nn.Conv2d(width, half, 3, padding=1)
+        # A ranking ignores a constant, so the last layer has no bias.
+        last = nn.Conv2d(quarter, 1, 1, bias=False)
+        nn.init.normal_(last.weight, std=1e-3)
+        smooth = nn.Conv2d(half, quarter, 3, padding=1, padding_mode="replicate")
+        self.head = nn.Sequential(smooth, nn.GELU(), last)
+        start = torch.zeros(evidence, EVIDENCE_CHANNELS)
+        start[-1:, 0] = 1 / _SHORTCUT_GAIN
+        self.shortcuts = nn.ParameterList(row.clone() for row in start)
+
+    def forward(
+        self,
+        features: Sequence[Tensor],
+        evidence: Sequence[Tensor],
+        targets: Tensor,
+        size: Sequence[int],
+    ) -> Tensor:
+        """Return (B, H, W) unbounded scores.
+
+        Args:
+            features: (B, D, h, w) for each stage.
+            evidence: (B, 4, h, w) on any grids, from early to late, for the last stages.
+            targets: (B,) classes.
+            size: (H, W).
+        """
+        stages = [stage(x, targets) for stage, x in zip(self.stages, features, strict=True)]
+        for back, (hint, maps) in enumerate(zip(self.hints, evidence, strict=True), -len(evidence)):
+            index = max(back, -len(stages))
+            stages[index] = stages[index] + hint(_resized(maps, stages[index].shape[2:]))
+        fused = self.fusions[-1](stages[-1])
+        for index in reversed(range(len(self.laterals))):
+            lateral = self.laterals[index](stages[index])
+            fused = self.fusions[index](lateral + _resized(fused, lateral.shape[2:]))
+        scores = self.head(_resized(self.narrow(fused), size)).to(self.narrow.weight.dtype)
+        for weights, maps in zip(self.shortcuts, evidence, strict=True):
+            mixed = (maps * weights[:, None, None]).sum(1, keepdim=True)
+            scores = scores + _SHORTCUT_GAIN * _resized(mixed, size)
+        return self.scale * scores[:, 0]
+
+
+class _Stage(nn.Module):
+    """The authors join an embedding to each token and project it, which is this sum."""
+
+    def __init__(self, depth: int, width: int, classes: int, resampling: float) -> None:
+        super().__init__()
+        wide = 2 * width
+        self.project = nn.Conv2d(depth, wide, 1)
+        self.embedding = nn.Embedding(classes, wide) if classes else None
+        resample: nn.Module = nn.Identity()
+        if resampling > 1:
+            resample = nn.ConvTranspose2d(wide, wide, int(resampling), int(resampling))
+        elif resampling < 1:
+            resample = nn.Conv2d(wide, wide, 3, 2, 1)
+        self.resample = nn.Sequential(resample, nn.Conv2d(wide, width, 3, padding=1, bias=False))
+
+    def forward(self, features: Tensor, targets: Tensor) -> Tensor:
+        normalized = F.layer_norm(features.movedim(1, -1), features.shape[1:2]).movedim(-1, 1)
+        tokens = self.project(normalized)
+        if self.embedding is not None:
+            tokens = tokens + self.embedding(targets)[:, :, None, None]
+        return self.resample(tokens)
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        first, second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs + super().forward(inputs)
+
+
+def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return F.interpolate(maps, tuple(size), mode="bilinear")

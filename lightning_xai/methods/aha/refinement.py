@@ -14,7 +14,7 @@ from lightning_xai.core import (
     require_positive,
 )
 from lightning_xai.core.references import Reference, gaussian_blur, reference_images
-from lightning_xai.methods.aha.passes import MaskedPasses
+from lightning_xai.methods.aha.loss import MaskedPasses
 from lightning_xai.metrics import InsertionMinusDeletion
 
 # The width of a mask's edge, as a share of the ranks. Softer masks reward scattered maps, whose
@@ -67,7 +67,7 @@ class Refinement:
         require_positive(refine_lr=self.lr)
 
     def __call__(self, model: Classifier, images: Tensor, maps: Tensor, targets: Tensor) -> Tensor:
-        """Return (B, K, H, W) maps, each refined by itself, with draws seeded by its image.
+        """Return (B, K, H, W) maps, which share passes. Each image seeds its own draws.
 
         Args:
             model: In eval mode, outside inference mode, as an explainer receives it.
@@ -75,50 +75,70 @@ class Refinement:
             maps: (B, K, H, W).
             targets: (B, K).
         """
-        refined = maps.detach().clone()
-        for row, image in enumerate(images.split(1) if self.steps else ()):
-            for column, target in enumerate(targets[row]):
-                if (values := refined[row, column]).isfinite().all():
-                    values.copy_(self._best(model, image, values, target.view(1, 1)))
-        return refined
-
-    def _best(self, model: Classifier, image: Tensor, values: Tensor, target: Tensor) -> Tensor:
-        references = reference_images(model, image, self.reference)
-        passes = MaskedPasses(model, image, references, target, self.chunk_size)
-        generator, ordered = image_generator(image, 0), values.flatten().sort().values
-        candidates, moved, velocity = [values], values, torch.zeros_like(values)
-        for step in range(self.steps):
-            ranks = _ranks(moved)
-            velocity.lerp_(self._direction(passes, ranks, generator), 1 - _MOMENTUM)
-            moved = ranks + self.lr * (1 - (1 - _LAST_RATE) * step / self.steps) * velocity
-            if (step + 1) % _SCORE_EVERY == 0 or step + 1 == self.steps:
-                places = moved.flatten().argsort(stable=True)
-                arranged = torch.empty_like(ordered).scatter(0, places, ordered)
-                candidates.append(arranged.view_as(values))
+        if not self.steps:
+            return maps.detach().clone()
+        finite = maps.isfinite().all((2, 3), keepdim=True)
+        candidates = self._candidates(model, images, maps.detach().where(finite, 0), targets)
         metric = InsertionMinusDeletion(
             reference=self.reference, points=self.metric_points, chunk_size=self.chunk_size
         )
-        choices = Attribution(torch.stack(candidates)[None], target.expand(1, len(candidates)))
-        return candidates[int(metric.scores(model, image, choices).values.argmax())]
+        count = candidates.shape[2]
+        choices = Attribution(candidates.flatten(1, 2), targets.repeat_interleave(count, 1))
+        best = metric.scores(model, images, choices).values.unflatten(1, (-1, count)).argmax(2)
+        refined = candidates.take_along_dim(best[..., None, None, None], 2)[:, :, 0]
+        return refined.where(finite, maps.detach())
 
-    @torch.enable_grad()
-    def _direction(self, passes: MaskedPasses, ranks: Tensor, generator: torch.Generator) -> Tensor:
-        """Return the blurred gradient of insertion minus deletion, with a mean square of 1."""
-        draws = torch.rand(2, self.points, generator=generator) + torch.arange(self.points)
-        ranks = ranks.clone().requires_grad_()
-        top = ((ranks - (draws / self.points).to(ranks)[..., None, None]) / _EDGE).sigmoid()
-        deletion, insertion = passes(torch.cat([1 - top[0], top[1]])[None])[0].chunk(2)
-        (gradient,) = torch.autograd.grad((insertion - deletion).sum(), ranks)
-        sigma = _SMOOTHING * min(ranks.shape)
-        # Scaled first, since the gradient of a saturated probability underflows when squared.
-        gradient = (gradient / gradient.abs().max()).nan_to_num(0, 0, 0)
-        gradient = gaussian_blur(gradient, 2 * math.ceil(2 * sigma) + 1, sigma)
-        return (gradient / gradient.square().mean().sqrt()).nan_to_num(0, 0, 0)
+    def _candidates(
+        self, model: Classifier, images: Tensor, maps: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Return (B, K, S, H, W): the unrefined maps, and those of the steps that are scored."""
+        generators = [image_generator(image, 0) for image in images.cpu()]
+        draws = [torch.rand(self.steps, 2, self.points, generator=each) for each in generators]
+        fractions = ((torch.stack(draws) + torch.arange(self.points)) / self.points).to(maps)
+        references = reference_images(model, images, self.reference)
+        # From here on, each of the B·K maps has a row of its own.
+        images, references, fractions = (
+            values.repeat_interleave(targets.shape[1], 0)
+            for values in (images, references, fractions)
+        )
+        passes = MaskedPasses(model, images, references, targets.reshape(-1, 1), self.chunk_size)
+        moved = maps.flatten(0, 1)
+        ordered = moved.flatten(1).sort().values
+        candidates, velocity = [moved], torch.zeros_like(moved)
+        for step in range(self.steps):
+            ranks = _ranks(moved)
+            velocity.lerp_(_direction(passes, ranks, fractions[:, step]), 1 - _MOMENTUM)
+            moved = ranks + self.lr * (1 - (1 - _LAST_RATE) * step / self.steps) * velocity
+            if (step + 1) % _SCORE_EVERY == 0 or step + 1 == self.steps:
+                places = moved.flatten(1).argsort(stable=True)
+                arranged = torch.empty_like(ordered).scatter(1, places, ordered)
+                candidates.append(arranged.view_as(moved))
+        return torch.stack(candidates, 1).unflatten(0, targets.shape)
 
 
-def _ranks(values: Tensor) -> Tensor:
-    """Return each value's place from 0 to 1, lowest first; equal values share their mean place."""
-    flat = values.flatten()
+@torch.enable_grad()
+def _direction(passes: MaskedPasses, ranks: Tensor, fractions: Tensor) -> Tensor:
+    """Return the blurred gradient of insertion minus deletion, with a mean square of 1 in each map.
+
+    Args:
+        passes: Of N images, each with its class.
+        ranks: (N, H, W) from 0 to 1.
+        fractions: (N, 2, P), at which deletion and then insertion are read.
+    """
+    ranks = ranks.clone().requires_grad_()
+    top = ((ranks[:, None, None] - fractions[..., None, None]) / _EDGE).sigmoid()
+    deletion, insertion = passes(torch.cat([1 - top[:, 0], top[:, 1]], 1)).chunk(2, 1)
+    (gradient,) = torch.autograd.grad((insertion - deletion).sum(), ranks)
+    sigma = _SMOOTHING * min(ranks.shape[1:])
+    # Scaled first, since the gradient of a saturated probability underflows when squared.
+    gradient = (gradient / gradient.abs().amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
+    gradient = gaussian_blur(gradient, 2 * math.ceil(2 * sigma) + 1, sigma)
+    return (gradient / gradient.square().mean((1, 2), keepdim=True).sqrt()).nan_to_num(0, 0, 0)
+
+
+def _ranks(maps: Tensor) -> Tensor:
+    """Return each value's place in its map, from 0 to 1. Equal values share their mean place."""
+    flat = maps.flatten(1).contiguous()
     ordered = flat.sort().values
     places = torch.searchsorted(ordered, flat) + torch.searchsorted(ordered, flat, right=True)
-    return places.to(values).view_as(values) / (2 * len(flat))
+    return places.to(maps).view_as(maps) / (2 * flat.shape[1])

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from lightning_xai.core import require_positive
 
-# A round multiplies a scaling by at most the number of cells. From below this limit, an entry
-# that has underflowed in float32 therefore stays negligible.
-_SCALING_LIMIT = math.exp(24)
+# While the scalings' logarithms are below this, an entry that has underflowed stays negligible.
+_LOG_LIMITS = {torch.float32: 24, torch.float64: 300}
 
 
 def soft_permutation(
@@ -121,14 +120,24 @@ class _Scalings(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, log_kernel: Tensor, rounds: int) -> tuple[Tensor, Tensor, int]:
+        dtype = log_kernel.dtype
+        if not log_kernel.is_cpu:
+            # To look at the scalings would make the host wait. A round multiplies one by at most
+            # the number of cells, so float64 is sure to hold them for dozens of rounds.
+            log_kernel = log_kernel if log_kernel.is_mps else log_kernel.double()
+            growth = math.log(max(log_kernel.shape[1], 2))
+            rounds = min(rounds, int(_LOG_LIMITS[log_kernel.dtype] / growth))
+        limit = math.exp(_LOG_LIMITS[log_kernel.dtype])
         kernel = log_kernel.clamp(min=_floor(log_kernel)).exp_()
         ones = torch.ones_like(kernel[:, :1])
         rows, columns = [ones], [ones]
-        while len(rows) <= rounds and torch.maximum(rows[-1], columns[-1]).max() < _SCALING_LIMIT:
+        for _ in range(rounds):
+            if kernel.is_cpu and not torch.maximum(rows[-1], columns[-1]).max() < limit:
+                break
             rows.append(1 / (columns[-1] @ kernel.mT))
             columns.append(1 / (rows[-1] @ kernel))
         ctx.save_for_backward(kernel, torch.stack(rows), torch.stack(columns))
-        return rows[-1].log(), columns[-1].log(), len(rows) - 1
+        return rows[-1].log().to(dtype), columns[-1].log().to(dtype), len(rows) - 1
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None]:

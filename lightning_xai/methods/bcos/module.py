@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Batch, Classifier, InputError
 from lightning_xai.core.checks import check_classes, check_images
+from lightning_xai.core.errors import check_choice
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.base import Outcome, SelfExplaining
-from lightning_xai.methods.bcos.explanations import alpha, colours, contributions
-from lightning_xai.methods.bcos.network import BCosResNet, Block
+from lightning_xai.methods.bcos.network import BCosResNet, Block, alpha, colours, contributions
 from lightning_xai.methods.supervised import Supervised
 
 
@@ -61,8 +61,7 @@ class BCos(Supervised, SelfExplaining):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if explanation not in ("contributions", "alpha"):
-            raise InputError(f"explanation is {explanation!r}. Give 'contributions' or 'alpha'.")
+        check_choice("explanation", explanation, ("contributions", "alpha"))
         if alpha_window < 1 or alpha_window % 2 != 1:
             raise InputError(f"alpha_window is {alpha_window}. Give an odd number, such as 15.")
         self.explanation, self.alpha_window = explanation, alpha_window

@@ -1,18 +1,21 @@
-"""A ResNet of B-cos layers."""
+"""A ResNet of B-cos layers, and three views of its (B, K, 6, H, W) linear maps."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_xai.core import InputError, require_positive
+from lightning_xai.core.errors import check_choice
 from lightning_xai.methods.bcos.layers import BCosConv2d
 
 Block: TypeAlias = Literal["basic", "bottleneck"]
 
 _EXPANSION = {"basic": 1, "bottleneck": 4}
+_OPAQUE_QUANTILE = 0.995
 
 
 def with_complement(images: Tensor) -> Tensor:
@@ -20,7 +23,7 @@ def with_complement(images: Tensor) -> Tensor:
     return torch.cat([images, 1 - images], 1)
 
 
-class ResidualBlock(nn.Module):
+class BCosBlock(nn.Module):
     """Two or three B-cos layers and a shortcut. It needs no activation."""
 
     def __init__(self, block: Block, inputs: int, width: int, stride: int, exponent: float) -> None:
@@ -64,8 +67,7 @@ class BCosResNet(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(stem_width=stem_width, stem_size=stem_size, temperature=temperature)
-        if block not in _EXPANSION:
-            raise InputError(f"block is {block!r}. Give 'basic' or 'bottleneck'.")
+        check_choice("block", block, _EXPANSION)
         if not depths or len(depths) != len(widths) or min(*depths, *widths) < 1:
             raise InputError(
                 f"Got depths {list(depths)} and widths {list(widths)}. Give a positive number in "
@@ -83,7 +85,7 @@ class BCosResNet(nn.Module):
         for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
             for index in range(depth):
                 stride = 2 if stage > 0 and index == 0 else 1
-                self.blocks.append(ResidualBlock(block, channels, width, stride, exponent))
+                self.blocks.append(BCosBlock(block, channels, width, stride, exponent))
                 channels = width * _EXPANSION[block]
         self.head = BCosConv2d(channels, num_classes, exponent=exponent, batch_norm=False)
 
@@ -116,3 +118,27 @@ class BCosResNet(nn.Module):
             scores = self.evidence(inputs, explaining=True).gather(1, targets.clone()).sum(0)
             maps = [torch.autograd.grad(score, inputs, retain_graph=True)[0] for score in scores]
         return torch.stack(maps, 1)
+
+
+def contributions(weights: Tensor, images: Tensor) -> Tensor:
+    """Return each pixel's (B, K, H, W) term in the logit."""
+    return (weights * with_complement(images)[:, None]).sum(2)
+
+
+def alpha(weights: Tensor, images: Tensor, window: int) -> Tensor:
+    """Return (B, K, H, W) opacity in [0, 1].
+
+    It is the length of a pixel's weights, or 0 where the pixel counts against the class, averaged
+    over a square of ``window`` pixels and divided by its 99.5th percentile.
+    """
+    lengths = weights.square().sum(2).sqrt().where(contributions(weights, images) >= 0, 0)
+    for size in ((window, 1), (1, window)):
+        lengths = F.avg_pool2d(lengths, size, 1, (size[0] // 2, size[1] // 2))
+    opaque = lengths.flatten(2).quantile(_OPAQUE_QUANTILE, dim=2)[..., None, None]
+    return (lengths / opaque.clamp(min=torch.finfo(lengths.dtype).tiny)).clamp(max=1)
+
+
+def colours(weights: Tensor) -> Tensor:
+    """Return the (B, K, 3, H, W) colour that each pixel's positive weights point to."""
+    own, complement = weights.clamp(min=0).chunk(2, dim=2)
+    return own / (own + complement).clamp(min=torch.finfo(weights.dtype).tiny)

@@ -1,11 +1,15 @@
-"""Which validation is the best, and what to change when none is good."""
+"""What masks do to the classifier, which validation is the best, and what to change if none is."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torchmetrics import Metric
 
 # A mask has collapsed when it keeps, or masks, less than this share of the patches.
 _COLLAPSED = 0.01
@@ -17,7 +21,62 @@ UNVALIDATED = (
 )
 
 
-class Reading(NamedTuple):
+class MaskEffect(NamedTuple):
+    """A (B,) value for each image, or their mean.
+
+    Attributes:
+        kl: KL(original ‖ masked) between the class distributions, in nats.
+        kept: The share of the patches that is kept.
+        agreement: Whether the predicted class is unchanged.
+    """
+
+    kl: Tensor
+    kept: Tensor
+    agreement: Tensor
+
+
+def mask_effect(original: Tensor, masked: Tensor, kept: Tensor) -> MaskEffect:
+    """Compare the (B, C) logits without and with a mask that keeps (B, h, w) of each patch."""
+    before, after = (logits.float().log_softmax(1) for logits in (original, masked))
+    kl = F.kl_div(after, before, reduction="none", log_target=True).sum(1)
+    return MaskEffect(kl, kept.float().mean((1, 2)), (before.argmax(1) == after.argmax(1)).float())
+
+
+class EffectByDepth(Metric):
+    """The mean :class:`MaskEffect` at each depth, over images and processes."""
+
+    is_differentiable = False
+    full_state_update = False
+
+    totals: Tensor
+    counts: Tensor
+
+    def __init__(self, depths: int) -> None:
+        super().__init__()
+        self.add_state("totals", torch.zeros(depths, len(MaskEffect._fields)), dist_reduce_fx="sum")
+        self.add_state("counts", torch.zeros(depths, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, found: MaskEffect, depths: Tensor) -> None:
+        """Add images that were masked at these (B,) depths."""
+        at_depth = F.one_hot(depths, len(self.counts))
+        self.totals += (at_depth[..., None] * torch.stack(found, 1).detach()[:, None]).sum(0)
+        self.counts += at_depth.sum(0)
+
+    def compute(self) -> Tensor:
+        """Return the (depths, 3) means, NaN at a depth that had no image."""
+        return self.totals / self.counts[:, None]
+
+    def take(self) -> dict[int, MaskEffect]:
+        """Return the means at each depth that had images, and start afresh."""
+        if not self.update_called:
+            return {}
+        means = self.compute()
+        self.reset()
+        empty = means.isnan().any(1).tolist()
+        return {depth: MaskEffect(*row) for depth, row in enumerate(means) if not empty[depth]}
+
+
+class Validation(NamedTuple):
     """One validation: the mean KL, the share of patches kept, and λ at the time."""
 
     kl: float
@@ -43,7 +102,7 @@ class Reading(NamedTuple):
 
         Example:
             >>> found = [(0.05, 0.6), (0.1, 0.4), (0.2, 0.1), (0.0, 1.0)]
-            >>> [round(Reading(kl, kept, 1).selection(margin=0.1), 3) for kl, kept in found]
+            >>> [round(Validation(kl, kept, 1).selection(margin=0.1), 3) for kl, kept in found]
             [0.6, 0.4, 1.5, 2.0]
         """
         if self.masks_everything or self.masks_nothing:
@@ -78,15 +137,15 @@ class ConvergenceWatch(Callback):
     def __init__(self, margin: float, patience: int | None) -> None:
         self.margin = margin
         self.patience = patience
-        self.readings: list[Reading] = []
+        self.validations: list[Validation] = []
         self.closed = 0
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Note the validation. Its metrics are the same on every rank, and so is the decision."""
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             return
-        logged = (trainer.callback_metrics[f"val/{name}"] for name in Reading._fields)
-        self.readings.append(Reading(*map(float, logged)))
+        logged = (trainer.callback_metrics[f"val/{name}"] for name in Validation._fields)
+        self.validations.append(Validation(*map(float, logged)))
         # A young map can be under 0.5 everywhere, and so keep nothing, while its gates are open.
         closed = float(trainer.callback_metrics["val/mean_mask"]) < _COLLAPSED
         self.closed = self.closed + 1 if closed else 0
@@ -94,33 +153,36 @@ class ConvergenceWatch(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Log the diagnosis as a warning, if there is one."""
-        if trainer.is_global_zero and (message := diagnosis(self.readings, self.margin)):
+        if trainer.is_global_zero and (message := diagnosis(self.validations, self.margin)):
             logging.getLogger(__name__).warning(message)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the validations so far, as plain values."""
-        return {"readings": [list(reading) for reading in self.readings], "closed": self.closed}
+        return {"readings": list(map(list, self.validations)), "closed": self.closed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Recall them."""
-        self.readings = [Reading(*values) for values in state_dict["readings"]]
+        self.validations = [Validation(*values) for values in state_dict["readings"]]
         self.closed = state_dict.get("closed", 0)
 
 
 def watched_caveat(checkpoint: dict[str, Any], margin: float) -> str | None:
     """Return the caveat of the last validation that a checkpoint's watch holds, if it has one."""
     try:
-        readings = checkpoint["callbacks"][ConvergenceWatch.__name__]["readings"]
-        return Reading(*readings[-1]).caveat(margin) if readings else UNVALIDATED
+        validations = checkpoint["callbacks"][ConvergenceWatch.__name__]["readings"]
+        return Validation(*validations[-1]).caveat(margin) if validations else UNVALIDATED
     except (KeyError, TypeError):
         return None
 
 
-def diagnosis(readings: Sequence[Reading], margin: float) -> str | None:
+def diagnosis(validations: Sequence[Validation], margin: float) -> str | None:
     """Return what went wrong in a run and what to change, or ``None`` if it converged."""
-    if not readings:
+    if not validations:
         return None
-    best, last = min(readings, key=lambda reading: reading.selection(margin)), readings[-1]
+    best, last = (
+        min(validations, key=lambda validation: validation.selection(margin)),
+        validations[-1],
+    )
     converged = best.selection(margin) < 1
     if last.masks_everything:
         kept = (
@@ -146,7 +208,7 @@ def diagnosis(readings: Sequence[Reading], margin: float) -> str | None:
     )
 
 
-def _against_collapse(last: Reading, margin: float) -> str:
+def _against_collapse(last: Validation, margin: float) -> str:
     if last.kl <= margin:
         return (
             f"A blank image has a KL of only {last.kl:.3g}, within the margin of {margin:g}. Lower "

@@ -24,13 +24,13 @@ from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.diffmask.convergence import (
     UNVALIDATED,
     ConvergenceWatch,
-    Reading,
+    EffectByDepth,
+    MaskEffect,
+    Validation,
+    mask_effect,
     watched_caveat,
 )
-from lightning_xai.methods.diffmask.gates import Gates
-from lightning_xai.methods.diffmask.hard_concrete import HardConcrete
-from lightning_xai.methods.diffmask.masker import Inference, Masker
-from lightning_xai.methods.diffmask.tally import DepthTally, Effect, effect
+from lightning_xai.methods.diffmask.network import Gates, HardConcrete, Inference, Masker
 from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.metrics import CountingFaithfulness, counting_faithfulness
@@ -147,7 +147,7 @@ class DiffMask(PostHoc):
         self.masker = Masker(gates, votes, blank_embedding(vit).to(gates.offsets))
         self.multipliers = nn.Parameter(torch.full((count,), float(multiplier)))
         self.depth = count - 1 if depth is None else depth
-        self.train_tally, self.eval_tally = DepthTally(count), DepthTally(count)
+        self.train_effects, self.eval_effects = EffectByDepth(count), EffectByDepth(count)
         self.faithful = CountingFaithfulness()
         self.mean_mask = MeanMetric(nan_strategy="disable")
         self.caveat = UNVALIDATED
@@ -192,8 +192,8 @@ class DiffMask(PostHoc):
         depths = self._draw_depths(len(logits))
         masks, log_kept = self.masker.sample(self.masker.gates(states), depths)
         masked = masked_logits(vit, batch.images, masks, self.masker.baseline)
-        found = effect(logits, masked, log_kept.exp())
-        self.train_tally.update(found, depths)
+        found = mask_effect(logits, masked, log_kept.exp())
+        self.train_effects.update(found, depths)
         penalty = log_kept if self.hparams["penalty"] == "log" else found.kept
         violation = found.kl - self.hparams["margin"]
         return self.require_finite(penalty.mean() + (self.multipliers[depths] * violation).mean())
@@ -207,9 +207,9 @@ class DiffMask(PostHoc):
         for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
             kept = (maps[:, depth] > 0.5).to(maps.dtype)
             masked = masked_logits(vit, batch.images, kept, self.masker.baseline)
-            effects[depth] = effect(logits, masked, kept)
-            self.require_finite(effects[depth].kl.sum())
-            self.eval_tally.update(effects[depth], torch.full_like(batch.labels, depth))
+            effects[depth] = mask_effect(logits, masked, kept)
+            self.eval_effects.update(effects[depth], torch.full_like(batch.labels, depth))
+        self.require_finite(torch.stack([found.kl for found in effects.values()]).sum())
         outcome = self._outcome(vit, batch.images, logits, maps)
         assert outcome.attribution is not None
         self.mean_mask.update(maps[:, self.depth].float().mean((1, 2)))
@@ -218,10 +218,6 @@ class DiffMask(PostHoc):
         for name, values in (effects[self.depth]._asdict() | {"faithful": faithful}).items():
             outcome.scores["diffmask", name] = values
         return outcome
-
-    def test_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
-        """Score the hard mask, and add it to the metrics."""
-        return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
         """Return the classifier's predictions, and the maps."""
@@ -240,33 +236,25 @@ class DiffMask(PostHoc):
 
     def on_train_epoch_end(self) -> None:
         """Log the sampled masks' means, and λ, at each depth that was drawn."""
-        for depth, means in self.train_tally.take().items():
+        for depth, means in self.train_effects.take().items():
             multiplier = self.multipliers[depth].detach()
             self._log("train", means._asdict() | {"multiplier": multiplier}, depth)
 
     def on_validation_epoch_start(self) -> None:
         """Start afresh, with states that are not left from an earlier call's inference mode."""
-        self.eval_tally.reset()
+        self.eval_effects.reset()
         self.faithful.reset()
         self.mean_mask.reset()
-
-    on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
         """Log the means and the value that chooses the best checkpoint, and judge the weights."""
         found, multiplier = self._log_evaluation("val"), self.multipliers[self.depth].item()
-        reading = Reading(float(found.kl), float(found.kept), multiplier)
-        selection = reading.selection(self.hparams["margin"])
+        validation = Validation(float(found.kl), float(found.kept), multiplier)
+        selection = validation.selection(self.hparams["margin"])
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self.caveat = reading.caveat(self.hparams["margin"])
-        self._log(
-            "val",
-            {
-                "multiplier": multiplier,
-                "selection": selection,
-                "mean_mask": self.mean_mask.compute(),
-            },
-        )
+            self.caveat = validation.caveat(self.hparams["margin"])
+        values = {"multiplier": multiplier, "selection": selection}
+        self._log("val", values | {"mean_mask": self.mean_mask.compute()})
 
     def on_test_epoch_end(self) -> None:
         """Log the means."""
@@ -329,8 +317,8 @@ class DiffMask(PostHoc):
         attribution = Attribution(values, logits.argmax(1, keepdim=True))
         return Outcome(logits.float().softmax(1), attribution)
 
-    def _log_evaluation(self, stage: str) -> Effect:
-        means, faithful = self.eval_tally.take(), self.faithful.compute()
+    def _log_evaluation(self, stage: str) -> MaskEffect:
+        means, faithful = self.eval_effects.take(), self.faithful.compute()
         self._log(stage, means[self.depth]._asdict())
         if not faithful.isnan():
             self._log(stage, {"faithful": faithful})
@@ -339,11 +327,8 @@ class DiffMask(PostHoc):
         return means[self.depth]
 
     def _log(self, stage: str, values: dict[str, Any], depth: int | None = None) -> None:
-        # Metrics sum over processes themselves, so all of them log the same numbers.
         suffix = "" if depth is None else f"_depth_{depth:02d}"
-        for name, value in values.items():
-            shown = depth is None and name in ("kl", "kept")
-            self.log(f"{stage}/{name}{suffix}", value, prog_bar=shown, sync_dist=True)
+        self.log_means(stage, {name + suffix: v for name, v in values.items()}, ["kl", "kept"])
 
 
 def _check(settings: Any, count: int) -> None:

@@ -9,32 +9,19 @@ from lightning_xai.core import Attribution, Batch
 from lightning_xai.explainers.controls import centre_maps, random_maps
 from lightning_xai.methods.base import Outcome, SelfExplaining
 from lightning_xai.methods.importance.networks import EmbeddingNetwork, PixelNetwork
-from lightning_xai.methods.supervised import Supervised
-from lightning_xai.metrics import (
-    ImageMean,
-    macro_iou,
-    segmentation_difference,
-    sparsity,
-)
+from lightning_xai.methods.supervised import MeanScore, Supervised
+from lightning_xai.metrics import ImageMean, macro_iou, segmentation_difference, sparsity
 
 _CONTROLS = {"centre": centre_maps, "random": random_maps}
 _MASK_METRICS = {"segmentation_difference": segmentation_difference, "macro_iou": macro_iou}
-
-
-class KnownScores(ImageMean):
-    """The mean of scores that are already computed, and NaN where they do not apply."""
-
-    def update(self, scores: Tensor) -> None:
-        """Add those that apply."""
-        self.add(scores[scores.isfinite()])
 
 
 class ImageCount(ImageMean):
     """How many images were counted."""
 
     def update(self, counted: Tensor) -> None:
-        """Add one for each element."""
-        self.count += counted.numel()
+        """Add one for each true element."""
+        self.count += counted.sum()
 
     def compute(self) -> Tensor:
         """Return the count."""
@@ -52,11 +39,11 @@ class ImportanceMethod(Supervised, SelfExplaining):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.eval_metrics["sparsity"] = KnownScores()
+        self.eval_metrics["sparsity"] = MeanScore()
         self.eval_metrics["images_with_masks"] = ImageCount()
         for name in _MASK_METRICS:
             for prefix in ("", *(f"{control}/" for control in _CONTROLS)):
-                self.eval_metrics[prefix + name] = KnownScores()
+                self.eval_metrics[prefix + name] = MeanScore()
 
     @property
     def network(self) -> EmbeddingNetwork | PixelNetwork:
@@ -104,7 +91,7 @@ class ImportanceMethod(Supervised, SelfExplaining):
             name: Attribution(control(images, grid), attribution.targets)
             for name, control in _CONTROLS.items()
         }
-        self.eval_metrics["images_with_masks"].update(has_mask[has_mask])
+        self.eval_metrics["images_with_masks"].update(has_mask)
         scores = {}
         for explainer, maps in rivals.items():
             prefix = f"{explainer}/" if explainer in _CONTROLS else ""

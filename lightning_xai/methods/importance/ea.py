@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from lightning_xai.core import InputError
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.methods.class_paths import class_path, import_subclass, loaded_subclass
-from lightning_xai.methods.frozen import Frozen
+from lightning_xai.methods.class_paths import class_path, import_subclass
 from lightning_xai.methods.importance.ia import IA
 from lightning_xai.methods.importance.networks import EmbeddingNetwork
 from lightning_xai.methods.importance.parts import (
@@ -15,7 +14,7 @@ from lightning_xai.methods.importance.parts import (
     ResidualContextNet,
     TransformerContextNet,
 )
-from lightning_xai.methods.importance.second_stage import SecondStage
+from lightning_xai.methods.importance.second_stage import Frozen, SecondStage
 
 
 class EA(SecondStage):
@@ -45,7 +44,7 @@ class EA(SecondStage):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        first = self.borrow(importance)
+        first = self.copy_first_stage(importance)
         network = first.network
         assert isinstance(network, EmbeddingNetwork)
         shape = (network.context_net.embedding_size, network.context_net.grid, self.num_classes)
@@ -71,10 +70,3 @@ class EA(SecondStage):
             raise InputError(f"context is {context!r}. Give 'cnn' or 'transformer'.")
         network.importance_net = Frozen(network.importance_net)
         self.adopt(first.model)
-
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """Build the module with random weights, from classes that are already loaded."""
-        if settings.get("context_net") is not None:
-            loaded_subclass(settings["context_net"], ContextNet)
-        return super().from_settings(settings)

@@ -1,11 +1,11 @@
 """The importance architecture, the first stage."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from lightning_xai.core import Classifier, InputError, require_positive
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.methods.class_paths import class_path, import_subclass, loaded_subclass
+from lightning_xai.methods.class_paths import class_path, import_subclass
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.methods.importance.networks import EmbeddingNetwork
 from lightning_xai.methods.importance.parts import (
@@ -115,11 +115,3 @@ class IA(ImportanceMethod):
             )
         context = SumContextNet(embedding_size, grid, self.num_classes)
         self.adopt(Classifier(EmbeddingNetwork(scorer, embedder, context), _MEAN, _STD))
-
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """Build the module with random weights, from classes that are already loaded."""
-        for name, base in (("importance_net", ImportanceNet), ("component_net", ComponentNet)):
-            if settings.get(name) is not None:
-                loaded_subclass(settings[name], base)
-        return cls(**settings)

@@ -1,26 +1,17 @@
 """The pixel architecture, a second stage."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from torch import Tensor
 
 from lightning_xai.core import Batch, InputError
-from lightning_xai.methods.backbone import Backbone, stored_backbone
+from lightning_xai.core.errors import check_choice
 from lightning_xai.methods.base import Outcome
-from lightning_xai.methods.frozen import Frozen
 from lightning_xai.methods.importance.ia import IA
 from lightning_xai.methods.importance.networks import PixelNetwork
-from lightning_xai.methods.importance.second_stage import SecondStage
-from lightning_xai.metrics import ImageMean
-
-
-class MaskedShare(ImageMean):
-    """The share of patches that are blanked."""
-
-    def update(self, blanked: Tensor) -> None:
-        """Add (B, h, w) booleans."""
-        self.add(blanked.float().mean((1, 2)))
+from lightning_xai.methods.importance.second_stage import Frozen, SecondStage
+from lightning_xai.methods.supervised import MeanScore
 
 
 class PA(SecondStage):
@@ -55,18 +46,16 @@ class PA(SecondStage):
         super().__init__(**options)
         if not 0 <= threshold <= 1:
             raise InputError(f"threshold is {threshold}. Give an importance from 0 to 1.")
-        if variant not in ("original", "modified"):
-            raise InputError(f"variant is {variant!r}. Give 'original' or 'modified'.")
+        check_choice("variant", variant, ("original", "modified"))
         if blank_colour is not None and not all(0 <= value <= 1 for value in blank_colour):
             raise InputError(f"blank_colour is {blank_colour}. Give RGB from 0 to 1, not to 255.")
-        first = self.borrow(importance)
-        self.backbone = Backbone(architecture, pretrained, architecture_options)
-        model = self.backbone.create(self.num_classes, self.image_size)
+        first = self.copy_first_stage(importance)
+        model = self.create_backbone(architecture, pretrained, architecture_options)
         scorer = Frozen(first.network.importance_net)
         model.network = PixelNetwork(scorer, first.model, model, threshold, variant, blank_colour)
         model.history = first.model.history
         self.adopt(model)
-        self.eval_metrics["masked_share"] = MaskedShare()
+        self.eval_metrics["masked_share"] = MeanScore()
 
     def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
         """Refuse all changes where only maps are made, which are the first stage's."""
@@ -83,14 +72,5 @@ class PA(SecondStage):
         assert outcome.attribution is not None
         assert isinstance(self.network, PixelNetwork)
         blanked = self.network.blanked(outcome.attribution.values[:, 0])
-        self.eval_metrics["masked_share"].update(blanked)
+        self.eval_metrics["masked_share"].update(blanked.float().mean((1, 2)))
         return logits, outcome
-
-    def settings(self) -> dict[str, Any]:
-        """Return settings that build the backbone without a download."""
-        return super().settings() | self.backbone.settings()
-
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """Build the module with random weights."""
-        return super().from_settings(stored_backbone(settings))

@@ -1,8 +1,10 @@
-"""What EA and PA share: they start from a trained IA."""
+"""What EA and PA share: they start from a trained IA, whose ImportanceNet stays frozen."""
 
 import copy
 from pathlib import Path
 from typing import Any, Self
+
+from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, InputError
 from lightning_xai.core.files import is_config
@@ -17,7 +19,7 @@ class SecondStage(ImportanceMethod):
     earlier_stage = "importance"
     earlier_method = IA
 
-    def borrow(self, importance: str | Path | IA) -> IA:
+    def copy_first_stage(self, importance: str | Path | IA) -> IA:
         """Return a private copy of the first stage."""
         if isinstance(importance, IA):
             with allowing_unused():
@@ -56,4 +58,25 @@ class SecondStage(ImportanceMethod):
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         """Build the module with random weights."""
-        return cls(**settings | {"importance": IA.from_settings(settings["importance"])})
+        first = IA.from_settings(settings["importance"])
+        return super().from_settings(settings | {"importance": first})
+
+
+class Frozen(nn.Module):
+    """Holds a network whose weights and BatchNorm statistics stay as they are.
+
+    Turning gradients off is not enough: any ``train()`` on a parent restarts the statistics.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network.requires_grad_(False)
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode."""
+        return super().train(False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Return the network's output."""
+        return self.network(inputs)

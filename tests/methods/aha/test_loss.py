@@ -9,8 +9,7 @@ from torch import nn
 from lightning_xai.core import Attribution, Classifier, InputError
 from lightning_xai.core.references import reference_images
 from lightning_xai.core.sharing import metered
-from lightning_xai.methods.aha.loss import SoftCurves, peak_penalty
-from lightning_xai.methods.aha.passes import MaskedPasses
+from lightning_xai.methods.aha.loss import MaskedPasses, SoftCurves, peak_penalty
 from lightning_xai.methods.aha.refinement import Refinement
 from lightning_xai.metrics import deletion, insertion, insertion_minus_deletion
 from tests.methods.aha.known import colour_model, overlap, squares

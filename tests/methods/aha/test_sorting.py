@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lightning_xai.core import InputError
-from lightning_xai.methods.aha.grid import Grid
+from lightning_xai.methods.aha.loss import CellGrid
 from lightning_xai.methods.aha.sorting import gumbel_noise, sinkhorn, soft_permutation, top_masks
 
 
@@ -125,7 +125,7 @@ def test_masks_are_nested_and_have_their_fractions_area():
 
 def test_a_grid_pools_and_spreads_as_torch_does():
     maps, cells = torch.randn(2, 36, 24), torch.rand(2, 9)
-    grid = Grid(3, maps)
+    grid = CellGrid(3, maps)
     assert torch.allclose(grid.pool(maps), F.avg_pool2d(maps, (12, 8)).flatten(1), atol=1e-6)
     taps = (-(torch.arange(-3.0, 4) ** 2) / 2).exp()
     blocks = F.interpolate(cells.view(2, 1, 3, 3), (36, 24))
@@ -137,16 +137,16 @@ def test_a_grid_pools_and_spreads_as_torch_does():
 @example(4, 0, -0.5)
 def test_no_shift_leaves_a_cell_empty_or_a_pixel_out(cells, spare, shift):
     ones = torch.ones(cells + spare, cells + 2 * spare)
-    grid = Grid(cells, ones, (shift, shift))
+    grid = CellGrid(cells, ones, (shift, shift))
     assert torch.allclose(grid.pool(ones), torch.tensor(1.0))
     assert torch.allclose(grid.spread(torch.ones(cells**2)), ones)
 
 
 def test_a_shift_moves_the_cells():
     rows = torch.arange(8.0)[:, None].expand(8, 8)
-    assert Grid(2, rows, (0.25, 0)).pool(rows).tolist() == pytest.approx([2, 2, 6, 6])
+    assert CellGrid(2, rows, (0.25, 0)).pool(rows).tolist() == pytest.approx([2, 2, 6, 6])
 
 
 def test_a_grid_larger_than_the_image_is_refused():
     with pytest.raises(InputError, match="9×9 cells is larger than images of 8×12"):
-        Grid(9, torch.zeros(8, 12))
+        CellGrid(9, torch.zeros(8, 12))

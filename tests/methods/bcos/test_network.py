@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from lightning_xai.core import InputError
 from lightning_xai.methods.bcos import BCosConv2d
-from lightning_xai.methods.bcos.explanations import alpha, colours
+from lightning_xai.methods.bcos.network import alpha, colours
 from tests.methods.bcos.small import bcos, worn
 from tests.methods.tiny import changed, state
 

@@ -11,27 +11,27 @@ from torch import nn
 
 from lightning_xai.core import Classifier, Explainer
 from lightning_xai.methods import DiffMask, Learned
-from lightning_xai.methods.diffmask.convergence import Reading, diagnosis
+from lightning_xai.methods.diffmask.convergence import Validation, diagnosis
 from tests.methods.diffmask.small import classifier, data, diffmask, fit, varied
 
-GOOD, MISSED = Reading(0.05, 0.4, 2), Reading(0.3, 0.2, 7)
-EMPTY, FULL = Reading(4, 0, 200), Reading(0, 1, 30)
+GOOD, MISSED = Validation(0.05, 0.4, 2), Validation(0.3, 0.2, 7)
+EMPTY, FULL = Validation(4, 0, 200), Validation(0, 1, 30)
 READINGS = st.builds(
-    Reading, st.floats(0, 0.3), st.integers(0, 20).map(lambda n: n / 20), st.just(1.0)
+    Validation, st.floats(0, 0.3), st.integers(0, 20).map(lambda n: n / 20), st.just(1.0)
 )
 
 
 @given(st.lists(READINGS, min_size=1))
-def test_the_lowest_selection_is_the_sparsest_within_the_margin_or_else_the_closest(readings):
-    best = min(readings, key=lambda reading: reading.selection(0.1))
-    masks = [reading for reading in readings if 0 < reading.kept < 1]
-    within = [reading for reading in masks if reading.kl <= 0.1]
+def test_the_lowest_selection_is_the_sparsest_within_the_margin_or_else_the_closest(validations):
+    best = min(validations, key=lambda validation: validation.selection(0.1))
+    masks = [validation for validation in validations if 0 < validation.kept < 1]
+    within = [validation for validation in masks if validation.kl <= 0.1]
     assert (best.selection(0.1) < 1) == bool(within)
     if within:
         assert best in within
-        assert best.kept == min(reading.kept for reading in within)
+        assert best.kept == min(validation.kept for validation in within)
     elif masks:
-        assert best.kl == pytest.approx(min(reading.kl for reading in masks))
+        assert best.kl == pytest.approx(min(validation.kl for validation in masks))
 
 
 def test_of_two_equally_sparse_masks_the_one_with_less_divergence_is_better():
@@ -39,7 +39,7 @@ def test_of_two_equally_sparse_masks_the_one_with_less_divergence_is_better():
 
 
 @pytest.mark.parametrize(
-    ("readings", "message"),
+    ("validations", "message"),
     [
         ([FULL, MISSED], r"did not meet the margin of 0.1.*KL is 0.3.*ended at 7.*multiplier_lr"),
         ([FULL, FULL], r"masks nothing.*lower --model.multiplier"),
@@ -48,8 +48,8 @@ def test_of_two_equally_sparse_masks_the_one_with_less_divergence_is_better():
         ([EMPTY._replace(kl=0.01)], r"masks every patch.*Lower --model.margin"),
     ],
 )
-def test_each_failure_is_named_with_its_remedy(readings, message):
-    assert re.search(message, diagnosis(readings, 0.1))
+def test_each_failure_is_named_with_its_remedy(validations, message):
+    assert re.search(message, diagnosis(validations, 0.1))
 
 
 def test_a_run_that_converged_at_some_point_and_did_not_collapse_needs_no_diagnosis():
@@ -71,8 +71,8 @@ def test_a_young_map_that_is_faint_everywhere_does_not_stop_the_run():
 
 
 @given(READINGS)
-def test_a_validation_has_a_caveat_exactly_when_it_cannot_be_chosen_as_converged(reading):
-    assert (reading.caveat(0.1) is None) == (reading.selection(0.1) < 1)
+def test_a_validation_has_a_caveat_exactly_when_it_cannot_be_chosen_as_converged(validation):
+    assert (validation.caveat(0.1) is None) == (validation.selection(0.1) < 1)
 
 
 @dataclass

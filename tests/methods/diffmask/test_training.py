@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_xai.core import CheckpointError, InputError, UnsupportedModelError
 from lightning_xai.methods import DiffMask, Learned
-from lightning_xai.methods.diffmask.hard_concrete import HardConcrete
+from lightning_xai.methods.diffmask.network import HardConcrete
 from tests.methods.diffmask.small import classifier, data, diffmask, fit, trainer, varied, weights
 from tests.methods.tiny import changed, state
 
@@ -75,7 +75,7 @@ def test_a_step_moves_only_the_multipliers_of_the_depths_drawn(draw, depths):
 def test_the_loss_is_the_penalty_plus_the_weighted_violation(penalty, expected):
     module = diffmask(penalty=penalty, draw="none", initial_masked=0.3, multiplier=2, margin=0.1)
     loss = module.training_step(BATCH, 0).item()
-    kl = module.train_tally.take()[3].kl.item()
+    kl = module.train_effects.take()[3].kl.item()
     assert loss == pytest.approx(expected + 2 * (kl - 0.1), abs=1e-5)
 
 
@@ -149,13 +149,13 @@ def test_weight_decay_shrinks_the_layers_of_the_gates_and_nothing_else():
 
 def test_a_resumed_run_ends_exactly_where_the_whole_run_does(tmp_path):
     whole, resumed = diffmask(), diffmask()
-    history = fit(whole, max_epochs=2).callbacks[-1].readings
+    history = fit(whole, max_epochs=2).callbacks[-1].validations
     fit(diffmask(), enable_checkpointing=True, callbacks=[last(tmp_path)])
     options = {"enable_checkpointing": True, "callbacks": [last(tmp_path)]}
     with pytest.warns(UserWarning, match="exists and is not empty"):
         fitted = fit(resumed, ckpt_path=tmp_path / "last.ckpt", max_epochs=2, **options)
     assert torch.equal(weights(resumed), weights(whole))
-    assert fitted.callbacks[0].readings == history
+    assert fitted.callbacks[0].validations == history
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
