@@ -31,6 +31,8 @@ _ROUTING = frozenset(
 _DROPOUTS = frozenset({"dropout", "dropout2d"})
 _AVERAGES = frozenset({"avg_pool2d", "adaptive_avg_pool2d", "mean"})
 _SUMS = frozenset({"add", "iadd"})
+_RECTIFIERS = frozenset({"relu", "relu6"})
+_KEEP_SIGN = _ROUTING | _DROPOUTS | _AVERAGES
 
 
 def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) -> Tensor:
@@ -98,12 +100,18 @@ class _Shares:
             return self.total(*self.inputs)
 
     def __call__(self, relevance: Tensor) -> list[Tensor]:
+        if relevance.shape != self.totals.shape:
+            # One channel of equal terms stands for all the channels of its group.
+            relevance = relevance.unflatten(1, (self.totals.shape[1], -1)).sum(2)
         totals = self.totals.detach().abs() if self.oriented else self.totals.detach()
         ratios = relevance / torch.where(totals < 0, totals - _STABILISER, totals + _STABILISER)
         gradients = torch.autograd.grad(self.totals, self.inputs, ratios, retain_graph=True)
         shares = [x.detach() * gradient for x, gradient in zip(self.inputs, gradients, strict=True)]
-        if self.reach is not None and (stranded := relevance * (totals == 0)).any():
-            shares[0] += _Shares(self.reach, torch.ones_like(shares[0]))(stranded)[0]
+        if self.reach is not None:
+            stranded = relevance * (totals == 0)
+            # On an accelerator, looking would make the host wait at every layer.
+            if not stranded.is_cpu or stranded.any():
+                shares[0] += _Shares(self.reach, torch.ones_like(shares[0]))(stranded)[0]
         return shares
 
 
@@ -128,6 +136,7 @@ class _Layer:
     source: Tensor
     weight: Tensor
     reads_image: bool
+    nonnegative: bool
 
     def shares(self) -> _Shares:
         if self.weight.ndim == 2:
@@ -137,10 +146,11 @@ class _Layer:
         return _Shares(self._positive_terms, self.source, reach=self._equal_terms)
 
     def _equal_terms(self, features: Tensor) -> Tensor:
-        return self.apply(features, torch.ones_like(self.weight))
+        groups = features.shape[1] // self.weight.shape[1]
+        return self.apply(features, torch.ones_like(self.weight[:groups]))
 
     def _positive_terms(self, features: Tensor) -> Tensor:
-        if features.min() >= 0:
+        if self.nonnegative:
             return self.apply(features, self.weight.clamp(min=0))
         above = self.apply(features.clamp(min=0), self.weight.clamp(min=0))
         return above + self.apply(features.clamp(max=0), self.weight.clamp(max=0))
@@ -158,6 +168,7 @@ class _Rules(TorchFunctionMode):
         # Keyed by autograd node, which unlike the tensor changes with each in-place operation.
         self._operations: dict[Any, str] = {self._image: "image"}
         self._layers: dict[Any, _Layer] = {}
+        self._nonnegative: set[Any] = set()
 
     def __torch_function__(
         self,
@@ -172,6 +183,10 @@ class _Rules(TorchFunctionMode):
             return func(*args, **kwargs)
         self.require_seen(*tracked)
         name = operation_name(func)
+        sources = _tensors([*args, *kwargs.values()])
+        nonnegative = name in _RECTIFIERS or (
+            name in _KEEP_SIGN and all(source.grad_fn in self._nonnegative for source in sources)
+        )
         if name in _ROUTING or (name in _DROPOUTS and not kwargs.get("training", True)):
             output = func(*args, **kwargs)
         elif name in _SUMS and len(tracked) == len(args) == 2 and not kwargs:
@@ -185,6 +200,8 @@ class _Rules(TorchFunctionMode):
                 _refuse(f"the operation {name!r}")
         for result in _tracked([output]):
             self._operations.setdefault(result.grad_fn, name)
+            if nonnegative:
+                self._nonnegative.add(result.grad_fn)
         return output
 
     def require_seen(self, *tensors: Tensor) -> None:
@@ -222,6 +239,7 @@ class _Rules(TorchFunctionMode):
             source,
             weight,
             reads_image=x.grad_fn is self._image,
+            nonnegative=x.grad_fn in self._nonnegative,
         )
         return self._weighted(value, layer)
 
