@@ -19,7 +19,7 @@ def peak_memory() -> int:
 
 
 if __name__ == "__main__":
-    import_module(f"lightning_xai.cli.{sys.argv[1]}")
+    import_module(f"lightning_xai.cli.{'explain' if sys.argv[1] == 'explain' else 'runs'}")
     started = time.perf_counter()
     exit_status = main(sys.argv[1:])
     print(json.dumps({"seconds": time.perf_counter() - started, "peak": peak_memory()}))

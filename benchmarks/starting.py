@@ -18,7 +18,7 @@ from benchmarks.agreement import DisagreementError
 from benchmarks.setting import Setting
 from benchmarks.table import Row, round_ratios, with_range
 from benchmarks.timing import Timing, race, timed
-from lightning_xai.cli.main import COMMANDS
+from lightning_xai.cli import COMMANDS
 from lightning_xai.data import ImageNet, Sample, mtimes, read_image
 from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.datasets import imagenet

@@ -6,7 +6,7 @@ from lightning_xai.lazy import lazy_exports
 from lightning_xai.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lightning_xai.api import explain
+    from lightning_xai.api import evaluate, explain, load_results
     from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
     from lightning_xai.explanations.result import Explanations
     from lightning_xai.methods.loading import load_classifier
@@ -22,6 +22,8 @@ __all__ = [
     "Explanations",
     "InputError",
     "Results",
+    "evaluate",
     "explain",
     "load_classifier",
+    "load_results",
 ]

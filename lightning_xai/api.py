@@ -7,13 +7,19 @@ from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     import torch
+    from lightning.pytorch.loggers import Logger
     from torch import nn
+    from torch.utils.data import DataLoader, Dataset
+    from torchmetrics import Metric
 
     from lightning_xai.core import Explainer
+    from lightning_xai.core.speed import Speed
+    from lightning_xai.data import ImageDataModule
     from lightning_xai.evaluation.registry import Given
     from lightning_xai.explanations.images import Images
     from lightning_xai.explanations.planning import GivenTargets
     from lightning_xai.explanations.result import Explanations
+    from lightning_xai.results import Results
 
 
 def explain(
@@ -93,3 +99,110 @@ def explain(
         model_options={},
     )
     return Explanations(job, progress)
+
+
+def evaluate(
+    model: str | Path | nn.Module,
+    data: str | Path | ImageDataModule | Dataset | DataLoader,
+    explainers: Given[Explainer] | None = None,
+    metrics: Given[Metric] | None = None,
+    images: int | None = None,
+    out: str | Path | None = None,
+    *,
+    targets: Literal["predicted", "label", "objects"] | None = None,
+    split: Literal["test", "val"] = "test",
+    only_with_masks: bool = False,
+    keep_maps: bool = True,
+    speed: Speed | None = None,
+    seed: int = 0,
+    accelerator: str = "auto",
+    devices: int | list[int] | str = 1,
+    logger: Logger | list[Logger] | None = None,
+    progress: bool = True,
+) -> Results:
+    """Score explainers by metrics on labelled images, as the ``evaluate`` command does.
+
+    Two controls are always added: ``random`` and ``centre``. A good explainer must beat both.
+
+    Args:
+        model: A ``Classifier``, or anything that ``load_classifier`` takes, such as a timm name or
+            a run folder. It is never changed.
+        data: A folder, a CSV, a data module, or a ``Dataset`` or ``DataLoader`` of (image, label)
+            or (image, label, mask). A folder with no splits is used whole, unless the model is a
+            run that was trained on it.
+        explainers: One explainer, a list, or a dict that names them. Each is a text as the command
+            takes it (``"gradcam"``, ``"ig,steps=32"`` or a run folder), or an ``Explainer``. By
+            default, a good method for the model.
+        metrics: Likewise: texts such as ``"deletion"``, or metric objects. By default deletion,
+            insertion, their difference and, if the images have masks, region attribution.
+        images: Score only a fixed, class-balanced subset of this size.
+        out: A folder for the run and its report. Without it, nothing is left on disk. If it holds
+            an earlier run, only what that lacks is computed: the rest of a run that was stopped,
+            or more explainers, metrics and images. Its scores are never dropped or replaced.
+        targets: What is explained: the ``"predicted"`` class, the ``"label"``, or all
+            ``"objects"``. By default the objects where an image has several, and otherwise the
+            predicted class.
+        split: ``"test"``, or ``"val"`` for tuning.
+        only_with_masks: Whether to leave out images that have no mask.
+        keep_maps: Whether ``out`` stores the maps, so that a metric that is added later need not
+            make them again.
+        speed: As ``load_classifier`` takes it. By default, the model's own.
+        seed: For the random control, and for explainers and metrics that are given as texts.
+        accelerator: As Lightning's ``Trainer`` takes it. By default, a GPU if there is one.
+        devices: Likewise. Several devices share the images through Lightning's DDP. A script must
+            then make this call under ``if __name__ == "__main__":``, and a notebook must not have
+            used CUDA before. Under torchrun or SLURM, every process must make the same call, with
+            one ``out``.
+        logger: Lightning loggers that also get the means. W&B's gets tables and pictures too.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The scores. ``table`` has the means, ``scores`` has each image's, and ``report(folder)``
+        writes a page. A notebook shows them by itself.
+
+    Raises:
+        InputError: If the model, the data, the explainers and the metrics do not fit each other,
+            or ``out`` holds something that this call cannot continue.
+
+    Example:
+        >>> import lightning_xai as lx, timm, torch
+        >>> model = lx.load_classifier(timm.create_model("resnet10t"), image_size=64)
+        >>> data = torch.utils.data.TensorDataset(torch.rand(4, 3, 64, 64), torch.arange(4))
+        >>> results = lx.evaluate(model, data, ["gradcam"], ["deletion"], progress=False)
+        >>> list(results.table.index), list(results.table.columns)
+        (['gradcam', 'random', 'centre'], ['deletion'])
+    """
+    from lightning_xai.experiments.evaluation import Plan
+    from lightning_xai.experiments.evaluation_objects import evaluate_objects
+
+    plan = Plan(
+        targets=targets,
+        split=split,
+        images=images,
+        only_with_masks=only_with_masks,
+        keep_maps=keep_maps,
+    )
+    return evaluate_objects(
+        model,
+        data,
+        explainers,
+        metrics,
+        plan,
+        out=None if out is None else Path(out).expanduser(),
+        seed=seed,
+        speed=speed,
+        hardware={"accelerator": accelerator, "devices": devices},
+        logger=logger,
+        progress=progress,
+    )
+
+
+def load_results(folder: str | Path) -> Results:
+    """Return the results in a finished run's folder, whether Python or the command wrote it.
+
+    Raises:
+        InputError: If the folder holds no finished evaluation.
+    """
+    from lightning_xai.results import Results
+
+    return Results.load(folder)

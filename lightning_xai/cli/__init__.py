@@ -1,1 +1,12 @@
-"""The ``lightning_xai`` command."""
+"""The ``lightning_xai`` command: arguments in, printing out, and nothing else."""
+
+COMMANDS = {
+    "fit": "Train a method, and its earlier stage if needed; then test the best checkpoint.",
+    "validate": "Score a trained run on the validation split.",
+    "test": "Score a trained run on the test split.",
+    "predict": "Write a trained run's predictions and maps for the test split.",
+    "evaluate": "Score explainers by metrics, training what that needs; then write a report.",
+    "sweep": "Run a W&B sweep file on this machine, with no account; then write a report.",
+    "report": "Write a page and tables that compare finished runs.",
+    "explain": "Draw heatmaps for image files, with any model and method.",
+}

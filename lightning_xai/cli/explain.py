@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from lightning_xai.cli.main import COMMANDS
+from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import InputError
 from lightning_xai.core.speed import Speed

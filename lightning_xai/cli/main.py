@@ -1,26 +1,19 @@
 """The entry point. It answers ``--help`` before importing torch, which takes seconds."""
 
 import codecs
+import ctypes
 import difflib
 import errno
 import io
+import os
+import platform
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from lightning_xai.cli import COMMANDS
 from lightning_xai.version import __version__
-
-COMMANDS = {
-    "fit": "Train a method, and its earlier stage if needed; then test the best checkpoint.",
-    "validate": "Score a trained run on the validation split.",
-    "test": "Score a trained run on the test split.",
-    "predict": "Write a trained run's predictions and maps for the test split.",
-    "evaluate": "Score explainers by metrics, training what that needs; then write a report.",
-    "sweep": "Run a W&B sweep file on this machine, with no account; then write a report.",
-    "report": "Write a page and tables that compare finished runs.",
-    "explain": "Draw heatmaps for image files, with any model and method.",
-}
 
 # Each is a function of that name, in a module of that name.
 _OWN_MODULES = ("explain", "report", "sweep")
@@ -47,6 +40,8 @@ _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.E
 _PATH_ERRORS = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 # One character for another, so that a table's columns stay in line.
 _PLAIN = str.maketrans("↑↓−–×·’“”", '^v--x.\'""')
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_MIB = 2**20
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -83,24 +78,30 @@ def _print_in_any_encoding() -> None:
             stream.reconfigure(errors="lightning_xai")
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from handing feature maps back to the system, which zeroes them for every pass.
+
+    It holds for the whole process, so only the commands call it. A user's own tuning comes first.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    for size in (32 * _MIB, 256 * _MIB):  # Older versions refuse the second.
+        mallopt(_MMAP_THRESHOLD, size)
+    mallopt(_TRIM_THRESHOLD, 1024 * _MIB)
+
+
 def _run(command: str, options: list[str]) -> int:
-    from lightning_xai.cli.allocator import keep_freed_memory
     from lightning_xai.core import InputError
 
     keep_freed_memory()
     try:
         if command in _OWN_MODULES:
             return getattr(import_module(f"lightning_xai.cli.{command}"), command)(options)
-        from lightning_xai.experiments.stored_configs import guarding_imports
+        from lightning_xai.cli.runs import run
 
-        with guarding_imports(command, options):
-            if command == "evaluate":
-                from lightning_xai.experiments.evaluation import evaluate
-
-                return evaluate(options)
-            from lightning_xai.experiments.training import run_trainer
-
-            return run_trainer(command, options)
+        return run(command, options)
     except InputError as error:
         return _refuse(str(error))
     except OSError as error:

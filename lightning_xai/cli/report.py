@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from lightning_xai.cli.main import COMMANDS
+from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.results.report import write_report
 from lightning_xai.results.report.labels import counted

@@ -3,26 +3,25 @@
 import argparse
 import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 
-from lightning_xai.cli.main import COMMANDS
+from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.cli.report import report
 from lightning_xai.core import InputError, require_positive
 from lightning_xai.experiments.configs import PACKAGED_SWEEPS, find_sweep, packaged_names
-from lightning_xai.experiments.console import rank_zero_print
-from lightning_xai.experiments.stages import launched_outside
-from lightning_xai.experiments.sweeps.placing import borrow_scores, placed
 from lightning_xai.experiments.sweeps.running import (
+    borrow_scores,
+    default_folder,
     device_slots,
     is_finished,
+    placed,
     run_trials,
     trial_arguments,
+    with_stages,
 )
 from lightning_xai.experiments.sweeps.trials import SweepFile
-from lightning_xai.results import Run
-from lightning_xai.results.lineage import stored_settings
+from lightning_xai.experiments.trainer import launched_outside
 from lightning_xai.results.report.labels import counted
 
 
@@ -33,7 +32,7 @@ def sweep(args: list[str]) -> int:
     path = find_sweep(options.file)
     file = SweepFile.read(path)
     trials = file.trials(args[split + 1 :], options.count, options.seed)
-    out = (options.out or _default_folder(path)).expanduser()
+    out = (options.out or default_folder(path)).expanduser()
     pages = (options.report or out).expanduser()
     for folder, what in ((out, "sweep"), (pages, "report")):
         if folder.exists() and not folder.is_dir():
@@ -43,13 +42,14 @@ def sweep(args: list[str]) -> int:
     slots = [file.variables | slot for slot in device_slots(options.jobs)]
     trials = placed(trials, out)
     pending = [trial for trial in trials if not is_finished(trial, out)]
-    skipped = f" Skipping {len(trials) - len(pending)} already finished." * (pending != trials)
-    rank_zero_print(f"{path} has {counted(len(trials), 'trial')}, in {out}.{skipped}")
+    done = len(trials) - len(pending)
+    skipped = f" Skipping {done} already finished." if done else ""
+    print(f"{path} has {counted(len(trials), 'trial')}, in {out}.{skipped}")
     if file.stops_early:
-        rank_zero_print("early_terminate needs W&B's server. Here, every trial runs to its end.")
+        print("early_terminate needs W&B's server. Here, every trial runs to its end.")
     if options.dry_run:
         for trial in pending:
-            rank_zero_print(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
+            print(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
         return 0
     for trial in pending:
         borrow_scores(trial, out)
@@ -60,7 +60,8 @@ def sweep(args: list[str]) -> int:
 
     finished = [out / trial.name for trial in trials if is_finished(trial, out)]
     if finished:
-        _report(finished, out, pages)
+        folders = (str(folder.absolute()) for folder in with_stages(finished, out))
+        report([*folders, f"--out={pages}"])
     if failed := len(trials) - len(finished):
         print(
             f"lightning_xai: {failed} of {counted(len(trials), 'trial')} failed. The logs are in "
@@ -92,21 +93,3 @@ def _parse(args: list[str]) -> argparse.Namespace:
     options = parser.parse_args(args)
     require_positive(**{k: n for k in ("jobs", "count") if (n := getattr(options, k)) is not None})
     return options
-
-
-def _default_folder(path: Path) -> Path:
-    path = path.resolve()
-    packaged = path.is_relative_to(PACKAGED_SWEEPS)
-    name = path.relative_to(PACKAGED_SWEEPS) if packaged else Path(path.name)
-    return Path("runs", "-".join(["sweep", *name.with_suffix("").parts]))
-
-
-def _report(trials: list[Path], out: Path, pages: Path) -> None:
-    """Report on these trials and their earlier stages, but not on what else the folder holds."""
-    stages = set()
-    for trial in trials:
-        with suppress(InputError):  # The report names a run that it cannot read.
-            named = (Path(str(value)) for value in stored_settings(Run(trial)).values())
-            stages |= {path.parent.parent for path in named if path.suffix == ".ckpt"}
-    folders = [*sorted(stage for stage in stages if stage.parent == out.resolve()), *trials]
-    report([*(str(folder.absolute()) for folder in folders), f"--out={pages}"])

@@ -15,6 +15,8 @@ MAX_VALUES = 100_000
 # In an indent, or after a key.
 _ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)
 
+_ENTRY = re.compile(r"(var(?:,[^:]*)?:)?(.+?)(,\w+=.*)?", re.IGNORECASE | re.DOTALL)
+
 _CONFIG_KEYS = "A config has keys such as 'model:', 'data:' and 'trainer:'"
 
 
@@ -73,6 +75,19 @@ def read_config(path: Path, expected: str = _CONFIG_KEYS) -> dict[str, Any]:
     if not isinstance(config, dict) or not all(isinstance(key, str) for key in config):
         raise InputError(f"{path} holds no settings. {expected}.")
     return config
+
+
+def split_entry(text: str) -> tuple[str, str, str]:
+    """Split an explainer's entry into VAR's prefix, the name or path, and the options.
+
+    Example:
+        >>> split_entry("var,classes=top:runs/aha,steps=3")
+        ('var,classes=top:', 'runs/aha', ',steps=3')
+        >>> split_entry("gradcam")
+        ('', 'gradcam', '')
+    """
+    parts = _ENTRY.fullmatch(text)
+    return (parts[1] or "", parts[2], parts[3] or "") if parts else ("", text, "")
 
 
 def expands_beyond(root: Any, limit: int) -> bool:

@@ -38,7 +38,19 @@ _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
 _FRAMING = {"resize": "crop", "crop_fraction": 1.0, "interpolation": "bilinear"}
 
 
-class ImageDataModule(SplitDataModule):
+class _KeepsConstructorCall:
+    """Keeps the arguments of its constructor, so that a run from Python can store its config."""
+
+    constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
+
+    # In a base class of its own, so that signatures and the config parser still see __init__.
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        made = super().__new__(cls)
+        made.constructor_call = args, kwargs
+        return made
+
+
+class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     """Labelled images as square batches in [0, 1], with masks where they are known.
 
     A subclass gives :attr:`class_names` and :meth:`list_samples`.

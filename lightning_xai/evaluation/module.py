@@ -64,6 +64,7 @@ class Evaluation(LightningModule):
         speed: As ``load_classifier`` takes it; by default the classifier's own.
         device: Where a grid's ``confidence`` pass runs, before there is a Trainer. By default,
             where the classifier is.
+        loaded: The classifier, if ``framed`` has already returned it together with ``data``.
 
     Attributes:
         counts: After a test, in its first process: how many images each explainer has a score on,
@@ -106,6 +107,7 @@ class Evaluation(LightningModule):
         classifier_options: dict[str, Any] | None = None,
         speed: Speed | None = None,
         device: torch.device | str | None = None,
+        loaded: Classifier | None = None,
     ) -> None:
         super().__init__()
         rule = target_rule(targets, data)
@@ -113,7 +115,7 @@ class Evaluation(LightningModule):
         _check_kinds("metrics", metrics, Metric)
         self.run, self.seed = Run(Path(folder).expanduser()), seed
         self.store = ImageStore(self.run.folder / "images")
-        model, data = framed(classifier, data, classifier_options)
+        model, data = (loaded, data) if loaded else framed(classifier, data, classifier_options)
         data = data.after((*_histories(explainers), *model.history))
         announce(model)
         self.model = model.eval()

@@ -17,6 +17,8 @@ from torch import nn
 
 from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
+from lightning_xai.core.configs import split_entry
+from lightning_xai.core.files import is_config
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.evaluation.options import CLASS_PATH, spelling, split_options, typed_options
 from lightning_xai.explainers.var import base_method
@@ -66,7 +68,6 @@ EXPLAINERS: dict[str, type[Explainer]] = {
 SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
 SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
 _DEFAULTS = ("inflow", "libra", "gradcam", "ig")
-_CONFIG = re.compile(r"(var(?:,[^:]*)?:)?(.+?\.ya?ml)(,.*)?", re.IGNORECASE)
 
 
 def metric_classes() -> dict[str, type["Metric"]]:
@@ -152,8 +153,8 @@ class Entry:
     @property
     def config(self) -> str | None:
         """The config that must be trained first, if this names one."""
-        found = _CONFIG.fullmatch(self.text)
-        return found[2] if found else None
+        source = split_entry(self.text)[1]
+        return source if is_config(source) else None
 
     def trained_as(self, checkpoint: str) -> "Entry":
         """Return the entry with its config replaced by the checkpoint that it gave."""

@@ -1,4 +1,4 @@
-"""Saving within an epoch, by time or when asked to stop, and continuing from there exactly."""
+"""The best and the latest checkpoint of a run, and continuing exactly from within an epoch."""
 
 import time
 import warnings
@@ -14,9 +14,8 @@ from torchmetrics import Metric
 from lightning_xai.core import InputError, derive_seed
 from lightning_xai.core.ranks import gathered
 from lightning_xai.data.loading import Shard
-from lightning_xai.experiments.csv_log import CSVLog
 from lightning_xai.experiments.signals import asked, stop_now
-from lightning_xai.results import Run
+from lightning_xai.experiments.tracking import CSVLog
 from lightning_xai.results.migrations import RENAMED_METRICS
 
 
@@ -175,8 +174,3 @@ class RunCheckpoint(ModelCheckpoint):
                 ),
             }
             super().load_state_dict(state_dict | moved)
-
-
-def run_checkpoints(run: Run, monitor: tuple[str, str]) -> list[RunCheckpoint]:
-    """Return the callbacks of the best and the last, in that order, so the last knows the best."""
-    return [RunCheckpoint(run.best, *monitor), RunCheckpoint(run.last)]

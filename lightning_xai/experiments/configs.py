@@ -1,4 +1,4 @@
-"""Finding a config or a sweep by name."""
+"""Finding a config or a sweep by name, and preparing a command line for the parser."""
 
 import json
 import re
@@ -13,6 +13,12 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 PACKAGED, PACKAGED_SWEEPS = _HOME / "configs", _HOME / "sweeps"
+
+_CONFIG = ("--config", "-c")
+# Not "model": evaluate takes null for none.
+_SECTIONS = ("data", "trainer", "evaluation", "init_args")
+
+_PLACEHOLDER = re.compile(r"<Python object: (\w+)>")
 
 
 def packaged_names(folder: Path = PACKAGED) -> list[str]:
@@ -38,11 +44,6 @@ def _find(name: str, folder: Path, kind: str, example: str) -> Path:
     raise InputError(f"There is no {kind} {name!r}, here or among the packaged ones.{hint}")
 
 
-_CONFIG = ("--config", "-c")
-# Not "model": evaluate takes null for none.
-_SECTIONS = ("data", "trainer", "evaluation", "init_args")
-
-
 def option_values(args: list[str], *options: str) -> list[str]:
     """Return the values that a command line gives to these options."""
     words = _separated(args, options)
@@ -56,6 +57,11 @@ def with_configs_read(args: list[str]) -> list[str]:
         if word in _CONFIG and not words[at + 1].lstrip().startswith("{"):
             words[at + 1] = as_json(
                 _without_empty_sections(read_config(find_config(words[at + 1])))
+            )
+        if word in _CONFIG and (found := _PLACEHOLDER.search(words[at + 1])):
+            raise InputError(
+                f"This config was written by a call from Python with a {found[1]} object, which "
+                "the command cannot make again. Call lightning_xai.evaluate as before."
             )
     return words
 
@@ -71,6 +77,11 @@ def with_flat_stage_options(options: list[str]) -> list[str]:
     """
     name = re.compile(r"(?<=^--earlier_stage\.)[\w.]+")
     return [name.sub(lambda found: found[0].replace(".", "/"), word) for word in options]
+
+
+def object_placeholder(value: object) -> str:
+    """Return what a stored config has in place of a Python object that no text can name."""
+    return f"<Python object: {type(value).__name__}>"
 
 
 def as_list(value: Any) -> list[Any]:

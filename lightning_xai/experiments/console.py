@@ -1,23 +1,17 @@
-"""What the commands that use a Trainer print."""
+"""What a run prints while it is under way: notes and progress, without Lightning's advice."""
 
 import logging
-import re
-import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from tqdm import tqdm
 
-from lightning_xai.viz.sheets import UNRELIABLE, marked
-
-# Warnings that no user of this command can act on, or that describe what it does on purpose.
+# Warnings that no user can act on, or that describe what is done on purpose.
 _NOISE = (
     r".*does not have many workers",
     r".*is smaller than the logging interval",
@@ -29,6 +23,7 @@ _NOISE = (
     r".*could not find the monitored key",
     r".*Using `DistributedSampler` with the dataloaders",
 )
+_LOGGERS = ("lightning.pytorch", "lightning.fabric")
 _EPOCH_METRICS = ("val/accuracy", "val/loss", "val/macro_iou", "val/kl", "val/kept")
 
 
@@ -43,78 +38,43 @@ def rank_zero_print(message: str) -> None:
     print(message, flush=True)
 
 
-@rank_zero_only
-def print_metrics(metrics: Mapping[str, float | None]) -> None:
-    """Print a closing table, with a column for each control."""
-    rows: dict[str, dict[str, str]] = {}
-    for name, value in metrics.items():
-        split, *control, metric = name.split("/") if "/" in name else ("", name)
-        cell = "" if value is None else f"{value:.0f}" if "images" in metric else f"{value:.4f}"
-        rows.setdefault(f"{split}/{metric}".lstrip("/"), {})["/".join(control)] = cell
-    controls = sorted({control for row in rows.values() for control in row} - {""})
-    table = Table("metric")
-    for title in ("value", *(f"{control} control" for control in controls)):
-        table.add_column(Text(title), justify="right")
-    for name, row in sorted(rows.items()):
-        table.add_row(Text(name), *(row.get(column, "") for column in ("", *controls)))
-    Console().print(table)
+class ImageProgress(Callback):
+    """Shows how many images an evaluation has scored, judging by its first process.
 
-
-@rank_zero_only
-def print_comparison(
-    metrics: Mapping[str, float],
-    split: str,
-    counts: Mapping[tuple[str, str], int],
-    higher_is_better: Mapping[str, bool | None],
-    caveats: Mapping[str, str | None],
-) -> None:
-    """Print an evaluation's means, with a row for each explainer, any smaller n and any caveat.
-
-    No row is marked as the best: that takes the report's tests against the controls.
+    Args:
+        bar: Whether to draw a bar. Otherwise a line is printed for each tenth, as suits a log.
     """
-    images = round(metrics[f"{split}/images"])
 
-    def cell(explainer: str, metric: str) -> str:
-        count, mean = counts[explainer, metric], metrics[f"{split}/{explainer}/{metric}"]
-        text = f"{mean:.3f}" if count else ""
-        return f"{text} (n = {count})" if count < images else text
+    def __init__(self, bar: bool) -> None:
+        self.bar = bar
+        self._progress: tqdm | None = None
 
-    table = Table(caption=f"Means over {images} images")
-    table.add_column("explainer", overflow="fold")
-    for name, direction in higher_is_better.items():
-        title = re.sub("[_,]", " ", name) + {True: " ↑", False: " ↓", None: ""}[direction]
-        table.add_column(Text(title), justify="right", overflow="fold")
-    for explainer in dict.fromkeys(explainer for explainer, _ in counts):
-        title = marked(explainer, caveats[explainer])
-        table.add_row(Text(title), *(cell(explainer, name) for name in higher_is_better))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
-    for explainer, caveat in caveats.items():
-        if caveat:
-            rank_zero_print(f"{explainer} is {UNRELIABLE}. {caveat}")
-
-
-class ImageLines(Callback):
-    """Prints a line for each tenth of an evaluation, where a progress bar cannot be drawn."""
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Start the clock."""
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Start counting."""
+        self._done, self._total = 0, len(pl_module.selection.positions)
         self._started = time.monotonic()
+        if self.bar and trainer.is_global_zero:
+            self._progress = tqdm(desc="Evaluating", total=self._total, unit="image")
 
     def on_test_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        """Print how far the first process has come."""
-        total = int(trainer.num_test_batches[0])
-        if total >= 20 and 10 * (batch_idx + 1) // total > 10 * batch_idx // total:
-            rank_zero_print(
-                f"Image {batch_idx + 1}/{total}  {time.monotonic() - self._started:.0f} s"
-            )
+        """Count this step's images, and as many for each other process."""
+        before, total = self._done, self._total
+        count = len(batch) if isinstance(batch, list) else 1
+        self._done = done = min(before + count * trainer.world_size, total)
+        if self._progress is not None:
+            self._progress.update(done - before)
+        elif total >= 20 and 10 * done // total > 10 * before // total:
+            rank_zero_print(f"Image {done}/{total}  {time.monotonic() - self._started:.0f} s")
+
+    def on_test_epoch_end(self, *_: Any, **__: Any) -> None:
+        """Close the bar."""
+        if self._progress is not None:
+            self._progress.close()
+        self._progress = None
+
+    on_exception = on_test_epoch_end
 
 
 class EpochLines(Callback):
@@ -140,18 +100,31 @@ class EpochLines(Callback):
         )
 
 
+class QuietWorkers(Callback):
+    """Has the processes that Lightning spawns be as quiet as within :func:`quiet_lightning`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Being unpickled is the only chance to act before Lightning greets in a new process.
+        return _hide_advice, ()
+
+
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's tips and needless warnings, and keep the rest."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
+    levels = {name: logging.getLogger(name).level for name in _LOGGERS}
     with warnings.catch_warnings():
-        for message in _NOISE:
-            warnings.filterwarnings("ignore", message)
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
+        _hide_advice()
         try:
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)
+
+
+def _hide_advice() -> Callback:
+    """Hide it from now on, and return a callback that does nothing."""
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+    for name in _LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
+    return Callback()

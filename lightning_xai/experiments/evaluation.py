@@ -1,201 +1,232 @@
-"""Carrying out ``evaluate`` in a run's folder."""
+"""An evaluation as a run: what ``lightning_xai.evaluate`` and the command both carry out."""
 
-import time
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import nn
 from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.configs import read_config
-from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
-from lightning_xai.data import Grid
+from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.module import target_rule, with_controls
-from lightning_xai.evaluation.pairing import check_data, check_model
-from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics, default_name
+from lightning_xai.evaluation.pairing import check_data
+from lightning_xai.evaluation.protocol import describe
+from lightning_xai.evaluation.registry import Entry, build_metrics
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.experiments.console import (
-    ImageLines,
-    is_first_rank,
-    print_comparison,
-    rank_zero_print,
-)
-from lightning_xai.experiments.evaluation_config import (
-    EvaluationExperiment,
-    can_grow_into,
-    fixed_differences,
-)
-from lightning_xai.experiments.planning import Wanted, worded
-from lightning_xai.experiments.runs import (
-    chosen_folder,
-    exit_status,
-    open_run,
-    resumes_run_dir,
-    running,
-    write_start,
-    write_summary,
-)
-from lightning_xai.experiments.sources import Sources
-from lightning_xai.experiments.tracking import requeued_if_stopped
-from lightning_xai.experiments.trainer import trainer_in_run
+from lightning_xai.experiments.planning import PlannedRun, spec_of_config
+from lightning_xai.experiments.runs import write_start, write_summary
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import as_first_scored, with_added_options
-from lightning_xai.results.report import write_report
 from lightning_xai.results.run import printable
+from lightning_xai.results.spec import DATA, SOURCE
 
 _DEFAULT_METRICS = ("deletion", "insertion", "insertion_minus_deletion")
+# What a resumed evaluation may change: how many images it has, what is in its table, and how
+# it is computed.
+_COUNTS = ("images", "count", "limit")
+_ADJUSTABLE = (*_COUNTS, "explainers", "metrics", "keep_maps", "batch_size", "devices")
 
 
-def evaluate(args: list[str]) -> int:
-    """Run the command, and return its exit status."""
-    return exit_status(lambda: _run(EvaluationExperiment("evaluate", args)))
+@dataclass
+class Plan:
+    """What to compare, and on what.
+
+    Args:
+        classifier: The model to explain: a timm name, a Hugging Face ViT, a run folder, a
+            checkpoint, or a config to train. By default, this config's own model.
+        classifier_options: Its architecture, class_names, mean and std, if its source lacks them.
+        explainers: Names as explain takes them (gradcam, var:gradcam, "ig,steps=32"), class
+            paths, run folders or configs to train. By default, one that fits the model.
+        metrics: Names (deletion, "insertion,protocol=rise") or class paths. By default deletion,
+            insertion, their difference and, with masks, region_attribution.
+        targets: What is explained. By default the objects where an image has several, and
+            otherwise the predicted class.
+        split: The test images, or the validation images for tuning.
+        images: Score only a fixed, class-balanced subset of this size.
+        only_with_masks: Leave out images that have no mask.
+        grid: Tile the images into grids, with these of Grid's options, such as side: 2.
+        keep_maps: Store the maps, so that a metric added later need not make them again.
+    """
+
+    classifier: str | None = None
+    classifier_options: dict[str, Any] | None = None
+    explainers: list[str | dict[str, Any]] = field(default_factory=list)
+    metrics: list[str | dict[str, Any]] = field(default_factory=list)
+    targets: Literal["predicted", "label", "objects"] | None = None
+    split: Literal["test", "val"] = "test"
+    images: int | None = None
+    only_with_masks: bool = False
+    grid: dict[str, Any] | None = None
+    keep_maps: bool = True
 
 
-def _run(command: EvaluationExperiment) -> None:
-    plan, resumed = command.plan, resumes_run_dir(command)
-    if command.config.trainer.limit_test_batches == 0 and not command.config.get("model"):
-        raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
-    with requeued_if_stopped(), allowing_unused(resumed):
-        settle(command)
-    wanted = command.wanted()
-    command.started = time.monotonic()
-    folder, resumed = chosen_folder(command, resumed, partial(can_grow_into, wanted))
-    if command.config.resume and not resumed:
-        rank_zero_print("Nothing to resume: starting from the beginning.")
-
-    with open_run(command, folder, resumed) as run:
-        with allowing_unused(resumed):
-            explainers = _continued(run, command, wanted) if resumed else command.explainers
-        evaluation = _evaluation(command, explainers, run)
-        command.data_facts = evaluation.selection.data.describe()
-        if resumed:
-            _require_scored_images(run, wanted, evaluation.selection)
-
-        # A finished run stays as it is until there are new tables to replace its own.
-        def begin(*_: object) -> None:
-            if is_first_rank() and not run.summary.is_file():
-                write_start(command, run, wanted.spec)
-
-        def finish(trainer: Trainer, *_: object) -> None:
-            if trainer.is_global_zero:
-                write_start(command, run, wanted.spec)
-                write_summary(command, run, trainer, evaluation.means, method="Evaluation")
-
-        options = command.config.trainer.clone()
-        # The precision is that of training: maps and scores are never made in less than float32.
-        options.precision = "64-true" if str(options.precision).startswith("64") else "32-true"
-        # A new run needs its config before its protocol. A resumed one can still be refused.
-        recording = LambdaCallback(
-            on_test_start=None if resumed else begin,
-            on_test_epoch_start=begin if resumed else None,
-            on_test_end=finish,
-        )
-        trainer = trainer_in_run(command, options, run, [recording], ImageLines())
-        with running(command, run, trainer) as metrics:
-            trainer.test(evaluation, verbose=False)
-            metrics |= evaluation.means
-        if not trainer.is_global_zero:
-            return
-        directions = {name: m.higher_is_better for name, m in evaluation.comparison.metrics.items()}
-        caveats = {name: one.caveat for name, one in evaluation.comparison.explainers.items()}
-        print_comparison(metrics, plan.split, evaluation.counts, directions, caveats)
-        report = write_report([run.folder], run.folder)
-        for verdict in report.verdicts:
-            rank_zero_print(verdict)
-        rank_zero_print(f"Finished. Open {report.files[0]}")
-
-
-def settle(command: EvaluationExperiment, train: bool = True) -> None:
-    """Check what is cheap, find each stage's run or ``train`` it, and build rows and columns."""
-    plan = command.plan
-    if plan.classifier and not is_config(plan.classifier):
-        command.frame_for_classifier()
-    data = command.datamodule
+def checked_metrics(
+    entries: list[Entry], plan: Plan, data: ImageDataModule, seed: int
+) -> tuple[list[Entry], dict[str, Metric]]:
+    """Return these entries or else the default ones, with their metrics, if they fit the data."""
     rule = target_rule(plan.targets, data)
     selection = Selection(data, plan.split, plan.images, plan.only_with_masks)
     # Which grids there are can depend on the model, but every grid has regions.
     has_masks = isinstance(data, Grid) or selection.has_masks
-    metrics = _metrics(command, has_masks)
+    defaults = ("region_attribution", *_DEFAULT_METRICS) if has_masks else _DEFAULT_METRICS
+    entries = entries or [Entry(name) for name in defaults]
+    metrics = build_metrics(entries, seed, data.image_size)
     check_data(metrics, data, has_masks, rule)
-    several = rule == "objects" and data.several_objects
-    explainers = partial(build_explainers, seed=command.seed)
-    entries = [Entry.read(item) for item in plan.explainers]
-    ready = explainers(entry for entry in entries if not entry.config)
-
-    def rehearse(untrained: Classifier) -> None:
-        check_model(framed(untrained, data, None)[0], ready, metrics, several, own_weights=False)
-
-    resolved = Sources(command, rehearse, train).resolve(entries)
-    model = command.frame_for_classifier()
-    if not entries:
-        resolved.append(Entry(default_name(model)))
-    plan.explainers = [entry.stored() for entry in resolved]
-    command.explainers, command.metrics = explainers(resolved), _metrics(command, has_masks)
+    return entries, metrics
 
 
-def _evaluation(
-    command: EvaluationExperiment, explainers: dict[str, Explainer], run: Run
-) -> Evaluation:
-    plan = command.plan
-    return Evaluation(
-        plan.classifier,
-        command.datamodule,
-        explainers,
-        command.metrics,
-        run.folder,
-        targets=plan.targets,
-        split=plan.split,
-        images=plan.images,
-        only_with_masks=plan.only_with_masks,
-        keep_maps=plan.keep_maps,
-        seed=command.seed,
-        classifier_options=plan.classifier_options,
-        speed=command.config.speed,
-        device=command.device,
-    )
+@dataclass(frozen=True)
+class EvaluationJob:
+    """An evaluation whose model is loaded and whose table is known.
 
+    Attributes:
+        settings: Its config.yaml. The key ``evaluation`` has the fields of :class:`Plan`.
+        source: Where the model came from, which gives it its name.
+        model: The classifier, as ``framed`` returns it.
+        data: The images that are scored, likewise.
+        explainers: The table's rows, by their titles.
+        metrics: Its columns, likewise.
+    """
 
-def _metrics(command: EvaluationExperiment, has_masks: bool) -> dict[str, Metric]:
-    plan = command.plan
-    plan.metrics = plan.metrics or [*["region_attribution"] * has_masks, *_DEFAULT_METRICS]
-    entries = [Entry.read(item) for item in plan.metrics]
-    return build_metrics(entries, command.seed, command.datamodule.image_size)
+    settings: dict[str, Any]
+    source: str | Path | nn.Module
+    model: Classifier
+    data: ImageDataModule
+    explainers: Mapping[str, Explainer]
+    metrics: Mapping[str, Metric]
 
+    @property
+    def seed(self) -> int:
+        """The seed of whatever is random in explainers and metrics."""
+        return int(self.settings["seed_everything"])
 
-def _require_scored_images(run: Run, wanted: Wanted, selection: Selection) -> None:
-    """Refuse to drop images from a run's tables, unless the user has asked for fewer."""
-    names = {name.rpartition(".")[2] for name in wanted.spec_of(run).differences(wanted.spec)}
-    if names & {"images", "limit", "count"} or not run.summary.is_file():
-        return
-    if gone := run.scored_images() - set(map(printable, selection.positions)):
-        raise InputError(
-            f"{len(gone)} of the images that {run.folder} scored, such as {min(gone)}, are no "
-            f"longer in the {selection.split} split: files have changed, or copies of training "
-            "images were found. The run stays as it is. For today's images, start a new one."
+    @cached_property
+    def planned(self) -> PlannedRun:
+        """The run that it makes."""
+        # Which grids there are follows from their source, their settings and the classifier.
+        data = self.data.source if isinstance(self.data, Grid) else self.data
+        parts = {f"row {title}": describe(row) for title, row in self.explainers.items()}
+        parts |= {f"column {title}": describe(column) for title, column in self.metrics.items()}
+        sources = {name: part.stored()["recipe"] for name, part in parts.items()}
+        spec = spec_of_config(self.settings, data.describe()["contents"], **sources)
+        name = self.settings["data"]["class_path"].rpartition(".")[2]
+        if self.settings["evaluation"]["grid"] is not None:
+            name += "-grids"
+        name = f"evaluate-{name}-seed{self.seed}".lower()
+        return PlannedRun("evaluate", name, self.settings, spec, data)
+
+    def module(self, run: Run, resumed: bool, device: torch.device) -> Evaluation:
+        """Return the module that scores into a run's folder. Test it with a :class:`RunFiles`.
+
+        Raises:
+            InputError: The run is ``resumed``, and was started with other settings.
+        """
+        plan = Plan(**self.settings["evaluation"])
+        evaluation = Evaluation(
+            self.source,
+            self.data,
+            self._continued(run) if resumed else self.explainers,
+            self.metrics,
+            run.folder,
+            targets=plan.targets,
+            split=plan.split,
+            images=plan.images,
+            only_with_masks=plan.only_with_masks,
+            keep_maps=plan.keep_maps,
+            seed=self.seed,
+            classifier_options=plan.classifier_options,
+            speed=self.settings["speed"],
+            device=device,
+            loaded=self.model,
         )
+        if resumed and run.summary.is_file():
+            self._require_scored_images(run, evaluation.selection)
+        return evaluation
 
+    def _continued(self, run: Run) -> dict[str, Explainer]:
+        """Refuse a run with other settings, and return the rows with the defaults that they had."""
+        if "evaluation" not in read_config(run.config):
+            raise InputError(f"{run.folder} is not a run of evaluate. Give another folder.")
+        before, now = self.planned.spec_of(run), self.planned.spec
+        for name in _fixed(before.differences(now)):
+            # The module compares the classifier itself, whichever file it comes from.
+            if not name.startswith("evaluation.classifier"):
+                raise InputError(
+                    f"{run.folder} was started with {before.describe_change(name, now)}. A "
+                    "resumed evaluation can gain explainers, metrics and images; for other "
+                    "changes, start a new run."
+                )
+        rows = with_controls(self.explainers, self.seed)
+        stored = with_added_options(run.read_protocol()) if run.protocol.exists() else {}
+        typed = map(str, self.settings["evaluation"]["explainers"])
+        entries = dict(zip(self.explainers, typed, strict=True))
+        with allowing_unused():
+            for title in rows.keys() & stored.get("explainers", ()):
+                row = stored["explainers"][title]
+                rows[title] = as_first_scored(rows[title], row, entries.get(title, ""))
+        return rows
 
-def _continued(run: Run, command: EvaluationExperiment, wanted: Wanted) -> dict[str, Explainer]:
-    """Refuse a run with other settings, and return the rows with the defaults that they had."""
-    if "evaluation" not in read_config(run.config):
-        raise InputError(f"{run.folder} is not a run of evaluate. Give another --run_dir.")
-    before, now = wanted.spec_of(run), wanted.spec
-    for name in fixed_differences(before, now):
-        # The module compares the classifier itself, whichever file it comes from.
-        if not name.startswith("evaluation.classifier"):
+    def _require_scored_images(self, run: Run, selection: Selection) -> None:
+        """Refuse to drop images from a run's tables, unless the user has asked for fewer."""
+        names = self.planned.spec_of(run).differences(self.planned.spec)
+        if any(name.rpartition(".")[2] in _COUNTS for name in names):
+            return
+        if gone := dropped_images(run, selection):
             raise InputError(
-                f"{run.folder} was started with {worded(name, before, now)}. A resumed evaluation "
-                "can gain explainers, metrics and images; for other changes, start a new run."
+                f"{len(gone)} of the images that {run.folder} scored, such as {min(gone)}, are no "
+                f"longer in the {selection.split} split: files have changed, or copies of training "
+                "images were found. The run stays as it is. For today's images, start a new one."
             )
-    stored = with_added_options(run.read_protocol())["explainers"] if run.protocol.exists() else {}
-    entries = dict(zip(command.explainers, map(str, command.plan.explainers), strict=True))
-    return {
-        title: as_first_scored(row, stored[title], entries.get(title, ""))
-        if title in stored
-        else row
-        for title, row in with_controls(command.explainers, command.seed).items()
-    }
+
+
+class RunFiles(Callback):
+    """Writes the files that make an evaluation's folder a whole run: config, start and summary."""
+
+    def __init__(self, planned: PlannedRun, run: Run, resumed: bool) -> None:
+        self.planned, self.run, self.resumed = planned, run, resumed
+
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Begin a new run, which needs its config before the module writes its protocol."""
+        if trainer.is_global_zero and not self.resumed:
+            self._write_start(pl_module)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Go on with an unfinished run, now that the module has accepted it."""
+        if trainer.is_global_zero and self.resumed and not self.run.summary.is_file():
+            self._write_start(pl_module)
+
+    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """Finish the run. One that was finished before has stayed as it was until now."""
+        if trainer.is_global_zero:
+            if self.resumed:
+                self._write_start(pl_module)
+            facts = {"method": "Evaluation", "data": pl_module.selection.data.describe()}
+            write_summary(self.planned, self.run, trainer, pl_module.means, **facts)
+
+    def _write_start(self, evaluation: Evaluation) -> None:
+        write_start(self.planned, self.run, evaluation.selection.data.describe()["digest"])
+
+
+def can_grow_into(planned: PlannedRun, run: Run) -> bool:
+    """Return whether a run scored this classifier on these images, or on fewer or more of them."""
+    names = planned.spec_of(run).differences(planned.spec)
+    return not _fixed(names) and (DATA not in names or "data.limit" in names)
+
+
+def dropped_images(run: Run, selection: Selection) -> set[str]:
+    """Return the ids that a run's tables have, and a selection lacks."""
+    return run.scored_images() - set(map(printable, selection.positions))
+
+
+def _fixed(differences: list[str]) -> list[str]:
+    """Return those of the differences that are settings which a resumed run may not change."""
+    settings = (name for name in differences if name != DATA and not name.startswith(SOURCE))
+    return [name for name in settings if name.rpartition(".")[2] not in _ADJUSTABLE]

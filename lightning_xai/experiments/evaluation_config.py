@@ -1,80 +1,46 @@
-"""The options of ``evaluate``: those of a training config, and its ``evaluation`` key."""
+"""An evaluation from a config, which may name models that must be trained first."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
-from torchmetrics import Metric
 
-from lightning_xai.core import Classifier, Explainer, InputError
+from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.files import is_config
+from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
+from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.framing import framed
+from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.options import typed_options
-from lightning_xai.evaluation.protocol import describe
+from lightning_xai.evaluation.pairing import check_model
+from lightning_xai.evaluation.registry import Entry, build_explainers, default_name, read_entries
+from lightning_xai.experiments.configs import as_json, as_list
+from lightning_xai.experiments.console import ImageProgress, rank_zero_print
+from lightning_xai.experiments.evaluation import (
+    EvaluationJob,
+    Plan,
+    RunFiles,
+    can_grow_into,
+    checked_metrics,
+)
 from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.planning import Wanted, at_default, user_sources
+from lightning_xai.experiments.stages import dotted, stage_arguments
+from lightning_xai.experiments.tracking import requeued_if_stopped
+from lightning_xai.methods import PostHoc, SelfExplaining
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import stored_test_fraction
-from lightning_xai.results.spec import DATA, SOURCE, RunSpec, settings_by_content
 
-#: What a resumed evaluation may change: what is in the table, and how many images.
-_GROWING = (
-    "explainers",
-    "metrics",
-    "images",
-    "keep_maps",
-    "count",
-    "limit",
-    "batch_size",
-    "devices",
-)
-
-
-@dataclass
-class Plan:
-    """What to compare, and on what.
-
-    Args:
-        classifier: The model to explain: a timm name, a Hugging Face ViT, a run folder, a
-            checkpoint, or a config to train. By default, this config's own model.
-        classifier_options: Its architecture, class_names, mean and std, if its source lacks them.
-        explainers: Names as explain takes them (gradcam, var:gradcam, "ig,steps=32"), class
-            paths, run folders or configs to train. By default, one that fits the model.
-        metrics: Names (deletion, "insertion,protocol=rise") or class paths. By default deletion,
-            insertion, their difference and, with masks, region_attribution.
-        targets: What is explained. By default the objects where an image has several, and
-            otherwise the predicted class.
-        split: The test images, or the validation images for tuning.
-        images: Score only a fixed, class-balanced subset of this size.
-        only_with_masks: Leave out images that have no mask.
-        grid: Tile the images into grids, with these of Grid's options, such as side: 2.
-        keep_maps: Store the maps, so that a metric added later need not make them again.
-    """
-
-    classifier: str | None = None
-    classifier_options: dict[str, Any] | None = None
-    explainers: list[str | dict[str, Any]] = field(default_factory=list)
-    metrics: list[str | dict[str, Any]] = field(default_factory=list)
-    targets: Literal["predicted", "label", "objects"] | None = None
-    split: Literal["test", "val"] = "test"
-    images: int | None = None
-    only_with_masks: bool = False
-    grid: dict[str, Any] | None = None
-    keep_maps: bool = True
+# Shown an untrained classifier, to refuse it before time is spent on training it.
+_Rehearsal = Callable[[Classifier], None]
 
 
 class EvaluationExperiment(Experiment):
-    """One call of ``evaluate``.
-
-    Attributes:
-        datamodule: The images that are scored, which may be grids of the config's data.
-        explainers: The table's rows, by their titles, once the stages are settled.
-        metrics: Its columns, likewise.
-    """
-
-    explainers: dict[str, Explainer]
-    metrics: dict[str, Metric]
+    """One call of ``evaluate``: the options of a training config, and its ``evaluation`` key."""
 
     needs_model = False
 
@@ -84,9 +50,9 @@ class EvaluationExperiment(Experiment):
         return self.config.evaluation
 
     @property
-    def seed(self) -> int:
-        """The seed of whatever is random in explainers and metrics."""
-        return int(self.config.seed_everything)
+    def settings(self) -> dict[str, Any]:
+        """The resolved config, with its ``evaluation``."""
+        return self.parser.resolved(self.config)
 
     def add_evaluation_arguments(self, parser: LightningArgumentParser) -> None:
         """Add the plan."""
@@ -112,57 +78,160 @@ class EvaluationExperiment(Experiment):
             self.datamodule = Grid(self.datamodule, **options)
         self.datamodule.prepare_data()
 
-    def frame_for_classifier(self) -> Classifier:
-        """Load the plan's classifier, and show the images as it expects them."""
-        plan = self.plan
+    def evaluate(self) -> Evaluation:
+        """Train what is missing, score it in the run's folder, and return the tested module."""
+        resumed = self.resumes_run_dir()
+        if self.config.trainer.limit_test_batches == 0 and not self.config.get("model"):
+            raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
+        with requeued_if_stopped(), allowing_unused(resumed):
+            job = self.job()
+        planned = job.planned
+        with self.in_run(planned, lambda run: can_grow_into(planned, run)) as (run, resumed):
+            if self.config.resume and not resumed:
+                rank_zero_print("Nothing to resume: starting from the beginning.")
+            evaluation = job.module(run, resumed, self.bare_trainer().strategy.root_device)
+            options = self.trainer_options(planned, run)
+            # That precision is for training: maps and scores are never made in less than float32.
+            is_double = str(options["precision"]).startswith("64")
+            options["precision"] = "64-true" if is_double else "32-true"
+            callbacks = [RunFiles(planned, run, resumed), *_count_images(options)]
+            with self.running(planned, run, options, callbacks) as (trainer, metrics):
+                trainer.test(evaluation, verbose=False)
+                metrics |= evaluation.means
+        return evaluation
+
+    def job(self, train: bool = True) -> EvaluationJob:
+        """Find the run of each config that is named, or ``train`` it; then load the classifier."""
+        plan, config, seed = self.plan, self.config, int(self.config.seed_everything)
+        entries, columns = read_entries(plan.explainers), read_entries(plan.metrics)
+        has_default, built = not entries, {}
+        if config.get("model") or is_config(plan.classifier) or any(e.config for e in entries):
+            ready = [entry for entry in entries if not entry.config]
+            explainers = build_explainers(ready, seed)
+            # They are not built again: a trained one would be loaded, and warn, a second time.
+            for entry, (title, explainer) in zip(ready, explainers.items(), strict=True):
+                built[id(entry)] = replace(entry, name=title, instance=explainer)
+            entries = self._trained_entries(entries, self._rehearsal(explainers), train)
+        plan.classifier = PostHoc.stage_source(plan.classifier)
+        config.model, config.earlier_stage = None, {}
         model, self.datamodule = framed(plan.classifier, self.datamodule, plan.classifier_options)
         self.record_view()
-        return model
+        columns, metrics = checked_metrics(columns, plan, self.datamodule, seed)
+        if has_default:
+            entries.append(Entry(default_name(model)))
+        explainers = build_explainers([built.get(id(entry), entry) for entry in entries], seed)
+        plan.explainers = [entry.stored() for entry in entries]
+        plan.metrics = [entry.stored() for entry in columns]
+        source, data = plan.classifier, self.datamodule
+        return EvaluationJob(self.settings, source, model, data, explainers, metrics)
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The resolved config, with its ``evaluation``."""
-        return self.parser.resolved(self.config)
+    def _rehearsal(self, explainers: dict[str, Any]) -> _Rehearsal:
+        """Check the metrics now, and return the check of a classifier that is yet to be trained."""
+        plan, data = self.plan, self.datamodule
+        if plan.classifier and not is_config(plan.classifier):
+            # Its view of the images is also that of the explainers which are trained for it.
+            data = self.datamodule = framed(plan.classifier, data, plan.classifier_options)[1]
+            self.record_view()
+        seed = int(self.config.seed_everything)
+        metrics = checked_metrics(read_entries(plan.metrics), plan, data, seed)[1]
+        several = target_rule(plan.targets, data) == "objects" and data.several_objects
+        return lambda untrained: check_model(
+            framed(untrained, data, None)[0], explainers, metrics, several, own_weights=False
+        )
 
-    @property
-    def run_name(self) -> str:
-        """A name for a new run's folder."""
-        data = self.config.data.class_path.rpartition(".")[2]
-        kind = "-grids" * (self.plan.grid is not None)
-        return f"evaluate-{data}{kind}-seed{self.seed}".lower()
+    def _trained_entries(
+        self, entries: list[Entry], rehearse: _Rehearsal, train: bool
+    ) -> list[Entry]:
+        """Replace each config by its run's checkpoint. The config's own model comes first."""
+        plan, config = self.plan, self.config
 
-    def wanted(self) -> Wanted:
-        """Return the run that this command makes. Call it once its table is settled."""
-        config, data = self.settings, self.datamodule
-        # Which grids there are follows from their source, their settings and the classifier.
-        data = data.source if isinstance(data, Grid) else data
-        settings = settings_by_content(config)
-        parts: dict[str, Mapping[str, Explainer | Metric]] = {
-            "row": self.explainers,
-            "column": self.metrics,
-        }
-        sources = {
-            f"{kind} {title}": describe(part).stored()["recipe"]
-            for kind, named in parts.items()
-            for title, part in named.items()
-        }
-        sources |= user_sources(config["data"])
-        defaults = at_default(config, settings)
-        spec = RunSpec(settings, data.describe()["contents"], sources=sources, defaults=defaults)
-        return Wanted(spec, data, {})
+        def checkpoint(name: str, stage: Experiment, is_explained: bool = False) -> str:
+            def check() -> None:
+                if is_explained:
+                    rehearse(stage.new_model().model)
+
+            return str(self.stage_run(name, stage, train, check).best.resolve())
+
+        stages = {e.config: self._explainer_stage(e.config) for e in entries if e.config}
+        own = []
+        if config.get("model"):
+            stage = self._own_stage()
+            is_posthoc = issubclass(stage.method, PostHoc)
+            weights = checkpoint("this config's model", stage, is_posthoc or not plan.classifier)
+            plan.classifier = plan.classifier or weights
+            if is_posthoc:
+                plan.classifier = stage.config.model.init_args.classifier
+                plan.classifier_options = stage.config.model.init_args.get("classifier_options")
+            if issubclass(stage.method, SelfExplaining):
+                own.append(Entry(weights))
+            config.earlier_stage = self._shared_options()
+            # It shortened that model's own test, in batches of another size.
+            config.trainer.limit_test_batches = None
+        if is_config(plan.classifier):
+            stage = self.earlier(plan.classifier)
+            if (shared := self._shared_options()).get("data") == "own":
+                _hand_down(stage, shared)
+            plan.classifier = checkpoint(plan.classifier, stage, is_explained=True)
+        plan.classifier = PostHoc.stage_source(plan.classifier)
+        checkpoints = {}
+        for name, stage in stages.items():
+            self._point_at_classifier(stage)
+            checkpoints[name] = checkpoint(name, stage)
+        return own + [e.trained_as(checkpoints[e.config]) if e.config else e for e in entries]
+
+    def _own_stage(self) -> Experiment:
+        """Return the training of the config's own model: the classifier, unless one is named."""
+        settings: dict[str, Any] = self.settings | {"evaluation": {}}
+        stage = Experiment("fit", ["--config", as_json(settings)], is_stage=True)
+        if self.plan.classifier is not None:
+            if not issubclass(stage.method, SelfExplaining):
+                raise InputError(
+                    f"The config trains a {stage.method.__name__} to explain, and "
+                    f"evaluation.classifier names another model, {self.plan.classifier}. Give "
+                    "only one, or start from evaluate.yaml."
+                )
+            self._point_at_classifier(stage)
+        return stage
+
+    def _explainer_stage(self, name: str) -> Experiment:
+        shared = self._shared_options()
+        shared.pop("data.batch_size", None)  # It is the classifier's; the rest have the data's.
+        args = stage_arguments(name, self.settings | {"earlier_stage": shared})
+        stage = Experiment("fit", args, is_stage=True)
+        if not issubclass(stage.method, SelfExplaining):
+            raise InputError(
+                f"{name} trains a {stage.method.__name__}, which makes no maps. Give it as the "
+                "classifier."
+            )
+        _hand_down(stage, shared)
+        return stage
+
+    def _shared_options(self) -> dict[str, Any]:
+        """Return what ``earlier_stage`` sets for every stage; its model's options fit only one."""
+        options = dotted(self.settings["earlier_stage"])
+        return {name: value for name, value in options if not name.startswith("model")}
+
+    def _point_at_classifier(self, stage: Experiment) -> None:
+        """Have a post-hoc method explain the plan's classifier."""
+        if issubclass(stage.method, PostHoc):
+            arguments = stage.config.model.init_args
+            arguments.classifier = self.plan.classifier
+            arguments.classifier_options = self.plan.classifier_options
+            if not is_config(self.plan.classifier):
+                stage.config.earlier_stage = {}
 
 
-def fixed_differences(before: RunSpec, now: RunSpec) -> list[str]:
-    """Name the settings that differ, and that a resumed evaluation may not change."""
-    names = before.differences(now)
-    settings = (name for name in names if name != DATA and not name.startswith(SOURCE))
-    return [name for name in settings if name.rpartition(".")[2] not in _GROWING]
+def _hand_down(stage: Experiment, options: dict[str, Any]) -> None:
+    """Give the IA of an EA or a PA the options for every stage. It keeps that stage's data."""
+    if stage.method.earlier_stage and not issubclass(stage.method, PostHoc):
+        handed = {name: value for name, value in options.items() if name != "data"}
+        stage.config.earlier_stage = {**stage.config.earlier_stage, **handed}
 
 
-def can_grow_into(wanted: Wanted, run: Run) -> bool:
-    """Return whether a run scored this classifier on these images, or on fewer or more of them."""
-    before = wanted.spec_of(run)
-    names = before.differences(wanted.spec)
-    return not fixed_differences(before, wanted.spec) and (
-        DATA not in names or "data.limit" in names
-    )
+def _count_images(options: dict[str, Any]) -> list[Callback]:
+    """Turn off Lightning's bar, which counts steps, and return what counts images instead."""
+    wanted = options["enable_progress_bar"]
+    if wanted is False or any(isinstance(c, ProgressBar) for c in as_list(options["callbacks"])):
+        return []
+    options["enable_progress_bar"] = False
+    return [ImageProgress(bar=wanted or sys.stdout.isatty())]

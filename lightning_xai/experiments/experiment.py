@@ -1,39 +1,42 @@
-"""The LightningCLI subclass: from a command line to settings, data and a model."""
+"""The LightningCLI subclass: from options to data, a model, a run's folder and a Trainer."""
 
-import time
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from jsonargparse import Namespace
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
 from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.experiments.configs import as_list, option_values
-from lightning_xai.experiments.console import rank_zero_print
+from lightning_xai.experiments.console import is_first_rank, rank_zero_print
 from lightning_xai.experiments.parser import FROM_DATA, Parser
-from lightning_xai.experiments.planning import Wanted, at_default, user_sources
-from lightning_xai.experiments.stages import (
-    NotTrainedError,
-    Stage,
-    launched_outside,
-    stage_arguments,
-    with_environment,
-)
+from lightning_xai.experiments.planning import PlannedRun, spec_of_config
+from lightning_xai.experiments.runs import new_run, open_run, require_unused, run_to_resume
+from lightning_xai.experiments.signals import StopSignals
+from lightning_xai.experiments.stages import NotTrainedError, Stage, stage_arguments
 from lightning_xai.experiments.stored_configs import confine, with_stored_config
+from lightning_xai.experiments.tracking import place_wandb, tracked
+from lightning_xai.experiments.trainer import (
+    bare_trainer,
+    describe_hardware,
+    launched_outside,
+    require_all_processes,
+    trainer_in_run,
+)
 from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.class_paths import import_modules, import_subclass
 from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.results import Run
-from lightning_xai.results.spec import RunSpec, settings_by_content
 
-_HARDWARE = ("accelerator", "devices", "num_nodes")
+# DDP runs the whole command again for each further rank, which must find the same folder.
+_RUN_VARIABLE = "LIGHTNING_XAI_RUN_DIR"
 
 
 class Experiment(LightningCLI):
@@ -46,6 +49,7 @@ class Experiment(LightningCLI):
         name: The command.
         args: Its options.
         is_stage: Whether it only describes a run that another command needs.
+        description: The first sentence of its help.
     """
 
     needs_model = True
@@ -54,11 +58,12 @@ class Experiment(LightningCLI):
     datamodule: ImageDataModule
     _assumptions: tuple[str, ...] = ()
 
-    def __init__(self, name: str, args: list[str], is_stage: bool = False) -> None:
+    def __init__(
+        self, name: str, args: list[str], is_stage: bool = False, description: str = ""
+    ) -> None:
         self.name = name
         self.is_stage = is_stage
         self.args = args
-        self.started = time.monotonic()
         import_modules(option_values(args, "--imports"))
         super().__init__(
             Method,
@@ -70,6 +75,7 @@ class Experiment(LightningCLI):
             parser_class=Parser,
             parser_kwargs={
                 "prog": f"lightning_xai {name}",
+                "description": description,
                 "allow_abbrev": False,
             },
             args=with_stored_config(name, args),
@@ -184,46 +190,93 @@ class Experiment(LightningCLI):
         root = Path(self.config.trainer.default_root_dir or "runs").expanduser()
         return [root] if self.run_dir is None else [root, self.run_dir.parent]
 
-    @property
-    def run_name(self) -> str:
-        """A name for a new run's folder."""
-        parts = [self.name] * (self.name != "fit")
-        parts += [self.method.__name__, type(self.datamodule).__name__]
-        seeded = self.config.seed_everything is not False
-        return "-".join([*parts, *[f"seed{self.config.seed_everything}"] * seeded]).lower()
+    def bare_trainer(self) -> Trainer:
+        """Return a Trainer that tells which devices there are, which ``auto`` leaves open."""
+        names = ("accelerator", "devices", "num_nodes", "plugins")
+        options = Namespace({name: self.config.trainer[name] for name in names})
+        return bare_trainer(self.parser.build_trainer_options(options))
 
-    @property
-    def devices(self) -> int:
-        """How many processes the trainer will have, which ``auto`` leaves to the machine."""
-        trainer = self._bare_trainer()
-        return trainer.num_devices * trainer.num_nodes
-
-    @property
-    def device(self) -> torch.device:
-        """Where this process will work."""
-        return self._bare_trainer().strategy.root_device
-
-    def _bare_trainer(self) -> Trainer:
-        options = {name: self.config.trainer[name] for name in (*_HARDWARE, "plugins")}
-        options = self.parser.build_trainer_options(Namespace(options))
-        plugins = with_environment(options)
-        options["plugins"] = [one for one in plugins if isinstance(one, ClusterEnvironment)]
-        return Trainer(**options, logger=False, enable_checkpointing=False)
-
-    def wanted(self) -> Wanted:
-        """Return the run that this command makes. Call it once the earlier stage is resolved."""
-        config = self.settings
-        settings = settings_by_content(config)
-        classes = [config["model"], config["data"], config["trainer"] | {"logger": None}]
-        contents, defaults = self.data_facts["contents"], at_default(config, settings)
-        spec = RunSpec(settings, contents, self.devices, user_sources(classes), defaults)
+    def planned(self) -> PlannedRun:
+        """Return the run that this makes. Call it once the earlier stage is resolved."""
+        settings, trainer = self.settings, self.bare_trainer()
+        devices = trainer.num_devices * trainer.num_nodes
+        spec = spec_of_config(settings, self.data_facts["contents"], devices)
         weights = {}
         for name in filter(None, (self.method.earlier_stage, *self.method.weight_arguments)):
             source = Path(self.config.model.init_args[name] or "").expanduser()
             file = Run(source).best if source.name and source.is_dir() else source
             if file.is_file():
                 weights[f"model.{name}"] = file
-        return Wanted(spec, self.datamodule, weights)
+        parts = [self.method.__name__, type(self.datamodule).__name__]
+        if self.name != "fit":
+            parts.insert(0, self.name)
+        if self.config.seed_everything is not False:
+            parts.append(f"seed{self.config.seed_everything}")
+        name = "-".join(parts).lower()
+        return PlannedRun(self.name, name, settings, spec, self.datamodule, weights)
+
+    def resumes_run_dir(self) -> bool:
+        """Return whether ``--run_dir`` holds a run to resume. Other content there is refused."""
+        if self.run_dir is None:
+            return False
+        resumed = self.config.resume and Run(self.run_dir).config.is_file()
+        if not resumed and is_first_rank():
+            remedy = "Give another --run_dir, or add --resume to continue the run that is there."
+            require_unused(self.run_dir, remedy)
+        return resumed
+
+    @contextmanager
+    def in_run(
+        self,
+        planned: PlannedRun,
+        fits: Callable[[Run], bool] | None = None,
+        parent: Path | None = None,
+    ) -> Iterator[tuple[Run, bool]]:
+        """Open the run's folder, and yield it with whether it holds a run that is resumed.
+
+        Args:
+            planned: Names a new folder.
+            fits: Tells which runs could be resumed, if no ``--run_dir`` names one.
+            parent: A folder in which to make a new one, whatever ``--run_dir`` says.
+        """
+        folder, resumed = (None, False) if parent else (self.run_dir, self.resumes_run_dir())
+        if not is_first_rank():
+            if inherited := os.environ.get(_RUN_VARIABLE):
+                resumed = self.config.resume = Run(Path(inherited)).config.is_file()
+            yield Run(Path(inherited or str(self.run_dir))), resumed
+            return
+        parent = parent or self.parents[0]
+        if folder is None and fits and (found := run_to_resume(parent, self.config.resume, fits)):
+            folder, resumed, self.config.resume = found.folder, True, True
+        run = Run(folder) if folder else new_run(parent, planned.name)
+        with open_run(run, resumed):
+            os.environ[_RUN_VARIABLE] = str(run.folder)
+            try:
+                yield run, resumed
+            finally:
+                del os.environ[_RUN_VARIABLE]
+
+    def trainer_options(self, planned: PlannedRun, run: Run) -> dict[str, Any]:
+        """Return the user's arguments of the Trainer, with their loggers set up for this run."""
+        config = self.config.trainer.clone()
+        place_wandb(config, run, planned)
+        return self.parser.build_trainer_options(config)
+
+    @contextmanager
+    def running(
+        self,
+        planned: PlannedRun,
+        run: Run,
+        options: dict[str, Any],
+        callbacks: list[Callback],
+        resumed_step: int = 0,
+    ) -> Iterator[tuple[Trainer, dict[str, float]]]:
+        """Yield a Trainer whose loggers are open, and a dict for the run's final metrics."""
+        trainer = trainer_in_run(options, run, [*callbacks, StopSignals()], resumed_step)
+        require_all_processes(trainer)
+        with tracked(trainer, planned.settings) as metrics:
+            rank_zero_print(f"Running in {run.folder}, on {describe_hardware(trainer)}.")
+            yield trainer, metrics
 
     def new_model(self, config: Namespace | None = None, **extra: Any) -> Method:
         """Build the untrained model of this config, or of another, for this data."""
@@ -284,12 +337,12 @@ class Experiment(LightningCLI):
             NotTrainedError: It has no finished run, and is not to be trained.
         """
         stage.resolve_stage(train)
-        found = Stage(name, stage.settings, stage.wanted(), self.parents)
-        if (run := found.finished()) is not None:
+        planned = stage.planned()
+        if (run := planned.finished(self.parents)) is not None:
             rank_zero_print(f"Reusing {run.folder}, a finished run with the settings of {name}.")
         elif train:
             rehearse()
-            run = found.train_once()
+            run = Stage(name, planned, self.parents).train_once()
         else:
             raise NotTrainedError(f"No finished run in {self.parents[0]} is that of {name}.")
         self._set_seed()

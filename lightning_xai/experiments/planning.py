@@ -1,10 +1,11 @@
-"""From a command's resolved config to its RunSpec, and from a RunSpec to the runs that have it."""
+"""The run that a config asks for, and finding the runs that already are it."""
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +17,36 @@ from lightning_xai.data import ImageDataModule
 from lightning_xai.methods.class_paths import constructor_arguments
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import spec_of_released_run
-from lightning_xai.results.spec import DATA, DEVICES, SOURCE, RunSpec, names_a_file
+from lightning_xai.results.spec import DATA, DEVICES, SOURCE, RunSpec, settings_by_content
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The run that a command would make.
+class PlannedRun:
+    """A run that is about to be made, once its earlier stages are known.
 
     Attributes:
-        spec: Its spec.
+        command: ``fit``, ``validate``, ``test``, ``predict`` or ``evaluate``.
+        name: For a new folder.
+        settings: What its config.yaml will hold.
+        spec: What another run must match to be used in its place.
         data: Its images.
-        weights: The files of weights that it starts from.
+        weights: The files of weights that it starts from, by the setting that names each.
+        started: When it was planned, by ``time.monotonic``.
     """
 
+    command: str
+    name: str
+    settings: dict[str, Any]
     spec: RunSpec
     data: ImageDataModule
-    weights: dict[str, Path]
+    weights: dict[str, Path] = field(default_factory=dict)
+    started: float = field(default_factory=time.monotonic)
 
     def spec_of(self, run: Run) -> RunSpec:
         """Return a run's spec, to compare with this one."""
+        data = self.data
         return RunSpec.read(run) or spec_of_released_run(
-            run,
-            self.spec,
-            self.data.describe,
-            self.data.last_modified,
-            self.data.rebuild,
-            self.weights,
+            run, self.spec, data.describe, data.last_modified, data.rebuild, self.weights
         )
 
     def is_met_by(self, run: Run) -> bool:
@@ -52,35 +57,49 @@ class Wanted:
 
     def finished(self, parents: list[Path]) -> Run | None:
         """Return the earliest finished training run with this spec in any of these folders."""
-        for run in runs_in(parents):
-            with suppress(InputError):
-                if run.best.is_file() and run.read_summary() and self.is_met_by(run):
-                    return run
-        return None
+        return first_run(runs_in(parents), lambda run: _is_trained(run) and self.is_met_by(run))
 
     def near_miss(self, parents: list[Path]) -> str:
         """Say why the latest finished run with these settings is not this one, if there is any."""
-        for run in reversed(runs_in(parents)):
-            with suppress(InputError):
-                if not (run.best.is_file() and run.read_summary()):
-                    continue
-                spec = self.spec_of(run)
-                names = spec.differences(self.spec)
-                if not all(name in (DATA, DEVICES) or name.startswith(SOURCE) for name in names):
-                    continue
-                if names:
-                    return f" {run.folder} was started with {worded(names[0], spec, self.spec)}."
-                return f" {run.folder} cannot be shown to have had these inputs from start to end."
-        return ""
+
+        def has_these_settings(run: Run) -> bool:
+            names = self.spec_of(run).differences(self.spec)
+            return all(name in (DATA, DEVICES) or name.startswith(SOURCE) for name in names)
+
+        latest_first = runs_in(parents)[::-1]
+        run = first_run(latest_first, lambda run: _is_trained(run) and has_these_settings(run))
+        if run is None:
+            return ""
+        spec = self.spec_of(run)
+        if names := spec.differences(self.spec):
+            return f" {run.folder} was started with {spec.describe_change(names[0], self.spec)}."
+        return f" {run.folder} cannot be shown to have had these inputs from start to end."
 
 
-def latest(parent: Path, fits: Callable[[Run], bool]) -> Run | None:
-    """Return the latest run in this folder that fits. Those that cannot be read do not."""
-    for run in reversed(runs_in([parent])):
-        with suppress(InputError):
-            if fits(run):
-                return run
-    return None
+def spec_of_config(
+    config: dict[str, Any], contents: str, devices: int = 1, **sources: str
+) -> RunSpec:
+    """Return the spec of a resolved config.
+
+    Args:
+        config: With every setting, as config.yaml holds them.
+        contents: The hash of its images.
+        devices: How many processes it has, if that changes its result.
+        **sources: Hashes of other code that it runs than that of the classes which it names.
+    """
+    settings, groups = settings_by_content(config), [config["data"]]
+    if "evaluation" not in config:
+        groups += [config["model"], config["trainer"] | {"logger": None}]
+    sources |= {path: code for path, cls in _classes(groups) if (code := source_hash(cls))}
+    owners: dict[str, type | None] = {"trainer": Trainer}
+    owners |= {group: _named_class(config.get(group) or {}) for group in ("model", "data")}
+    defaults = {
+        f"{group}.{name}": json.loads(json.dumps(argument.default, default=repr))
+        for group, owner in owners.items()
+        for name, argument in (constructor_arguments(owner) if owner else {}).items()
+    }
+    at_default = tuple(name for name, value in settings.items() if value == defaults.get(name))
+    return RunSpec(settings, contents, devices, sources, at_default)
 
 
 def runs_in(parents: list[Path]) -> list[Run]:
@@ -93,43 +112,29 @@ def runs_in(parents: list[Path]) -> list[Run]:
     return sorted(started, key=started.__getitem__)
 
 
-def worded(name: str, before: RunSpec, now: RunSpec) -> str:
-    """Say how a run was started, where that differs from what is asked for now."""
-    if name == DATA:
-        return "other images, masks, labels, class names or splits: these have changed since"
-    if name.startswith(SOURCE):
-        return f"another {name}: its code, or the version of Python, has changed since"
-    old, new = before.values.get(name), now.values.get(name)
-    if names_a_file(old) or names_a_file(new):
-        return f"another file as its {name}"
-    return f"{'devices' if name == DEVICES else name} = {old}, not {new}"
+def first_run(runs: list[Run], fits: Callable[[Run], bool]) -> Run | None:
+    """Return the first of these runs that fits. Those that cannot be read do not."""
+    for run in runs:
+        with suppress(InputError):
+            if fits(run):
+                return run
+    return None
 
 
-def user_sources(settings: Any) -> dict[str, str]:
-    """Return a hash of the code of each of the user's classes that a parsed config names."""
-    found = {path: source_hash(cls) for path, cls in _classes(settings)}
-    return {path: source for path, source in found.items() if source}
+def _is_trained(run: Run) -> bool:
+    return run.best.is_file() and bool(run.read_summary())
 
 
-def at_default(config: dict[str, Any], settings: dict[str, Any]) -> tuple[str, ...]:
-    """Name the settings of a spec that have the value which their class gives them by itself."""
-    owners: dict[str, type] = {"trainer": Trainer}
-    for group in ("model", "data"):
-        if config.get(group):
-            owners[group] = next(_classes(config[group]))[1]
-    defaults = {
-        f"{group}.{name}": json.loads(json.dumps(argument.default, default=repr))
-        for group, owner in owners.items()
-        for name, argument in constructor_arguments(owner).items()
-    }
-    return tuple(name for name, value in settings.items() if value == defaults.get(name))
+def _named_class(value: dict[str, Any]) -> type | None:
+    """Return the class of a ``class_path``, without importing: parsing the config has done so."""
+    module, _, name = str(value.get("class_path")).rpartition(".")
+    return getattr(sys.modules.get(module), name, None)
 
 
 def _classes(value: Any) -> Iterator[tuple[str, type]]:
-    """Yield the classes that settings name, outermost first. Parsing them has imported each."""
+    """Yield every class that settings name, with its path."""
     if isinstance(value, dict):
-        module, _, name = str(value.get("class_path")).rpartition(".")
-        if cls := getattr(sys.modules.get(module), name, None):
+        if cls := _named_class(value):
             yield value["class_path"], cls
         value = list(value.values())
     if isinstance(value, list):

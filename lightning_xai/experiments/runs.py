@@ -1,144 +1,97 @@
-"""A command's run from start to end: its folder, its loggers, its summary and its exit status."""
+"""A run's folder: making it, locking it, and marking the run's start and end in it."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_xai.experiments.console import is_first_rank, quiet_lightning, rank_zero_print
-from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.folders import (
-    lock_run,
-    new_run,
-    remove_drafts,
-    require_unused,
-)
-from lightning_xai.experiments.planning import latest
-from lightning_xai.experiments.signals import STOPPED, asked, stop_now, stopping, watch_parent
-from lightning_xai.experiments.stages import launched_outside
-from lightning_xai.experiments.tracking import tracked
-from lightning_xai.experiments.trainer import lightning_refusals
+from lightning_xai.core import InputError
+from lightning_xai.core.files import lock_folder
+from lightning_xai.experiments.planning import PlannedRun, first_run, runs_in
+from lightning_xai.experiments.trainer import describe_hardware
 from lightning_xai.results import Run
-from lightning_xai.results.spec import RunSpec
 
-# DDP runs the whole command again for each further rank, which must find the same folder.
-_RUN_VARIABLE = "LIGHTNING_XAI_RUN_DIR"
-
-
-def exit_status(work: Callable[[], None]) -> int:
-    """Do a command's work, and return 0, or the status of the signal that stopped it."""
-    try:
-        with stopping(stop_now), quiet_lightning(), lightning_refusals():
-            watch_parent()
-            work()
-    except (SIGTERMException, RuntimeError) as error:
-        # A signal to the whole job also ends the loaders' workers and the other ranks.
-        if isinstance(error, RuntimeError) and not asked.is_set():
-            raise
-        rank_zero_print("Stopped by a signal.")
-        # Lightning kills the first rank as soon as one that it has started fails.
-        return STOPPED if is_first_rank() or launched_outside() else 0
-    except SystemExit as stop:
-        # Lightning turns Ctrl-C into status 1.
-        return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
-    return 0
+_LOCK = ".lock"
+_DRAFTS = ".*.partial"
 
 
-def resumes_run_dir(command: Experiment) -> bool:
-    """Return whether ``--run_dir`` holds a run to resume. Any other content there is refused."""
-    folder = command.run_dir
-    resumed = command.config.resume and folder is not None and Run(folder).config.is_file()
-    if folder is not None and not resumed and is_first_rank():
-        require_unused(folder)
-    return resumed
+def require_unused(folder: Path, remedy: str = "Give another folder.") -> None:
+    """Refuse a folder that holds anything but the traces of a run that was killed as it began."""
+    traces = {folder / _LOCK, folder / "wandb", *folder.glob(_DRAFTS)}
+    with suppress(InputError):
+        Run(folder).read_start()
+        traces.add(Run(folder).start)
+    if folder.is_file() or set(folder.glob("*")) - traces:
+        raise InputError(
+            f"{folder} is already in use, and a new run never overwrites anything. {remedy}"
+        )
 
 
-def chosen_folder(
-    command: Experiment, resumed: bool, fits: Callable[[Run], bool]
-) -> tuple[Path | None, bool]:
-    """Return the run's folder, if known, and whether it is resumed. Call once stages are settled.
+def new_run(parent: Path, name: str) -> Run:
+    """Create the first free one of ``name``, ``name-2`` and so on."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        folder = parent / (name if number == 1 else f"{name}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return Run(folder)
 
-    With ``--resume`` and no ``--run_dir``, it is the latest that ``fits``. So it is, without
-    ``--resume``, for an unfinished run that a W&B agent starts again under the same id.
+
+def run_to_resume(parent: Path, asked: bool, fits: Callable[[Run], bool]) -> Run | None:
+    """Return the latest run in a folder that fits, if the user has ``asked`` to resume one.
+
+    Unasked, it is only an unfinished run that a W&B agent starts again under the same id.
     """
-    if command.run_dir is not None or not is_first_rank():
-        return command.run_dir, resumed
-    trial, found = os.environ.get("WANDB_RUN_ID"), None
+    trial = os.environ.get("WANDB_RUN_ID")
 
     def is_relaunched(run: Run) -> bool:
         return run.read_start().get("wandb_run") == trial and not run.summary.exists() and fits(run)
 
-    if command.config.resume or trial:
-        found = latest(command.parents[0], fits if command.config.resume else is_relaunched)
-    if found is None:
-        return None, False
-    command.config.resume = True
-    return found.folder, True
+    if not (asked or trial):
+        return None
+    return first_run(runs_in([parent])[::-1], fits if asked else is_relaunched)
 
 
-def write_start(command: Experiment, run: Run, spec: RunSpec) -> None:
-    """Store what the run is: its spec, and its config."""
-    # A resumed fit keeps its first digest: a checkpoint without a history finds its splits by it.
-    begun = command.name == "fit" and run.start.is_file()
-    digest = run.read_start()["data_digest"] if begun else command.data_facts["digest"]
-    spec.write(run, digest, wandb_run=os.environ.get("WANDB_RUN_ID"))
-    run.write_config(command.settings)
+def lock_run(run: Run) -> AbstractContextManager[None]:
+    """Keep other processes out of the folder, and remove it if nothing came to be written."""
+    refusal = f"Another process is running in {run.folder}. Wait for it, or give another folder."
+    return lock_folder(run.folder / _LOCK, refusal, [run.folder])
 
 
 @contextmanager
-def open_run(
-    command: Experiment, folder: Path | None, resumed: bool, parent: Path | None = None
-) -> Iterator[Run]:
-    """Yield the run's folder: that which was asked for, or a new one in ``parent``."""
-    if not is_first_rank():
-        yield Run(Path(os.environ.get(_RUN_VARIABLE) or command.config.run_dir).expanduser())
-        return
-    run = Run(folder) if folder else new_run(parent or command.parents[0], command.run_name)
+def open_run(run: Run, resumed: bool) -> Iterator[None]:
+    """Lock a run's folder, and delete the files that a killed process was still writing."""
     with lock_run(run):
         if not resumed:
             require_unused(run.folder)
-        remove_drafts(run)
-        os.environ[_RUN_VARIABLE] = str(run.folder)
-        try:
-            yield run
-        finally:
-            del os.environ[_RUN_VARIABLE]
+        for folder in (run.folder, run.checkpoints, run.figures):
+            for draft in folder.glob(_DRAFTS):
+                draft.unlink(missing_ok=True)
+        yield
 
 
-@contextmanager
-def running(command: Experiment, run: Run, trainer: Trainer) -> Iterator[dict[str, float]]:
-    """Keep the loggers open, say where the run is, and yield a dict for its final metrics."""
-    with tracked(trainer, command.settings) as metrics:
-        rank_zero_print(f"Running in {run.folder}, on {_hardware(trainer)}.")
-        yield metrics
+def write_start(planned: PlannedRun, run: Run, data_digest: str) -> None:
+    """Store what the run is: its spec, and its config."""
+    planned.spec.write(run, data_digest, wandb_run=os.environ.get("WANDB_RUN_ID"))
+    run.write_config(planned.settings)
 
 
 def write_summary(
-    command: Experiment, run: Run, trainer: Trainer, metrics: dict[str, float], **facts: Any
+    planned: PlannedRun, run: Run, trainer: Trainer, metrics: dict[str, float], **facts: Any
 ) -> None:
     """Mark the run as finished."""
-    seed = command.config.seed_everything
+    seed = planned.settings["seed_everything"]
     run.write_summary(
         metrics,
-        command=command.name,
+        command=planned.command,
         **facts,
         seed=None if seed is False else seed,
-        data=command.data_facts,
-        hardware=_hardware(trainer),
-        seconds=round(time.monotonic() - command.started, 1),
+        hardware=describe_hardware(trainer),
+        seconds=round(time.monotonic() - planned.started, 1),
     )
-
-
-def _hardware(trainer: Trainer) -> str:
-    device = trainer.strategy.root_device
-    if device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
-    else:
-        kind = f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
-    return f"{trainer.world_size} × {kind}, precision {trainer.precision}"

@@ -12,19 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.experiments.configs import as_json, as_list
 from lightning_xai.experiments.console import rank_zero_print
-from lightning_xai.experiments.planning import Wanted
+from lightning_xai.experiments.planning import PlannedRun
 from lightning_xai.experiments.signals import asked, ending_with_this_process, stop_now, stopping
+from lightning_xai.experiments.trainer import launched_outside
 from lightning_xai.results import Run
 
 _INHERITED = (
@@ -57,36 +52,6 @@ _TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", 
 
 class NotTrainedError(InputError):
     """An earlier stage has no finished run, and was not to be trained."""
-
-
-def launched_processes() -> int:
-    """Return how many processes of this command torchrun or SLURM has started, or else 1."""
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment().world_size()
-    return int(os.environ["SLURM_NTASKS"]) if SLURMEnvironment.detect() else 1
-
-
-def launched_outside() -> bool:
-    """Return whether torchrun or SLURM has started several processes of this command."""
-    return launched_processes() > 1
-
-
-def with_environment(options: dict[str, Any]) -> list[Any]:
-    """Return a Trainer's plugins, with which SLURM's only task starts a process for each device.
-
-    Every Trainer needs them, because making one sets the rank of the process.
-    """
-    plugins = as_list(options["plugins"])
-    by_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
-    is_given = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
-    if not by_slurm or launched_outside() or is_given:
-        return plugins
-    if options["num_nodes"] > 1:
-        raise InputError(
-            f"num_nodes is {options['num_nodes']}, and SLURM has started one task. Ask for a "
-            "task for each device with --ntasks-per-node, or set --trainer.num_nodes 1."
-        )
-    return [*plugins, LightningEnvironment()]
 
 
 def dotted(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -152,42 +117,31 @@ class Stage:
 
     Attributes:
         name: Its config, as the user named it.
-        settings: That config, with what it inherits.
-        wanted: What a run must be to stand for it.
-        parents: The folders in which to look for one. A new run goes in the first.
+        planned: The run that this config makes, with what it inherits.
+        parents: The folders in which to look for that run. A new run goes in the first.
     """
 
     name: str
-    settings: dict[str, Any]
-    wanted: Wanted
+    planned: PlannedRun
     parents: list[Path]
-
-    @property
-    def key(self) -> str:
-        """A name for its files."""
-        return self.wanted.spec.config_hash
-
-    def finished(self) -> Run | None:
-        """Return the finished run that stands for it, if there is one."""
-        return self.wanted.finished(self.parents)
 
     def train_once(self) -> Run:
         """Train the stage, unless a process that holds its lock does so first."""
-        folder = self.parents[0] / ".stages"
+        folder, key = self.parents[0] / ".stages", self.planned.spec.config_hash
         folder.mkdir(parents=True, exist_ok=True)
-        config = folder / f"{self.key}.yaml"
-        lock = FileLock(folder / f"{self.key}.lock")
+        config = folder / f"{key}.yaml"
+        lock = FileLock(folder / f"{key}.lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
             rank_zero_print(f"Waiting for another process to train the earlier stage, {self.name}.")
             lock.acquire()
         try:
-            if (run := self.finished()) is None:
+            if (run := self.planned.finished(self.parents)) is None:
                 with atomic_write(config) as stream:
-                    stream.write(as_json(_in_sweeps_project(self.settings)).encode())
+                    stream.write(as_json(_in_sweeps_project(self.planned.settings)).encode())
                 self._fit(["fit", "--config", str(config), "--resume"])
-                run = self.finished()
+                run = self.planned.finished(self.parents)
         finally:
             lock.release()
         if run is None:
@@ -200,13 +154,17 @@ class Stage:
     def _fit(self, args: list[str]) -> None:
         """Run the stage as a process of its own, which DDP can start again for each rank."""
         if launched_outside():
-            first = [*args, "--run_dir", str(self.parents[0] / f"stage-{self.key}")]
+            first = [
+                *args,
+                "--run_dir",
+                str(self.parents[0] / f"stage-{self.planned.spec.config_hash}"),
+            ]
             raise InputError(
                 f"The earlier stage {self.name} is not trained yet, and cannot be started under "
                 f"torchrun or SLURM. Launch this first, in the same way:\n  lightning_xai "
                 f"{shlex.join(first)}"
             )
-        why = self.wanted.near_miss(self.parents)
+        why = self.planned.near_miss(self.parents)
         rank_zero_print(
             f"No finished run is the same as the earlier stage, {self.name}.{why} Training it."
         )

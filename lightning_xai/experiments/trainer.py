@@ -1,85 +1,71 @@
-"""A Trainer that keeps everything in a run's folder."""
+"""A Trainer that keeps everything in a run's folder, on the processes that a launcher gives it."""
 
-import sys
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import lightning
-from jsonargparse import Namespace
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins import LayerSync
-
-from lightning_xai.core import InputError, require_positive
-from lightning_xai.evaluation import (
-    ClassPictures,
-    CurveLog,
-    DepthPictures,
-    ImageRecords,
-    ImportancePictures,
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
 )
-from lightning_xai.experiments.checkpoints import Resumable, run_checkpoints
+
+from lightning_xai.core import InputError
 from lightning_xai.experiments.configs import as_list
-from lightning_xai.experiments.console import EpochLines
-from lightning_xai.experiments.csv_log import CSVLog
-from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.signals import StopSignals
-from lightning_xai.experiments.stages import launched_processes, with_environment
-from lightning_xai.experiments.tracking import place_wandb
-from lightning_xai.methods import EA, IA, Method, PostHoc
-from lightning_xai.methods.checkpoints import AtomicCheckpointIO
-from lightning_xai.methods.synchronising import SharedStatistics
+from lightning_xai.experiments.tracking import CSVLog
 from lightning_xai.results import Run
-
-_PREVIEW_IMAGES = 8
-# With fewer images on each device, BatchNorm's statistics are too noisy to leave unshared.
-_SMALL_BATCH = 32
-_PICTURES = (ImportancePictures, DepthPictures, ClassPictures)
-_LIMITS = {"validate": "val", "test": "test", "predict": "predict"}
-
-
-def new_trainer(
-    command: Experiment, run: Run, model: Method, resumed_step: int = 0, *extra: Callback
-) -> Trainer:
-    """Build the user's trainer, with the run's logger, checkpoints and records added."""
-    config = command.config.trainer.clone()
-    _check(command.name, config)
-    # What a method scores in its own run stays in float32, whatever it trains in.
-    model.model.speed = "plain" if command.config.speed == "plain" else "exact"
-    callbacks = [*_callbacks(command, run, model), *extra]
-    return trainer_in_run(command, config, run, callbacks, EpochLines(), resumed_step)
 
 
 def trainer_in_run(
-    command: Experiment,
-    config: Namespace,
-    run: Run,
-    callbacks: list[Callback],
-    lines: Callback,
-    resumed_step: int = 0,
+    options: dict[str, Any], run: Run, callbacks: list[Callback], resumed_step: int = 0
 ) -> Trainer:
-    """Build a trainer that writes to the run, with ``lines`` where no progress bar can be drawn."""
-    place_wandb(config, run, command)
-    options = command.parser.build_trainer_options(config)
-    callbacks = [*as_list(options["callbacks"]), *callbacks, StopSignals()]
-    plugins = [*with_environment(options), AtomicCheckpointIO()]
-    shares = options["sync_batchnorm"] or command.datamodule.batch_size < _SMALL_BATCH
-    if shares and not any(isinstance(plugin, LayerSync) for plugin in plugins):
-        plugins.append(SharedStatistics())
-        options["sync_batchnorm"] = False
-    if options["enable_progress_bar"] is None and not sys.stdout.isatty():
-        options["enable_progress_bar"] = False
-        callbacks.append(lines)
-    options |= {
-        "callbacks": callbacks,
+    """Build a Trainer that writes to a run's folder.
+
+    Args:
+        options: The user's arguments of the Trainer.
+        run: Gets metrics.csv, whatever other loggers there are.
+        callbacks: They follow the user's own.
+        resumed_step: How many steps of an earlier attempt stay in metrics.csv.
+    """
+    own: dict[str, Any] = {
+        "callbacks": [*as_list(options.get("callbacks")), *callbacks],
         "default_root_dir": run.folder,
-        "enable_model_summary": bool(options["enable_model_summary"]),
-        "logger": [CSVLog(run.folder, resumed_step), *as_list(options["logger"])],
-        "plugins": plugins,
+        "enable_model_summary": bool(options.get("enable_model_summary")),
+        "logger": [CSVLog(run.folder, resumed_step), *as_list(options.get("logger"))],
+        "plugins": _with_environment(options),
     }
-    trainer = Trainer(**options)
+    return Trainer(**options | own)
+
+
+def bare_trainer(options: dict[str, Any]) -> Trainer:
+    """Return a Trainer that only tells which devices these options choose."""
+    hardware = {k: v for k, v in options.items() if k in ("accelerator", "devices", "num_nodes")}
+    plugins: list[Any] = [
+        one for one in _with_environment(options) if isinstance(one, ClusterEnvironment)
+    ]
+    return Trainer(**hardware, plugins=plugins, logger=False, enable_checkpointing=False)
+
+
+def describe_hardware(trainer: Trainer) -> str:
+    """Say how many devices of which kind a Trainer has, and its precision."""
+    device = trainer.strategy.root_device
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+    return f"{trainer.world_size} × {kind}, precision {trainer.precision}"
+
+
+def require_all_processes(trainer: Trainer) -> None:
+    """Refuse a Trainer whose devices are not the processes that the launcher has started."""
     if trainer.world_size < (launched := launched_processes()):
         raise InputError(
             f"The launcher has started {launched} processes, and each would work alone. Set "
@@ -91,7 +77,6 @@ def trainer_in_run(
             f"The trainer has {wanted} devices, and the launcher has started {trainer.world_size} "
             "processes. Start one for each device, or lower --trainer.devices."
         )
-    return trainer
 
 
 @contextmanager
@@ -108,27 +93,31 @@ def lightning_refusals() -> Iterator[None]:
         raise InputError(f"Lightning cannot use these options: {reason}") from None
 
 
-def _check(name: str, config: Namespace) -> None:
-    if name == "fit" and config.enable_checkpointing is False:
-        raise InputError("fit ends by testing its best checkpoint. Leave checkpointing on.")
-    if name in _LIMITS and config[limit := f"limit_{_LIMITS[name]}_batches"] == 0:
-        raise InputError(f"{limit} is 0, so {name} would do nothing. Set --trainer.{limit} 1.0.")
-    counts = ("accumulate_grad_batches", "check_val_every_n_epoch")
-    require_positive(**{count: config[count] for count in counts if config[count] is not None})
+def launched_processes() -> int:
+    """Return how many processes of this command torchrun or SLURM has started, or else 1."""
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment().world_size()
+    return int(os.environ["SLURM_NTASKS"]) if SLURMEnvironment.detect() else 1
 
 
-def _callbacks(command: Experiment, run: Run, model: Method) -> list[Callback]:
-    data = command.datamodule
-    output_name = model.model.class_name if isinstance(model, PostHoc) else None
-    callbacks: list[Callback] = [ImageRecords(run, data.class_names, output_name)]
-    for pictures in _PICTURES:
-        if isinstance(model, pictures.method):
-            tests_only = command.name in ("test", "predict")
-            preview = data.preview(_PREVIEW_IMAGES, "test" if tests_only else "val")
-            callbacks.append(pictures(run, preview))
-    if isinstance(model, IA | EA):
-        callbacks.append(CurveLog(run))
-    if command.name == "fit":
-        callbacks += run_checkpoints(run, model.monitor)
-        callbacks.append(Resumable(run.last, command.config.save_minutes))
-    return callbacks
+def launched_outside() -> bool:
+    """Return whether torchrun or SLURM has started several processes of this command."""
+    return launched_processes() > 1
+
+
+def _with_environment(options: dict[str, Any]) -> list[Any]:
+    """Return a Trainer's plugins, with which SLURM's only task starts a process for each device.
+
+    Every Trainer needs them, because making one sets the rank of the process.
+    """
+    plugins = as_list(options.get("plugins"))
+    by_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+    is_given = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if not by_slurm or launched_outside() or is_given:
+        return plugins
+    if options.get("num_nodes", 1) > 1:
+        raise InputError(
+            f"num_nodes is {options['num_nodes']}, and SLURM has started one task. Ask for a "
+            "task for each device with --ntasks-per-node, or set --trainer.num_nodes 1."
+        )
+    return [*plugins, LightningEnvironment()]

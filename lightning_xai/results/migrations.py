@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_xai.core import InputError
-from lightning_xai.core.configs import read_config
+from lightning_xai.core.configs import read_config, split_entry
 from lightning_xai.core.history import UnrecordedRun
 from lightning_xai.results.run import Run
 from lightning_xai.results.spec import (
@@ -226,7 +226,7 @@ def caveats_of_evaluation(run: Run, protocol: dict[str, Any]) -> dict[str, str |
                 text = read_config(run.config)["evaluation"]["explainers"][at]
                 if isinstance(text, dict):
                     text = text.get("class_path") or next(iter(text.values()))
-                caveats[name] = _caveat_of_weights(re.split(r",(?=\w+=)", text)[0], run)
+                caveats[name] = _caveat_of_weights(split_entry(text)[1], run)
     return caveats
 
 

@@ -3,13 +3,13 @@
 import copy
 import hashlib
 import json
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from lightning_xai.core import InputError
+from lightning_xai.core.configs import split_entry
 from lightning_xai.results.run import Run
 
 #: Raise it when the default of an option changes, so that both defaults get other hashes.
@@ -18,11 +18,25 @@ VERSION = 1
 #: What ``RunSpec.differences`` calls the parts that are not settings.
 DATA, DEVICES, SOURCE = "data", "trainer.devices", "source of "
 
-#: A file in an explainer's entry, with what stands before and after it.
-ENTRY = re.compile(r"(var(?:,[^:]*)?:)?(.+?)(,\w+=.*)?")
-
 _HASH = "contents "
 _MODELS = ("architecture", "ckpt_path", "classifier", "explainers", "start_from")
+
+# Settings that cannot change what a run learns.
+_INCIDENTAL = {
+    "trainer": (
+        "default_root_dir",
+        "enable_model_summary",
+        "enable_progress_bar",
+        "limit_predict_batches",
+        "limit_test_batches",
+        "log_every_n_steps",
+        "logger",
+        "profiler",
+    ),
+    "data": ("download", "num_workers"),
+}
+# Options that older runs lack. While null they must not change a hash.
+_LEFT_OUT_IF_NULL = ("data.regions",)
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,17 @@ class RunSpec:
         added = {*self.defaults, *other.defaults} - (ours.keys() & theirs.keys())
         names = (name for name in ours | theirs if name not in added)
         return [name for name in names if ours.get(name) != theirs.get(name)]
+
+    def describe_change(self, name: str, now: "RunSpec") -> str:
+        """Say what this spec has for one of its :meth:`differences` from a later one."""
+        if name == DATA:
+            return "other images, masks, labels, class names or splits: these have changed since"
+        if name.startswith(SOURCE):
+            return f"another {name}: its code, or the version of Python, has changed since"
+        old, new = self.values.get(name), now.values.get(name)
+        if names_a_file(old) or names_a_file(new):
+            return f"another file as its {name}"
+        return f"{'devices' if name == DEVICES else name} = {old}, not {new}"
 
     def stands_for(self, wanted: "RunSpec") -> bool:
         """Return whether a run with this spec may be used in place of making that one."""
@@ -109,6 +134,7 @@ def settings_by_content(config: dict[str, Any]) -> dict[str, Any]:
         flat.pop(name, None)
     if plan := dict(config.get("evaluation") or {}):
         grid = plan.pop("grid", None)
+        plan.pop("batch_size", None)  # It changes scores by rounding at most.
         flat = {name: v for name, v in flat.items() if name.startswith(("data.", "seed"))}
         flat |= {f"evaluation.{name}": value for name, value in plan.items()}
         flat |= {f"evaluation.grid.{name}": value for name, value in (grid or {}).items()}
@@ -139,9 +165,9 @@ def _by_content(name: str, value: Any) -> Any:
     if name.endswith("class_path"):
         # One class is stored under its package's path or its module's, as the user named it.
         return value.rpartition(".")[2] if value.startswith("lightning_xai.") else value
-    if name.startswith(("data.", "trainer.")) or not (parts := ENTRY.fullmatch(value)):
+    if name.startswith(("data.", "trainer.")) or not value:
         return value
-    wrapper, path, options = parts.groups("") if "explainers" in name else ("", value, "")
+    wrapper, path, options = split_entry(value) if "explainers" in name else ("", value, "")
     files = _files(name, path)
     return f"{wrapper}{_HASH}{config_hash([*map(file_hash, files)])}{options}" if files else value
 
@@ -161,24 +187,6 @@ def _files(name: str, value: str) -> list[Path]:
     except (OSError, RuntimeError, ValueError):  # The text is no path.
         pass
     return []
-
-
-# Settings that cannot change what a run learns.
-_INCIDENTAL = {
-    "trainer": (
-        "default_root_dir",
-        "enable_model_summary",
-        "enable_progress_bar",
-        "limit_predict_batches",
-        "limit_test_batches",
-        "log_every_n_steps",
-        "logger",
-        "profiler",
-    ),
-    "data": ("download", "num_workers"),
-}
-# Options that older runs lack. While null they must not change a fingerprint.
-_LEFT_OUT_IF_NULL = ("data.regions",)
 
 
 def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -26,8 +26,7 @@ from lightning_xai.metrics import RegionAttribution
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's loopback")
 
 _PRELOADED = [
-    "lightning_xai.experiments.evaluation",
-    "lightning_xai.experiments.training",
+    "lightning_xai.cli.runs",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "pyarrow.parquet",

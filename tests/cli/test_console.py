@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from lightning_xai.cli.main import main
-from lightning_xai.experiments.console import print_comparison
+from lightning_xai.cli.runs import print_comparison
 
 
 def comparison(**caveats):
@@ -29,6 +29,7 @@ def test_any_text_is_printed_in_any_encoding(encoding, monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream)
     assert main(["--version"]) == 0
     comparison(mine="−0.5 for 猫 in \udce9.png")
+    stream.flush()
     printed = stream.buffer.getvalue().decode(encoding)
     arrow, caveat = ("↑", "−0.5 for 猫") if encoding == "utf-8" else ("^", r"-0.5 for \u732b")
     assert f"gain {arrow}" in printed

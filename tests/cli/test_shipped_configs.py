@@ -295,7 +295,7 @@ def test_fit_runs_a_config_of_each_kind(name, run, datasets, runs):
 
 @pytest.mark.parametrize("name", list(first_with_each(EVALUATED, asked_of_evaluate)))
 def test_evaluate_runs_a_config_of_each_kind(name, run, datasets, runs, monkeypatch):
-    monkeypatch.setattr("lightning_xai.experiments.evaluation.write_report", lambda *_: NO_REPORT)
+    monkeypatch.setattr("lightning_xai.cli.runs.write_report", lambda *_: NO_REPORT)
     run("evaluate", *whole(name, datasets, runs), "--evaluation.images=1", "--run_dir=run")
     scores = pd.read_parquet("run/scores.parquet")
     assert scores.explainer.nunique() >= len(plan(name)["explainers"]) + 2

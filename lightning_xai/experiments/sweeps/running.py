@@ -1,19 +1,34 @@
-"""Running trials side by side, each in a process of its own."""
+"""Finding each trial's folder, and running trials side by side in processes of their own."""
 
+import io
+import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
 from collections import deque
-from dataclasses import dataclass
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from lightning_xai.experiments.console import rank_zero_print
+from lightning_xai.core import InputError
+from lightning_xai.core.configs import read_config
+from lightning_xai.core.unused import allowing_unused
+from lightning_xai.experiments.configs import PACKAGED_SWEEPS
+from lightning_xai.experiments.console import quiet_lightning, rank_zero_print
+from lightning_xai.experiments.evaluation import can_grow_into
+from lightning_xai.experiments.evaluation_config import EvaluationExperiment
+from lightning_xai.experiments.experiment import Experiment
+from lightning_xai.experiments.planning import PlannedRun, runs_in
 from lightning_xai.experiments.signals import STOPPED, asked, ending_with_this_process, stopping
 from lightning_xai.experiments.sweeps.trials import Trial
+from lightning_xai.experiments.training import planned_fit, trained_model
 from lightning_xai.results import Run
+from lightning_xai.results.lineage import stored_settings
+from lightning_xai.results.spec import RunSpec
 
 PROGRAM = [sys.executable, "-m", "lightning_xai"]
 
@@ -41,7 +56,7 @@ def trial_arguments(trial: Trial, out: Path) -> list[str]:
     """Return a trial's command line, with its folder. Its earlier stages go beside that."""
     command, *options = trial.args
     places = [f"--trainer.default_root_dir={out}", *options, f"--run_dir={out / trial.name}"]
-    return [command, *places, *["--resume"] * (command in ("fit", "evaluate"))]
+    return [command, *places, "--resume"] if command in ("fit", "evaluate") else [command, *places]
 
 
 def is_finished(trial: Trial, out: Path) -> bool:
@@ -113,3 +128,99 @@ def _outcome(job: _Job, out: Path) -> str:
     reason = tail.rpartition(_ERROR if status == 2 and _ERROR in tail else "\n")[2]
     how = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
     return "\n    ".join([f"{how}. See {job.log}", *reason.splitlines()[:8]])
+
+
+def placed(trials: list[Trial], out: Path) -> list[Trial]:
+    """Return the trials under the names of their folders in ``out``.
+
+    A folder's name only says which values a trial has. Whether it holds that trial is decided by
+    its spec, so a trial whose images, stages or code have changed gets a new folder.
+    """
+    runs, found = runs_in([out]), []
+    taken: set[str] = set()
+    for trial in trials:
+        earlier = [run for run in runs if trial.may_be_in(run.folder.name)]
+        may_borrow = trial.args[0] == "evaluate" and any(run.protocol.exists() for run in runs)
+        planned = _planned(trial, out) if earlier or may_borrow else None
+        own = (run for run in earlier if planned and _holds(run, planned))
+        if run := next((run for run in own if run.folder.name not in taken), None):
+            trial = replace(trial, name=run.folder.name)
+        else:
+            donor = _donor(planned, runs) if planned and may_borrow else None
+            trial = replace(trial, name=_free_name(trial.name, out, taken), donor=donor)
+        taken.add(trial.name)
+        found.append(trial)
+    return found
+
+
+def borrow_scores(trial: Trial, out: Path) -> None:
+    """Begin a new trial as an unfinished copy of its donor, so that it scores only what is new."""
+    if trial.donor is None or (out / trial.name).exists():
+        return
+    donor, draft = Run(trial.donor), out / f".{trial.name}"
+    shutil.rmtree(draft, ignore_errors=True)
+    shutil.copytree(donor.folder / "images", draft / "images")
+    for file in (donor.config, donor.start):
+        shutil.copy(file, draft)
+    draft.rename(out / trial.name)
+
+
+def default_folder(path: Path) -> Path:
+    """Return the folder for the trials of the sweep in this file."""
+    path = path.resolve()
+    packaged = path.is_relative_to(PACKAGED_SWEEPS)
+    name = path.relative_to(PACKAGED_SWEEPS) if packaged else Path(path.name)
+    return Path("runs", "-".join(["sweep", *name.with_suffix("").parts]))
+
+
+def with_stages(trials: list[Path], out: Path) -> list[Path]:
+    """Return the trials' folders after those of their earlier stages, which ``out`` also holds."""
+    stages = set()
+    for trial in trials:
+        with suppress(InputError):  # The report names a run that it cannot read.
+            named = (Path(str(value)) for value in stored_settings(Run(trial)).values())
+            stages |= {path.parent.parent for path in named if path.suffix == ".ckpt"}
+    return [*sorted(stage for stage in stages if stage.parent == out.resolve()), *trials]
+
+
+def _planned(trial: Trial, out: Path) -> PlannedRun | None:
+    """Return the run that a trial makes, or ``None`` if its earlier stages are not trained yet."""
+    name, *args = trial_arguments(trial, out)
+    # What is wrong with a trial is for its own process to say.
+    with suppress(InputError), redirect_stdout(io.StringIO()), allowing_unused(), quiet_lightning():
+        if name == "evaluate":
+            return EvaluationExperiment(name, args).job(train=False).planned
+        experiment = Experiment(name, args)
+        if name == "fit":
+            return planned_fit(experiment, train=False)
+        trained_model(experiment)
+        return experiment.planned()
+    return None
+
+
+def _holds(run: Run, planned: PlannedRun) -> bool:
+    """Also compare what changes a trial's scores, but not the weights that a later stage uses."""
+    if not planned.is_met_by(run):
+        return False
+    stored, now = read_config(run.config), planned.settings
+    tested = [config["trainer"].get("limit_test_batches") for config in (stored, now)]
+    return tested[0] == tested[1] and stored.get("speed") == now["speed"]
+
+
+def _donor(planned: PlannedRun, runs: list[Run]) -> Path | None:
+    """Return the evaluation of the same classifier and images that shares the most with this."""
+    best, most = None, 0
+    for run in runs:
+        with suppress(InputError):
+            spec = RunSpec.read(run)
+            if spec and (run.folder / "images").is_dir() and can_grow_into(planned, run):
+                shared = spec.sources.items() & planned.spec.sources.items()
+                rows = sum(name.startswith("row ") for name, _ in shared)
+                if rows and len(shared) >= most:
+                    best, most = run.folder, len(shared)
+    return best
+
+
+def _free_name(name: str, out: Path, taken: set[str]) -> str:
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(one for one in names if one not in taken and not Run(out / one).config.exists())
