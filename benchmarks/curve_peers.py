@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from benchmarks.setting import Setting, UnavailableError, installed
 from benchmarks.timing import quickest
-from lightning_xai.core import derive_seed, image_generator
+from lightning_xai.core import derive_seed, image_generators
 from lightning_xai.metrics import Deletion, ImageMetric, Insertion
-from lightning_xai.metrics.views import viewed
+from lightning_xai.metrics.maps import viewed
 
 # quantus steps through channels, by a number that must divide the pixels: so a multiple of 3.
 STEPS = 12
@@ -57,7 +57,7 @@ def without_ties(images: Tensor, maps: Tensor) -> Tensor:
     size = images.shape[2:]
     ranks = images.new_empty(len(images), size.numel())
     for row, image, values in zip(ranks, images, maps, strict=True):
-        generator = image_generator(image, derive_seed(0, "ties"))
+        (generator,) = image_generators(image[None], derive_seed(0, "ties"))
         shuffled = torch.randperm(size.numel(), generator=generator).to(images.device)
         pixels = viewed(values, "keep", size).flatten()[shuffled]
         order = shuffled[pixels.argsort(descending=True, stable=True)]

@@ -16,8 +16,8 @@ from benchmarks.setting import Setting
 from benchmarks.table import Row, counted, speed_up, with_range, without_bfloat16
 from benchmarks.timing import race, timed
 from lightning_xai import Attribution, Classifier
+from lightning_xai.core.hardware import has_bfloat16
 from lightning_xai.core.sharing import sharing
-from lightning_xai.core.speed import has_bfloat16
 from lightning_xai.explainers import GradCAM
 from lightning_xai.metrics import Deletion, ImageMetric, Insertion
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.setting import MODEL, TINY_MODEL, Setting
 from benchmarks.timing import Timing
 from lightning_xai import __version__
-from lightning_xai.core.speed import has_bfloat16
+from lightning_xai.core.hardware import has_bfloat16
 
 _PACKAGES = ("torch", "timm", "lightning", "captum", "grad-cam", "quantus", "torchcam")
 _TITLES = (

@@ -18,8 +18,8 @@ from benchmarks.setting import Setting
 from benchmarks.table import Row, counted, speed_up, without_bfloat16
 from benchmarks.timing import race
 from lightning_xai import Batch
-from lightning_xai.core.sharing import metered
-from lightning_xai.core.speed import has_bfloat16
+from lightning_xai.core.hardware import has_bfloat16
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.explainers import GradCAM
 from lightning_xai.methods import AHA, IA, Method
 from lightning_xai.methods.aha.sorting import gumbel_noise, sinkhorn
@@ -146,12 +146,14 @@ def _same_objective(module: AHA, authors: AHA, images: Tensor) -> float:
     objectives = []
     for curves in (replace(module.curves, points=_AUTHORS_PASSES // 2), authors.curves):
         generator = torch.Generator().manual_seed(0)
-        with metered() as cost:
+        with ModelRunner(module.model) as runner:
             deletion, insertion = replace(curves, noise=0.0)(
                 module.model, images, maps, attribution.targets, generator=generator
             )
-        if cost.passes != _AUTHORS_PASSES:
-            raise DisagreementError(f"the curves take {cost.passes} passes, not {_AUTHORS_PASSES}")
+        if runner.passes != _AUTHORS_PASSES:
+            raise DisagreementError(
+                f"the curves take {runner.passes} passes, not {_AUTHORS_PASSES}"
+            )
         objectives.append(insertion - deletion)
     return agree(*objectives, 0.02)
 

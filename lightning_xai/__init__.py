@@ -7,7 +7,14 @@ from lightning_xai.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_xai.api import evaluate, explain, load_results
-    from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
+    from lightning_xai.core import (
+        Attribution,
+        Batch,
+        Classifier,
+        Explainer,
+        InputError,
+        ModelRunner,
+    )
     from lightning_xai.explanations.result import Explanations
     from lightning_xai.methods.loading import load_classifier
     from lightning_xai.results import Results
@@ -21,6 +28,7 @@ __all__ = [
     "Explainer",
     "Explanations",
     "InputError",
+    "ModelRunner",
     "Results",
     "evaluate",
     "explain",

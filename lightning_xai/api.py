@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torchmetrics import Metric
 
     from lightning_xai.core import Explainer
-    from lightning_xai.core.speed import Speed
+    from lightning_xai.core.hardware import Speed
     from lightning_xai.data import ImageDataModule
     from lightning_xai.evaluation.registry import Given
     from lightning_xai.explanations.images import Images

@@ -12,7 +12,7 @@ from typing import get_args
 from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import InputError
-from lightning_xai.core.speed import Speed
+from lightning_xai.core.hardware import Speed
 from lightning_xai.evaluation.registry import EXPLAINERS
 from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.output import PAGE

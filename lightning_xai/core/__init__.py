@@ -12,7 +12,8 @@ from lightning_xai.core.errors import (
     require_positive,
 )
 from lightning_xai.core.explainer import Explainer, Targets
-from lightning_xai.core.seeding import derive_seed, image_generator
+from lightning_xai.core.runner import ModelRunner
+from lightning_xai.core.seeding import derive_seed, image_generators
 
 __all__ = [
     "Attribution",
@@ -22,10 +23,11 @@ __all__ = [
     "DataError",
     "Explainer",
     "InputError",
+    "ModelRunner",
     "Targets",
     "UnsupportedModelError",
     "derive_seed",
-    "image_generator",
+    "image_generators",
     "near_names",
     "require_positive",
 ]

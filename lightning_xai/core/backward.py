@@ -1,20 +1,17 @@
 """Running a user's explainer that calls ``.backward()``, as pytorch-grad-cam's methods do."""
 
 import re
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.runner import require_gradient
+from lightning_xai.core.runner import ModelRunner, require_gradient
 
 # How torch says that a backward pass, a hook or retain_grad() has found no graph.
 _NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-_needs_graph: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def with_backward(explainer: object, model: Classifier, attribute: Callable[[], Tensor]) -> Tensor:
@@ -23,12 +20,13 @@ def with_backward(explainer: object, model: Classifier, attribute: Callable[[], 
     The weights stay frozen, so that outputs take no memory and convert to NumPy, unless the
     explainer's class has asked for a graph that frozen weights do not give.
     """
-    if type(explainer) not in _needs_graph:
+    needs_graph: set[type] = ModelRunner.of(model).memoize(with_backward, set)
+    if type(explainer) not in needs_graph:
         state = dict(vars(explainer))
         tables = [getattr(module, name) for module in model.modules() for name in _HOOKS]
         hooks = [set(table) for table in tables]
         try:
-            with _weights_lent(model, trainable=False):
+            with _weights_set(model, trainable=False):
                 return attribute()
         except RuntimeError as error:
             if not _NO_GRAPH.search(str(error)):
@@ -39,15 +37,15 @@ def with_backward(explainer: object, model: Classifier, attribute: Callable[[], 
                 del table[key]
         vars(explainer).clear()
         vars(explainer).update(state)
-        _needs_graph.add(type(explainer))
+        needs_graph.add(type(explainer))
     # Its graph starts at the first layer, so it needs what a gradient at the image needs.
     require_gradient(model)
-    with _weights_lent(model, trainable=True):
+    with _weights_set(model, trainable=True):
         return attribute()
 
 
 @contextmanager
-def _weights_lent(model: Classifier, trainable: bool) -> Iterator[None]:
+def _weights_set(model: Classifier, trainable: bool) -> Iterator[None]:
     weights = [(p, p.requires_grad, p.grad) for p in model.parameters() if p.is_floating_point()]
     try:
         for parameter, flag, _ in weights:

@@ -87,8 +87,8 @@ def exported() -> UnsupportedModelError:
 
 def check_classes(name: str, indices: Tensor, classes: int) -> None:
     """Refuse indices that are not among the model's classes."""
-    outside = indices[(indices < 0) | (indices >= classes)]
-    if len(outside):
+    outside = [index for index in indices.flatten().tolist() if not 0 <= index < classes]
+    if outside:
         raise InputError(
             f"{name} {int(outside[0])} is out of range. The model has {classes} classes, so give "
             f"0 to {classes - 1}."
@@ -106,7 +106,7 @@ def check_images(images: Tensor, name: str = "images") -> None:
         )
     if not images.is_floating_point():
         raise InputError(f"Got {name} of type {images.dtype}. Give floats in [0, 1]: {name} / 255.")
-    low, high = (float(value) for value in images.detach().aminmax())
+    low, high = torch.stack(images.detach().aminmax()).tolist()
     if not (low >= -_PIXEL_TOLERANCE and high <= 1 + _PIXEL_TOLERANCE):
         raise InputError(
             f"The {name} range from {low:.3g} to {high:.3g}. Give pixels in [0, 1], not "

@@ -5,15 +5,15 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
-from typing import get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.errors import InputError, UnsupportedModelError, check_choice, near_names
+from lightning_xai.core.hardware import Speed
 from lightning_xai.core.history import History
-from lightning_xai.core.sharing import count_passes
-from lightning_xai.core.speed import Speed
+from lightning_xai.core.memoize import NetworkFacts
 
 
 class Classifier(nn.Module):
@@ -53,6 +53,9 @@ class Classifier(nn.Module):
     trained_here: bool = False
     #: The images that it was trained on here, which are kept out of its tests.
     history: History = ()
+    #: The ``ModelRunner`` whose ``with`` block is open, if any.
+    runner: Any = None
+    _facts: NetworkFacts | None = None
 
     def __init__(
         self,
@@ -105,6 +108,27 @@ class Classifier(nn.Module):
         """The type of the network's weights."""
         return self._first_weight().dtype
 
+    @property
+    def facts(self) -> NetworkFacts:
+        """What trial passes have found out about the network, for later calls to reuse."""
+        if self._facts is None or self._facts.network is not self.network:
+            self._facts = NetworkFacts(self.network)
+        return self._facts
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("runner", "_facts")}
+
+    def __copy__(self) -> Self:
+        shallow = object.__new__(type(self))
+        vars(shallow).update(self.__getstate__(), _facts=self.facts)
+        return shallow
+
+    def count_passes(self, images: int) -> None:
+        """Tell the open runner of images that go through the network other than by a call."""
+        if self.runner is not None:
+            self.runner.passes += images
+
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
         return self.logits(self.normalize(images))
@@ -115,7 +139,7 @@ class Classifier(nn.Module):
 
     def logits(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits for inputs that are already normalised."""
-        count_passes(len(inputs))
+        self.count_passes(len(inputs))
         return self.as_logits(self.network(inputs.to(self.dtype)), len(inputs))
 
     def as_logits(self, output: Tensor, count: int | None = None) -> Tensor:

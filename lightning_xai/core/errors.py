@@ -40,6 +40,12 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise InputError(f"{name} is {value!r}. Give one of {', '.join(map(repr, choices))}.")
 
 
+def check_int(name: str, value: object, least: int = 1) -> None:
+    """Refuse a value that is not a whole number from ``least``."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least}.")
+
+
 def require_positive(**values: float) -> None:
     """Refuse any of the named settings that is not above zero."""
     for name, value in values.items():

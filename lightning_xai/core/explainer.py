@@ -1,10 +1,12 @@
 """The contract that every explanation method follows."""
 
 import copy
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 import torch
@@ -20,10 +22,12 @@ from lightning_xai.core.checks import (
 )
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
-from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.sharing import is_shared, shared_on, sharing, unsteady
+from lightning_xai.core.runner import ModelRunner, frozen_eval
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
+
+# How far another batch's rounding can move a gradient map, as a share of its length.
+_ROUNDING = 0.01
 
 
 @dataclass(kw_only=True)
@@ -34,13 +38,13 @@ class Explainer(ABC):
     every model.
 
     Args:
-        chunk_size: The most images, perturbed copies included, in one pass through the model.
+        chunk_size: The most images in one pass through the model, altered copies included, if this
+            method needs a tighter bound than the ``ModelRunner``'s batch size.
 
     Attributes:
         class_specific: Whether the map depends on the target.
         signed: Whether the map can be negative.
         own_network: Whether it explains a network that it holds, and not the model of the call.
-        reuses_clean_pass: Whether :meth:`clean_logits` and :meth:`attribute` share their work.
 
     Example:
         >>> class Brightness(Explainer):
@@ -53,15 +57,15 @@ class Explainer(ABC):
         torch.Size([2, 3, 4, 4])
     """
 
-    chunk_size: int = 16
+    chunk_size: int | None = None
 
     class_specific = True
     signed = True
     own_network = False
-    reuses_clean_pass = False
 
     def __post_init__(self) -> None:
-        require_positive(chunk_size=self.chunk_size)
+        if self.chunk_size is not None:
+            require_positive(chunk_size=self.chunk_size)
 
     @property
     def caveat(self) -> str | None:
@@ -98,9 +102,10 @@ class Explainer(ABC):
         """Return (B, K, h, w) maps; a method that is not class-specific may return (B, 1, h, w).
 
         Gradients are on and autocast is off. The model is in eval mode, frozen, and in float32 or
-        float64. ``images`` are at most ``chunk_size`` private copies, in [0, 1], on the model's
-        device and of its type. ``targets`` is (B, K) and in range. A method may also call
-        ``.backward()``: it then gets trainable weights, whose gradients are discarded.
+        float64. ``images`` are private copies, in [0, 1], on the model's device and of its type.
+        ``targets`` is (B, K) and in range. During the call, ``self.chunk_size`` is the most images
+        that a pass may hold, and B is no more than that. A method may also call ``.backward()``:
+        it then gets trainable weights, whose gradients are discarded.
         """
 
     def __call__(self, model: Classifier, images: Tensor, targets: Targets = None) -> Attribution:
@@ -119,41 +124,30 @@ class Explainer(ABC):
         with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
             self.check(_sized_for(ready, images))
             given = None if targets is None else self._targets(ready, images, targets)
-            maps, chosen = [], []
-            for index, chunk in enumerate(self._chunks(ready, images)):
-                with self._reusing(ready) if given is None else nullcontext():
+            runner = ModelRunner.of(ready)
+
+            def explain(rows: slice) -> tuple[Tensor, Tensor]:
+                with runner.call_scope():
+                    batch = runner.rows(images, rows, ready.dtype)
                     if given is None:
-                        chosen.append(self.clean_logits(ready, chunk).argmax(1, keepdim=True))
+                        chosen = self.clean_logits(ready, batch).argmax(1, keepdim=True)
                     else:
-                        chosen.append(given[index * self.chunk_size :][: len(chunk)])
-                    maps.append(self.checked_maps(ready, chunk, chosen[-1]).to(images.device))
+                        chosen = given[rows]
+                    maps = self.checked_maps(ready, batch, runner.intern(chosen))
+                return maps.to(images.device), chosen
+
+            maps, chosen = zip(*runner.in_batches(explain, images, self.chunk_size), strict=True)
             return Attribution(torch.cat(maps), torch.cat(chosen).to(images.device), self.signed)
 
-    def _reusing(self, model: Classifier) -> AbstractContextManager[None]:
-        return sharing(model) if self.reuses_clean_pass and not is_shared(model) else nullcontext()
-
-    def working(self) -> AbstractContextManager[None]:
-        """Return the context of :meth:`attribute`. Only our own is known not to touch weights."""
-        return nullcontext() if self._is_ours() else unsteady()
-
-    def _chunks(self, model: Classifier, images: Tensor) -> Iterator[Tensor]:
-        for chunk in images.split(self.chunk_size):
-            # Only a copy of an inference tensor can take part in autograd.
-            yield chunk.detach().to(model.device, model.dtype, copy=True)
+    def copies_per_pass(self, model: Classifier, images: Tensor) -> int:
+        """Return how many altered copies of each of these images fill one pass."""
+        return max(ModelRunner.of(model).batch_size_for(images, self.chunk_size) // len(images), 1)
 
     def checked_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return :meth:`attribute`'s maps, detached and known to be (B, K, h, w)."""
-        if is_shared(model):
-            # The result holds on to the explainer, so that its id cannot go to another.
-            maps, _ = shared_on(
-                model,
-                id(self),
-                [images, targets],
-                lambda: (self._own_maps(model, images, targets), self),
-            )
-        else:
-            with self._reusing(model), self.working():
-                maps = self._attribute(model, images, targets)
+        """Return :meth:`attribute`'s maps of one batch, detached and known to be (B, K, h, w)."""
+        maps = self.cached_maps(
+            model, images, targets, lambda: self._attribute(model, images, targets)
+        )
         if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
             maps = maps.expand(-1, targets.shape[1], -1, -1)
         if maps.ndim != 4 or maps.shape[:2] != targets.shape:
@@ -163,35 +157,91 @@ class Explainer(ABC):
             )
         return maps.to(model.dtype)
 
-    def _own_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        with self.working():
-            return self._attribute(model, images.detach().clone(), targets.clone())
+    def cached_maps(
+        self, model: Classifier, images: Tensor, targets: Tensor, make: Callable[[], Tensor]
+    ) -> Tensor:
+        """Return the maps that the runner holds for these inputs, after ``make()`` if need be."""
+        # The result holds on to the explainer, so that its id cannot go to another.
+        return ModelRunner.of(model).cached(id(self), [images, targets], lambda: (make(), self))[0]
 
-    def _attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        if self._is_ours():
-            return self.attribute(model, images, targets).detach()
-        return with_backward(
-            self, model, lambda: self.attribute(model, images.detach().clone(), targets.clone())
-        ).detach()
-
-    def _is_ours(self) -> bool:
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its class is this package's own, and so is known to leave its inputs alone."""
         return type(self).__module__.startswith("lightning_xai.")
 
-    @torch.no_grad()
+    @contextmanager
+    def attributing(self, model: Classifier, images: Tensor) -> Iterator[None]:
+        """Give :meth:`attribute` its context, in which ``chunk_size`` is the bound in force."""
+        runner, own = ModelRunner.of(model), self.chunk_size
+        self.chunk_size = runner.batch_size_for(images, own)
+        try:
+            with runner.nested(trusted=self.is_built_in):
+                yield
+        finally:
+            self.chunk_size = own
+
+    def _attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        if self.is_built_in:
+            with self.attributing(model, images):
+                return self.attribute(model, images, targets).detach()
+
+        def explain(rows: slice) -> Tensor:
+            def run() -> Tensor:
+                return self.attribute(model, images[rows].detach().clone(), targets[rows].clone())
+
+            with self.attributing(model, images):
+                return with_backward(self, model, run).detach()
+
+        runner = ModelRunner.of(model)
+        if len(images) == 1 or not runner.fills_batches:
+            return explain(slice(None))
+        together = cache(lambda: explain(slice(None)))
+        # The result holds on to the explainer, so that its id cannot go to another.
+        key = _keeps_images_apart, id(self)
+        if runner.once(key, lambda: (_keeps_images_apart(self, together(), explain), self))[0]:
+            return together()
+        return torch.cat([explain(slice(at, at + 1)) for at in range(len(images))])
+
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:
         chosen = _as_table(targets, len(images))
-        if model.class_names is None:
-            classes = model(next(self._chunks(model, images[:1]))).shape[1]
-        else:
-            classes = len(model.class_names)
-        check_classes("Target", chosen, classes)
+        check_classes("Target", chosen, class_count(model, images))
         return chosen.to(model.device, copy=True)
 
 
 @torch.no_grad()
 def plain_logits(model: Classifier, images: Tensor) -> Tensor:
-    """Return the network's own (B, C) logits, from one pass for all who share the model."""
-    return shared_on(model, plain_logits, [images], lambda: model(images))
+    """Return the network's own (B, C) logits for one batch, from one pass for all who ask."""
+    return ModelRunner.of(model).cached(plain_logits, [images], lambda: model(images))
+
+
+@torch.no_grad()
+def class_count(model: Classifier, images: Tensor) -> int:
+    """Return how many classes a frozen model has."""
+    runner = ModelRunner.of(model)
+    if model.class_names is not None:
+        return len(model.class_names)
+    # The trial has seen the network's outputs, which a subclass may change.
+    if runner.behaviour is not None and type(model) is Classifier:
+        return runner.behaviour.classes
+    image = images[:1].detach()
+    return runner.once(class_count, lambda: model(image.to(model.device, model.dtype)).shape[1])
+
+
+def _keeps_images_apart(
+    explainer: Explainer, together: Tensor, explain: Callable[[slice], Tensor]
+) -> bool:
+    """Return whether the first and the last image of a batch get the same maps alone."""
+    for rows in (slice(0, 1), slice(-1, None)):
+        alone, beside = explain(rows).nan_to_num(), together[rows].nan_to_num()
+        if alone.shape != beside.shape or (alone - beside).norm() > _ROUNDING * alone.norm():
+            logging.getLogger(__name__).warning(
+                "%s gives an image other maps in a batch than alone, so it gets one image at a "
+                "time. That is slower. To mend it, treat each image on its own in attribute, and "
+                "seed any randomness by the image.",
+                type(explainer).__name__,
+            )
+            return False
+    return True
 
 
 def _sized_for(model: Classifier, images: Tensor) -> Classifier:
@@ -200,7 +250,7 @@ def _sized_for(model: Classifier, images: Tensor) -> Classifier:
     if model.image_size is None or tuple(model.image_size) == (height, width):
         return model
     sized = copy.copy(model)
-    sized.image_size = (height, width)
+    sized.image_size, sized.runner = (height, width), model.runner
     return sized
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.sharing import shared_on
+from lightning_xai.core.runner import ModelRunner
 
 # Their modules are steered by their own attributes alone.
 _LIBRARIES = ("torch.", "torchvision.", "timm.", "lightning_xai.")
@@ -23,18 +23,18 @@ def forward_path(model: Classifier, size: Sequence[int]) -> int:
     """Return a number that changes when the forward pass takes another path. Weights do not count.
 
     A user's own code can read a switch from anywhere: a dict, a global, a closure. So one pass is
-    watched, once in each ``sharing`` block. For a library's modules, their attributes tell.
+    watched, once for each ``ModelRunner``. For a library's modules, their attributes tell.
 
     Args:
         model: In eval mode.
         size: (H, W) of the images.
     """
-    # A table that is filled afterwards, so that no method is billed for the pass.
-    known: dict[tuple[int, ...], int] = shared_on(model, forward_path, [], dict)
-    if (key := tuple(size)) not in known:
+
+    def find() -> int:
         watch = runs_own_code(model.network)
-        known[key] = _watched(model, size) if watch else attribute_hash(model.network)
-    return known[key]
+        return _watched(model, size) if watch else attribute_hash(model.network)
+
+    return ModelRunner.of(model).once((forward_path, *size), find)
 
 
 def runs_own_code(network: nn.Module) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
-from lightning_xai.core.seeding import derive_seed, image_generator
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.seeding import derive_seed, image_generators
 
 Reference: TypeAlias = Literal["black", "imagenet_mean", "model_mean", "blur", "rise_blur", "noise"]
 REFERENCES: tuple[Reference, ...] = get_args(Reference)
@@ -43,7 +44,8 @@ def reference_images(model: Classifier, images: Tensor, kind: Reference, seed: i
         case "black":
             return torch.zeros_like(images)
         case "imagenet_mean":
-            return torch.zeros_like(images) + images.new_tensor(_IMAGENET_MEAN).view(3, 1, 1)
+            colour = to_device(_IMAGENET_MEAN, images.device, images.dtype)
+            return torch.zeros_like(images) + colour.view(3, 1, 1)
         case "model_mean":
             return torch.zeros_like(images) + model.mean.to(images)
         case "blur":
@@ -53,9 +55,9 @@ def reference_images(model: Classifier, images: Tensor, kind: Reference, seed: i
             return (gaussian_blur(images - mean, 11, 5.0, reflect=False) + mean).clamp(0, 1)
         case "noise":
             # With the plain seed, the noise would be the random control's own map.
-            generators = (image_generator(image, derive_seed(seed, "noise")) for image in images)
+            generators = image_generators(images, derive_seed(seed, "noise"))
             noise = [torch.rand(images.shape[1:], generator=each) for each in generators]
-            return torch.stack(noise).to(images)
+            return to_device(torch.stack(noise), images.device, images.dtype)
     raise InputError(f"reference is {kind!r}. Give one of {', '.join(map(repr, REFERENCES))}.")
 
 

@@ -1,4 +1,4 @@
-"""Random streams that depend on what they are for, and not on the order of work."""
+"""Seeds and hashes that depend on content, and not on the order of work or on the device."""
 
 import hashlib
 
@@ -21,7 +21,20 @@ def derive_seed(*parts: int | str | bytes) -> int:
     return int.from_bytes(digest.digest(), "little") >> 1
 
 
-def image_generator(image: Tensor, seed: int) -> torch.Generator:
-    """Return a CPU generator seeded by one image's pixels, so that batching changes nothing."""
-    pixels = image.detach().to("cpu", torch.float32).contiguous().numpy().tobytes()
-    return torch.Generator().manual_seed(derive_seed(seed, pixels))
+def image_generators(images: Tensor, seed: int) -> list[torch.Generator]:
+    """Return a CPU generator for each image, seeded by its pixels.
+
+    So batching changes nothing. The images are copied to the host in one transfer.
+    """
+    pixels = images.detach().to("cpu", torch.float32).contiguous().numpy()
+    return [torch.Generator().manual_seed(derive_seed(seed, image.tobytes())) for image in pixels]
+
+
+def hash_tensors(*tensors: Tensor) -> bytes:
+    """Return a hash that is equal for tensors of the same shapes, types and values."""
+    state = hashlib.sha256()
+    for tensor in tensors:
+        state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
+        state.update(flat.view(torch.uint8).numpy().data)
+    return state.digest()

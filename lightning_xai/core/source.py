@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.core.sharing import digest
+from lightning_xai.core.seeding import hash_tensors
 
 # A run records their versions, and an upgrade of one does not make it another run.
 _LIBRARIES = {
@@ -107,7 +107,7 @@ class _Walk:
                 steps = (step for step in dis.get_instructions(value) if step.opname != "NOP")
                 return [(step.opname, self.spelt(_argument(step, value))) for step in steps]
             case Tensor():
-                return digest(value).hex()
+                return hash_tensors(value).hex()
             case np.ndarray() | np.generic():
                 return self.spelt(value.tolist())
         if id(value) in self._seen:

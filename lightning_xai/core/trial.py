@@ -28,7 +28,6 @@ from lightning_xai.core.outputs import (
     refuse_probabilities,
     without_log_softmax,
 )
-from lightning_xai.core.remembering import remembered
 
 # A layer that is dropped one time in ten goes unseen in so many passes one time in a thousand.
 _REPEATS = 64
@@ -42,14 +41,16 @@ class Behaviour:
         log_softmax: Whether it ends in a log-softmax, which is to be skipped.
         full_gradient: Whether the gradient at the image accounts for the whole prediction.
         cut_layers: The modules whose output gets only a part of its gradient.
+        classes: How many logits a classifier makes of its output.
     """
 
     log_softmax: bool = False
     full_gradient: bool = True
     cut_layers: frozenset[str] = frozenset()
+    classes: int = 0
 
 
-def behaviour_of(model: Classifier, size: Sequence[int], original: nn.Module) -> Behaviour:
+def behaviour_of(model: Classifier, size: Sequence[int], original: Classifier) -> Behaviour:
     """Return how to read a network, from a trial that is repeated only when the network changes.
 
     A sound network sees four synthetic images in three passes.
@@ -57,7 +58,7 @@ def behaviour_of(model: Classifier, size: Sequence[int], original: nn.Module) ->
     Args:
         model: In eval mode and frozen, with gradients on.
         size: The (H, W) at which to try it.
-        original: The network for which the answer is remembered; the model may hold a copy.
+        original: The classifier that keeps the answer. The model may be a copy of it.
 
     Raises:
         InputError: If it cannot take these images, is random, mixes the images of a batch, or
@@ -68,8 +69,8 @@ def behaviour_of(model: Classifier, size: Sequence[int], original: nn.Module) ->
         with _random_state_kept(model.device), torch.jit.optimized_execution(False):
             return {stamp: _Trial(model, size).run()}
 
-    stamp = _stamp(original)
-    known = remembered(original, Behaviour, verdicts)
+    stamp = _stamp(original.network)
+    known = original.facts.memoize(Behaviour, verdicts)
     if stamp not in known:
         known.clear()
         known |= verdicts()
@@ -122,14 +123,15 @@ class _Trial:
         self._require_steady(outputs, drew=states != _random_states(self.model.device))
         refuse_probabilities(outputs, origin, flow, partial(self._pushed, origin))
         log_softmax = are_log_probabilities(outputs, origin) and self._can_skip(dim, origin, flow)
+        found = partial(Behaviour, log_softmax, classes=max(outputs.shape[1], 2))
         if not dim.requires_grad:
-            return Behaviour(log_softmax, full_gradient=False)
+            return found(full_gradient=False)
         if origin.cut and self._cut_matters(outputs):
             cut = frozenset(name for name, cuts in layers.items() if cuts < flow.cuts)
-            return Behaviour(log_softmax, full_gradient=False, cut_layers=cut)
+            return found(full_gradient=False, cut_layers=cut)
         if flow.operations & STEPS and self._gap(*outputs) and self._is_flat():
-            return Behaviour(log_softmax, full_gradient=False)
-        return Behaviour(log_softmax)
+            return found(full_gradient=False)
+        return found()
 
     def _first_pass(self) -> tuple[Tensor, Dataflow]:
         try:

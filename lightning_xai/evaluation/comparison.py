@@ -1,7 +1,8 @@
-"""Every explainer and metric on one image, doing only what its record lacks."""
+"""Every explainer and metric on a group of images, doing only what their records lack."""
 
 import copy
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,40 +11,43 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError
-from lightning_xai.core.explainer import plain_logits
-from lightning_xai.core.sharing import digest, sharing
-from lightning_xai.core.speed import Speed
+from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError, ModelRunner
+from lightning_xai.core.hardware import Speed, to_device, to_host
+from lightning_xai.core.seeding import derive_seed, hash_tensors
 from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.scoring import perturbs, score
-from lightning_xai.evaluation.subjects import Chooser, Subject
+from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoice, eval_batches
 from lightning_xai.explainers import VAR, Centre, Edges, Random
-from lightning_xai.metrics import Scores, Seconds
-from lightning_xai.models.optimize import optimize
+from lightning_xai.metrics import Seconds
+from lightning_xai.metrics.confidence import ConfidenceChange
+from lightning_xai.metrics.perturbed import PerturbationMetric
 from lightning_xai.results.image_store import Record
-from lightning_xai.viz import map_defect
 
 CONTROLS = (Random, Centre, Edges)
-#: What ``map_defect`` says of a map. A record holds the position in this list.
+#: Why a map shows nothing. A record holds the position in this list.
 DEFECTS = (None, "map is not finite", "map is empty", "map is constant")
 LAYOUT = (16, 16)
 # How far another device, or TF32, can move a map, as a share of its length.
 _ROUNDING = 0.5
+_SMALLEST_GROUP = 16
+# In the key of a time, this stands for the default bound on a pass.
+_DEFAULT_BOUND = 16
 
 
 class Comparison:
     """The explainers and metrics of a table, each known by a key that stands for its settings.
 
-    A record holds the image's ``inputs`` digest, ``label``, ``prediction`` and ``confidence``;
+    A record holds the image's ``inputs`` hash, ``label``, ``prediction`` and ``confidence``;
     ``targets``, ``objects``, ``probability`` and ``chance`` for each target; the ``layout`` of its
-    masks; ``<explainer>/map``, ``/defects`` and ``/layout``; and ``<explainer>/<metric>/values``,
+    masks; a hash of the ``group`` in which it was last scored;
+    ``<explainer>/map``, ``/defects`` and ``/layout``; and ``<explainer>/<metric>/values``,
     ``/curves`` and ``/points``.
 
     Args:
         explainers: By their names in the table.
         metrics: By their names in the table.
-        choose: Gives each image its targets.
+        choice: How each image's targets are chosen.
         keep_maps: Whether records hold the maps.
     """
 
@@ -51,7 +55,7 @@ class Comparison:
         self,
         explainers: Mapping[str, Explainer],
         metrics: Mapping[str, Metric],
-        choose: Chooser,
+        choice: TargetChoice,
         keep_maps: bool,
     ) -> None:
         self.rows = {name: describe(explainer) for name, explainer in explainers.items()}
@@ -60,13 +64,13 @@ class Comparison:
         by_key = {self.row_keys[name]: explainer for name, explainer in explainers.items()}
         self.explainers = {name: _on_shared_base(e, by_key) for name, e in explainers.items()}
         self.metrics = dict(metrics)
-        self.choose = choose
+        self.choice = choice
         self.keep_maps = keep_maps
         self.run_at("plain", torch.float32)
 
-    def run_at(self, speed: Speed, precision: torch.dtype) -> None:
+    def run_at(self, speed: Speed, precision: torch.dtype, batch_size: int | None = None) -> None:
         """Note how the model runs. Fast times, and scores in bfloat16, get keys of their own."""
-        self._pace = "" if speed == "plain" else "-fast"
+        self._pace, self._batch_size = "" if speed == "plain" else "-fast", batch_size
         self.columns = dict(self._described)
         for name, column in self._described.items():
             if precision == torch.bfloat16 and perturbs(self.metrics[name]):
@@ -77,105 +81,177 @@ class Comparison:
     def cell(self, explainer: str, metric: str) -> str:
         """Return the key under which a record holds this pair's scores."""
         key = f"{self.row_keys[explainer]}/{self.column_keys[metric]}"
-        # The size of a chunk changes no map, and so is not in a row's key, but it does change time.
-        timed = isinstance(self.metrics[metric], Seconds)
-        return f"{key}-{self.explainers[explainer].chunk_size}{self._pace}" if timed else key
+        if not isinstance(self.metrics[metric], Seconds):
+            return key
+        # The bound on a pass changes no map, and so is not in a row's key, but it does change time.
+        bounds = filter(None, (self.explainers[explainer].chunk_size, self._batch_size))
+        return f"{key}-{min(bounds, default=_DEFAULT_BOUND)}{self._pace}"
 
-    def complete(self, model: Classifier, batch: Batch, record: Record) -> bool:
-        """Add what is missing to the record of a batch of one image, and say if anything was."""
-        held = (batch.images, batch.labels, batch.objects, batch.masks)
-        inputs = np.frombuffer(digest(*(part for part in held if part is not None)), np.uint8)
-        if record and not np.array_equal(record["inputs"], inputs):
-            raise InputError(
-                f"The image {batch.ids[0]}, its label or its mask has changed since it was scored. "
-                "Restore the data and its options, or start a new run."
-            )
-        missing = {
-            name: [m for m in self.metrics if f"{self.cell(name, m)}/values" not in record]
-            for name in self.explainers
-        }
-        with sharing(model):
-            subject, probabilities = self.subject(model, batch)
+    def group_size(self, batch_size: int) -> int:
+        """Return how many images to score together.
+
+        The points of a curve fill the passes anyway. Then smaller groups are stored sooner, and
+        divide better among processes.
+        """
+        metrics = self.metrics.values()
+        if any(perturbs(one) and not isinstance(one, ConfidenceChange) for one in metrics):
+            return max(min(batch_size, _SMALLEST_GROUP), batch_size // 4)
+        return batch_size
+
+    def complete(
+        self, model: Classifier, group: Sequence[Batch], records: Sequence[Record]
+    ) -> dict[str, Record]:
+        """Return, by image id, the full records of those images in a group that lacked something.
+
+        Args:
+            model: As ``frozen_eval`` yields it.
+            group: Batches of one image each, on the host.
+            records: What is stored for each so far.
+        """
+        hashes = [_inputs_hash(*pair) for pair in zip(group, records, strict=True)]
+        chosen, batches = eval_batches(model, group, self.choice)
+        for image, targets, record in zip(group, chosen, records, strict=True):
             if record:
-                self._require_same_outputs(batch.ids[0], subject, probabilities, record)
-            if not any(missing.values()):
-                return False
-            optimize(model, batch.images.shape[2:])  # Or the first method's time would include it.
-            record |= {"inputs": inputs, **_facts(batch, subject, probabilities)}
-            for name in filter(missing.__getitem__, missing):
-                self._score(model, subject, name, missing[name], record)
-        return True
+                self._require_same_outputs(image.ids[0], targets, record)
+        lacking = [row for row, record in enumerate(records) if self._missing([record])]
+        if not lacking:
+            return {}
+        rows = _with_companions(lacking, group, records)
+        if len(rows) < len(group):
+            chosen, batches = eval_batches(model, [group[row] for row in rows], self.choice)
+        before, together = [records[row] for row in rows], _group_hash(group, rows)
+        scores = self._score(model, batches, self._missing(before), before)
+        completed = {}
+        for batch, arrays in zip(batches, scores, strict=True):
+            for at, member in enumerate(batch.rows):
+                if (row := rows[member]) in lacking:
+                    new = {key: values[at] for key, values in arrays.items()}
+                    new |= {"inputs": hashes[row], **_facts(group[row], chosen[member])}
+                    completed[group[row].ids[0]] = new | records[row] | {"group": together}
+        return completed
 
-    def _require_same_outputs(
-        self, image: str, subject: Subject, probabilities: Tensor, record: Record
-    ) -> None:
+    def maps(
+        self, model: Classifier, batch: EvalBatch, name: str, records: Sequence[Record]
+    ) -> Tensor | None:
+        """Return an explainer's (B, K, h, w) maps, or ``None`` if it has nothing to explain.
+
+        Those that the records hold are used as they are.
+        """
+        explainer, runner = self.explainers[name], ModelRunner.of(model)
+        if batch.targets.shape[1] < 1 + contrasts_targets(explainer):
+            return None
+        stored = [records[row].get(f"{self.row_keys[name]}/map") for row in batch.rows]
+        if len(held := [one for one in stored if one is not None]) == len(stored):
+            return to_device(np.stack(held), model.device)
+
+        def explain(rows: slice) -> Tensor:
+            images, targets = runner.rows(batch.images, rows), runner.rows(batch.targets, rows)
+            return explainer.checked_maps(model, images, targets)
+
+        maps = torch.cat(runner.in_batches(explain, batch.images, explainer.chunk_size))
+        for at, one in enumerate(stored):
+            if one is not None:
+                maps[at] = to_device(one, maps.device)
+        return maps
+
+    def other_maps(self, model: Classifier, image: Batch, record: Record) -> list[str]:
+        """Name the rows whose stored maps of an image are far from those that they make now."""
+        (chosen,), (batch,) = eval_batches(model, [image], self.choice)
+        if record["targets"].tolist() != chosen.targets:
+            return []  # ``complete`` says why.
+        names = []
+        for name, key in self.row_keys.items():
+            stored = record.get(f"{key}/map")
+            if stored is not None and (maps := self.maps(model, batch, name, [{}])) is not None:
+                now, limit = _array(maps[0].cpu()), _ROUNDING * np.linalg.norm(stored)
+                if now.shape != stored.shape or np.linalg.norm(now - stored) > limit:
+                    names.append(name)
+        return names
+
+    def _missing(self, records: Sequence[Record]) -> dict[str, list[str]]:
+        """Return the metrics that some record lacks, for each explainer that has any."""
+        missing = {}
+        # VAR goes first, since the maps that it refines also serve its base method's own row.
+        for name in sorted(self.explainers, key=lambda n: not isinstance(self.explainers[n], VAR)):
+            keys = {metric: f"{self.cell(name, metric)}/values" for metric in self.metrics}
+            if metrics := [m for m, key in keys.items() if any(key not in r for r in records)]:
+                missing[name] = metrics
+        return missing
+
+    def _score(
+        self,
+        model: Classifier,
+        batches: Sequence[EvalBatch],
+        missing: Mapping[str, list[str]],
+        records: Sequence[Record],
+    ) -> list[Record]:
+        """Return, for each batch, the arrays of these cells, with a row for each image."""
+        # 1. Explain, and queue the altered copies of all cells, so that they fill passes.
+        explained: dict[tuple[EvalBatch, str], tuple[Tensor, Attribution]] = {}
+        for batch in batches:
+            for name, metrics in missing.items():
+                if (maps := self.maps(model, batch, name, records)) is None:
+                    continue
+                attribution = _finite(model, self.explainers[name], maps, batch.targets)
+                explained[batch, name] = maps, attribution
+                for metric in map(self.metrics.__getitem__, metrics):
+                    if isinstance(metric, PerturbationMetric):
+                        metric.prefetch(model, batch.images, attribution)
+
+        # 2. Score. The results stay on the device.
+        tensors: dict[tuple[EvalBatch, str], Tensor] = {}
+        for (batch, name), (maps, attribution) in explained.items():
+            tensors[batch, f"{self.row_keys[name]}/map"] = maps
+            for title in missing[name]:
+                scores = score(
+                    self.metrics[title], model, self.explainers[name], batch, attribution
+                )
+                cell = self.cell(name, title)
+                tensors[batch, f"{cell}/values"] = scores.values.float()
+                if scores.curves is not None and scores.points is not None:
+                    tensors[batch, f"{cell}/curves"] = scores.curves.float()
+                    tensors[batch, f"{cell}/points"] = scores.points.float().expand(len(maps), -1)
+
+        # 3. Bring them all to the host in one transfer.
+        arrays: dict[EvalBatch, Record] = {batch: {} for batch in batches}
+        for (batch, key), values in zip(tensors, to_host(list(tensors.values())), strict=True):
+            arrays[batch][key] = values.numpy()
+        return [self._as_stored(arrays[batch], batch, missing) for batch in batches]
+
+    def _as_stored(
+        self, arrays: Record, batch: EvalBatch, missing: Mapping[str, list[str]]
+    ) -> Record:
+        """Add each map's defect and layout, and give NaN as the score of one that is not finite."""
+        stored = {key: values for key, values in arrays.items() if not key.endswith("/map")}
+        for name, metrics in missing.items():
+            row, finite = self.row_keys[name], np.zeros(batch.targets.shape, bool)
+            if (maps := arrays.get(f"{row}/map")) is not None:
+                finite = np.asarray(np.isfinite(maps).all((2, 3)))
+                stored |= {f"{row}/defects": _defects(maps, finite), f"{row}/layout": _layout(maps)}
+                if self.keep_maps and not isinstance(self.explainers[name], CONTROLS):
+                    stored[f"{row}/map"] = maps
+            for key in (f"{self.cell(name, metric)}/values" for metric in metrics):
+                values = arrays.get(key, np.float32("nan"))
+                stored[key] = np.where(finite & np.isfinite(values), values, np.float32("nan"))
+        return stored
+
+    def _require_same_outputs(self, image: str, now: ImageTargets, record: Record) -> None:
         """Refuse to use stored scores if the model sees the image otherwise than it did."""
-        chances = probabilities[record["targets"].clip(max=len(probabilities) - 1)].numpy()
+        chances = now.probabilities[record["targets"].clip(max=len(now.probabilities) - 1)]
         # Wide enough for another device's rounding.
         if not np.allclose(chances, record["probability"], rtol=0.02, atol=1e-3, equal_nan=True):
             raise InputError(
                 f"The classifier gives {image} other probabilities than when it was scored, so it "
                 "is another classifier. Give the same one, or start a new run."
             )
-        if record["targets"].tolist() != subject.targets[0].tolist():
-            cause = "as a near tie can on other hardware. Resume on the same"
-            if self.choose.rule != "predicted":
+        if record["targets"].tolist() != now.targets:
+            cause = "as a near tie can on other hardware or at another batch size. Resume as before"
+            if self.choice.rule != "predicted":
                 cause = "because its class names have changed. Give the same names"
             raise InputError(
                 f"The model now gives {image} other targets than it was scored for, {cause}, or "
                 "start a new run."
             )
-
-    def other_maps(self, model: Classifier, batch: Batch, record: Record) -> list[str]:
-        """Name the rows whose stored maps of an image are far from those that they make now."""
-        subject, names = self.subject(model, batch)[0], []
-        if record["targets"].tolist() != subject.targets[0].tolist():
-            return []  # ``complete`` says why.
-        for name, key in self.row_keys.items():
-            if (stored := record.get(f"{key}/map")) is not None:
-                maps = self.explainers[name].checked_maps(model, subject.images, subject.targets)
-                now = _array(maps[0])
-                limit = _ROUNDING * np.linalg.norm(stored)
-                if now.shape != stored.shape or np.linalg.norm(now - stored) > limit:
-                    names.append(name)
-        return names
-
-    def subject(self, model: Classifier, batch: Batch) -> tuple[Subject, Tensor]:
-        """Return what is to be explained in a batch of one image, and the (C,) probabilities."""
-        batch = batch._replace(images=batch.images.to(model.dtype))
-        probabilities = plain_logits(model, batch.images)[0].softmax(0).cpu()
-        return self.choose(batch, probabilities), probabilities
-
-    def maps(self, model: Classifier, subject: Subject, name: str, record: Record) -> Tensor | None:
-        """Return an explainer's (1, K, h, w) maps, or ``None`` if it has nothing to explain."""
-        explainer = self.explainers[name]
-        if subject.targets.shape[1] < 1 + contrasts_targets(explainer):
-            return None
-        if (stored := record.get(f"{self.row_keys[name]}/map")) is not None:
-            return torch.tensor(stored[None], device=model.device)
-        return explainer.checked_maps(model, subject.images, subject.targets)
-
-    def _score(
-        self, model: Classifier, subject: Subject, name: str, metrics: list[str], record: Record
-    ) -> None:
-        explainer, row = self.explainers[name], self.row_keys[name]
-        maps = self.maps(model, subject, name, record)
-        if maps is not None:
-            record[f"{row}/defects"] = np.array([DEFECTS.index(map_defect(m)) for m in maps[0]])
-            record[f"{row}/layout"] = _layout(maps[0])
-            if self.keep_maps and not isinstance(explainer, CONTROLS):
-                record[f"{row}/map"] = maps[0].cpu().numpy()
-        for title in metrics:
-            scores = Scores(torch.full(subject.targets.shape, torch.nan))
-            if maps is not None:
-                noise = isinstance(explainer, Random) and explainer.grid == "metric"
-                attribution = Attribution(maps, subject.targets, explainer.signed, noise=noise)
-                scores = score(self.metrics[title], model, explainer, subject, attribution)
-            cell = self.cell(name, title)
-            record[f"{cell}/values"] = scores.values[0].numpy()
-            if scores.curves is not None and scores.points is not None:
-                record[f"{cell}/curves"] = _array(scores.curves[0])
-                record[f"{cell}/points"] = _array(scores.points)
 
 
 def for_objects(explainers: Mapping[str, Explainer]) -> dict[str, Explainer]:
@@ -191,29 +267,75 @@ def _on_shared_base(explainer: Explainer, by_key: Mapping[str, Explainer]) -> Ex
     return explainer
 
 
-def _facts(batch: Batch, subject: Subject, probabilities: Tensor) -> Record:
-    targets = subject.targets[0].cpu()
+def _inputs_hash(image: Batch, record: Record) -> np.ndarray:
+    """Return the hash of an image with its label and masks, which must be that of its record."""
+    held = (image.images, image.labels, image.objects, image.masks)
+    inputs = np.frombuffer(hash_tensors(*(part for part in held if part is not None)), np.uint8)
+    if record and not np.array_equal(record["inputs"], inputs):
+        raise InputError(
+            f"The image {image.ids[0]}, its label or its mask has changed since it was scored. "
+            "Restore the data and its options, or start a new run."
+        )
+    return inputs
+
+
+def _with_companions(
+    lacking: list[int], group: Sequence[Batch], records: Sequence[Record]
+) -> list[int]:
+    """Add the images that were scored together with these, by a run killed while it stored them.
+
+    Scoring them again gives the same passes, and so the same rounding, as in an unbroken run.
+    """
+    stored: dict[bytes, list[int]] = defaultdict(list)
+    for row, record in enumerate(records):
+        if "group" in record:
+            stored[record["group"].tobytes()].append(row)
+    for together, rows in stored.items():
+        if _group_hash(group, whole := sorted({*lacking, *rows})).tobytes() == together:
+            return whole
+    return lacking
+
+
+def _group_hash(group: Sequence[Batch], rows: list[int]) -> np.ndarray:
+    return np.array([derive_seed(*(group[row].ids[0] for row in rows))], np.int64)
+
+
+def _facts(image: Batch, chosen: ImageTargets) -> Record:
+    probabilities, targets = chosen.probabilities, np.array(chosen.targets, np.int64)
     facts = {
-        "label": batch.labels.cpu().numpy(),
-        "prediction": probabilities.argmax()[None].numpy(),
-        "confidence": _array(probabilities.max()[None]),
-        "targets": targets.numpy(),
-        "objects": np.array(subject.objects, np.int64),
-        "probability": _array(probabilities[targets]),
+        "label": image.labels.numpy(),
+        "prediction": np.array([probabilities.argmax()], np.int64),
+        "confidence": np.array([probabilities.max()], np.float32),
+        "targets": targets,
+        "objects": np.array(chosen.objects, np.int64),
+        "probability": probabilities[targets].astype(np.float32),
         "chance": np.full(len(targets), np.nan, np.float32),
     }
-    if subject.masks is not None:
-        masks = subject.masks[0].float().cpu()
+    if chosen.masks is not None:
+        masks = chosen.masks.float()
         facts["chance"] = _array(masks.mean((1, 2)))
         facts["layout"] = _array(F.adaptive_avg_pool2d(masks, LAYOUT))
     return facts
 
 
-def _layout(maps: Tensor) -> np.ndarray:
-    """Return each cell's share of the positive part of (K, h, w) maps; NaN where there is none."""
-    cells = F.adaptive_avg_pool2d(maps.cpu().double().relu(), LAYOUT)
-    return _array(cells / cells.sum((1, 2), keepdim=True))
+def _finite(model: Classifier, explainer: Explainer, maps: Tensor, targets: Tensor) -> Attribution:
+    """Return the maps as metrics get them: with zeros in place of a map that is not finite."""
+    values = maps.where(maps.isfinite().all(dim=(2, 3), keepdim=True), 0)
+    noise = isinstance(explainer, Random) and explainer.grid == "metric"
+    return Attribution(ModelRunner.of(model).adopt(values), targets, explainer.signed, noise=noise)
+
+
+def _defects(maps: np.ndarray, finite: np.ndarray) -> np.ndarray:
+    """Return the position in ``DEFECTS`` of each of (B, K, h, w) maps."""
+    constant = maps.min((2, 3)) == maps.max((2, 3))
+    return np.select([~finite, ~maps.any((2, 3)), constant], [1, 2, 3]).astype(np.int64)
+
+
+def _layout(maps: np.ndarray) -> np.ndarray:
+    """Return each cell's share of the positive part of (B, K, h, w) maps; NaN if there is none."""
+    cells = F.adaptive_avg_pool2d(torch.from_numpy(maps).double().relu(), LAYOUT)
+    return _array(cells / cells.sum((2, 3), keepdim=True))
 
 
 def _array(values: Tensor) -> np.ndarray:
-    return values.detach().cpu().float().numpy()
+    return values.float().numpy()

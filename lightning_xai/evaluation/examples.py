@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lightning_xai.core import Batch, Classifier, Explainer
+from lightning_xai.core import Batch, Classifier, Explainer, ModelRunner
 from lightning_xai.core.files import atomic_write
-from lightning_xai.core.sharing import sharing
+from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison
-from lightning_xai.evaluation.tally import Tally
+from lightning_xai.evaluation.targets import eval_batches
 from lightning_xai.metrics import InsertionMinusDeletion, RegionAttribution
 from lightning_xai.results import Run
 from lightning_xai.results.image_store import ImageStore
@@ -38,36 +38,41 @@ class Examples:
 
     @classmethod
     def gather(
-        cls, model: Classifier, tally: Tally, store: ImageStore, load: Callable[[str], Batch]
+        cls,
+        model: Classifier,
+        scores: ScoreAggregator,
+        store: ImageStore,
+        load: Callable[[str], Batch],
     ) -> "Examples":
         """Choose the examples, and fetch their maps from the store or make them again."""
-        comparison = tally.comparison
-        mistakes = _confident_mistakes(tally)
-        metric, others, worst = _by_score(tally, mistakes)
+        comparison = scores.comparison
+        mistakes = _confident_mistakes(scores)
+        metric, others, worst = _by_score(scores, mistakes)
         rows = mistakes + others
-        images, masks, targets = [], [], []
-        maps: dict[str, list[np.ndarray | None]] = {name: [] for name in comparison.explainers}
-        for image, column in (tally.places[row] for row in rows):
-            record = store.read(image)
-            with sharing(model):
-                subject, _ = comparison.subject(model, load(image))
-                for name, found in maps.items():
-                    own = comparison.maps(model, subject, name, record)
-                    found.append(None if own is None else own[0, column].float().cpu().numpy())
-            pixels = (subject.images[0].permute(1, 2, 0) * 255).round().to("cpu", torch.uint8)
-            images.append(pixels.numpy())
-            bare = np.zeros(pixels.shape[:2], bool)
-            masks.append(bare if subject.masks is None else subject.masks[0, column].cpu().numpy())
-            targets.append(int(subject.targets[0, column]))
+        places = [scores.places[row] for row in rows]
+        group = [load(image) for image, _ in places]
+        records = [store.read(image) for image, _ in places]
+        ModelRunner.of(model).clear()
+        chosen, batches = eval_batches(model, group, comparison.choice)
+        maps: dict[str, list[np.ndarray | None]] = {}
+        for name in comparison.explainers:
+            found = maps[name] = [None] * len(rows)
+            for batch in batches:
+                if (own := comparison.maps(model, batch, name, records)) is not None:
+                    for at, values in zip(batch.rows, own.float().cpu().numpy(), strict=True):
+                        found[at] = values[places[at][1]]
+        pixels = torch.cat([image.images for image in group]).permute(0, 2, 3, 1) * 255
+        bare = np.zeros(pixels.shape[1:3], bool)
+        shown = [(one, column) for one, (_, column) in zip(chosen, places, strict=True)]
         arrays = {
-            "ids": np.array([printable(tally.places[row][0]) for row in rows]),
-            "targets": np.array(targets),
-            "images": np.stack(images),
-            "masks": np.stack(masks),
+            "ids": np.array([printable(image) for image, _ in places]),
+            "targets": np.array([one.targets[column] for one, column in shown]),
+            "images": pixels.round().byte().contiguous().numpy(),
+            "masks": np.stack([bare if one.masks is None else one.masks[at] for one, at in shown]),
             "explainers": np.array(list(maps)),
             **{f"maps_{at}": _stacked(found) for at, found in enumerate(maps.values())},
-            "mean_maps": np.stack([tally.layout(name) for name in maps]),
-            "mean_mask": tally.layout(None),
+            "mean_maps": np.stack([scores.layout(name) for name in maps]),
+            "mean_mask": scores.layout(None),
             "ranked_by": metric,
             "mistakes": len(mistakes),
             "worst": worst,
@@ -93,20 +98,20 @@ class Examples:
         return with_caveats(sheet, caveats)
 
 
-def _confident_mistakes(tally: Tally) -> list[int]:
+def _confident_mistakes(scores: ScoreAggregator) -> list[int]:
     """Return a row of each of the images on which the model is most sure, and wrong."""
-    rows = {image: row for row, (image, _) in enumerate(tally.places) if image in tally.mistakes}
-    return [rows[image] for image in heapq.nlargest(_MISTAKES, rows, tally.mistakes.__getitem__)]
+    rows = {image: row for row, (image, _) in enumerate(scores.places) if image in scores.mistakes}
+    return [rows[image] for image in heapq.nlargest(_MISTAKES, rows, scores.mistakes.__getitem__)]
 
 
-def _by_score(tally: Tally, shown: list[int]) -> tuple[str, list[int], int]:
+def _by_score(scores: ScoreAggregator, shown: list[int]) -> tuple[str, list[int], int]:
     """Return the metric that ranks, further rows to show, and how many of them score worst."""
-    comparison, values = tally.comparison, tally.values()
+    comparison, values = scores.comparison, scores.values()
     metric = _ranking_metric(comparison)
     methods = [name for name, e in comparison.explainers.items() if not isinstance(e, CONTROLS)]
     trusted = [name for name in methods if not comparison.explainers[name].caveat]
-    scores = values.xs(metric, axis=1, level=1)[trusted or methods or list(comparison.explainers)]
-    means = scores.mean(axis=1).drop(shown)
+    table = values.xs(metric, axis=1, level=1)[trusted or methods or list(comparison.explainers)]
+    means = table.mean(axis=1).drop(shown)
     rising = comparison.metrics[metric].higher_is_better is not False
     ranked = means.dropna().sort_values(ascending=rising, kind="stable").index.tolist()
     worst = min(_WORST, (2 * len(ranked) + 2) // 3)

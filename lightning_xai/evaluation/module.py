@@ -1,6 +1,7 @@
 """The LightningModule that scores explainers by metrics."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -9,14 +10,15 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError, ModelRunner
+from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.hardware import Speed, default_batch_size
 from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.speed import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
+from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects
 from lightning_xai.evaluation.examples import Examples
 from lightning_xai.evaluation.framing import framed
@@ -25,11 +27,11 @@ from lightning_xai.evaluation.protocol import recipe_of
 from lightning_xai.evaluation.publishing import publish_comparison
 from lightning_xai.evaluation.scoring import for_images
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.evaluation.subjects import Chooser, TargetRule
-from lightning_xai.evaluation.tally import Tally
+from lightning_xai.evaluation.targets import TargetChoice, TargetRule
 from lightning_xai.explainers import Centre, Random
 from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import announce
+from lightning_xai.metrics import ImageMean
 from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.models.optimize import scoring_type
 from lightning_xai.results import Run
@@ -41,9 +43,10 @@ from lightning_xai.results.spec import config_hash
 class Evaluation(LightningModule):
     """Scores explainers by metrics, with ``Trainer.test``, and writes the results to a folder.
 
-    Every pairing is checked on construction. Images are explained and scored one at a time, so no
-    score depends on the batch size or the number of processes, and each is stored as it is done.
-    Given a folder that holds earlier work, only what is missing is computed.
+    Every pairing is checked on construction. Images are scored in fixed groups, and each group is
+    stored when it is done. So no score depends on the number of processes or on a restart, and
+    another batch size changes scores only by rounding. Given a folder that holds earlier work,
+    only what is missing is computed.
 
     Args:
         classifier: What ``load_classifier`` takes. A module is copied.
@@ -57,6 +60,8 @@ class Evaluation(LightningModule):
         split: ``test``, or ``val`` for tuning.
         images: Score only a fixed, class-balanced subset of this size.
         only_with_masks: Leave out images that have no mask.
+        batch_size: The most images in one pass through the model, altered copies included. By
+            default it is chosen for the device and the image size. It halves if memory runs out.
         keep_maps: Store the maps, so that a metric added later need not make them again.
         seed: Of the random control.
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
@@ -102,6 +107,7 @@ class Evaluation(LightningModule):
         split: Literal["test", "val"] = "test",
         images: int | None = None,
         only_with_masks: bool = False,
+        batch_size: int | None = None,
         keep_maps: bool = True,
         seed: int = 0,
         classifier_options: dict[str, Any] | None = None,
@@ -113,7 +119,9 @@ class Evaluation(LightningModule):
         rule = target_rule(targets, data)
         explainers = with_controls(explainers, seed)
         _check_kinds("metrics", metrics, Metric)
-        self.run, self.seed = Run(Path(folder).expanduser()), seed
+        if batch_size is not None:
+            check_int("batch_size", batch_size)
+        self.run, self.seed, self.batch_size = Run(Path(folder).expanduser()), seed, batch_size
         self.store = ImageStore(self.run.folder / "images")
         model, data = (loaded, data) if loaded else framed(classifier, data, classifier_options)
         data = data.after((*_histories(explainers), *model.history))
@@ -132,19 +140,26 @@ class Evaluation(LightningModule):
         several = rule == "objects" and data.several_objects
         explainers = for_objects(explainers) if several else explainers
         check_model(self.model, explainers, metrics, several)
-        chooser = Chooser(rule, outputs, data.several_objects, data.min_probability)
-        self.comparison = Comparison(explainers, metrics, chooser, keep_maps)
-        self.identity = _identity(classifier, classifier_options, self.model, chooser)
+        choice = TargetChoice(rule, outputs, data.several_objects, data.min_probability)
+        self.comparison = Comparison(explainers, metrics, choice, keep_maps)
+        self.identity = _identity(classifier, classifier_options, self.model, choice)
         self._has_tables = self._has_tf32_scores = False
         if self.run.protocol.is_file():
             self._continue(self.run.read_protocol())
         self.counts: dict[tuple[str, str], int] = {}
         self.means: dict[str, float] = {}
         self._seen: list[str] = []
+        self._runner = ExitStack()
 
     def test_dataloader(self) -> Loader:
-        """Return the images, one at a time."""
-        return self.selection.loader()
+        """Return the images, in the groups in which they are scored."""
+        pixels = self.selection.data.image_size**2
+        batch_size = self.batch_size or default_batch_size(self.device, pixels)
+        return self.selection.loader(self.comparison.group_size(batch_size))
+
+    def transfer_batch_to_device(self, batch: list[Batch], *_: Any, **__: Any) -> list[Batch]:
+        """Leave a group on the host, where it is hashed. It is moved later, in one piece."""
+        return batch
 
     def on_test_start(self) -> None:
         """Store the protocol before the first score, unless finished tables still need theirs."""
@@ -155,7 +170,9 @@ class Evaluation(LightningModule):
             )
         self._seen = []
         self._group = patient_group(self.trainer.world_size)
-        self.comparison.run_at(self.model.speed, scoring_type(self.model))
+        self.comparison.run_at(self.model.speed, scoring_type(self.model), self.batch_size)
+        self._runner.close()  # A test that failed has left its own open.
+        self._runner.enter_context(ModelRunner(self.model, self.batch_size))
         if self.run.protocol.is_file():
             ended = self.run.read_summary() if self.run.summary.is_file() else {}
             hardware = ended.get("hardware", f"1 × {self.device.type}")
@@ -166,63 +183,60 @@ class Evaluation(LightningModule):
         if self.trainer.is_global_zero and not self._has_tables:
             self._write_protocol(self.run, len(self.selection.positions), None)
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        """Compute and store what the image's record lacks."""
-        (image,) = batch.ids
-        record = self.store.read(image)
-        with frozen_eval(self.model) as ready:
-            # Only a copy of an inference tensor can take part in autograd.
-            private = Batch(*(p.clone() if isinstance(p, torch.Tensor) else p for p in batch))  # type: ignore[arg-type]
-            if self.comparison.complete(ready, private, record):
-                self.store.write(image, record)
-        self._seen.append(image)
+    def test_step(self, group: list[Batch], batch_idx: int) -> None:
+        """Compute and store what the records of a group's images lack."""
+        images = [one.ids[0] for one in group]
+        records = [self.store.read(image) for image in images]
+        with frozen_eval(self.model) as ready, ModelRunner.of(ready).scope(shares=True):
+            completed = self.comparison.complete(ready, group, records)
+        for image, record in completed.items():
+            self.store.write(image, record)
+        self._seen += images
 
     def on_test_epoch_end(self) -> None:
         """Write the tables from all processes' records, and log the means."""
         shares = gathered(self._seen, self.trainer.world_size, self._group)
         self._group = None  # It could not be copied or pickled.
         if self.trainer.is_global_zero:
-            # The sampler repeats some images to even out the shares.
+            # The sampler repeats some groups to even out the shares.
             self.means = self._collect(sorted({image for share in shares for image in share}))
         # The others do not wait: a large table could outlast a collective's timeout.
         self.log_dict(self.means, rank_zero_only=True, batch_size=1)
+        self._runner.close()
 
     def _collect(self, images: list[str]) -> dict[str, float]:
         data = self.selection.data
-        tally = Tally(self.comparison, data.class_names, self.model.class_name)
+        scores = ScoreAggregator(self.comparison, data.class_names, self.model.class_name)
         for image in images:
             if not (record := self.store.read(image, maps=False)):
                 raise InputError(
                     f"The scores of {image} are not in {self.store.folder}. All processes must "
                     "write to one shared folder."
                 )
-            tally.add(image, record)
-        if not tally.places:
+            scores.add(image, record)
+        if not scores.places:
             raise DataError(
                 f"None of the {len(images)} images holds an object that the model has a class for "
                 "and finds likely enough. Use a model for these objects, or more images."
             )
         with frozen_eval(self.model) as ready:
-            examples = Examples.gather(ready, tally, self.store, self._load)
-        values = tally.values()
-        scored = values.notna().groupby([image for image, _ in tally.places]).any()
+            examples = Examples.gather(ready, scores, self.store, self.selection.load)
+        values = scores.values()
+        scored = values.notna().groupby([image for image, _ in scores.places]).any()
         self.counts = scored.sum().to_dict()
         caveats = {name: one.caveat for name, one in self.comparison.explainers.items()}
         with self.run.replacing() as draft:
-            tally.write(draft)
+            scores.write(draft)
             examples.write(draft)
-            self._write_protocol(draft, len(images), tally.inputs.hexdigest())
+            self._write_protocol(draft, len(images), scores.inputs.hexdigest())
             sheet = examples.sheet()
-            publish_comparison(self.trainer, draft, values, tally.curves(), sheet, caveats)
+            publish_comparison(self.trainer, draft, values, scores.curves(), sheet, caveats)
         self._has_tables = True
         means = {"/".join(cell): mean for cell, mean in values.mean().items()}
         means["images"] = len(images)
         if not data.several_objects:
-            means["accuracy"] = tally.correct / len(images)
+            means["accuracy"] = scores.correct / len(images)
         return {f"{self.selection.split}/{name}": float(mean) for name, mean in means.items()}
-
-    def _load(self, image: str) -> Batch:
-        return self.transfer_batch_to_device(self.selection.load(image), self.device, 0)
 
     def _continue(self, stored: dict[str, Any]) -> None:
         """Refuse a folder whose scores are of another classifier, or for other targets."""
@@ -231,7 +245,7 @@ class Evaluation(LightningModule):
         for name, before, now in (
             ("classifier", theirs["weights"], ours["weights"]),
             ("classifier with the same weights", theirs["structure"], ours["structure"]),
-            ("choice of targets", stored["targets"], self.comparison.choose.rule),
+            ("choice of targets", stored["targets"], self.comparison.choice.rule),
         ):
             if before != now:
                 raise InputError(
@@ -246,8 +260,9 @@ class Evaluation(LightningModule):
         stored = (image for image in self.selection.positions if self.store.read(image, maps=False))
         if (image := next(stored, None)) is None:
             return
-        with frozen_eval(self.model) as ready, torch.inference_mode(False):
-            rows = self.comparison.other_maps(ready, self._load(image), self.store.read(image))
+        loaded, record = self.selection.load(image), self.store.read(image)
+        with frozen_eval(self.model) as ready, ModelRunner.of(ready).scope(shares=True):
+            rows = self.comparison.other_maps(ready, loaded, record)
         if rows:
             raise InputError(
                 f"This release gives other maps of {', '.join(rows)} than those in "
@@ -269,14 +284,20 @@ class Evaluation(LightningModule):
             for name, explainer in comparison.explainers.items()
         }
         metrics = {
-            name: comparison.columns[name].stored() | {"higher_is_better": metric.higher_is_better}
+            name: comparison.columns[name].stored()
+            | {"higher_is_better": metric.higher_is_better}
+            | {
+                key: getattr(metric, key)
+                for key in ("description", "curve_axes")
+                if isinstance(metric, ImageMean)
+            }
             for name, metric in comparison.metrics.items()
         }
         protocol = {
             "seed": self.seed,
             "speed": self.model.speed,
             "precision": str(scoring_type(self.model)).removeprefix("torch."),
-            "targets": comparison.choose.rule,
+            "targets": comparison.choice.rule,
             "classifier": self.identity | {"assumptions": list(self.model.assumptions)},
             "data": {
                 "name": _data_name(data),
@@ -302,14 +323,14 @@ def _identity(
     source: str | Path | nn.Module,
     options: dict[str, Any] | None,
     model: Classifier,
-    choose: Chooser,
+    choice: TargetChoice,
 ) -> dict[str, str]:
     """Say which classifier this is. Its ``recipe`` is the same for its other seeds."""
     weights, structure = weights_hash(model), structure_hash(model)
     recipe = recipe_of(source)
     if recipe is None or options:
         inputs = [model.mean.flatten().tolist(), model.std.flatten().tolist()]
-        outputs = None if choose.rule == "predicted" else choose.outputs
+        outputs = None if choice.rule == "predicted" else choice.outputs
         recipe = config_hash([recipe or weights, structure, inputs, outputs])
     name = _classifier_name(source)
     return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}

@@ -8,7 +8,7 @@ from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.scoring import arguments
-from lightning_xai.evaluation.subjects import TargetRule
+from lightning_xai.evaluation.targets import TargetRule
 from lightning_xai.explainers.var import VAR, base_method
 from lightning_xai.methods import Learned
 from lightning_xai.metrics.base import ImageMetric

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_xai.core import Explainer
-from lightning_xai.core.sharing import digest
+from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import source_hash
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
@@ -106,7 +106,7 @@ def _plain(value: Any) -> Any:
             inner = describe(value)
             return {"class": inner.name, **inner.settings}
         case Tensor():
-            return digest(value).hex()[:16]
+            return hash_tensors(value).hex()[:16]
         case np.ndarray():
             return _plain(torch.tensor(value))
         case nn.Module():

@@ -1,4 +1,4 @@
-"""One metric on one image's maps, whether the metric is ours or any torchmetrics Metric."""
+"""One metric on a batch of maps, whether the metric is ours or any torchmetrics Metric."""
 
 import inspect
 from collections.abc import Mapping
@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_xai.core import Attribution, Classifier, Explainer, InputError
-from lightning_xai.evaluation.subjects import Subject
+from lightning_xai.evaluation.targets import EvalBatch
 from lightning_xai.metrics.base import VOCABULARY, ImageMetric, Scores
 from lightning_xai.metrics.patches import PatchMetric
 
@@ -54,44 +55,63 @@ def score(
     metric: Metric,
     model: Classifier,
     explainer: Explainer,
-    subject: Subject,
+    batch: EvalBatch,
     attribution: Attribution,
 ) -> Scores:
-    """Return (1, K) scores: NaN for a map that is not finite, or if an input is lacking."""
-    finite = attribution.values.isfinite().all(dim=(2, 3))
-    values = attribution.values.where(finite[..., None, None], 0)
+    """Return (B, K) scores of finite maps, which are NaN if the images lack an input.
+
+    Our own metrics take the whole batch. Any other gets private copies of one image at a time, so
+    that it cannot let one image change the score of another.
+    """
     given = {
-        "attribution": replace(attribution, values=values, targets=attribution.targets.clone()),
-        "masks": None if subject.masks is None else subject.masks.clone(),
+        "attribution": attribution,
+        "masks": batch.masks,
         "model": model,
-        "images": subject.images.clone(),
-        "labels": subject.labels,
+        "images": batch.images,
+        "labels": batch.labels,
         "explainer": explainer,
     }
     taken = arguments(metric)
-    if not finite.any() or any(needed and given[name] is None for name, needed in taken.items()):
-        return Scores(torch.full(finite.shape, torch.nan))
+    if any(needed and given[name] is None for name, needed in taken.items()):
+        return Scores(torch.full(batch.targets.shape, torch.nan))
     inputs = {name: given[name] for name in taken}
-    if isinstance(metric, ImageMetric):
-        scores = metric.scores(**inputs)
-        if not isinstance(scores, Scores):
-            raise InputError(
-                f"{type(metric).__name__}.scores returned a {type(scores).__name__}. Return "
-                "Scores(values), with values of shape (B, K)."
-            )
-    else:
-        by_target = [_alone(metric, inputs, column) for column in range(finite.shape[1])]
-        scores = Scores(torch.tensor([by_target]))
-    if scores.values.shape != finite.shape:
+    if isinstance(metric, ImageMetric) and metric.scores.__module__.startswith("lightning_xai."):
+        return metric.scores(**inputs)
+    parts = [
+        _of_one_image(metric, {name: _copy(value, row) for name, value in inputs.items()}, count)
+        for row, count in enumerate(map(len, batch.targets))
+    ]
+    curves = [part.curves for part in parts if part.curves is not None]
+    values = torch.cat([part.values for part in parts])
+    return Scores(values, torch.cat(curves) if len(curves) == len(parts) else None, parts[0].points)
+
+
+def _copy(value: object, row: int) -> object:
+    """Return one image's part of an input."""
+    if isinstance(value, Attribution):
+        one = value[row : row + 1]
+        return replace(one, values=one.values.clone(), targets=one.targets.clone())
+    return value[row : row + 1].clone() if isinstance(value, Tensor) else value
+
+
+def _of_one_image(metric: Metric, inputs: dict[str, Any], targets: int) -> Scores:
+    if not isinstance(metric, ImageMetric):
+        return Scores(torch.tensor([[_of_one_map(metric, inputs, at) for at in range(targets)]]))
+    scores = metric.scores(**inputs)
+    if not isinstance(scores, Scores):
         raise InputError(
-            f"{type(metric).__name__} gave scores of shape {tuple(scores.values.shape)} for maps "
-            f"of shape {tuple(values.shape)}. It must give (B, K)."
+            f"{type(metric).__name__}.scores returned a {type(scores).__name__}. Return "
+            "Scores(values), with values of shape (B, K)."
         )
-    usable = finite.cpu() & scores.values.isfinite().cpu()
-    return replace(scores, values=scores.values.detach().cpu().float().where(usable, torch.nan))
+    if scores.values.shape != (1, targets):
+        raise InputError(
+            f"{type(metric).__name__} gave scores of shape {tuple(scores.values.shape)} for "
+            f"targets of shape {(1, targets)}. It must give (B, K)."
+        )
+    return scores
 
 
-def _alone(metric: Metric, inputs: dict[str, Any], column: int) -> float:
+def _of_one_map(metric: Metric, inputs: dict[str, Any], column: int) -> float:
     """Return what a metric computes when it has seen one map and nothing else."""
     one = dict(inputs)
     if (maps := one.get("attribution")) is not None:

@@ -67,19 +67,27 @@ class Selection:
         """Return the image with this id as a batch of one."""
         return self.dataset.uncached().batch([self.positions[image]])
 
-    def loader(self) -> Loader:
-        """Return batches of one image. Lightning deals them out among processes."""
+    def loader(self, group_size: int) -> Loader:
+        """Return groups of single images. Lightning deals whole groups out among processes.
+
+        So an image is scored beside the same others, whatever the number of processes.
+        """
+        positions = list(self.positions.values())
+        groups = [positions[at : at + group_size] for at in range(0, len(positions), group_size)]
         return Loader(
-            list(self.positions.values()),  # type: ignore[arg-type]
-            collate_fn=_Reader(self.dataset.uncached()),
+            groups,  # type: ignore[arg-type]
+            collate_fn=_GroupReader(self.dataset.uncached()),
             num_workers=self.data.num_workers,
             worker_init_fn=start_worker,
         )
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _GroupReader:
     dataset: ImageDataset
 
-    def __call__(self, positions: list[int]) -> Batch | DataError:
-        return self.dataset.collate(self.dataset.__getitems__(positions))
+    def __call__(self, groups: list[list[int]]) -> list[Batch] | DataError:
+        try:
+            return [self.dataset.batch([position]) for position in groups[0]]
+        except DataError as error:
+            return error  # The loader raises it, without the traceback of a worker.

@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.files import is_config
-from lightning_xai.core.speed import Speed
+from lightning_xai.core.hardware import Speed
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.experiments.configs import as_list, option_values
 from lightning_xai.experiments.console import is_first_rank, rank_zero_print

@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_xai import data, methods
 from lightning_xai.core import InputError, near_names
-from lightning_xai.core.speed import has_bfloat16
+from lightning_xai.core.hardware import has_bfloat16
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.options import denied_import
 from lightning_xai.experiments.configs import with_configs_read, with_flat_stage_options

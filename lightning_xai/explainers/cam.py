@@ -7,10 +7,8 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.core.remembering import remembered
-from lightning_xai.core.runner import require_gradient
-from lightning_xai.core.sharing import shared_on
-from lightning_xai.models.optimize import optimize, parts
+from lightning_xai.core.runner import ModelRunner, require_gradient
+from lightning_xai.models.optimize import optimize
 from lightning_xai.models.probing import trial_pass
 from lightning_xai.models.tracing.features import (
     FeatureLayer,
@@ -43,7 +41,6 @@ class GradCAM(Explainer):
     layer: str | None = None
 
     signed = False
-    reuses_clean_pass = True
 
     def check(self, model: Classifier) -> None:
         """Refuse an unknown layer and, if the image size is known, one that gives no map."""
@@ -52,7 +49,7 @@ class GradCAM(Explainer):
             # The real pass checks the layer again, so a network's path need not be watched here.
             size, name = blank.shape[2:], self.layer
             key = (GradCAM, *size, name)
-            layer = remembered(ready.network, key, lambda: find_layer(ready, size, name))
+            layer = ModelRunner.of(ready).memoize(key, lambda: find_layer(ready, size, name))
             require_gradient(ready, layer.name)
 
         check_layer(model, self.layer)
@@ -61,37 +58,29 @@ class GradCAM(Explainer):
 
     def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """Return the logits of the pass from which the maps are made."""
-        return torch.cat([logits.detach() for _, logits in self._passes(model, images)[1]])
+        return self._forward(model, images)[2].detach()
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps from one forward pass and K backward passes to the layer."""
-        layer, passes = self._passes(model, images)
-        classes = targets.split([len(logits) for _, logits in passes])
-        pairs = zip(passes, classes, strict=True)
-        maps = torch.cat([self._maps(layer, *found, wanted) for found, wanted in pairs])
-        return layer.extent.place(maps, images.shape[2:])
-
-    def _passes(
-        self, model: Classifier, images: Tensor
-    ) -> tuple[FeatureLayer, list[tuple[Tensor, Tensor]]]:
-        """Return the layer, with its output and the logits for each part of the images."""
-        layer = find_layer(model, images.shape[2:], self.layer)
-        require_gradient(model, layer.name)
-
-        def forward() -> list[tuple[Tensor, Tensor]]:
-            twin = optimize(model, images.shape[2:], keeping=layer.site)
-            return [forward_from(twin, part, layer) for part in parts(model, images)]
-
-        return layer, shared_on(model, layer, [images], forward)
-
-    def _maps(self, layer: FeatureLayer, output: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+        layer, output, logits = self._forward(model, images)
         features = layer.layout.arrange(output.detach())
         maps = []
         for scores in logits.gather(1, targets).unbind(1):
             (gradient,) = torch.autograd.grad(scores.sum(), output, retain_graph=True)
             weights = self.weights(features, layer.layout.arrange(gradient))
             maps.append(torch.einsum("bd,bdhw->bhw", weights, features))
-        return torch.stack(maps, 1).relu()
+        return layer.extent.place(torch.stack(maps, 1).relu(), images.shape[2:])
+
+    def _forward(self, model: Classifier, images: Tensor) -> tuple[FeatureLayer, Tensor, Tensor]:
+        """Return the layer, its output, and logits whose graph starts there."""
+        layer = find_layer(model, images.shape[2:], self.layer)
+        require_gradient(model, layer.name)
+
+        def forward() -> tuple[Tensor, Tensor]:
+            fused = optimize(model, images.shape[2:], keeping=layer.site)
+            return forward_from(fused, images, layer)
+
+        return layer, *ModelRunner.of(model).cached(layer, [images], forward)
 
     def weights(self, features: Tensor, gradient: Tensor) -> Tensor:
         """Return (B, D) weights from (B, D, h, w) features and their gradient."""

@@ -11,7 +11,8 @@ from lightning_xai.core.attribution import Attribution
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.explainer import Explainer, Targets
-from lightning_xai.core.seeding import image_generator
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.seeding import image_generators
 
 
 def random_maps(images: Tensor, grid: tuple[int, int] | None, seed: int = 0) -> Tensor:
@@ -23,8 +24,8 @@ def random_maps(images: Tensor, grid: tuple[int, int] | None, seed: int = 0) -> 
         True
     """
     size = (1, *(grid or images.shape[-2:]))
-    maps = [torch.rand(size, generator=image_generator(image, seed)) for image in images]
-    return torch.stack(maps).to(images.device)
+    maps = [torch.rand(size, generator=one) for one in image_generators(images, seed)]
+    return to_device(torch.stack(maps), images.device)
 
 
 def centre_maps(images: Tensor, grid: tuple[int, int] | None, sigma: float = 0.35) -> Tensor:

@@ -1,9 +1,8 @@
 """Methods built on the gradient of a logit with respect to the normalised image."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,12 +11,18 @@ from torch import Tensor
 
 from lightning_xai.core.checks import check_images
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
+from lightning_xai.core.errors import (
+    InputError,
+    UnsupportedModelError,
+    check_choice,
+    require_positive,
+)
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.core.runner import require_gradient
-from lightning_xai.core.seeding import image_generator
-from lightning_xai.explainers.settings import Colour, check_choice, check_colour, normalized_colour
-from lightning_xai.models.optimize import optimize, parts
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.runner import ModelRunner, require_gradient
+from lightning_xai.core.seeding import image_generators
+from lightning_xai.explainers.colours import Colour, check_colour, normalized_colour
+from lightning_xai.models.optimize import optimize
 
 
 def input_gradients(forward: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
@@ -34,21 +39,20 @@ def input_gradients(forward: Callable[[Tensor], Tensor], inputs: Tensor, targets
     return torch.stack([torch.autograd.grad(s, inputs, retain_graph=True)[0] for s in scores], 1)
 
 
-def quick_gradients(
-    model: Classifier,
-    size: Sequence[int],
-    forward: Callable[[Classifier, Tensor], Tensor] | None = None,
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return :func:`input_gradients` of ``forward``, by default the logits, on the fast path."""
-    twin = optimize(model, size)
-    logits = twin.logits if forward is None else partial(forward, twin)
+def clean_gradients(model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+    """Return :func:`input_gradients` at the images themselves, once for all methods that ask."""
 
-    def gradients(inputs: Tensor, targets: Tensor) -> Tensor:
-        pieces = parts(model, inputs, backward=True)
-        pairs = zip(pieces, targets.split([len(piece) for piece in pieces]), strict=True)
-        return torch.cat([input_gradients(logits, *pair) for pair in pairs])
+    def compute() -> Tensor:
+        fused = optimize(model, images.shape[2:])
+        return input_gradients(fused.logits, model.normalize(images), targets)
 
-    return gradients
+    return ModelRunner.of(model).cached(clean_gradients, [images, targets], compute)
+
+
+def _gradients_at(fused: Classifier, points: Tensor, targets: Tensor) -> Tensor:
+    """Return (n, B, K, 3, H, W) gradients at (n, B, 3, H, W) points, from one pass."""
+    gradients = input_gradients(fused.logits, points.flatten(0, 1), targets.repeat(len(points), 1))
+    return gradients.unflatten(0, points.shape[:2])
 
 
 @dataclass(kw_only=True)
@@ -80,7 +84,7 @@ class Saliency(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return |∂z/∂x|."""
-        return quick_gradients(model, images.shape[2:])(model.normalize(images), targets).abs()
+        return clean_gradients(model, images, targets).abs()
 
 
 @dataclass(kw_only=True)
@@ -93,8 +97,7 @@ class InputXGradient(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return x ⊙ ∂z/∂x."""
-        inputs = model.normalize(images)
-        return inputs[:, None] * quick_gradients(model, images.shape[2:])(inputs, targets)
+        return model.normalize(images)[:, None] * clean_gradients(model, images, targets)
 
 
 @dataclass(kw_only=True)
@@ -132,17 +135,16 @@ class IntegratedGradients(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (x − b) ⊙ ∫ ∇z(b + α(x − b)) dα."""
-        inputs = model.normalize(images)
         baseline = normalized_colour(model, self.baseline)
-        alphas, weights = (inputs.new_tensor(part).split(self.chunk_size) for part in self._nodes())
-        gradients_at = quick_gradients(model, images.shape[2:])
-        means = inputs.new_zeros(*targets.shape, *inputs.shape[1:])
-        for mean, path, classes in zip(means, inputs - baseline, targets, strict=True):
-            for alpha, weight in zip(alphas, weights, strict=True):
-                points = baseline + alpha.view(-1, 1, 1, 1) * path
-                gradients = gradients_at(points, classes.expand(len(points), -1))
-                mean += (weight.view(-1, 1, 1, 1, 1) * gradients).sum(0)
-        return (inputs - baseline)[:, None] * means
+        paths, fused = model.normalize(images) - baseline, optimize(model, images.shape[2:])
+        nodes = to_device(np.stack(self._nodes()), paths.device, paths.dtype)
+        means = paths.new_zeros(*targets.shape, *paths.shape[1:])
+        for alphas, weights in nodes.split(self.copies_per_pass(model, images), dim=1):
+            gradients = _gradients_at(
+                fused, baseline + alphas.view(-1, 1, 1, 1, 1) * paths, targets
+            )
+            means += (weights.view(-1, 1, 1, 1, 1, 1) * gradients).sum(0)
+        return paths[:, None] * means
 
     def _nodes(self) -> tuple[np.ndarray, np.ndarray]:
         if self.quadrature == "even":
@@ -188,24 +190,22 @@ class GradientSHAP(ChannelExplainer):
                 f"Got baselines of shape {tuple(pool.shape)} for images of size "
                 f"{tuple(inputs.shape[-2:])}. Give them that size, or (N, 3, 1, 1) for colours."
             )
-        gradients_at = quick_gradients(model, images.shape[2:])
+        fused, generators = optimize(model, images.shape[2:]), image_generators(images, self.seed)
+        alphas = torch.stack([torch.rand(self.samples, generator=one) for one in generators], 1)
+        alphas = to_device(alphas, inputs.device, inputs.dtype)[..., None, None, None]
+        picks = [torch.randint(len(pool), (self.samples,), generator=one) for one in generators]
+        chosen = to_device(torch.stack(picks, 1), pool.device)
         totals = inputs.new_zeros(*targets.shape, *inputs.shape[1:])
-        generators = (image_generator(image, self.seed) for image in images)
-        for total, image, classes, generator in zip(
-            totals, inputs, targets, generators, strict=True
-        ):
-            alphas = torch.rand(self.samples, 1, 1, 1, generator=generator).to(inputs)
-            picks = torch.randint(len(pool), (self.samples,), generator=generator)
-            for start in range(0, self.samples, self.chunk_size):
-                chunk = slice(start, start + self.chunk_size)
-                baselines = model.normalize(pool[picks[chunk]].to(inputs))
-                paths = torch.stack([self._noisy(image, generator) - b for b in baselines])
-                points = baselines + alphas[chunk] * paths
-                gradients = gradients_at(points, classes.expand(len(points), -1))
-                total += (paths[:, None] * gradients).sum(0)
+        count = self.copies_per_pass(model, images)
+        for alpha, pick in zip(alphas.split(count), chosen.split(count), strict=True):
+            baselines = model.normalize(to_device(pool[pick], inputs.device, inputs.dtype))
+            paths = torch.stack([self._noisy(inputs, generators) - b for b in baselines])
+            gradients = _gradients_at(fused, baselines + alpha * paths, targets)
+            totals += (paths[:, :, None] * gradients).sum(0)
         return totals / self.samples
 
-    def _noisy(self, image: Tensor, generator: torch.Generator) -> Tensor:
+    def _noisy(self, inputs: Tensor, generators: list[torch.Generator]) -> Tensor:
         if not self.noise:
-            return image
-        return image + self.noise * torch.randn(image.shape, generator=generator).to(image)
+            return inputs
+        draws = torch.stack([torch.randn(inputs.shape[1:], generator=one) for one in generators])
+        return inputs + self.noise * to_device(draws, inputs.device, inputs.dtype)

@@ -1,13 +1,15 @@
 """Guided backpropagation, alone and masked by Grad-CAM."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.explainers.cam import GradCAM
-from lightning_xai.explainers.gradients import ChannelExplainer, quick_gradients
+from lightning_xai.explainers.gradients import ChannelExplainer, input_gradients
+from lightning_xai.models.optimize import optimize
 from lightning_xai.models.probing import trial_pass
 from lightning_xai.models.tracing.activations import guided_logits
 
@@ -40,8 +42,8 @@ class GuidedBackprop(ChannelExplainer):
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the guided gradient."""
-        gradients_at = quick_gradients(model, images.shape[2:], guided_logits)
-        gradients = gradients_at(model.normalize(images), targets)
+        forward = partial(guided_logits, optimize(model, images.shape[2:]))
+        gradients = input_gradients(forward, model.normalize(images), targets)
         return gradients.abs() if self.absolute else gradients
 
 
@@ -73,6 +75,6 @@ class GuidedGradCAM(ChannelExplainer):
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the product."""
         guided = GuidedBackprop(absolute=self.absolute).attribute_channels(model, images, targets)
-        cam = GradCAM(layer=self.layer, chunk_size=self.chunk_size)
-        coarse = cam.checked_maps(model, images, targets)
+        cam = GradCAM(layer=self.layer)
+        coarse = cam.attribute(model, images, targets)
         return guided * F.interpolate(coarse, images.shape[-2:], mode="bilinear")[:, :, None]

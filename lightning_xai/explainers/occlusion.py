@@ -1,7 +1,7 @@
 """Occlusion: cover one window at a time and watch the logit."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +10,15 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.explainers.settings import Colour, check_colour, normalized_colour
+from lightning_xai.core.hardware import to_device
+from lightning_xai.explainers.colours import Colour, check_colour, normalized_colour
 from lightning_xai.models.optimize import forward_only
+
+
+def target_outputs(forward: Callable[[Tensor], Tensor], copies: Tensor, targets: Tensor) -> Tensor:
+    """Return the (n, B, K) outputs of (B, K) targets for (n, B, 3, H, W) copies, from one pass."""
+    outputs = forward(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])
+    return outputs.gather(2, targets.expand(len(copies), -1, -1))
 
 
 @dataclass(kw_only=True)
@@ -58,12 +65,11 @@ class Occlusion(Explainer):
         clean = forward(inputs.clone()).gather(1, targets)
         totals = images.new_zeros(*targets.shape, height, width)
         counts = images.new_zeros(height, width)
-        for windows in self._windows(height, width, images.device):
+        for windows in self._windows(images, self.copies_per_pass(model, images)):
             counts += windows.sum(0)
-            for total, image, classes, logits in zip(totals, inputs, targets, clean, strict=True):
-                covered = torch.where(windows[:, None], baseline, image)
-                falls = logits - forward(covered)[:, classes]
-                total += torch.einsum("nk,nhw->khw", falls, windows.to(falls))
+            covered = torch.where(windows[:, None, None], baseline, inputs)
+            falls = clean - target_outputs(forward, covered, targets)
+            totals += torch.einsum("nbk,nhw->bkhw", falls, windows.to(falls))
         return totals / counts
 
     def _require_fit(self, height: int, width: int) -> None:
@@ -73,11 +79,11 @@ class Occlusion(Explainer):
                 "smaller window and stride."
             )
 
-    def _windows(self, height: int, width: int, device: torch.device) -> Iterator[Tensor]:
-        """Yield boolean (n, H, W) windows, at most ``chunk_size`` at a time."""
+    def _windows(self, images: Tensor, count: int) -> Iterator[Tensor]:
+        """Yield boolean (n, H, W) windows, at most ``count`` at a time."""
+        (height, width), device = images.shape[-2:], images.device
         starts = (range(0, s - self.window + self.stride, self.stride) for s in (height, width))
-        corners = torch.tensor(list(itertools.product(*starts)), device=device)
-        for chunk in corners.split(self.chunk_size):
+        for chunk in to_device(list(itertools.product(*starts)), device).split(count):
             rows = torch.arange(height, device=device)[:, None] - chunk[:, 0, None, None]
             columns = torch.arange(width, device=device) - chunk[:, 1, None, None]
             yield (rows >= 0) & (rows < self.window) & (columns >= 0) & (columns < self.window)

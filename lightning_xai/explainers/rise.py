@@ -11,6 +11,8 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.hardware import to_device
+from lightning_xai.explainers.occlusion import target_outputs
 from lightning_xai.models.optimize import forward_only
 
 
@@ -53,33 +55,35 @@ class RISE(Explainer):
         totals = images.new_zeros(*targets.shape, *images.shape[-2:])
         origins, sums = images.new_zeros(2, *targets.shape)
         coverage = images.new_zeros(images.shape[-2:])
-        for chunk, masks in enumerate(self._masks(images)):
+        for chunk, masks in enumerate(self._masks(images, self.copies_per_pass(model, images))):
             coverage += masks.sum(0)
-            for index, (image, classes) in enumerate(zip(inputs, targets, strict=True)):
-                probabilities = forward(image * masks[:, None]).softmax(1)[:, classes]
-                if self.centred and chunk == 0:
-                    # Summed from 0, the floor's rounding would drown a faint map.
-                    origins[index] = probabilities[0]
-                gains = probabilities - origins[index]
-                sums[index] += gains.sum(0)
-                totals[index] += torch.einsum("nk,nhw->khw", gains, masks)
+            copies = inputs * masks[:, None, None]
+            probabilities = target_outputs(lambda x: forward(x).softmax(1), copies, targets)
+            if self.centred and chunk == 0:
+                # Summed from 0, the floor's rounding would drown a faint map.
+                origins = probabilities[0]
+            gains = probabilities - origins
+            sums += gains.sum(0)
+            totals += torch.einsum("nbk,nhw->bkhw", gains, masks)
         if self.centred:
             totals -= sums[..., None, None] / self.masks * coverage
         return totals / (self.masks * self.keep_probability)
 
-    def _masks(self, images: Tensor) -> Iterator[Tensor]:
-        """Yield (n, H, W) masks, at most ``chunk_size`` at a time."""
+    def _masks(self, images: Tensor, count: int) -> Iterator[Tensor]:
+        """Yield (n, H, W) masks, at most ``count`` at a time."""
         height, width = images.shape[-2:]
         cell = [math.ceil(side / self.cells) for side in (height, width)]
         padded = [(self.cells + 1) * side for side in cell]
         generator = torch.Generator().manual_seed(self.seed)
-        for start in range(0, self.masks, self.chunk_size):
+        for start in range(0, self.masks, count):
             # Drawing mask by mask keeps the sequence the same for every chunk size.
             grids, shifts = [], []
-            for _ in range(min(self.chunk_size, self.masks - start)):
+            for _ in range(min(count, self.masks - start)):
                 grids.append(torch.rand(1, self.cells, self.cells, generator=generator))
                 shifts.append([int(torch.randint(side, (), generator=generator)) for side in cell])
-            kept = (torch.stack(grids) < self.keep_probability).to(images)
+            kept = to_device(
+                torch.stack(grids) < self.keep_probability, images.device, images.dtype
+            )
             smooth = F.interpolate(kept, padded, mode="bilinear")[:, 0]
             crops = zip(smooth, shifts, strict=True)
             yield torch.stack([mask[y : y + height, x : x + width] for mask, (y, x) in crops])

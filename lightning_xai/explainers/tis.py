@@ -8,7 +8,8 @@ from torch import Tensor
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.core.seeding import image_generator
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.seeding import image_generators
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.trace import Trace
 
@@ -54,17 +55,18 @@ class TIS(Explainer):
         """Return (B, K, h, w) maps, in units of probability."""
         vit = ViT(model, self, class_token=False)
         # Rounding depends on the batch's size, and k-means would turn that into other masks.
-        return torch.stack([self._one(vit, *pair) for pair in zip(images, targets, strict=True)])
+        each = zip(images, targets, image_generators(images, self.seed), strict=True)
+        return torch.stack([self._one(vit, *inputs) for inputs in each])
 
-    def _one(self, vit: ViT, image: Tensor, targets: Tensor) -> Tensor:
+    def _one(self, vit: ViT, image: Tensor, targets: Tensor, generator: torch.Generator) -> Tensor:
         trace = Trace(vit, vit.model.normalize(image[None]))
         channels = trace.patches(torch.cat([block.output[0].T for block in trace.blocks]))
-        centres = k_means(channels, self.masks, image_generator(image, self.seed))
+        centres = k_means(channels, self.masks, generator)
         count = max(int(self.keep * centres.shape[1]), 1)
         kept = centres.argsort(dim=1, descending=True, stable=True)[:, :count]
         by_chunk = [
             vit.run_on_patches(trace.blocks[0].input[0], chunk).softmax(1)[:, targets]
-            for chunk in kept.split(self.chunk_size)
+            for chunk in kept.split(self.copies_per_pass(vit.model, image[None]))
         ]
         probabilities = torch.cat(by_chunk)
         if self.centred:
@@ -87,14 +89,16 @@ def k_means(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """
     if count >= len(points):
         return points
-    centres = points[torch.randperm(len(points), generator=generator)[:count]]
+    first = torch.randperm(len(points), generator=generator)[:count]
+    centres = points[to_device(first, points.device)]
     indices = torch.arange(count, device=points.device)[:, None]
     for _ in range(_MOST_ITERATIONS):
         members = (torch.cdist(points, centres).argmin(1) == indices).to(points.dtype)
         sizes = members.sum(1, keepdim=True)
         # On a GPU a product adds in a fixed order, and index_add does not.
         moved = torch.where(sizes > 0, members @ points / sizes, centres)
-        if torch.equal(moved, centres):
+        # Settled centres stay put, and asking an accelerator whether they have would stall it.
+        if points.is_cpu and torch.equal(moved, centres):
             break
         centres = moved
     return centres

@@ -48,7 +48,7 @@ class TransformerLRP(Explainer):
         vit = ViT(model, self)
         start = vit.start_block(self.start_block, paper=1)
         trace = Trace(vit, model.normalize(images), start, gradients=True, every_layer=True)
-        groups = targets.T.split(max(self.chunk_size // len(images), 1))
+        groups = targets.T.split(self.copies_per_pass(model, images))
         return trace.read_out(torch.cat([_rows(trace, group) for group in groups]).transpose(0, 1))
 
 

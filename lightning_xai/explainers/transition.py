@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError
+from lightning_xai.core.errors import InputError, check_choice
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.core.sharing import shared_on
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.explainers.attention import last_gradients
 from lightning_xai.explainers.rollout import check_start_block, gradient_rows, sum_to_one
-from lightning_xai.explainers.settings import check_choice
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.trace import BlockTrace, Trace
 
@@ -20,23 +19,25 @@ from lightning_xai.models.vit.trace import BlockTrace, Trace
 _BIDIRECTIONAL_STARTS = {"head": 3, "token": 6}
 
 
-def path_weights(vit: ViT, inputs: Tensor, targets: Tensor, steps: int, chunk_size: int) -> Tensor:
+def path_weights(vit: ViT, images: Tensor, targets: Tensor, steps: int, per_pass: int) -> Tensor:
     """Return the (B, K, readers, N) weight W of both methods.
 
     W is the last attention's gradient, averaged over ``steps`` evenly spaced multiples of the
-    normalised inputs from 0 to 1 inclusive, clipped at 0, and then averaged over heads.
+    normalised inputs from 0 to 1 inclusive, clipped at 0, and then averaged over heads. A pass
+    holds ``per_pass`` of those multiples of each image.
     """
 
     def integrate() -> Tensor:
+        inputs = vit.model.normalize(images)
         scales = torch.linspace(0, 1, steps, dtype=inputs.dtype, device=inputs.device)
         total = inputs.new_zeros(())
-        for chunk in scales.split(max(chunk_size // len(inputs), 1)):
+        for chunk in scales.split(per_pass):
             scaled = (chunk.view(-1, 1, 1, 1, 1) * inputs).flatten(0, 1)
             gradients = last_gradients(vit, scaled, targets.repeat(len(chunk), 1))[1]
             total = total + gradients.unflatten(0, (len(chunk), -1)).sum(0)
         return (total / steps).relu().mean(2)
 
-    return shared_on(vit.model, (path_weights, steps, chunk_size), [inputs, targets], integrate)
+    return ModelRunner.of(vit.model).cached((path_weights, steps), [images, targets], integrate)
 
 
 def weighted_heads(attention: Tensor, gradient: Tensor) -> Tensor:
@@ -75,7 +76,9 @@ class TransitionAttention(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) non-negative maps."""
         vit, inputs = ViT(model, self), model.normalize(images)
-        weights = path_weights(vit, inputs, targets, self.steps, self.chunk_size)
+        weights = path_weights(
+            vit, images, targets, self.steps, self.copies_per_pass(model, images)
+        )
         trace = Trace(vit, inputs, vit.start_block(self.start_block, paper=4))
         *earlier, last = (block.attention.mean(1) for block in trace.blocks)
         state = trace.chain([*(trace.identity + attention for attention in earlier), last])
@@ -121,7 +124,9 @@ class BidirectionalAttention(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) non-negative maps."""
         vit, inputs = ViT(model, self), model.normalize(images)
-        weights = path_weights(vit, inputs, targets, self.steps, self.chunk_size)
+        weights = path_weights(
+            vit, images, targets, self.steps, self.copies_per_pass(model, images)
+        )
         start = vit.start_block(self.start_block, _BIDIRECTIONAL_STARTS[self.weighting])
         trace = Trace(vit, inputs, start, gradients=self.weighting == "head")
 

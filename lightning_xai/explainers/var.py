@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
+from lightning_xai.core.errors import (
+    InputError,
+    UnsupportedModelError,
+    check_choice,
+    require_positive,
+)
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
 from lightning_xai.explainers.rise import RISE
-from lightning_xai.explainers.settings import check_choice
 from lightning_xai.explainers.tis import TIS
 from lightning_xai.models.probing import has_one_logit, trial_pass
 
@@ -58,22 +64,33 @@ def refine(
         >>> refine(torch.tensor([0.2, 0.1]), sharpness=[10], rescale=False)
         tensor([0.1462, 0.0000])
     """
-    count = len(maps)
-    if count < 2:
-        raise InputError(f"Got maps for {count} class. VAR needs at least two to contrast.")
-    if maps.is_mps:  # Apple's GPUs have no float64.
-        return refine(maps.cpu(), sharpness, threshold, magnitude, rescale).to(maps.device)
-    scores = maps.double().abs() if magnitude else maps.double()
-    if rescale and (peak := scores.abs().max()) > 0:
-        scores = scores / peak  # Or the squares could overflow, or vanish.
-        scores = scores / scores.square().mean().sqrt()
-    gaps = scores - scores.amax(0)
+    if len(maps) < 2:
+        raise InputError(f"Got maps for {len(maps)} class. VAR needs at least two to contrast.")
+    return _refine_each(maps[None], sharpness, threshold, magnitude, rescale)[0]
+
+
+def _refine_each(
+    maps: Tensor, sharpness: Sequence[float], threshold: float, magnitude: bool, rescale: bool
+) -> Tensor:
+    """Return :func:`refine` of each row of (N, K, ...) maps."""
+    count, device = maps.shape[1], maps.device
+    # Apple's GPUs have no float64.
+    values = (maps.cpu() if maps.is_mps else maps).reshape(len(maps), count, -1)
+    scores = values.double().abs() if magnitude else values.double()
+    if rescale:
+        peak = scores.abs().amax((1, 2), keepdim=True)
+        scaled = scores / peak  # Or the squares could overflow, or vanish.
+        scaled = scaled / scaled.square().mean((1, 2), keepdim=True).sqrt()
+        scores = scaled.where(peak > 0, scores)
+    gaps = scores - scores.amax(1, keepdim=True)
     # Through expm1, q − 1/K is exactly 0 for equal maps and keeps its sign for very faint ones.
     lead = torch.zeros_like(gaps)
     for beta in sharpness:
         terms = torch.expm1(beta * gaps)
-        lead += (terms - terms.mean(0)) / (count + terms.sum(0)) / len(sharpness)
-    return (maps * (1 / count + lead) * (lead > threshold)).to(maps.dtype)
+        mean, total = terms.mean(1, keepdim=True), terms.sum(1, keepdim=True)
+        lead += (terms - mean) / (count + total) / len(sharpness)
+    refined = values * (1 / count + lead) * (lead > threshold)
+    return refined.to(maps.dtype).to(device).view(maps.shape)
 
 
 @dataclass(kw_only=True)
@@ -127,7 +144,6 @@ class VAR(Explainer):
     threshold: float | None = None
     magnitude: bool | None = None
     rescale: bool | None = None
-    chunk_size: int = 1024
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -161,9 +177,9 @@ class VAR(Explainer):
         if not self.explainer.signed:
             cause = f"on the maps of {type(self.explainer).__name__}, which are never negative"
             refuse_unused(VAR, cause, magnitude=self.magnitude)
-        self.chunk_size = min(self.chunk_size, self.explainer.chunk_size)
+        bounds = filter(None, (self.chunk_size, self.explainer.chunk_size))
+        self.chunk_size = min(bounds, default=None)
         self.signed = self.explainer.signed
-        self.reuses_clean_pass = self.explainer.reuses_clean_pass
         self._pinned_logits: Tensor | None = None
 
     def check(self, model: Classifier) -> None:
@@ -194,11 +210,12 @@ class VAR(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) refined maps, at the base method's resolution."""
         logits = self._logits(model, images)
-        contrasts = self._contrasts(logits, targets)
+        wanted = targets.tolist()
+        contrasts = self._contrasts(logits, wanted)
         unions = [sorted(set().union(*sets)) for sets in contrasts]
         width = max(map(len, unions))
-        table = targets.new_tensor([union + union[:1] * (width - len(union)) for union in unions])
-        maps = self._base_maps(model, images, table)
+        table = [union + union[:1] * (width - len(union)) for union in unions]
+        maps = self._base_maps(model, images, targets, to_device(table, targets.device))
 
         two_classes = logits.shape[1] == 2
         one_logit = two_classes and logits.any() and not logits.sum(1).any()
@@ -207,30 +224,40 @@ class VAR(Explainer):
         mirrored = two_classes or isinstance(self.explainer, RISE | TIS)
         usual = _PRESETS[self.preset].magnitude and not mirrored
         magnitude = usual if self.magnitude is None else self.magnitude
-        rows = []
-        for own, union, sets, wanted in zip(maps, unions, contrasts, targets.tolist(), strict=True):
-            refined = {
-                s: self._refined(own[[union.index(c) for c in s]], magnitude) for s in set(sets)
-            }
-            pairs = zip(sets, wanted, strict=True)
-            rows.append(torch.stack([refined[s][s.index(target)] for s, target in pairs]))
-        return torch.stack(rows).sum(2)
+        # Each distinct contrast of an image is refined once, with all others of the same size.
+        distinct = dict.fromkeys((row, one) for row, sets in enumerate(contrasts) for one in sets)
+        refined: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        for size in sorted({len(classes) for _, classes in distinct}):
+            alike = [(row, classes) for row, classes in distinct if len(classes) == size]
+            places = [[row * width + unions[row].index(c) for c in cs] for row, cs in alike]
+            competing = maps.flatten(0, 1)[to_device(places, maps.device)]
+            refined |= zip(alike, self._refined(competing, magnitude), strict=True)
+        chosen = [
+            refined[row, classes][classes.index(target)]
+            for row, sets in enumerate(contrasts)
+            for classes, target in zip(sets, wanted[row], strict=True)
+        ]
+        return torch.stack(chosen).sum(1).unflatten(0, targets.shape)
 
     def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """Return the logits as the base method gets them."""
         return self.explainer.clean_logits(model, images)
 
     def _refined(self, maps: Tensor, magnitude: bool) -> Tensor:
-        """Return :func:`refine` of one image's competing maps, unless the preset empties them."""
-        at = partial(refine, maps, self._sharpness, magnitude=magnitude, rescale=bool(self.rescale))
-        refined = at(threshold=self._threshold)
+        """Return :func:`refine` of each row of competing maps, unless the preset empties one."""
+        rescale = bool(self.rescale)
+        at = partial(_refine_each, maps, self._sharpness, magnitude=magnitude, rescale=rescale)
+        refined = at(self._threshold)
         # A pinned copy explains randomised networks, whose maps may rightly fade.
-        watched = self.threshold is None and self._threshold > 0 and self._pinned_logits is None
-        if watched and not refined.any() and at(threshold=0.0).any():
+        if self.threshold is not None or self._threshold == 0 or self._pinned_logits is not None:
+            return refined
+        emptied = at(0.0).flatten(1).any(1) & ~refined.flatten(1).any(1)
+        if emptied.any():
+            peak = float(maps[emptied].abs().max())
             remedy = "Give threshold=0" if self.rescale else "Give rescale=True, or threshold=0"
             raise InputError(
                 f"VAR's preset {self.preset!r} leaves nothing of any class: the maps of "
-                f"{type(self.explainer).__name__} peak at {float(maps.abs().max()):.2g}, and no "
+                f"{type(self.explainer).__name__} peak at {peak:.2g}, and no "
                 f"pixel's lead passes its threshold of {self._threshold}. {remedy}. With "
                 f"threshold={self._threshold}, empty maps are accepted."
             )
@@ -260,7 +287,7 @@ class VAR(Explainer):
         preset = _PRESETS[self.preset]
         return preset.threshold if self.classes in ("top", "extremes") else preset.given_threshold
 
-    def _contrasts(self, logits: Tensor, targets: Tensor) -> list[list[tuple[int, ...]]]:
+    def _contrasts(self, logits: Tensor, targets: list[list[int]]) -> list[list[tuple[int, ...]]]:
         """Return, for each image and target, the distinct classes that compete."""
         count = logits.shape[1]
         if not isinstance(self.classes, str) and max(self.classes) >= count:
@@ -268,10 +295,12 @@ class VAR(Explainer):
                 f"classes holds {max(self.classes)}, but the model has {count} classes. Give "
                 f"indices from 0 to {count - 1}."
             )
-        rankings = logits.argsort(dim=1, descending=True, stable=True).tolist()
+        order = logits.argsort(dim=1, descending=True, stable=True)
+        # The most probable classes, and then the least probable.
+        rankings = torch.cat([order[:, : self.top], order[:, -1:]], 1).tolist()
         return [
             [self._contrast(target, wanted, ranking) for target in wanted]
-            for wanted, ranking in zip(targets.tolist(), rankings, strict=True)
+            for wanted, ranking in zip(targets, rankings, strict=True)
         ]
 
     def _contrast(self, target: int, targets: list[int], ranking: list[int]) -> tuple[int, ...]:
@@ -283,7 +312,7 @@ class VAR(Explainer):
         elif self.classes == "extremes":
             rivals = [ranking[0], ranking[-1]]
         else:
-            best = ranking[: self.top]
+            best = ranking[:-1]
             rivals = [*best, ranking[-1]] if target in best else best
         contrast = tuple(sorted({target, *rivals}))
         if self._threshold >= 1 - 1 / len(contrast) > 0:
@@ -298,16 +327,24 @@ class VAR(Explainer):
             )
         return contrast
 
-    def _base_maps(self, model: Classifier, images: Tensor, classes: Tensor) -> Tensor:
+    def _base_maps(
+        self, model: Classifier, images: Tensor, targets: Tensor, classes: Tensor
+    ) -> Tensor:
         """Return (B, classes, channels, h, w), with one channel unless they are kept apart."""
-        base = self.explainer
-        if base.chunk_size > self.chunk_size:
+        base, bound = self.explainer, partial(ModelRunner.of(model).batch_size_for, images)
+        if bound(base.chunk_size) > bound(self.chunk_size):
             base = copy.copy(base)
             base.chunk_size = self.chunk_size
         if _PRESETS[self.preset].by_channel and isinstance(base, ChannelExplainer):
-            with base.working():
+            with base.attributing(model, images):
                 return base.attribute_channels(model, images, classes).detach()
-        return base.checked_maps(model, images, classes)[:, :, None]
+        maps = base.checked_maps(model, images, classes)
+        if base.is_built_in and not isinstance(base, VAR):
+            # Its map of a class does not depend on the other targets, so these serve its own row.
+            columns = (classes[:, None] == targets[..., None]).int().argmax(2)
+            own = partial(maps.take_along_dim, columns[..., None, None], 1)
+            base.cached_maps(model, images, targets, own)
+        return maps[:, :, None]
 
 
 def base_method(explainer: Explainer) -> Explainer:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError
-from lightning_xai.core.copying import copied
+from lightning_xai.core.freezing import copied
 from lightning_xai.evaluation.registry import (
     Entry,
     Given,

@@ -17,7 +17,6 @@ from lightning_xai.core import (
     UnsupportedModelError,
     near_names,
 )
-from lightning_xai.core.sharing import count_passes
 from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.class_paths import loaded_subclass
@@ -90,7 +89,7 @@ class Learned(Explainer):
         images = self.at_own_size(images)
         if isinstance(self.method, PostHoc):
             return self.method.to(images.device, images.dtype).explain(model, images, targets)
-        count_passes(len(images))
+        model.count_passes(len(images))
         with torch.no_grad():
             return self.method.to(images.device).attribute(images.float(), targets)
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from lightning_xai.core import Classifier, InputError
-from lightning_xai.core.copying import copied
 from lightning_xai.core.files import is_config
-from lightning_xai.core.speed import Speed
+from lightning_xai.core.freezing import copied
+from lightning_xai.core.hardware import Speed
 from lightning_xai.methods.class_paths import loaded
 from lightning_xai.models.loading.class_names import ClassNames
 from lightning_xai.models.loading.sources import load_network

@@ -32,6 +32,16 @@ from lightning_xai.metrics.localisation import (
     region_precision,
     region_recall,
 )
+from lightning_xai.metrics.patches import (
+    MacroIoU,
+    Reproducibility,
+    SegmentationDifference,
+    Sparsity,
+    macro_iou,
+    reproducibility,
+    segmentation_difference,
+    sparsity,
+)
 from lightning_xai.metrics.perturbation import (
     NegativePerturbation,
     PositivePerturbation,
@@ -39,14 +49,6 @@ from lightning_xai.metrics.perturbation import (
     positive_perturbation,
 )
 from lightning_xai.metrics.randomisation import Randomisation, randomisation
-from lightning_xai.metrics.reproducibility import Reproducibility, reproducibility
-from lightning_xai.metrics.segmentation import (
-    MacroIoU,
-    SegmentationDifference,
-    macro_iou,
-    segmentation_difference,
-)
-from lightning_xai.metrics.sparsity import Sparsity, sparsity
 from lightning_xai.metrics.thresholds import ThresholdCurves, threshold_outcomes, unimportant
 
 __all__ = [

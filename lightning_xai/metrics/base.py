@@ -4,7 +4,7 @@ import inspect
 import itertools
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from lightning_xai.core import Attribution, Classifier, Explainer, InputError
 
 #: The names of the arguments that a metric may take.
 VOCABULARY = ("attribution", "masks", "model", "images", "labels", "explainer")
-# Integer sums do not depend on their order, so batch size and process count change nothing.
+# Integer sums do not depend on their order, so the number of processes changes no mean.
 _STEPS_PER_UNIT = 2**30
 _SERIAL_NUMBERS = itertools.count()
 
@@ -24,7 +24,12 @@ class ImageMean(Metric):
 
     Attributes:
         count: How many scores were added in this process.
+        description: What it measures, in a sentence that a report shows.
+        curve_axes: The labels of its curve's x and y axes in a report, if it has a curve.
     """
+
+    description: ClassVar[str] = ""
+    curve_axes: ClassVar[tuple[str, str]] = ("point", "mean score")
 
     is_differentiable = False
     full_state_update = False
@@ -40,9 +45,11 @@ class ImageMean(Metric):
         self.add_state("serial", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
 
     def add(self, scores: Tensor) -> None:
-        """Count each of these finite scores once."""
-        self.total += (scores.detach().float() * _STEPS_PER_UNIT).round().long().sum()
-        self.count += scores.numel()
+        """Count each finite score once."""
+        scores = scores.detach().float().to(self.total.device)
+        finite = scores.isfinite()
+        self.total += (scores.where(finite, 0) * _STEPS_PER_UNIT).round().long().sum()
+        self.count += finite.sum()
 
     def compute(self) -> Tensor:
         """Return the mean."""
@@ -62,6 +69,12 @@ class Scores:
     values: Tensor
     curves: Tensor | None = None
     points: Tensor | None = None
+
+    @classmethod
+    def under(cls, curves: Tensor) -> "Scores":
+        """Return the areas under (B, K, P) curves whose points are evenly spaced from 0 to 1."""
+        points = torch.linspace(0, 1, curves.shape[2], device=curves.device)
+        return cls(torch.trapezoid(curves, dx=1 / (len(points) - 1)), curves, points)
 
 
 class ImageMetric(ImageMean):
@@ -101,7 +114,16 @@ class ImageMetric(ImageMean):
         """Add the scores that apply. Inputs that only other metrics take are passed over."""
         unused = set(VOCABULARY) - inspect.signature(self.scores).parameters.keys()
         values = self.scores(*args, **{k: v for k, v in inputs.items() if k not in unused}).values
-        self.add(values[values.isfinite()].to(self.total.device))
+        self.add(values)
+
+
+def check_explainer(explainer: Explainer) -> None:
+    """Refuse anything but an explainer, for a metric that runs it."""
+    if not isinstance(explainer, Explainer):
+        raise InputError(
+            f"Got {explainer!r} as the explainer. This metric explains the images again, so give "
+            "the Explainer that made the attribution."
+        )
 
 
 def unit_values(attribution: Attribution) -> Tensor:

@@ -1,53 +1,72 @@
 """What it takes to explain an image."""
 
-from abc import abstractmethod
-
 import torch
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier, Explainer
-from lightning_xai.core.sharing import Cost, metered
-from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.probe import explained_images, ready_for
-from lightning_xai.metrics.views import if_finite, raw_maps
+from lightning_xai.core import Attribution, Classifier, Explainer, ModelRunner
+from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
+from lightning_xai.metrics.perturbed import each_batch, joined
 
 
-class CostMetric(ImageMetric):
-    """The cost of explaining one image alone, for all its targets. Each target gets that total.
+def seconds(
+    model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
+) -> Tensor:
+    """Return the (B, K) times to explain each image alone, for all its targets."""
+    return _costs(model, images, attribution, explainer)[..., 0]
 
-    The explainer runs again, unless its maps of that image are being shared. Training is not
-    included.
+
+def passes(
+    model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
+) -> Tensor:
+    """Return the (B, K) numbers of forward passes to explain each image, for all its targets."""
+    return _costs(model, images, attribution, explainer)[..., 1]
+
+
+def _costs(
+    model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
+) -> Tensor:
+    """Return (B, K, 2) seconds and passes, from one run for both."""
+    check_explainer(explainer)
+
+    def batch(ready: Classifier, images: Tensor, _maps: Tensor, targets: Tensor) -> Tensor:
+        runner = ModelRunner.of(ready)
+
+        def alone(image: Tensor, classes: Tensor) -> tuple[float, float]:
+            with runner.profile() as cost:
+                explainer.checked_maps(ready, runner.adopt(image), runner.adopt(classes))
+            return cost.seconds, cost.passes
+
+        def measure() -> tuple[Tensor, Explainer]:
+            # The result holds on to the explainer, so that its id cannot go to another.
+            return torch.tensor(list(map(alone, images.split(1), targets.split(1)))), explainer
+
+        costs, _ = runner.cached((_costs, id(explainer)), [images, targets], measure)
+        return costs[:, None].expand(-1, targets.shape[1], -1)
+
+    return joined(each_batch(batch, model, images, attribution), attribution)
+
+
+class Seconds(ImageMetric):
+    """The time by the clock to explain one image alone. Each of its targets gets that total.
+
+    The explainer runs again for this, and reuses no other method's work. Training, and whatever is
+    done only once for a model, are not included.
     """
 
+    description = "The time to explain one image."
     higher_is_better = False
 
     def scores(
         self, model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
     ) -> Scores:
-        """Return each image's cost."""
-        totals = []
-        with ready_for(model, images, attribution) as ready:
-            for image, targets in explained_images(ready, images, attribution, explainer):
-                with metered() as cost:
-                    explainer.checked_maps(ready, image, targets)
-                totals.append(self._amount(cost))
-        maps = raw_maps(attribution)
-        values = torch.tensor(totals, dtype=torch.float32, device=maps.device)
-        return Scores(if_finite(values[:, None].expand(maps.shape[:2]), maps))
-
-    @abstractmethod
-    def _amount(self, cost: Cost) -> float: ...
+        """Return each image's time."""
+        return Scores(seconds(model, images, attribution, explainer))
 
 
-class Seconds(CostMetric):
-    """The time by the clock to explain an image."""
-
-    def _amount(self, cost: Cost) -> float:
-        return cost.seconds
-
-
-class Passes(CostMetric):
+class Passes(ImageMetric):
     """The number of images, altered copies included, that go forward through the model.
+
+    They are counted in the run that :class:`Seconds` times.
 
     Example:
         >>> from lightning_xai.explainers import RISE
@@ -57,19 +76,11 @@ class Passes(CostMetric):
         tensor(20.)
     """
 
-    def _amount(self, cost: Cost) -> float:
-        return cost.passes
+    description = "How many images go through the model to explain one."
+    higher_is_better = False
 
-
-def seconds(
-    model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
-) -> Tensor:
-    """Return the (B, K) values of :class:`Seconds`."""
-    return Seconds().scores(model, images, attribution, explainer).values
-
-
-def passes(
-    model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
-) -> Tensor:
-    """Return the (B, K) values of :class:`Passes`."""
-    return Passes().scores(model, images, attribution, explainer).values
+    def scores(
+        self, model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
+    ) -> Scores:
+        """Return each image's passes."""
+        return Scores(passes(model, images, attribution, explainer))

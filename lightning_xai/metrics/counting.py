@@ -1,6 +1,6 @@
 """Whether a map of the counting task shows what the classifier needs."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution
 from lightning_xai.core.checks import check_images
+from lightning_xai.core.errors import check_choice
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.views import chosen, if_finite, maps_to_pool, raw_maps
+from lightning_xai.metrics.maps import if_finite, maps_to_pool, raw_maps
 
 Scaling = Literal["none", "max", "range", "best"]
 
@@ -35,7 +36,7 @@ def counting_faithfulness(
             stretches them from 0 to 1, as a heatmap is drawn. ``best`` grants each image whichever
             threshold suits it, and so is an upper bound for every scaling.
     """
-    chosen("scaling", scaling, Scaling)
+    check_choice("scaling", scaling, get_args(Scaling))
     values = raw_maps(attribution, images).float()
     check_images(images)
     if images.shape[2] % _SIDE or images.shape[3] % _SIDE:
@@ -68,11 +69,13 @@ class CountingFaithfulness(ImageMetric):
         [tensor(0.), tensor(1.)]
     """
 
+    description = "How often the map marks exactly the red cells, or exactly the others."
     higher_is_better = True
 
     def __init__(self, scaling: Scaling = "none", **options: Any) -> None:
         super().__init__(**options)
-        self.scaling = chosen("scaling", scaling, Scaling)
+        check_choice("scaling", scaling, get_args(Scaling))
+        self.scaling = scaling
 
     def scores(self, attribution: Attribution, images: Tensor) -> Scores:
         """Score a batch."""

@@ -4,21 +4,22 @@ From "RISE: Randomized Input Sampling for Explanation of Black-box Models". The 
 that of "Learn to Rank: Visual Attribution by Learning Importance Ranking" (AHA).
 """
 
-from abc import abstractmethod
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
-import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier
-from lightning_xai.core.references import Reference
+from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.probe import Keyed, Probe, probe_maps
-from lightning_xai.metrics.views import Negatives, chosen, whole
+from lightning_xai.metrics.base import Scores
+from lightning_xai.metrics.maps import Negatives, check_negatives
+from lightning_xai.metrics.perturbed import PerturbationMetric, PerturbedForward, Queued, measure
 
 DeletionProtocol: TypeAlias = Literal["aha", "rise"]
+Curve: TypeAlias = Literal["deletion", "insertion", "difference"]
 
 
 class _Preset(NamedTuple):
@@ -33,7 +34,83 @@ _PRESETS = {
 }
 
 
-class ProbabilityCurve(ImageMetric):
+def deletion(
+    model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
+) -> Tensor:
+    """Return the (B, K) areas under the deletion curves. :class:`Deletion` lists the settings."""
+    return _areas("deletion", model, images, attribution, **settings)
+
+
+def insertion(
+    model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
+) -> Tensor:
+    """Return the (B, K) areas under the insertion curves, with the settings of :func:`deletion`."""
+    return _areas("insertion", model, images, attribution, **settings)
+
+
+def insertion_minus_deletion(
+    model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
+) -> Tensor:
+    """Return :func:`insertion` less :func:`deletion`."""
+    return _areas("difference", model, images, attribution, **settings)
+
+
+def probability_curves(
+    forward: PerturbedForward,
+    curve: Curve,
+    protocol: DeletionProtocol = "aha",
+    reference: Reference | None = None,
+    points: int | None = None,
+    negatives: Negatives = "keep",
+    seed: int = 0,
+) -> Queued[Tensor]:
+    """Queue the (B, K, P) probabilities of the targets, at evenly spaced shares of the pixels."""
+    preset = _PRESETS[protocol]
+    steps = (points or preset.points) - 1
+    shares = [Fraction(step, steps) for step in range(steps + 1)]
+
+    def probabilities(inserted: bool) -> Queued[Tensor]:
+        blank = reference or (preset.insertion if inserted else preset.deletion)
+        readings = forward.blends(shares, inserted, blank, negatives, seed)
+        return lambda: readings().log_probability.exp()
+
+    if curve != "difference":
+        return probabilities(curve == "insertion")
+    inserted, deleted = probabilities(True), probabilities(False)
+    return lambda: inserted() - deleted()
+
+
+def _areas(
+    curve: Curve,
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    chunk_size: int | None = None,
+    **settings: Any,
+) -> Tensor:
+    _check(**settings)
+    request = partial(probability_curves, curve=curve, **settings)
+    return Scores.under(measure(request, model, images, attribution, chunk_size)).values
+
+
+def _check(
+    protocol: DeletionProtocol = "aha",
+    reference: Reference | None = None,
+    points: int | None = None,
+    negatives: Negatives = "keep",
+    seed: int = 0,
+) -> None:
+    check_choice("protocol", protocol, get_args(DeletionProtocol))
+    if reference is not None and points is not None:
+        refuse_unused(ProbabilityCurve, "beside a reference and points", protocol=protocol)
+    if reference is not None:
+        check_choice("reference", reference, REFERENCES)
+    if points is not None:
+        check_int("points", points, 2)
+    check_negatives(negatives)
+
+
+class ProbabilityCurve(PerturbationMetric):
     """The area under a curve of the target's probability, over shares of pixels from 0 to 1.
 
     Args:
@@ -44,8 +121,10 @@ class ProbabilityCurve(ImageMetric):
         negatives: ``"keep"`` ranks negative pixels last, ``"clip"`` ties them with 0, and
             ``"abs"`` ranks by magnitude.
         seed: Combined with each image's pixels, to order equal pixels and to draw noise.
-        chunk_size: The most images in one pass through the model.
+        chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
     """
+
+    _curve: ClassVar[Curve]
 
     def __init__(
         self,
@@ -54,43 +133,23 @@ class ProbabilityCurve(ImageMetric):
         points: int | None = None,
         negatives: Negatives = "keep",
         seed: int = 0,
-        chunk_size: int = 16,
+        chunk_size: int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
-        self.protocol = chosen("protocol", protocol, DeletionProtocol)
-        if reference is not None and points is not None:
-            refuse_unused(ProbabilityCurve, "beside a reference and points", protocol=protocol)
-        self.reference = None if reference is None else chosen("reference", reference, Reference)
-        self.points = _PRESETS[protocol].points if points is None else whole("points", points, 2)
-        self.negatives = chosen("negatives", negatives, Negatives)
-        self.seed = seed
-        self.chunk_size = whole("chunk_size", chunk_size)
+        super().__init__(chunk_size, **options)
+        _check(protocol, reference, points, negatives)
+        self.protocol, self.reference = protocol, reference
+        self.points = points or _PRESETS[protocol].points
+        self.negatives, self.seed = negatives, seed
+
+    def request(self, forward: PerturbedForward) -> Queued[Tensor]:
+        """Queue the curves of one batch."""
+        settings = self.protocol, self.reference, self.points, self.negatives, self.seed
+        return probability_curves(forward, self._curve, *settings)
 
     def scores(self, model: Classifier, images: Tensor, attribution: Attribution) -> Scores:
         """Return the areas, with their curves over the share of pixels deleted or inserted."""
-
-        def measure(probe: Probe, values: Tensor, target: int, _: int) -> Tensor:
-            return self._curve(probe, probe.ranks(values, self.negatives, self.seed), target)
-
-        curves = probe_maps(model, images, attribution, self.chunk_size, self.points, measure)
-        points = torch.linspace(0, 1, self.points, device=curves.device)
-        return Scores(torch.trapezoid(curves, dx=1 / (self.points - 1)), curves, points)
-
-    @abstractmethod
-    def _curve(self, probe: Probe, ranks: Keyed, target: int) -> Tensor: ...
-
-    def _deleted(self, probe: Probe, ranks: Keyed, target: int) -> Tensor:
-        reference = probe.reference(self.reference or _PRESETS[self.protocol].deletion, self.seed)
-        return probe.blends(ranks, reference, probe.image, self._shares)[:, target].exp()
-
-    def _inserted(self, probe: Probe, ranks: Keyed, target: int) -> Tensor:
-        reference = probe.reference(self.reference or _PRESETS[self.protocol].insertion, self.seed)
-        return probe.blends(ranks, probe.image, reference, self._shares)[:, target].exp()
-
-    @property
-    def _shares(self) -> list[Fraction]:
-        return [Fraction(step, self.points - 1) for step in range(self.points)]
+        return Scores.under(measure(self.request, model, images, attribution, self.chunk_size))
 
 
 class Deletion(ProbabilityCurve):
@@ -99,6 +158,7 @@ class Deletion(ProbabilityCurve):
     Scattered maps get low scores by making artefacts, so read it beside :class:`Insertion`.
 
     Example:
+        >>> import torch
         >>> from lightning_xai.explainers import InputXGradient
         >>> model = Classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 5)))
         >>> images = torch.rand(2, 3, 4, 4)
@@ -106,46 +166,33 @@ class Deletion(ProbabilityCurve):
         torch.Size([2, 1, 21])
     """
 
+    description = (
+        "The class’s mean probability as the map’s top pixels are removed. A faithful map makes "
+        "it fall early."
+    )
+    curve_axes = ("share of pixels removed", "probability of the class")
     higher_is_better = False
-
-    def _curve(self, probe: Probe, ranks: Keyed, target: int) -> Tensor:
-        return self._deleted(probe, ranks, target)
+    _curve = "deletion"
 
 
 class Insertion(ProbabilityCurve):
     """The area under the probability as the highest pixels are restored onto the reference."""
 
+    description = (
+        "The class’s mean probability as the map’s top pixels are put back. A faithful map makes "
+        "it rise early."
+    )
+    curve_axes = ("share of pixels restored", "probability of the class")
     higher_is_better = True
-
-    def _curve(self, probe: Probe, ranks: Keyed, target: int) -> Tensor:
-        return self._inserted(probe, ranks, target)
+    _curve = "insertion"
 
 
 class InsertionMinusDeletion(ProbabilityCurve):
     """:class:`Insertion` less :class:`Deletion`. With one reference, a random map expects 0."""
 
+    description = (
+        "How much more the map’s top pixels do for the class than the rest of the image does."
+    )
+    curve_axes = ("share of pixels", "insertion − deletion")
     higher_is_better = True
-
-    def _curve(self, probe: Probe, ranks: Keyed, target: int) -> Tensor:
-        return self._inserted(probe, ranks, target) - self._deleted(probe, ranks, target)
-
-
-def deletion(
-    model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
-) -> Tensor:
-    """Return the (B, K) values of :class:`Deletion` with these settings."""
-    return Deletion(**settings).scores(model, images, attribution).values
-
-
-def insertion(
-    model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
-) -> Tensor:
-    """Return the (B, K) values of :class:`Insertion` with these settings."""
-    return Insertion(**settings).scores(model, images, attribution).values
-
-
-def insertion_minus_deletion(
-    model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
-) -> Tensor:
-    """Return the (B, K) values of :class:`InsertionMinusDeletion` with these settings."""
-    return InsertionMinusDeletion(**settings).scores(model, images, attribution).values
+    _curve = "difference"

@@ -4,34 +4,36 @@ From "XRAI: Better Attributions Through Regions".
 """
 
 import io
-from abc import abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from functools import cache, partial
-from typing import Any, Literal, TypeAlias
+from functools import partial
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 from PIL import Image
 from scipy.interpolate import LinearNDInterpolator
 from scipy.ndimage import binary_dilation
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier, InputError, derive_seed, image_generator
-from lightning_xai.core.sharing import digest
+from lightning_xai.core import Attribution, Classifier, InputError, derive_seed, image_generators
+from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.hardware import to_device
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.probe import Probe, pixel_count, probe_maps
-from lightning_xai.metrics.views import Negatives, chosen, viewed, whole
+from lightning_xai.metrics.maps import Negatives, check_negatives, viewed
+from lightning_xai.metrics.perturbed import PerturbedForward, Queued, measure, pixel_count
 
-Selection: TypeAlias = Literal["rank", "quantile"]
+PixelChoice: TypeAlias = Literal["rank", "quantile"]
+#: The information in each of some pictures, and their rows as ``PerturbedForward`` gives them.
+_Revealed: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 SHARES = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.13, 0.21, 0.34, 0.5, 0.75)
 _POINTS = 1001
 # The area takes every point. A stored curve, which is only drawn, takes every tenth.
 _STRIDE = 10
-_libraries = cache(ThreadpoolController)
 
 
 def interpolated(image: np.ndarray, kept: np.ndarray, all_vertices: bool = False) -> np.ndarray:
@@ -63,12 +65,144 @@ def information(image: np.ndarray) -> int:
     return stream.tell()
 
 
-def random_pixels(image: Tensor, seed: int) -> np.ndarray:
-    """Return the (H, W) mask of the 1% of a (3, H, W) image's pixels that are always kept."""
-    size = image.shape[1:]
-    generator = image_generator(image, derive_seed(seed, "always kept"))
-    places = torch.randperm(size.numel(), generator=generator)
-    return (places < size.numel() // 100).view(size).numpy()
+def random_pixels(images: Tensor, seed: int) -> np.ndarray:
+    """Return (B, H, W) masks of the 1% of each image's pixels that are always kept."""
+    size = images.shape[2:]
+    generators = image_generators(images, derive_seed(seed, "always kept"))
+    places = torch.stack([torch.randperm(size.numel(), generator=one) for one in generators])
+    return (places < size.numel() // 100).unflatten(1, size).numpy()
+
+
+def aic(model: Classifier, images: Tensor, attribution: Attribution, **settings: Any) -> Tensor:
+    """Return (B, K) areas under the accuracy. :class:`InformationCurve` lists the settings."""
+    return information_scores(model, images, attribution, True, **settings).values
+
+
+def sic(model: Classifier, images: Tensor, attribution: Attribution, **settings: Any) -> Tensor:
+    """Return (B, K) areas under the probability. :class:`InformationCurve` lists the settings."""
+    return information_scores(model, images, attribution, False, **settings).values
+
+
+def information_scores(
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    accuracy: bool,
+    min_score: float = 0.8,
+    selection: PixelChoice = "rank",
+    negatives: Negatives = "keep",
+    seed: int = 0,
+    chunk_size: int | None = None,
+) -> Scores:
+    """Return the areas, with their curves over information; NaN for a skipped image."""
+    _check(accuracy, min_score, selection, negatives, chunk_size)
+
+    def request(forward: PerturbedForward) -> Queued[Tensor]:
+        return partial(_curves, forward, accuracy, min_score, selection, negatives, seed)
+
+    curves = measure(request, model, images, attribution, chunk_size)
+    points = torch.linspace(0, 1, _POINTS, device=curves.device)
+    return Scores(Scores.under(curves).values, curves[..., ::_STRIDE].clone(), points[::_STRIDE])
+
+
+def _curves(
+    forward: PerturbedForward,
+    accuracy: bool,
+    min_score: float,
+    selection: PixelChoice,
+    negatives: Negatives,
+    seed: int,
+) -> Tensor:
+    """Return the (B, K, P) curves of one batch."""
+    images, targets = forward.images, forward.targets.tolist()
+    if min(images.shape[2:]) < 2:
+        raise InputError(
+            f"Got images of {images.shape[2]}×{images.shape[3]}, which cannot be triangulated. "
+            "Give at least 2×2 pixels."
+        )
+
+    def score(rows: np.ndarray, image: int, column: int) -> np.ndarray:
+        if accuracy:
+            return (rows[:, -2] == targets[image][column]).astype(float)
+        return np.exp(rows[:, column]).astype(float)
+
+    always = forward.once_for_images((random_pixels, seed), lambda: random_pixels(images, seed))
+    reveal = partial(_reveal, forward, all_vertices=selection == "quantile")
+    bounds = [(image, [kept, np.ones_like(kept)]) for image, kept in enumerate(always)]
+    ends = forward.once_for_images((_curves, selection, seed), lambda: reveal(bounds))
+    scored = {}
+    for image, column in np.ndindex(*forward.targets.shape):
+        (least, most), (worst, best) = ends[image][0], score(ends[image][1], image, column)
+        if best >= min_score and worst < best and least < most:
+            scored[image, column] = image, column % forward.maps.shape[1]
+
+    known: dict[tuple[int, int], _Revealed]
+    known = forward.once_for_maps((_curves, selection, negatives, seed), dict)
+    if missing := [place for place in dict.fromkeys(scored.values()) if place not in known]:
+        highest = _highest(forward, selection, negatives, seed)
+        wanted = [(at[0], [mask | always[at[0]] for mask in highest(*at)]) for at in missing]
+        known |= zip(missing, reveal(wanted), strict=True)
+    curves = np.full((*forward.targets.shape, _POINTS), np.nan, np.float32)
+    for (image, column), place in scored.items():
+        (least, most), (worst, best) = ends[image][0], score(ends[image][1], image, column)
+        lengths, scores = known[place][0], score(known[place][1], image, column)
+        x = np.append(((lengths - least) / (most - least)).clip(0, 1), [0, 1])
+        y = np.append(np.maximum.accumulate(((scores - worst) / (best - worst)).clip(0, 1)), [0, 1])
+        order = x.argsort(kind="stable")
+        curves[image, column] = np.interp(np.linspace(0, 1, _POINTS), x[order], y[order])
+    return torch.from_numpy(curves)
+
+
+def _highest(
+    forward: PerturbedForward, selection: PixelChoice, negatives: Negatives, seed: int
+) -> Callable[[int, int], list[np.ndarray]]:
+    """Return a function that gives the (H, W) mask of each share, for an image and a map."""
+    if selection == "quantile":
+        views = viewed(forward.maps, negatives, forward.images.shape[2:]).cpu().numpy()
+        return lambda *at: [views[at] >= np.quantile(views[at], 1 - share) for share in SHARES]
+    ranks = forward.ranks(negatives, seed).cpu().numpy()
+    counts = [pixel_count(Fraction(str(share)), ranks[0, 0].size) for share in SHARES]
+    return lambda *at: [ranks[at] < count for count in counts]
+
+
+def _reveal(
+    forward: PerturbedForward, wanted: list[tuple[int, list[np.ndarray]]], all_vertices: bool
+) -> list[_Revealed]:
+    """Show the model each of these images through each of its masks, which are equally many."""
+    images = forward.images
+    originals = (images.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    owners = [image for image, masks in wanted for _ in masks]
+    fill = partial(interpolated, all_vertices=all_vertices)
+    # Triangulating and compressing take longer than most models, and both release the GIL.
+    # SciPy calls BLAS for each triangle, whose threads would spend most of that time waiting.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        masks = (mask for _, masks in wanted for mask in masks)
+        pictures = np.stack(list(pool.map(fill, (originals[at] for at in owners), masks)))
+        lengths = np.array(list(pool.map(information, pictures)))
+
+    def make(rows: slice) -> Tensor:
+        pixels = to_device(pictures[rows], images.device)
+        return pixels.permute(0, 3, 1, 2).contiguous().to(images.dtype) / 255
+
+    rows = forward.submit(to_device(owners, images.device), make)().cpu().numpy()
+    return list(zip(np.split(lengths, len(wanted)), np.split(rows, len(wanted)), strict=True))
+
+
+def _check(
+    accuracy: bool,
+    min_score: float,
+    selection: PixelChoice,
+    negatives: Negatives,
+    chunk_size: int | None,
+) -> None:
+    if not 0 <= min_score <= 1:
+        raise InputError(f"min_score is {min_score}. Give a number from 0 to 1.")
+    if accuracy and min_score > 0:
+        refuse_unused(InformationCurve, "in AIC, whose score is 0 or 1", min_score=min_score)
+    check_choice("selection", selection, get_args(PixelChoice))
+    check_negatives(negatives)
+    if chunk_size is not None:
+        check_int("chunk_size", chunk_size)
 
 
 class InformationCurve(ImageMetric):
@@ -88,78 +222,38 @@ class InformationCurve(ImageMetric):
         negatives: ``"keep"`` ranks negative pixels last, ``"clip"`` ties them with 0, and
             ``"abs"`` ranks by magnitude.
         seed: Combined with each image's pixels, to draw the 1% and to order equal pixels.
-        chunk_size: The most images in one pass through the model.
+        chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
     """
 
     higher_is_better = True
+    _accuracy: ClassVar[bool]
 
     def __init__(
         self,
         min_score: float = 0.8,
-        selection: Selection = "rank",
+        selection: PixelChoice = "rank",
         negatives: Negatives = "keep",
         seed: int = 0,
-        chunk_size: int = 16,
+        chunk_size: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if not 0 <= min_score <= 1:
-            raise InputError(f"min_score is {min_score}. Give a number from 0 to 1.")
-        if isinstance(self, AIC) and min_score > 0:
-            refuse_unused(InformationCurve, "in AIC, whose score is 0 or 1", min_score=min_score)
-        self.min_score = min_score
-        self.selection = chosen("selection", selection, Selection)
-        self.negatives = chosen("negatives", negatives, Negatives)
-        self.seed = seed
-        self.chunk_size = whole("chunk_size", chunk_size)
+        _check(self._accuracy, min_score, selection, negatives, chunk_size)
+        self.min_score, self.selection, self.negatives = min_score, selection, negatives
+        self.seed, self.chunk_size = seed, chunk_size
 
     def scores(self, model: Classifier, images: Tensor, attribution: Attribution) -> Scores:
         """Return the areas, with their curves over information; NaN for a skipped image."""
-        curves = probe_maps(model, images, attribution, self.chunk_size, _POINTS, self._curve)
-        points = torch.linspace(0, 1, _POINTS, device=curves.device)
-        areas = torch.trapezoid(curves, dx=1 / (_POINTS - 1))
-        return Scores(areas, curves[..., ::_STRIDE].clone(), points[::_STRIDE])
-
-    @abstractmethod
-    def _score(self, log_probabilities: Tensor, target: int) -> Tensor: ...
-
-    def _curve(self, probe: Probe, values: Tensor, target: int, _: int) -> Tensor:
-        image = probe.image.values
-        if min(image.shape[1:]) < 2:
-            raise InputError(
-                f"Got images of {image.shape[1]}×{image.shape[2]}, which cannot be triangulated. "
-                "Give at least 2×2 pixels."
-            )
-        always = probe.once(("always kept", self.seed), lambda: random_pixels(image, self.seed))
-
-        def reveal(masks: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-            key = (self.selection, digest(torch.from_numpy(np.stack(masks))))
-            all_vertices = self.selection == "quantile"
-            lengths, logs = probe.once(key, lambda: _reveal(probe, masks, all_vertices))
-            return lengths, self._score(logs, target).cpu().double().numpy()
-
-        (least, most), (worst, best) = reveal([always, np.ones_like(always)])
-        if not (best >= self.min_score and worst < best and least < most):
-            return torch.tensor(torch.nan)
-        lengths, scores = reveal([mask | always for mask in self._highest(probe, values)])
-        x = np.append(((lengths - least) / (most - least)).clip(0, 1), [0, 1])
-        y = np.append(np.maximum.accumulate(((scores - worst) / (best - worst)).clip(0, 1)), [0, 1])
-        order = x.argsort(kind="stable")
-        return torch.from_numpy(np.interp(np.linspace(0, 1, _POINTS), x[order], y[order])).float()
-
-    def _highest(self, probe: Probe, values: Tensor) -> list[np.ndarray]:
-        if self.selection == "quantile":
-            view = viewed(values, self.negatives, probe.image.values.shape[1:]).cpu().numpy()
-            return [view >= np.quantile(view, 1 - share) for share in SHARES]
-        ranks = probe.ranks(values, self.negatives, self.seed).values.cpu().numpy()
-        return [ranks < pixel_count(Fraction(str(share)), ranks.size) for share in SHARES]
+        settings = self.min_score, self.selection, self.negatives, self.seed, self.chunk_size
+        return information_scores(model, images, attribution, self._accuracy, *settings)
 
 
 class AIC(InformationCurve):
     """The accuracy information curve, whose score is whether the target is the top class."""
 
-    def _score(self, log_probabilities: Tensor, target: int) -> Tensor:
-        return log_probabilities.argmax(1) == target
+    description = "How soon the class comes top as a blurred image is sharpened, top pixels first."
+    curve_axes = ("share of information restored", "accuracy")
+    _accuracy = True
 
 
 class SIC(InformationCurve):
@@ -173,33 +267,8 @@ class SIC(InformationCurve):
         torch.Size([2, 1, 101])
     """
 
-    def _score(self, log_probabilities: Tensor, target: int) -> Tensor:
-        return log_probabilities[:, target].exp()
-
-
-def aic(model: Classifier, images: Tensor, attribution: Attribution, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`AIC` with these settings."""
-    return AIC(**settings).scores(model, images, attribution).values
-
-
-def sic(model: Classifier, images: Tensor, attribution: Attribution, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`SIC` with these settings."""
-    return SIC(**settings).scores(model, images, attribution).values
-
-
-def _reveal(probe: Probe, masks: list[np.ndarray], all_vertices: bool) -> tuple[np.ndarray, Tensor]:
-    """Return the information and the log-probabilities of the image through each mask."""
-    image = probe.image.values
-    original = (image.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
-    # Triangulating and compressing take longer than most models, and both release the GIL.
-    # SciPy calls BLAS for each triangle, whose threads would spend most of that time waiting.
-    one_thread = _libraries().limit(limits=1, user_api="blas")
-    with one_thread, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        pictures = list(pool.map(partial(interpolated, original, all_vertices=all_vertices), masks))
-        lengths = np.array(list(pool.map(information, pictures)))
-
-    def as_input(picture: np.ndarray) -> Tensor:
-        return torch.from_numpy(picture).permute(2, 0, 1).contiguous().to(image) / 255
-
-    copies = [(digest(as_input(picture)), partial(as_input, picture)) for picture in pictures]
-    return lengths, probe.read(copies)
+    description = (
+        "How soon the probability returns as a blurred image is sharpened, top pixels first."
+    )
+    curve_axes = ("share of information restored", "relative probability")
+    _accuracy = False

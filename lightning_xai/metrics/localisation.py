@@ -4,19 +4,19 @@ From "Now you see Me! Attribution Distributions Reveal What is Truly Important f
 (VAR). That paper gives the blur's size but not its σ, and does not say which pixels count as found.
 """
 
-from abc import abstractmethod
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution
+from lightning_xai.core.errors import check_choice
 from lightning_xai.core.references import gaussian_blur
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.views import (
+from lightning_xai.metrics.maps import (
     Negatives,
-    chosen,
-    if_finite,
+    check_negatives,
     raw_maps,
     regions,
     unit_peak,
@@ -24,6 +24,75 @@ from lightning_xai.metrics.views import (
 )
 
 Threshold: TypeAlias = Literal["zero", "mean"]
+
+
+def region_attribution(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
+    """Return (B, K) shares of the positive map inside the region. See :class:`RegionMetric`."""
+    positive, region, applies = _positive(attribution, masks, **settings)
+    return _share(positive, region).where(applies, torch.nan)
+
+
+def pointing_game(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
+    """Return (B, K) shares of the highest pixels inside the region. See :class:`RegionMetric`."""
+    positive, region, applies = _positive(attribution, masks, **settings)
+    peaks = (positive == positive.amax(2, keepdim=True)) & (positive > 0)
+    return _share(peaks, region).where(applies, torch.nan)
+
+
+def region_iou(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
+    """Return (B, K) IoUs of P and R. See :class:`RegionOverlap`."""
+    found, region, applies = _found(attribution, masks, **settings)
+    return _share(found | region, found & region).where(applies, torch.nan)
+
+
+def region_precision(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
+    """Return (B, K) values of |P ∩ R| / |P|. See :class:`RegionOverlap`."""
+    found, region, applies = _found(attribution, masks, **settings)
+    return _share(found, region).where(applies, torch.nan)
+
+
+def region_recall(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
+    """Return (B, K) values of |P ∩ R| / |R|. See :class:`RegionOverlap`."""
+    found, region, applies = _found(attribution, masks, **settings)
+    return _share(region, found).where(applies, torch.nan)
+
+
+def region_f1(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
+    """Return (B, K) values of 2 |P ∩ R| / (|P| + |R|). See :class:`RegionOverlap`."""
+    found, region, applies = _found(attribution, masks, **settings)
+    return (2 * (found & region).sum(2) / (found.sum(2) + region.sum(2))).where(applies, torch.nan)
+
+
+def _positive(
+    attribution: Attribution, masks: Tensor, blur: bool = True, negatives: Negatives = "keep"
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the positive maps and the regions as (B, K, pixels), and which maps have a score."""
+    check_negatives(negatives)
+    maps = raw_maps(attribution)
+    masks = regions(masks, maps)
+    view = viewed(unit_peak(maps), negatives, masks.shape[2:])
+    if blur:
+        view = gaussian_blur(view, 11, 2.0)
+    region = masks.flatten(2)
+    return view.clamp(min=0).flatten(2), region, region.any(2) & maps.isfinite().flatten(2).all(2)
+
+
+def _found(
+    attribution: Attribution, masks: Tensor, threshold: Threshold = "zero", **settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As :func:`_positive`, with the pixels that the maps find in place of their values."""
+    check_choice("threshold", threshold, get_args(Threshold))
+    positive, region, applies = _positive(attribution, masks, **settings)
+    if threshold == "zero":
+        return positive > 0, region, applies
+    # The mean of a constant map can round to just below it.
+    mean = positive.mean(2, keepdim=True).maximum(positive.amin(2, keepdim=True))
+    return positive > mean, region, applies
+
+
+def _share(weights: Tensor, inside: Tensor) -> Tensor:
+    total = weights.sum(2)
+    return ((weights * inside).sum(2) / total.where(total > 0, 1)).float()
 
 
 class RegionMetric(ImageMetric):
@@ -38,28 +107,19 @@ class RegionMetric(ImageMetric):
     """
 
     higher_is_better = True
+    _function: ClassVar[Callable[..., Tensor]]
 
     def __init__(self, blur: bool = True, negatives: Negatives = "keep", **options: Any) -> None:
         super().__init__(**options)
-        self.blur = blur
-        self.negatives = chosen("negatives", negatives, Negatives)
+        check_negatives(negatives)
+        self.blur, self.negatives = blur, negatives
 
     def scores(self, attribution: Attribution, masks: Tensor) -> Scores:
         """Score maps against (B, K, H, W) masks, or against (B, 1, H, W) for all targets."""
-        maps = raw_maps(attribution)
-        masks = regions(masks, maps)
-        values = torch.empty(maps.shape[:2], dtype=torch.float32, device=maps.device)
-        # Image by image, which bounds memory and makes sums round alike in any batch.
-        for index, region in enumerate(masks):
-            view = viewed(unit_peak(maps[index]), self.negatives, region.shape[1:])
-            if self.blur:
-                view = gaussian_blur(view, 11, 2.0)
-            values[index] = self._score(view.clamp(min=0).flatten(1), region.flatten(1))
-        return Scores(if_finite(values.where(masks.flatten(2).any(2), torch.nan), maps))
+        return Scores(type(self)._function(attribution, masks, **self._settings()))
 
-    @abstractmethod
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        """Return (K,) scores for (K, pixels) maps and regions."""
+    def _settings(self) -> dict[str, Any]:
+        return {"blur": self.blur, "negatives": self.negatives}
 
 
 class RegionAttribution(RegionMetric):
@@ -74,8 +134,8 @@ class RegionAttribution(RegionMetric):
         tensor(0.7500)
     """
 
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        return _share(positive, region)
+    description = "The share of positive attribution that lies on the object."
+    _function = region_attribution
 
 
 class PointingGame(RegionMetric):
@@ -87,8 +147,8 @@ class PointingGame(RegionMetric):
         tensor(0.5000)
     """
 
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        return _share((positive == positive.amax(1, keepdim=True)) & (positive > 0), region)
+    description = "How often the map’s peak lies on the object."
+    _function = pointing_game
 
 
 class RegionOverlap(RegionMetric):
@@ -110,13 +170,11 @@ class RegionOverlap(RegionMetric):
         **options: Any,
     ) -> None:
         super().__init__(blur, negatives, **options)
-        self.threshold = chosen("threshold", threshold, Threshold)
+        check_choice("threshold", threshold, get_args(Threshold))
+        self.threshold = threshold
 
-    def _found(self, positive: Tensor) -> Tensor:
-        if self.threshold == "zero":
-            return positive > 0
-        # The mean of a constant map can round to just below it.
-        return positive > positive.mean(1, keepdim=True).maximum(positive.amin(1, keepdim=True))
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"threshold": self.threshold}
 
 
 class RegionIoU(RegionOverlap):
@@ -128,63 +186,26 @@ class RegionIoU(RegionOverlap):
         tensor(0.2500)
     """
 
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        found = self._found(positive)
-        return _share(found | region, found & region)
+    description = "The overlap of the object with the pixels that the map finds, over their union."
+    _function = region_iou
 
 
 class RegionPrecision(RegionOverlap):
     """The share of P that lies in R."""
 
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        return _share(self._found(positive), region)
+    description = "The share of the pixels that the map finds that lie on the object."
+    _function = region_precision
 
 
 class RegionRecall(RegionOverlap):
     """The share of R that lies in P."""
 
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        return _share(region, self._found(positive))
+    description = "The share of the object that the map finds."
+    _function = region_recall
 
 
 class RegionF1(RegionOverlap):
     """The harmonic mean of :class:`RegionPrecision` and :class:`RegionRecall`."""
 
-    def _score(self, positive: Tensor, region: Tensor) -> Tensor:
-        found = self._found(positive)
-        return 2 * (found & region).sum(1) / (found.sum(1) + region.sum(1))
-
-
-def _share(weights: Tensor, inside: Tensor) -> Tensor:
-    total = weights.sum(1)
-    return (weights * inside).sum(1) / total.where(total > 0, 1)
-
-
-def region_attribution(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`RegionAttribution` with these settings."""
-    return RegionAttribution(**settings).scores(attribution, masks).values
-
-
-def pointing_game(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`PointingGame` with these settings."""
-    return PointingGame(**settings).scores(attribution, masks).values
-
-
-def region_iou(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`RegionIoU` with these settings."""
-    return RegionIoU(**settings).scores(attribution, masks).values
-
-
-def region_precision(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`RegionPrecision` with these settings."""
-    return RegionPrecision(**settings).scores(attribution, masks).values
-
-
-def region_recall(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`RegionRecall` with these settings."""
-    return RegionRecall(**settings).scores(attribution, masks).values
-
-
-def region_f1(attribution: Attribution, masks: Tensor, **settings: Any) -> Tensor:
-    """Return the (B, K) values of :class:`RegionF1` with these settings."""
-    return RegionF1(**settings).scores(attribution, masks).values
+    description = "The harmonic mean of precision and recall, for the pixels that the map finds."
+    _function = region_f1

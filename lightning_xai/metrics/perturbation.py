@@ -5,17 +5,22 @@ DiffMask: Faithful Interpretation of Vision Transformers with Differentiable Pat
 """
 
 from fractions import Fraction
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier, InputError
+from lightning_xai.core import Attribution, Classifier, InputError, ModelRunner
 from lightning_xai.core.checks import check_classes
-from lightning_xai.core.references import Reference
-from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.probe import Probe, probe_maps
-from lightning_xai.metrics.views import Negatives, chosen, raw_maps, whole
+from lightning_xai.core.errors import check_choice
+from lightning_xai.core.explainer import class_count
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.references import REFERENCES, Reference
+from lightning_xai.core.runner import frozen_eval
+from lightning_xai.metrics.base import Scores
+from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps
+from lightning_xai.metrics.perturbed import PerturbationMetric, PerturbedForward, Queued, measure
 
 Reading: TypeAlias = Literal["accuracy", "probability", "kl", "nll"]
 PerturbationProtocol: TypeAlias = Literal["chefer", "diffmask"]
@@ -33,7 +38,96 @@ _PRESETS = {
 }
 
 
-class Perturbation(ImageMetric):
+def positive_perturbation(
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    labels: Tensor | None = None,
+    **settings: Any,
+) -> Tensor:
+    """Return (B, K) areas as the highest pixels go. :class:`Perturbation` lists the settings."""
+    return perturbation_scores(model, images, attribution, labels, True, **settings).values
+
+
+def negative_perturbation(
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    labels: Tensor | None = None,
+    **settings: Any,
+) -> Tensor:
+    """Return (B, K) areas as the lowest pixels go. :class:`Perturbation` lists the settings."""
+    return perturbation_scores(model, images, attribution, labels, False, **settings).values
+
+
+def perturbation_scores(
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    labels: Tensor | None,
+    highest_first: bool,
+    reading: Reading = "accuracy",
+    protocol: PerturbationProtocol = "chefer",
+    reference: Reference | None = None,
+    negatives: Negatives = "keep",
+    seed: int = 0,
+    chunk_size: int | None = None,
+) -> Scores:
+    """Return the areas, with their curves over the share of pixels removed."""
+    _check(reading, protocol, reference, negatives)
+    if reading == "accuracy":
+        _check_labels(labels, len(raw_maps(attribution)))
+    request = partial(_readings, highest_first, reading, protocol, reference, negatives, seed)
+    curves = measure(request, model, images, attribution, chunk_size)
+    if reading == "accuracy" and labels is not None:
+        if not ModelRunner.of(model).owns(labels):
+            with frozen_eval(model, images.shape[2:]) as ready:
+                check_classes("Label", labels, class_count(ready, images))
+        right = curves == to_device(labels, curves.device)[:, None, None]
+        curves = right.float().where(~curves.isnan(), torch.nan)
+    shares, _, scale = _PRESETS[protocol]
+    points = to_device([float(share) for share in shares], curves.device, curves.dtype)
+    return Scores(torch.trapezoid(curves, dx=float(scale * shares[1])), curves, points)
+
+
+def _readings(
+    highest_first: bool,
+    reading: Reading,
+    protocol: PerturbationProtocol,
+    reference: Reference | None,
+    negatives: Negatives,
+    seed: int,
+    forward: PerturbedForward,
+) -> Queued[Tensor]:
+    """Queue the (B, K, P) readings. For accuracy they are the top classes."""
+    preset = _PRESETS[protocol]
+    shares = preset.shares if highest_first else [1 - share for share in preset.shares]
+    blank = reference or preset.reference
+    queued = forward.blends(shares, not highest_first, blank, negatives, seed)
+
+    def read() -> Tensor:
+        log_probability, top_class, divergence = queued()
+        if reading in ("accuracy", "kl"):
+            return top_class if reading == "accuracy" else divergence
+        return log_probability.exp() if reading == "probability" else -log_probability
+
+    return read
+
+
+def _check(
+    reading: Reading,
+    protocol: PerturbationProtocol,
+    reference: Reference | None,
+    negatives: Negatives,
+) -> None:
+    check_choice("reading", reading, get_args(Reading))
+    check_choice("protocol", protocol, get_args(PerturbationProtocol))
+    if reference is not None:
+        check_choice("reference", reference, REFERENCES)
+    check_negatives(negatives)
+
+
+class Perturbation(PerturbationMetric):
     """The area under a reading of the prediction, over the share of pixels removed.
 
     Args:
@@ -44,14 +138,14 @@ class Perturbation(ImageMetric):
             - ``"probability"``: of the target. DiffMask's code calls it accuracy.
             - ``"kl"``: KL(clean ‖ perturbed) over all classes, in nats.
             - ``"nll"``: −log of the target's probability. DiffMask's code calls it KL.
-        protocol: ``"chefer"`` blackens 0, 10 … 90% of the pixels and gives 100 times the area, so
-            that a constant accuracy a scores 90a. ``"diffmask"`` fills with noise, goes to 100%
-            in 28 steps, and gives the plain area.
+        protocol: ``"chefer"`` blackens 0, 10 … 90% of the pixels and gives 100 times the area. If
+            accuracy stayed at 80% throughout, the score would be 72. ``"diffmask"`` fills with
+            noise, goes to 100% in 28 steps, and gives the plain area.
         reference: What stands in for a removed pixel, in place of the protocol's choice.
         negatives: ``"keep"`` ranks negative pixels lowest, ``"clip"`` ties them with 0, and
             ``"abs"`` ranks by magnitude.
         seed: Combined with each image's pixels, to order equal pixels and to draw noise.
-        chunk_size: The most images in one pass through the model.
+        chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
     """
 
     _highest_first: ClassVar[bool]
@@ -63,16 +157,14 @@ class Perturbation(ImageMetric):
         reference: Reference | None = None,
         negatives: Negatives = "keep",
         seed: int = 0,
-        chunk_size: int = 16,
+        chunk_size: int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
-        self.reading = chosen("reading", reading, Reading)
-        self.protocol = chosen("protocol", protocol, PerturbationProtocol)
-        self.reference = chosen("reference", reference or _PRESETS[protocol].reference, Reference)
-        self.negatives = chosen("negatives", negatives, Negatives)
-        self.seed = seed
-        self.chunk_size = whole("chunk_size", chunk_size)
+        super().__init__(chunk_size, **options)
+        _check(reading, protocol, reference, negatives)
+        self.reading, self.protocol = reading, protocol
+        self.reference = reference or _PRESETS[protocol].reference
+        self.negatives, self.seed = negatives, seed
 
     @property
     def higher_is_better(self) -> bool:  # type: ignore[override]
@@ -92,33 +184,18 @@ class Perturbation(ImageMetric):
         labels: Tensor | None = None,
     ) -> Scores:
         """Return the areas, with their curves over the share of pixels removed."""
-        shares, _, scale = _PRESETS[self.protocol]
-        if self.reading == "accuracy":
-            _check_labels(labels, len(raw_maps(attribution)))
+        return perturbation_scores(
+            model, images, attribution, labels, *self._settings, self.chunk_size
+        )
 
-        def measure(probe: Probe, values: Tensor, target: int, index: int) -> Tensor:
-            ranks = probe.ranks(values, self.negatives, self.seed)
-            reference = probe.reference(self.reference, self.seed)
-            if self._highest_first:
-                logs = probe.blends(ranks, reference, probe.image, shares)
-            else:
-                logs = probe.blends(ranks, probe.image, reference, [1 - s for s in shares])
-            return self._read(logs, target, None if labels is None else labels[index])
+    def request(self, forward: PerturbedForward) -> Queued[Tensor]:
+        """Queue the readings of one batch."""
+        return _readings(*self._settings, forward)
 
-        curves = probe_maps(model, images, attribution, self.chunk_size, len(shares), measure)
-        points = curves.new_tensor([float(share) for share in shares])
-        return Scores(torch.trapezoid(curves, dx=float(scale * shares[1])), curves, points)
-
-    def _read(self, logs: Tensor, target: int, label: Tensor | None) -> Tensor:
-        """Return the curve of (P, C) log-probabilities, whose first row is the clean image's."""
-        if self.reading == "accuracy":
-            assert label is not None
-            check_classes("Label", label[None], logs.shape[1])
-            return (logs.argmax(1) == int(label)).float().where(~logs.isnan().any(1), torch.nan)
-        if self.reading == "kl":
-            clean = logs[0].exp()
-            return (clean * (logs[0] - logs)).where(clean != 0, 0).sum(1).clamp(min=0)
-        return logs[:, target].exp() if self.reading == "probability" else -logs[:, target]
+    @property
+    def _settings(self) -> tuple[bool, Reading, PerturbationProtocol, Reference, Negatives, int]:
+        choices = self.reading, self.protocol, self.reference, self.negatives
+        return self._highest_first, *choices, self.seed
 
 
 class PositivePerturbation(Perturbation):
@@ -135,35 +212,17 @@ class PositivePerturbation(Perturbation):
         True
     """
 
+    description = "How the prediction fares as the most important pixels go. It should suffer."
+    curve_axes = ("share of pixels removed", "mean score")
     _highest_first = True
 
 
 class NegativePerturbation(Perturbation):
     """Removes the lowest pixels first. Higher accuracy or probability, or lower KL, is better."""
 
+    description = "How the prediction fares as the least important pixels go. It should hold."
+    curve_axes = ("share of pixels removed", "mean score")
     _highest_first = False
-
-
-def positive_perturbation(
-    model: Classifier,
-    images: Tensor,
-    attribution: Attribution,
-    labels: Tensor | None = None,
-    **settings: Any,
-) -> Tensor:
-    """Return the (B, K) values of :class:`PositivePerturbation` with these settings."""
-    return PositivePerturbation(**settings).scores(model, images, attribution, labels).values
-
-
-def negative_perturbation(
-    model: Classifier,
-    images: Tensor,
-    attribution: Attribution,
-    labels: Tensor | None = None,
-    **settings: Any,
-) -> Tensor:
-    """Return the (B, K) values of :class:`NegativePerturbation` with these settings."""
-    return NegativePerturbation(**settings).scores(model, images, attribution, labels).values
 
 
 def _check_labels(labels: Tensor | None, count: int) -> None:

@@ -3,19 +3,18 @@
 The cascading test of "Sanity Checks for Saliency Maps".
 """
 
-from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier, Explainer, InputError
-from lightning_xai.core.sharing import digest, shared
-from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.probe import explained_images, ready_for
-from lightning_xai.metrics.views import Negatives, chosen, raw_maps, viewed
+from lightning_xai.core import Attribution, Classifier, Explainer, InputError, ModelRunner
+from lightning_xai.core.errors import check_choice
+from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
+from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps, viewed
+from lightning_xai.metrics.perturbed import each_batch, joined
 from lightning_xai.models.cascade import cascade
 
 Similarity: TypeAlias = Literal["spearman", "pearson", "cosine"]
@@ -41,6 +40,77 @@ def similarities(maps: Tensor, similarity: Similarity) -> Tensor:
     return (directions * directions[0]).sum(2).clamp(-1, 1).T.float().to(maps.device)
 
 
+def randomisation(
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    explainer: Explainer,
+    **settings: Any,
+) -> Tensor:
+    """Return the (B, K) mean similarities. :class:`Randomisation` lists the settings."""
+    return randomisation_scores(model, images, attribution, explainer, **settings).values
+
+
+def randomisation_scores(
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    explainer: Explainer,
+    similarity: Similarity = "spearman",
+    negatives: Negatives = "keep",
+    seed: int = 0,
+) -> Scores:
+    """Return the mean similarities, with their curves over the share of stages randomised."""
+    _check(similarity, negatives)
+    check_explainer(explainer)
+    if explainer.own_network:
+        return Scores(torch.full_like(raw_maps(attribution)[..., 0, 0], torch.nan))
+
+    def batch(ready: Classifier, images: Tensor, original: Tensor, targets: Tensor) -> Tensor:
+        # The result holds on to the explainer, so that its id cannot go to another.
+        later, _ = ModelRunner.of(ready).cached(
+            (randomisation, id(explainer), seed),
+            [images, targets],
+            lambda: (_stage_maps(ready, images, targets, explainer, seed), explainer),
+        )
+        if later.shape[3:] != original.shape[2:]:
+            raise InputError(
+                f"{type(explainer).__name__} gives maps of {tuple(later.shape[3:])}, and the "
+                f"attribution has {tuple(original.shape[2:])}. Give the explainer's own result, "
+                "not resized."
+            )
+        curves = []
+        for first, others in zip(original.cpu(), later, strict=True):
+            maps = torch.cat([first[None], others.to(first)])
+            view = viewed(maps, negatives).where(maps.isfinite(), torch.nan)
+            curves.append(similarities(view, similarity))
+        return torch.stack(curves)
+
+    # Another's method may let the images of a batch change each other's maps.
+    ours = explainer.is_built_in and getattr(explainer, "explainer", explainer).is_built_in
+    parts = each_batch(batch, model, images, attribution, explainer.chunk_size if ours else 1)
+    curves = joined(parts, attribution)
+    points = torch.linspace(0, 1, curves.shape[2], device=curves.device)
+    return Scores(curves[..., 1:].nanmean(2), curves, points)
+
+
+def _stage_maps(
+    model: Classifier, images: Tensor, targets: Tensor, explainer: Explainer, seed: int
+) -> Tensor:
+    """Return (B, stages, K, h, w) maps, on the CPU."""
+    pinned, maps = explainer.pinned(model, images, targets), []
+    batch_size = ModelRunner.of(model).batch_size_for(images)
+    for stage in cascade(model, images[:1], seed):
+        with ModelRunner(stage, batch_size) as runner:
+            maps.append(pinned.checked_maps(stage, runner.adopt(images), runner.adopt(targets)))
+    return torch.stack(maps, 1).cpu()
+
+
+def _check(similarity: Similarity, negatives: Negatives) -> None:
+    check_choice("similarity", similarity, get_args(Similarity))
+    check_negatives(negatives)
+
+
 class Randomisation(ImageMetric):
     """The similarity of a map to itself as blocks are re-initialised, from the head to the input.
 
@@ -63,6 +133,11 @@ class Randomisation(ImageMetric):
         tensor(1.)
     """
 
+    description = (
+        "How similar the map stays as the model’s weights are made random. A map that stays the "
+        "same does not explain the model."
+    )
+    curve_axes = ("share of blocks randomised", "similarity")
     higher_is_better = False
 
     def __init__(
@@ -73,52 +148,12 @@ class Randomisation(ImageMetric):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.similarity = chosen("similarity", similarity, Similarity)
-        self.negatives = chosen("negatives", negatives, Negatives)
-        self.seed = seed
+        _check(similarity, negatives)
+        self.similarity, self.negatives, self.seed = similarity, negatives, seed
 
     def scores(
         self, model: Classifier, images: Tensor, attribution: Attribution, explainer: Explainer
     ) -> Scores:
         """Return the mean similarities, with their curves over the share of stages randomised."""
-        if isinstance(explainer, Explainer) and explainer.own_network:
-            return Scores(torch.full_like(raw_maps(attribution)[..., 0, 0], torch.nan))
-        rows = []
-        with ready_for(model, images, attribution) as ready:
-            pairs = explained_images(ready, images, attribution, explainer)
-            for (image, targets), original in zip(pairs, raw_maps(attribution), strict=True):
-                key = (Randomisation, id(explainer), self.seed, digest(image, targets))
-                compute = partial(_stage_maps, ready, image, targets, explainer, self.seed)
-                maps, _ = shared(ready, key, compute)
-                if maps.shape[1:] != original.shape:
-                    raise InputError(
-                        f"{type(explainer).__name__} gives maps of {tuple(maps.shape[2:])}, and "
-                        f"the attribution has {tuple(original.shape[1:])}. Give the explainer's "
-                        "own result, not resized."
-                    )
-                maps = torch.cat([original[None], maps.to(original)])
-                view = viewed(maps, self.negatives).where(maps.isfinite(), torch.nan)
-                rows.append(similarities(view, self.similarity))
-        curves = torch.stack(rows)
-        points = torch.linspace(0, 1, curves.shape[2], device=curves.device)
-        return Scores(curves[..., 1:].nanmean(2), curves, points)
-
-
-def randomisation(
-    model: Classifier,
-    images: Tensor,
-    attribution: Attribution,
-    explainer: Explainer,
-    **settings: Any,
-) -> Tensor:
-    """Return the (B, K) values of :class:`Randomisation` with these settings."""
-    return Randomisation(**settings).scores(model, images, attribution, explainer).values
-
-
-def _stage_maps(
-    model: Classifier, image: Tensor, targets: Tensor, explainer: Explainer, seed: int
-) -> tuple[Tensor, Explainer]:
-    """Return (S, K, h, w) maps, and the explainer, whose id must not go to another meanwhile."""
-    pinned = explainer.pinned(model, image, targets)
-    stages = cascade(model, image, seed)
-    return torch.cat([pinned.checked_maps(s, image.clone(), targets) for s in stages]), explainer
+        settings = self.similarity, self.negatives, self.seed
+        return randomisation_scores(model, images, attribution, explainer, *settings)

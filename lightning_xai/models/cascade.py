@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 
@@ -10,45 +9,43 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.copying import copied
 from lightning_xai.core.errors import UnsupportedModelError
+from lightning_xai.core.freezing import copied
 from lightning_xai.core.paths import forward_path
-from lightning_xai.core.remembering import fingerprint
+from lightning_xai.core.runner import ModelRunner
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Constant scales under this switch a branch off: last norms start at 0, LayerScale near 1e-5.
 _FAINT = 1e-3
-
-_cascades: weakref.WeakKeyDictionary[nn.Module, tuple[Hashable, list[nn.Module]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def cascade(model: Classifier, image: Tensor, seed: int) -> list[Classifier]:
     """Return a model for each stage: the first has a new head, and the last nothing of the old.
 
     The copies share their tensors with the model and with one set of new weights, so they take the
-    memory of one network and follow it as it trains. They are kept for as long as it lives.
+    memory of one network and follow it as it trains. They are kept with the classifier's facts.
 
     Args:
         model: As ``frozen_eval`` yields it. Use the copies inside that block.
         image: (1, 3, H, W) in [0, 1], which shows in what order the layers run.
         seed: Fixes the new weights.
     """
-    network = model.network
+    network, runner = model.network, ModelRunner.of(model)
     tensors = _tensors(network)
-    path = fingerprint(network), forward_path(model, image.shape[2:])
+    path = forward_path(model, image.shape[2:])
     key = (seed, path, *((id(t), t.device, t.dtype) for t in tensors.values()))
-    if _cascades.get(network, (None,))[0] != key:
+    latest: dict[Hashable, list[Classifier]] = runner.memoize(cascade, dict)
+    if key not in latest:
+        latest.clear()
         order = stages(network, model.normalize(image))
         fresh = reinitialised(network, seed)
         in_use = {id(tensor): tensor for tensor in tensors.values()}
         copies = []
         for names in reversed(order):
             in_use |= {id(tensors[name]): fresh[name] for name in names}
-            copies.append(copied(network, in_use))
-        _cascades[network] = key, copies
-    return [_around(model, each) for each in _cascades[network][1]]
+            copies.append(Classifier(copied(network, in_use)))
+        latest[key] = copies
+    return [_around(model, stage) for stage in latest[key]]
 
 
 def stages(network: nn.Module, inputs: Tensor) -> list[list[str]]:
@@ -162,8 +159,9 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
-def _around(model: Classifier, network: nn.Module) -> Classifier:
-    """Return a classifier like this one with another network."""
-    other = copied(model, {id(model.network): network})
-    other.speed = "plain"  # A twin of each stage would cost more time and memory than it saves.
+def _around(model: Classifier, stage: Classifier) -> Classifier:
+    """Return a classifier like this one, with a stage's network and the facts about it."""
+    other = copied(model, {id(model.network): stage.network})
+    other._facts = stage.facts
+    other.speed = "plain"  # Fusing each stage would cost more time and memory than it saves.
     return other

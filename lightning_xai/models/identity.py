@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.sharing import digest
+from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import INHERITED, is_own_code, source_hash, state_names, value_hash
 
 _PROBED_CLASSES = 16
@@ -33,7 +33,7 @@ def weights_hash(network: nn.Module) -> str:
         state.update(f"{name}{tuple(tensor.shape)}".encode())
         # Position embeddings are resampled on loading, which each machine rounds in its own way.
         if not name.endswith("pos_embed"):
-            state.update(digest(tensor.float() if tensor.is_floating_point() else tensor))
+            state.update(hash_tensors(tensor.float() if tensor.is_floating_point() else tensor))
     return state.hexdigest()
 
 
@@ -84,7 +84,7 @@ def _plain(value: Any, state: Collection[str] = ()) -> Any:
         case dict():
             return [_plain(pair, state) for pair in value.items()]
         case torch.Tensor():
-            return digest(value.detach().float()).hex()
+            return hash_tensors(value.detach().float()).hex()
     return value_hash(value, state)
 
 

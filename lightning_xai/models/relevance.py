@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.core.sharing import count_passes
 from lightning_xai.models.tracing.activations import ACTIVATIONS, operation_name
 
 _STABILISER = 1e-6
@@ -44,7 +43,7 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
         oriented: Start from −1, not 1, where the contributions to a logit have a negative sum. A
             network with one logit always does, since its two classes differ in nothing else.
     """
-    count_passes(len(inputs))
+    model.count_passes(len(inputs))
     with _Rules(inputs) as rules:
         output = model.network(inputs)
     output = getattr(output, "logits", output)

@@ -28,7 +28,6 @@ from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.scoring import score
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.evaluation.subjects import Subject
 from lightning_xai.experiments.configs import PACKAGED, packaged_names
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
 from lightning_xai.experiments.experiment import Experiment
@@ -262,7 +261,7 @@ def test_every_evaluation_makes_and_scores_its_maps(name, datasets, done):
     images = selection.load(next(iter(selection.positions))).images
     targets = torch.tensor([[0, 1][: 1 + several]])
     masks = torch.ones(*targets.shape, *images.shape[2:], dtype=torch.bool).triu()
-    subject = Subject(images, targets[0, :1], targets, targets[0].tolist(), masks)
+    batch = EvalBatch([0], images, targets[0, :1], targets, masks)
     network = type(model.network)
     with sharing(model):
         for entry, explainer in zip(ready, rows.values(), strict=True):
@@ -271,7 +270,7 @@ def test_every_evaluation_makes_and_scores_its_maps(name, datasets, done):
                 done.add(key)
         for entry, metric in zip(metrics, columns.values(), strict=True):
             if (key := without_amounts(entry)) not in done:
-                scores = score(metric, model, Centre(), subject, Centre()(model, images, targets))
+                scores = score(metric, model, Centre(), batch, Centre()(model, images, targets))
                 assert scores.values.shape == targets.shape
                 done.add(key)
 

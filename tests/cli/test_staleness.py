@@ -41,9 +41,9 @@ def scored(monkeypatch):
     """The explainers that were run, once for each image."""
     names, score = [], Comparison._score
 
-    def counted(self, model, subject, name, *rest):
-        names.append(name)
-        score(self, model, subject, name, *rest)
+    def counted(self, model, batches, missing, records):
+        names.extend(name for _ in records for name in missing)
+        return score(self, model, batches, missing, records)
 
     monkeypatch.setattr(Comparison, "_score", counted)
     return names

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_xai.core import Classifier, Explainer, UnsupportedModelError
-from lightning_xai.core.remembering import fingerprint, remembered
+from lightning_xai.core.memoize import NetworkFacts
 from lightning_xai.explainers import LRP, GradCAM, GuidedBackprop, Occlusion, Saliency
 from lightning_xai.metrics import Deletion
 
@@ -318,15 +318,13 @@ class Switched(nn.Module):
         lambda _, patch: patch.setitem(SETTINGS, "noisy", True),
     ],
 )
-def test_a_switch_changes_the_fingerprint_and_the_networks_own_counters_do_not(change, monkeypatch):
-    network = nn.Sequential(inner := Switched())
-    remembered(network, "key", inner)
-    before = fingerprint(network)
+def test_a_switch_drops_what_is_known_and_the_networks_own_counters_do_not(change, monkeypatch):
+    facts = NetworkFacts(nn.Sequential(inner := Switched()))
+    facts.memoize("key", inner)
     inner()
-    assert (fingerprint(network), remembered(network, "key", lambda: "new")) == (before, None)
+    assert facts.memoize("key", lambda: "new") is None
     change(inner, monkeypatch)
-    assert fingerprint(network) != before
-    assert remembered(network, "key", lambda: "new") == "new"
+    assert facts.memoize("key", lambda: "new") == "new"
 
 
 def test_an_explainer_may_call_backward_and_leaves_no_trace(images):

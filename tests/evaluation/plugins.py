@@ -17,7 +17,7 @@ class Channel(Explainer):
     power: float = 1.0
 
     def attribute(self, model, images, targets):
-        CALLS.append(("map", self.power))
+        CALLS.extend([("map", self.power)] * len(images))
         return torch.stack(
             [image[row % 3] for image, row in zip(images, targets, strict=True)]
         ) ** (self.power)

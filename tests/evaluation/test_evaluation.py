@@ -6,16 +6,16 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn.utils import prune
 from torchmetrics import MeanMetric
 
 from lightning_xai import Classifier, InputError
 from lightning_xai.core import DataError
-from lightning_xai.core.sharing import metered
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.data import Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
+from lightning_xai.evaluation.comparison import Comparison
 from lightning_xai.explainers import RISE, VAR, GradCAM, InputXGradient, Rollout
 from lightning_xai.metrics import (
     Deletion,
@@ -29,7 +29,11 @@ from lightning_xai.metrics import (
     deletion,
     region_attribution,
 )
+from lightning_xai.results.image_store import ImageStore
 from tests.evaluation.plugins import CALLS, Channel, Constant, Mass
+
+# A user's method also explains two images alone, which shows that it keeps images apart.
+ALONE = 2
 
 
 @pytest.fixture(autouse=True)
@@ -115,32 +119,86 @@ def test_the_table_holds_what_the_functions_give_for_a_whole_batch(tmp_path):
     )
 
 
-def test_scores_are_the_same_at_any_batch_size_and_after_an_interruption(tmp_path):
-    def run(name, batch_size, **trainer):
-        explainers = {"rise": RISE(masks=12), "var": VAR(InputXGradient())}
-        data = scenes(batch_size=batch_size)
-        evaluate(tmp_path / name, explainers, {"d": Deletion()}, data, trainer=trainer)
+def costly(folder, count=7, metrics=None, **options):
+    explainers = {"rise": RISE(masks=12), "var": VAR(InputXGradient()), "ixg": InputXGradient()}
+    evaluate(folder, explainers, metrics or {"d": Deletion(points=6)}, scenes(count), **options)
+    return table(folder)
 
-    def stop(_trainer, _module, _batch, index, *_):
-        if index == 3:
-            raise RuntimeError("stopped")
 
-    run("whole", 1)
-    with pytest.raises(RuntimeError, match="stopped"):
-        run("broken", 2, callbacks=LambdaCallback(on_test_batch_start=stop))
+def test_scores_agree_across_batch_sizes_to_rounding(tmp_path):
+    metrics = {"d": Deletion(), "i": Insertion(), "inside": RegionAttribution()}
+    alone = costly(tmp_path / "1", metrics=metrics, batch_size=1)
+    for size in (3, 64):
+        found = costly(tmp_path / str(size), metrics=metrics, batch_size=size)
+        pd.testing.assert_frame_equal(found, alone, atol=1e-5)
+        assert protocol(tmp_path / str(size)) == protocol(tmp_path / "1")
+
+
+@pytest.mark.parametrize("written", [3, 4, 5])
+@pytest.mark.parametrize("earlier", [None, 1], ids=["new", "grown"])
+def test_a_run_killed_while_it_stores_a_group_goes_on_with_the_same_passes(
+    tmp_path, monkeypatch, written, earlier
+):
+    write, score, left, scored = ImageStore.write, Comparison._score, [], []
+
+    def fragile(*arguments):
+        left.pop()
+        write(*arguments)
+
+    def watched(self, model, batches, *rest):
+        scored.append(batches[0].images.sum((1, 2, 3)).tolist())
+        return score(self, model, batches, *rest)
+
+    if earlier:
+        for name in ("whole", "broken"):
+            costly(tmp_path / name, images=earlier, batch_size=3)
+    monkeypatch.setattr(Comparison, "_score", watched)
+    whole = costly(tmp_path / "whole", images=7, batch_size=3)
+    groups = scored.copy()
+    assert list(map(len, groups)) == [3 - (earlier or 0), 3, 1]
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageStore, "write", fragile)
+        left += [None] * (written - 2 * bool(earlier))
+        with pytest.raises(IndexError):
+            costly(tmp_path / "broken", images=7, batch_size=3)
     done = {path: path.stat().st_mtime_ns for path in (tmp_path / "broken/images").iterdir()}
-    assert len(done) == 3
-    run("broken", 4)
+    scored.clear()
+    broken = costly(tmp_path / "broken", images=7, batch_size=3)
+    assert scored == groups[len(done) // 3 :]
     assert all(path.stat().st_mtime_ns == time for path, time in done.items())
-    pd.testing.assert_frame_equal(
-        table(tmp_path / "whole"), table(tmp_path / "broken"), check_exact=True
-    )
+    pd.testing.assert_frame_equal(whole, broken, check_exact=True)
     assert protocol(tmp_path / "whole") == protocol(tmp_path / "broken")
+
+
+def test_passes_are_filled_across_images_methods_and_points(tmp_path):
+    model, sizes = network(), []
+    explainers = {"ixg": InputXGradient(), "cam": GradCAM()}
+    metrics = {"d": Deletion(points=7), "i": Insertion(points=7)}
+    module = Evaluation(model, scenes(32), explainers, metrics, tmp_path, batch_size=64)
+    module.model.network.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+    first, second = module.test_dataloader()
+    with ModelRunner(module.model, 64):
+        module.test_step(first, 0)
+        sizes.clear()
+        module.test_step(second, 1)
+    # 16 images have a blank and 4 rows × 2 curves × 5 points each: 656 copies.
+    assert sorted(sizes) == [16] * 5 + [64] * 10
+
+
+def test_a_users_metric_that_mixes_images_scores_each_alone(tmp_path):
+    class Relative(ImageMetric):
+        higher_is_better = True
+
+        def scores(self, attribution):
+            return Scores(attribution.values.amax((2, 3)) / attribution.values.max())
+
+    evaluate(tmp_path, {"ixg": InputXGradient()}, {"relative": Relative()})
+    assert cell(tmp_path, "ixg", "relative").value.tolist() == [1] * 5
 
 
 def test_only_what_is_missing_is_computed(tmp_path):
     evaluate(tmp_path, {"a": Channel()}, {"mass": Mass()})
-    assert CALLS.count(("map", 1)) == 5
+    assert CALLS.count(("map", 1)) == 5 + ALONE
     first = cell(tmp_path, "a", "mass").value.tolist()
     CALLS.clear()
     evaluate(tmp_path, {"renamed": Channel()}, {"mass": Mass(), "double": Mass(2)})
@@ -150,7 +208,7 @@ def test_only_what_is_missing_is_computed(tmp_path):
     )
     CALLS.clear()
     evaluate(tmp_path, {"renamed": Channel(power=2)}, {"mass": Mass()})
-    assert CALLS == [("map", 2), ("mass", 1)] * 5
+    assert CALLS == [("map", 2)] * (5 + ALONE) + [("mass", 1)] * 5
     assert cell(tmp_path, "renamed", "mass").value.tolist() != first
 
 
@@ -165,10 +223,10 @@ def test_without_stored_maps_they_are_made_again_to_the_same_scores(tmp_path):
     assert kept - bare >= 5 * 16 * 16 * 4
 
 
-def test_var_refines_the_maps_of_its_bases_row_and_is_billed_for_them(tmp_path):
+def test_var_refines_the_maps_of_its_bases_row_and_its_cost_includes_them(tmp_path):
     explainers = {"var": VAR(Channel(), classes="given"), "base": Channel()}
-    evaluate(tmp_path / "a", explainers, {"mass": Mass(), "passes": Passes()}, Grid(scenes(8)))
-    assert CALLS.count(("map", 1)) == 2
+    evaluate(tmp_path / "a", explainers, {"mass": Mass()}, Grid(scenes(8)))
+    assert CALLS.count(("map", 1)) == 2 + ALONE
     explainers = {"base": RISE(masks=10), "var": VAR(RISE(masks=10), classes="given")}
     means = evaluate(tmp_path / "b", explainers, {"passes": Passes()}, Grid(scenes(8)))
     assert (means["test/base/passes"], means["test/var/passes"]) == (10, 11)
@@ -178,10 +236,10 @@ def test_metrics_and_explainers_share_their_perturbed_images(tmp_path):
     metrics = {"d": Deletion(points=5), "i": Insertion(points=5)}
     metrics["gap"] = InsertionMinusDeletion(points=5)
     module = Evaluation(network(), scenes(1), {"a": Channel()}, metrics, tmp_path)
-    with metered() as cost:
+    with ModelRunner(module.model) as runner:
         module.test_step(next(iter(module.test_dataloader())), 0)
     # The prediction, a curve's two ends, and two curves' inner points for each of three rows.
-    assert cost.passes == 1 + 2 + 2 * 3 * 3
+    assert runner.passes == 1 + 2 + 2 * 3 * 3
 
 
 def test_each_object_of_a_grid_is_scored_against_its_own_cell(tmp_path):
@@ -233,7 +291,7 @@ def test_a_subset_is_balanced_and_can_grow(tmp_path):
         CALLS.clear()
         evaluate(tmp_path, {"a": Channel()}, {"mass": Mass()}, scenes(32), images=count)
         assert pd.read_csv(tmp_path / "predictions.csv").label.nunique() == count
-        assert CALLS.count(("map", 1)) == new
+        assert CALLS.count(("map", 1)) == new + ALONE
 
 
 def test_the_examples_are_confident_mistakes_and_then_the_worst_maps(tmp_path):
@@ -356,7 +414,7 @@ def test_a_gpu_gives_the_scores_of_a_cpu(tmp_path):
 
 
 def test_scores_in_bfloat16_are_marked_and_never_stand_for_those_in_float32(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_xai.models.optimize.passes.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("lightning_xai.models.optimize.choosing.has_bfloat16", lambda _: True)
     found = {}
     for step, speed in enumerate(["plain", "fastest", "exact"]):
         metrics = {"deletion": Deletion(points=3), "inside": RegionAttribution()}

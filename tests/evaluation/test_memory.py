@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from lightning_xai.data import Grid
-from lightning_xai.evaluation import tally
+from lightning_xai.evaluation import aggregation
 from lightning_xai.explainers import InputXGradient
 from lightning_xai.metrics import RegionAttribution, RegionRecall
 from tests.evaluation.test_evaluation import evaluate, scenes, table
@@ -20,7 +20,7 @@ def scored(folder, data):
 def test_scores_written_in_pieces_are_those_written_at_once(tmp_path, monkeypatch):
     whole = scored(tmp_path, scenes(5))
     # Three explainers, controls included, and two metrics: two images in a piece.
-    monkeypatch.setattr(tally, "_SCORES_AT_ONCE", 13)
+    monkeypatch.setattr(aggregation, "_SCORES_AT_ONCE", 13)
     pd.testing.assert_frame_equal(scored(tmp_path, scenes(5)), whole)
     assert pyarrow.parquet.read_metadata(tmp_path / "scores.parquet").num_row_groups == 3
 

@@ -5,7 +5,7 @@ import torch
 from scipy.cluster.vq import kmeans2
 from torch.testing import assert_close
 
-from lightning_xai.core import image_generator
+from lightning_xai.core import image_generators
 from lightning_xai.explainers import transition
 from lightning_xai.explainers.attention import AttentionGradCAM, AttentionGradient
 from lightning_xai.explainers.inflow import InFlow, block_matrices
@@ -113,7 +113,7 @@ def test_tis_masks_are_k_means_centres_and_unseen_patches_score_zero(masks, keep
     model, image = tiny_vit(), pictures()[0]
 
     def cluster(channels):
-        first = torch.randperm(len(channels), generator=image_generator(image, 3))[:masks]
+        first = torch.randperm(len(channels), generator=image_generators(image[None], 3)[0])[:masks]
         centres, _ = kmeans2(channels.numpy(), channels[first].numpy(), iter=50, minit="matrix")
         return centres
 

@@ -52,12 +52,12 @@ def test_the_first_image_is_not_billed_for_what_is_found_once(make, explainer):
     assert passes(model, images, attribution, explainer).tolist() == [[1], [1]]
 
 
-def test_shared_maps_are_billed_their_first_cost_without_running_again():
+def test_a_method_is_timed_in_a_run_of_its_own_which_also_counts_its_passes():
     model, images, explainer = convnet(), torch.rand(1, 3, 8, 8), Slow()
     with sharing(model):
         attribution = explainer(model, images)
-        assert seconds(model, images, attribution, explainer) >= 0.02
-        assert explainer.calls == 1
-    started = time.perf_counter()
-    assert 0.02 <= seconds(model, images, attribution, explainer) <= time.perf_counter() - started
+        started = time.perf_counter()
+        found = seconds(model, images, attribution, explainer)
+        assert 0.02 <= found <= time.perf_counter() - started
+        assert passes(model, images, attribution, explainer) == 0
     assert explainer.calls == 2

@@ -22,7 +22,7 @@ from lightning_xai.metrics import (
     NegativePerturbation,
     PositivePerturbation,
 )
-from lightning_xai.metrics.probe import Probe
+from lightning_xai.metrics.perturbed import PerturbedForward
 from tests.metrics.planted import convnet, maps, passes_through, spot, weighted
 
 WHITE = torch.ones(1, 3, 2, 2)
@@ -178,10 +178,16 @@ def test_ties_favour_no_corner_at_any_resolution_of_the_map(side, level):
 
 
 def test_resizing_keeps_a_flat_region_tied_and_the_seed_orders_it():
-    probe = Probe(convnet(), torch.rand(3, 30, 30), 1)
-    flat = probe.ranks(torch.zeros(30, 30), "keep", 0).values
-    assert torch.equal(probe.ranks(torch.full((7, 7), 0.3), "keep", 0).values, flat)
-    assert not torch.equal(probe.ranks(torch.zeros(30, 30), "keep", 1).values, flat)
+    model, images, targets = convnet(), torch.rand(1, 3, 30, 30), torch.tensor([[0]])
+
+    def ranks(values, seed):
+        return PerturbedForward(model, images, values[None, None], targets, None).ranks(
+            "keep", seed
+        )
+
+    flat = ranks(torch.zeros(30, 30), 0)
+    assert torch.equal(ranks(torch.full((7, 7), 0.3), 0), flat)
+    assert not torch.equal(ranks(torch.zeros(30, 30), 1), flat)
     assert flat.flatten().sort().values.tolist() == list(range(900))
 
 

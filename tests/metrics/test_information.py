@@ -28,7 +28,7 @@ def test_curves_equal_the_authors(metric, selection, tolerance, monkeypatch):
         return (p if metric is SIC else p > 0.5).double().numpy()
 
     expected = pic.compute_pic_metric(
-        as_bytes(images[0]), values.numpy(), random_pixels(images[0], 0), score, SHARES
+        as_bytes(images[0]), values.numpy(), random_pixels(images, 0)[0], score, SHARES
     )
     found = metric(selection=selection).scores(model, images[:1], maps(values))
     assert 0.1 < expected.auc < 0.95
@@ -73,7 +73,7 @@ def test_images_are_skipped_for_each_of_the_three_reasons():
 
 
 def test_one_pixel_in_a_hundred_is_always_kept():
-    image = torch.rand(3, 50, 40)
+    image = torch.rand(1, 3, 50, 40)
     assert random_pixels(image, 0).sum() == 20
     assert (random_pixels(image, 0) != random_pixels(image, 1)).any()
 

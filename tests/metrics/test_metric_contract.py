@@ -164,10 +164,11 @@ def test_metrics_work_in_a_users_own_lightning_module():
         assert_same(kind, torch.tensor(found[kind.__name__]), values(kind).nanmean(), 1e-6)
 
 
-def means(inputs):
+def means(*batches):
     found = [kind(**settings(kind)) for kind in METRICS if kind is not metrics.Seconds]
     for metric in found:
-        metric.update(**inputs)
+        for inputs in batches:
+            metric.update(**inputs)
     return torch.stack([metric.compute() for metric in found])
 
 
@@ -187,10 +188,11 @@ def test_two_processes_with_uneven_shards_give_the_same_bits(tmp_path):
     ranks = [fork.Process(target=on_rank, args=(r, inputs, tmp_path), daemon=True) for r in (0, 1)]
     for process in ranks:
         process.start()
+    expected = means(*(part(inputs, slice(rank, None, 2)) for rank in (1, 0)))
     for rank, process in enumerate(ranks):
         process.join(180)
         assert process.exitcode == 0
-        assert torch.equal(torch.load(tmp_path / f"{rank}.pt"), means(inputs))
+        assert torch.equal(torch.load(tmp_path / f"{rank}.pt"), expected)
 
 
 def squashed():

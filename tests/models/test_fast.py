@@ -12,7 +12,8 @@ from torch import nn
 
 from lightning_xai import Classifier, Explainer, InputError, load_classifier
 from lightning_xai.core.explainer import frozen_eval
-from lightning_xai.core.sharing import metered, sharing
+from lightning_xai.core.runner import ModelRunner
+from lightning_xai.core.sharing import sharing
 from lightning_xai.explainers import (
     RISE,
     VAR,
@@ -23,7 +24,7 @@ from lightning_xai.explainers import (
     Saliency,
 )
 from lightning_xai.metrics import Deletion
-from lightning_xai.models.optimize import forward_only, optimize, passes
+from lightning_xai.models.optimize import choosing, forward_only, optimize
 
 SIZE = (32, 32)
 
@@ -84,7 +85,7 @@ def usual(net, x):
         lambda: Wired(lambda net, x: usual(net, x).view(len(x), -1).view(x.shape)),
     ],
 )
-def test_a_twin_has_no_norm_left_and_the_same_logits(build):
+def test_a_fused_copy_has_no_norm_left_and_the_same_logits(build):
     model, inputs = trained(build()), torch.randn(3, 3, *SIZE)
     with frozen_eval(model):
         assert norms(optimize(model, SIZE)) == 0
@@ -122,12 +123,11 @@ def test_a_norm_stays_where_folding_is_wrong_however_little_a_trial_would_show(w
     ],
     ids=repr,
 )
-def test_maps_are_those_of_the_plain_network_which_is_left_alone(explainer, monkeypatch):
-    for name in ("_FORWARD_PIXELS", "_BACKWARD_PIXELS"):
-        monkeypatch.setattr(passes, name, 2 * 32 * 32)
+def test_maps_are_those_of_the_plain_network_which_is_left_alone(explainer):
     model, images = resnet(), torch.rand(3, 3, *SIZE)
     before, targets = pickle.dumps(model), [[0, 1], [2, 3], [4, 0]]
-    found = explainer(model, images, targets).values
+    with ModelRunner(model, batch_size=2):
+        found = explainer(model, images, targets).values
     assert pickle.dumps(model) == before
     expected = explainer(plain(model), images, targets).values
     assert expected.any()
@@ -139,7 +139,8 @@ def test_a_change_to_the_weights_is_seen_even_through_data(name):
     model, inputs = resnet(), torch.randn(2, 3, *SIZE)
     with frozen_eval(model):
         first = forward_only(model, SIZE)(inputs)
-        model.network.state_dict(keep_vars=True)[name].data[0] += 1
+    model.network.state_dict(keep_vars=True)[name].data[0] += 1
+    with frozen_eval(model):
         second = forward_only(model, SIZE)(inputs)
         close(second, model.logits(inputs))
     assert not torch.allclose(first, second, atol=1e-3)
@@ -239,15 +240,15 @@ def test_choosing_the_class_takes_no_pass_of_its_own(explainer):
     model = load_classifier(resnet(), class_names=list("abcde"))
     images = torch.rand(3, 3, *SIZE)
     explainer(model, images)
-    with metered() as cost:
+    with ModelRunner(model) as runner:
         attribution = explainer(model, images)
-    assert cost.passes == len(images)
+    assert runner.passes == len(images)
     assert attribution.targets[:, 0].equal(model(images).argmax(1))
 
 
 @pytest.mark.parametrize("supported", [True, False])
 def test_fastest_is_bfloat16_only_for_scores_and_where_the_hardware_has_it(supported, monkeypatch):
-    monkeypatch.setattr(passes, "has_bfloat16", lambda _: supported)
+    monkeypatch.setattr(choosing, "has_bfloat16", lambda _: supported)
     model, images = resnet(), torch.rand(2, 3, *SIZE)
     fastest = load_classifier(model, speed="fastest")
     assert model.speed == "exact"

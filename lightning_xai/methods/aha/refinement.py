@@ -10,7 +10,7 @@ from lightning_xai.core import (
     Attribution,
     Classifier,
     InputError,
-    image_generator,
+    image_generators,
     require_positive,
 )
 from lightning_xai.core.references import Reference, gaussian_blur, reference_images
@@ -92,7 +92,7 @@ class Refinement:
         self, model: Classifier, images: Tensor, maps: Tensor, targets: Tensor
     ) -> Tensor:
         """Return (B, K, S, H, W): the unrefined maps, and those of the steps that are scored."""
-        generators = [image_generator(image, 0) for image in images.cpu()]
+        generators = image_generators(images, 0)
         draws = [torch.rand(self.steps, 2, self.points, generator=each) for each in generators]
         fractions = ((torch.stack(draws) + torch.arange(self.points)) / self.points).to(maps)
         references = reference_images(model, images, self.reference)

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from lightning_xai.core.checks import check_task, exported
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
-from lightning_xai.core.speed import Speed
+from lightning_xai.core.hardware import Speed
 from lightning_xai.models.loading.building import (
     LoadedNetwork,
     as_size,

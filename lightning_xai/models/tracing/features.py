@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
 from lightning_xai.core.paths import forward_path
-from lightning_xai.core.remembering import remembered
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.models.tracing.activations import in_autograd_function
 from lightning_xai.models.tracing.extents import GridExtent
 from lightning_xai.models.tracing.interception import Site, captured, intercept, is_attention_pool
@@ -88,7 +88,8 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
         image = image.to(model.device, model.dtype)
         return _choose(model, image) if name is None else _named(model, image, name)
 
-    return remembered(model.network, (find_layer, *size, name, forward_path(model, size)), search)
+    key = (find_layer, *size, name, forward_path(model, size))
+    return ModelRunner.of(model).memoize(key, search)
 
 
 def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,6 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.sharing import count_passes
 from lightning_xai.models.loading.building import ClassAndMeanPool
 from lightning_xai.models.tracing.extents import GridExtent, Span
 from lightning_xai.models.tracing.features import find_layer
@@ -214,7 +213,7 @@ class ViT:
             tokens: (N, D) input of the first block for one image, which holds the positions.
             patches: (M, n) indices into the flattened patch grid.
         """
-        count_passes(len(patches))
+        self.model.count_passes(len(patches))
         prefix = tokens[: self.prefix].expand(len(patches), -1, -1)
         kept = torch.cat([prefix, tokens[self.prefix + patches]], dim=1)
         return self.head(self.network.norm(self.network.blocks(kept)))

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_xai.core import Attribution, Classifier, InputError
 from lightning_xai.core.references import reference_images
-from lightning_xai.core.sharing import metered
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.methods.aha.loss import MaskedPasses, SoftCurves, peak_penalty
 from lightning_xai.methods.aha.refinement import Refinement
 from lightning_xai.metrics import deletion, insertion, insertion_minus_deletion
@@ -56,11 +56,11 @@ def test_stratified_fractions_estimate_the_area_without_bias():
 def test_two_classes_are_averaged_from_the_same_passes():
     model, images, maps = pooling_model(), torch.rand(2, 3, 8, 8), torch.randn(2, 8, 8)
     classes = torch.tensor([[0, 1], [2, 0]])
-    with metered() as cost:
+    with ModelRunner(model) as runner:
         both = torch.stack(FIXED(model, images, maps, classes))
     each = [torch.stack(FIXED(model, images, maps, column)) for column in classes.split(1, 1)]
     assert torch.allclose(both, (each[0] + each[1]) / 2, atol=1e-6)
-    assert cost.passes == 2 * 2 * 15
+    assert runner.passes == 2 * 2 * 15
 
 
 def test_every_grid_size_and_reference_is_drawn(monkeypatch):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_xai.core import CheckpointError, Classifier, InputError, UnsupportedModelError
-from lightning_xai.core.sharing import metered
+from lightning_xai.core.runner import ModelRunner
 from lightning_xai.explainers import GradCAM
 from lightning_xai.methods import Learned
 from lightning_xai.metrics import deletion, insertion
@@ -71,11 +71,11 @@ def test_the_untrained_map_is_grad_cam_for_each_class(kind):
 
 def test_the_loss_is_the_papers_and_costs_two_passes_a_point_and_one_more():
     module, batch = aha(points=3, peak_weight=0.0), squares(2)
-    with metered() as cost:
+    with ModelRunner(module.model) as runner:
         loss = module.training_step(batch, 0)
     means = module.train_metrics.compute()
     assert torch.isclose(loss, means["deletion"] + 1 - means["insertion"])
-    assert cost.passes == 2 * (1 + 2 * 3)
+    assert runner.passes == 2 * (1 + 2 * 3)
     torch.manual_seed(1)
     plain = module.training_step(batch, 0)
     module.hparams["peak_weight"] = 0.0025
@@ -140,9 +140,9 @@ def test_a_checkpoint_holds_the_decoder_alone_and_refines_on_request(tmp_path, b
     plain, refined = (
         Learned(path, settings={"classifier": model, "refine_steps": steps}) for steps in (0, 3)
     )
-    with metered() as cost:
+    with ModelRunner(model) as runner:
         maps = plain.attribute(model, images, TWO_CLASSES.expand(2, 2))
-    assert cost.passes == 2
+    assert runner.passes == 2
     assert torch.equal(maps, module.attribute(images, TWO_CLASSES.expand(2, 2)))
     before = state(refined.method)
     with torch.inference_mode():

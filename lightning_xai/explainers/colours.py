@@ -1,13 +1,12 @@
-"""Kinds of setting that several explainers take: a choice by name, and a baseline colour."""
+"""The baseline colour that several explainers take."""
 
 from typing import TypeAlias
 
-import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
-from lightning_xai.core.errors import check_choice as check_choice
+from lightning_xai.core.hardware import to_device
 
 Colour: TypeAlias = float | tuple[float, float, float] | None
 
@@ -26,7 +25,5 @@ def check_colour(colour: Colour) -> None:
 
 def normalized_colour(model: Classifier, colour: Colour) -> Tensor:
     """Return a colour as a (1, 3, 1, 1) network input. ``None`` is the mean, which gives zeros."""
-    pixel = torch.as_tensor(
-        model.mean if colour is None else colour, dtype=model.dtype, device=model.device
-    )
+    pixel = to_device(model.mean if colour is None else colour, model.device, model.dtype)
     return model.normalize(pixel.view(1, -1, 1, 1))

@@ -34,7 +34,7 @@ class _Mean:
         return (self.total / self.count.clip(min=1)).astype(np.float32)
 
 
-class Tally:
+class ScoreAggregator:
     """Adds up records, and holds only a few numbers for each. docs/evaluate.md gives the files.
 
     Args:
@@ -54,9 +54,9 @@ class Tally:
             for explainer in comparison.explainers
             for metric in comparison.metrics
         }
-        #: A digest of the scored pixels, labels and masks, and of the rule that drops objects.
+        #: A hash of the scored pixels, labels and masks, and of the rule that drops objects.
         self.inputs = hashlib.blake2b(
-            str(comparison.choose.min_probability).encode(), digest_size=8
+            str(comparison.choice.min_probability).encode(), digest_size=8
         )
         #: The image's id and the target's column in its record, for each row of :meth:`values`.
         self.places: list[tuple[str, int]] = []
@@ -75,12 +75,12 @@ class Tally:
         name, targets = printable(image), record["targets"].tolist()
         label, prediction = int(record["label"][0]), int(record["prediction"][0])
         self.inputs.update(name.encode() + record["inputs"].tobytes())
-        confidence, choose = record["confidence"][0], self.comparison.choose
-        correct = prediction in choose.outputs[label]
+        confidence, choice = record["confidence"][0], self.comparison.choice
+        correct = prediction in choice.outputs[label]
         self.correct += correct
-        if not (correct or choose.several_objects):
+        if not (correct or choice.several_objects):
             self.mistakes[image] = float(confidence)
-        judged = ("", "") if choose.several_objects else (self._label(label), int(correct))
+        judged = ("", "") if choice.several_objects else (self._label(label), int(correct))
         self._predictions.append(
             (name, label, prediction, self._named(prediction), confidence, *judged)
         )

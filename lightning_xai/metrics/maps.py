@@ -1,6 +1,6 @@
 """How a metric reads a raw map: its negative values, its size, and the masks beside it."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import torch
 import torch.nn.functional as F
@@ -13,17 +13,9 @@ from lightning_xai.core.errors import check_choice
 Negatives: TypeAlias = Literal["keep", "clip", "abs"]
 
 
-def chosen(name: str, value: Any, choices: Any) -> Any:
-    """Return a setting, if it is among the values of the ``Literal`` type ``choices``."""
-    check_choice(name, value, get_args(choices))
-    return value
-
-
-def whole(name: str, value: int, least: int = 1) -> int:
-    """Return a setting, if it is a whole number from ``least``."""
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number from {least}.")
-    return value
+def check_negatives(negatives: Negatives) -> None:
+    """Refuse an unknown way of reading negative values."""
+    check_choice("negatives", negatives, get_args(Negatives))
 
 
 def raw_maps(attribution: Attribution, images: Tensor | None = None) -> Tensor:
@@ -33,7 +25,8 @@ def raw_maps(attribution: Attribution, images: Tensor | None = None) -> Tensor:
             f"Got a {type(attribution).__name__} as the attribution. Give an explainer's result, "
             "or Attribution(values, targets) with shapes (B, K, h, w) and (B, K)."
         )
-    values = attribution.values.detach()
+    values = attribution.values
+    values = values.detach() if values.requires_grad else values
     if images is not None and len(images) != len(values):
         raise InputError(
             f"Got maps of {len(values)} images for {len(images)} images. Give the attribution of "

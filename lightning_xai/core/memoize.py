@@ -1,8 +1,6 @@
 """Facts about a network that take passes to find, kept while it computes in the same way."""
 
-import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -11,8 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-
-from lightning_xai.core.sharing import unbilled
 
 T = TypeVar("T")
 
@@ -26,15 +22,41 @@ _TRAINING = ("lightning", "pytorch_lightning", "lightning_xai", "torchmetrics", 
 _MAX_DEPTH, _MAX_LENGTH = 8, 256
 
 
-@dataclass
-class _Memory:
-    fingerprint: int | None = None
-    facts: dict[Hashable, Any] = field(default_factory=dict)
-    # The places of counters and caches, which the network's own passes change.
-    records: set[Hashable] = field(default_factory=set)
+class NetworkFacts:
+    """What has been found out about a network. It is forgotten when the network's switches change.
 
+    Example:
+        >>> network = nn.Sequential(nn.ReLU())
+        >>> facts = NetworkFacts(network)
+        >>> facts.memoize("key", lambda: 1), facts.memoize("key", lambda: 2)
+        (1, 1)
+        >>> _ = network.append(nn.Tanh())
+        >>> facts.memoize("key", lambda: 3)
+        3
+    """
 
-_known: weakref.WeakKeyDictionary[nn.Module, _Memory] = weakref.WeakKeyDictionary()
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        self._state: int | None = None
+        self._facts: dict[Hashable, Any] = {}
+        # The places of counters and caches, which the network's own passes change.
+        self._records: set[Hashable] = set()
+
+    def memoize(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Return ``find()``, run once for each key until a module or a switch is changed."""
+        before = switches(self.network)
+        if self._state != (now := self._hash(before)):
+            self._state, self._facts = now, {}
+        if key not in (facts := self._facts):
+            facts[key] = find()
+            after = switches(self.network)
+            self._records |= {place for place, _ in before.items() ^ after.items()}
+            self._state, self._facts = self._hash(after), facts
+        return facts[key]
+
+    def _hash(self, values: dict[Hashable, Hashable]) -> int:
+        # Python gives -1 and -2 one hash, and their texts two.
+        return hash(repr([item for item in values.items() if item[0] not in self._records]))
 
 
 def switches(network: nn.Module) -> dict[Hashable, Hashable]:
@@ -61,38 +83,6 @@ def switches(network: nn.Module) -> dict[Hashable, Hashable]:
         if id(type(module)) not in seen:
             found.update(_leaves((index, type), type(module), seen))
     return found
-
-
-def fingerprint(network: nn.Module) -> int:
-    """Return a number that changes when a module is replaced or a switch is set."""
-    return _hashed(switches(network), _known.get(network, _Memory()))
-
-
-def remembered(network: nn.Module, key: Hashable, find: Callable[[], T]) -> T:
-    """Return ``find()``, run once for each key and fingerprint. It must not hold the network.
-
-    Example:
-        >>> network = nn.Sequential(nn.ReLU())
-        >>> remembered(network, "key", lambda: 1), remembered(network, "key", lambda: 2)
-        (1, 1)
-        >>> remembered(network.append(nn.Tanh()), "key", lambda: 3)
-        3
-    """
-    memory, before = _known.setdefault(network, _Memory()), switches(network)
-    if memory.fingerprint != (now := _hashed(before, memory)):
-        memory.fingerprint, memory.facts = now, {}
-    if key not in (facts := memory.facts):
-        with unbilled():
-            facts[key] = find()
-        after = switches(network)
-        memory.records |= {place for place, _ in before.items() ^ after.items()}
-        memory.fingerprint, memory.facts = _hashed(after, memory), facts
-    return facts[key]
-
-
-def _hashed(values: dict[Hashable, Hashable], memory: _Memory) -> int:
-    # Python gives -1 and -2 one hash, and their texts two.
-    return hash(repr([item for item in values.items() if item[0] not in memory.records]))
 
 
 def _plain(value: Any) -> Hashable:

@@ -1,0 +1,141 @@
+"""What is explained in each image: its targets, and the region that belongs to each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.core import Batch, Classifier, ModelRunner
+from lightning_xai.core.explainer import plain_logits
+from lightning_xai.core.hardware import to_device
+
+TargetRule = Literal["predicted", "label", "objects"]
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    """How the targets of an image are chosen.
+
+    Attributes:
+        rule: The model's top class, the label, or every object that has a mask.
+        outputs: For each of the data's classes, the outputs that stand for it.
+        several_objects: Whether an image has several objects, and so no one label.
+        min_probability: Objects that the model finds less likely are left out.
+    """
+
+    rule: TargetRule
+    outputs: list[tuple[int, ...]]
+    several_objects: bool
+    min_probability: float
+
+
+@dataclass(frozen=True)
+class ImageTargets:
+    """What is explained in one image. It is on the host.
+
+    Attributes:
+        probabilities: (C,) of the model's outputs.
+        label: As one of those outputs; ``None`` if no one label fits.
+        targets: The K outputs to explain, in rising order. K may be 0.
+        objects: For each target, the data's class of the object that it is scored against.
+        masks: (K, H, W), or ``None`` if the image has no mask.
+    """
+
+    probabilities: np.ndarray
+    label: int | None
+    targets: list[int]
+    objects: list[int]
+    masks: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class EvalBatch:
+    """Images with equally many targets, as the runner's own tensors on the model's device.
+
+    Attributes:
+        rows: Where each image stands in its group.
+        images: (B, 3, H, W).
+        labels: (B,), or ``None`` if no one label fits.
+        targets: (B, K).
+        masks: (B, K, H, W), or ``None`` if these images have no masks.
+    """
+
+    rows: list[int]
+    images: Tensor
+    labels: Tensor | None
+    targets: Tensor
+    masks: Tensor | None
+
+
+def eval_batches(
+    model: Classifier, group: Sequence[Batch], choice: TargetChoice
+) -> tuple[list[ImageTargets], list[EvalBatch]]:
+    """Move a group of single images to the model's device, and choose their targets in one pass.
+
+    Returns:
+        Each image's targets, and the images in batches. There is one batch, unless the images
+        differ in their number of targets, or in whether they have masks.
+    """
+    runner = ModelRunner.of(model)
+
+    def own(values: object, dtype: torch.dtype | None = None) -> Tensor:
+        return runner.adopt(to_device(values, model.device, dtype))
+
+    images = own(torch.cat([one.images for one in group]), model.dtype)
+    logits = runner.in_batches(lambda rows: plain_logits(model, runner.rows(images, rows)), images)
+    probabilities = torch.cat(logits).softmax(1).cpu().numpy()
+    chosen = [select_targets(*pair, choice) for pair in zip(group, probabilities, strict=True)]
+
+    alike: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    for row, one in enumerate(chosen):
+        alike[len(one.targets), one.masks is None].append(row)
+    batches = []
+    for rows in alike.values():
+        members = [chosen[row] for row in rows]
+        masks = [one.masks for one in members if one.masks is not None]
+        batch = EvalBatch(
+            rows=rows,
+            images=images if len(alike) == 1 else runner.adopt(images[own(rows)]),
+            labels=None if choice.several_objects else own([one.label for one in members]),
+            targets=own([one.targets for one in members], torch.long),
+            masks=own(torch.stack(masks)) if masks else None,
+        )
+        batches.append(batch)
+    return chosen, batches
+
+
+def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice) -> ImageTargets:
+    """Return the targets of a batch of one image, to which the model gives (C,) probabilities."""
+
+    def likeliest(label: int) -> int:
+        return max(choice.outputs[label], key=lambda output: probabilities[output])
+
+    label = int(image.labels[0])
+    regions: dict[int, Tensor] = {}
+    if image.objects is not None and image.masks is not None:
+        pairs = zip(image.objects[0].tolist(), image.masks[0], strict=True)
+        regions = {name: mask for name, mask in pairs if name >= 0}
+    chosen: dict[int, list[int]] = {}
+    if choice.rule == "objects":
+        for name in filter(choice.outputs.__getitem__, regions):
+            if probabilities[target := likeliest(name)] >= choice.min_probability:
+                chosen.setdefault(target, []).append(name)
+    else:
+        target = likeliest(label) if choice.rule == "label" else int(probabilities.argmax())
+        chosen[target] = list(regions) or [label]
+    targets = sorted(chosen)
+    masks = None
+    if regions and targets:
+        layers = [torch.stack([regions[name] for name in chosen[t]]).any(0) for t in targets]
+        masks = torch.stack(layers)
+    return ImageTargets(
+        probabilities=probabilities,
+        label=None if choice.several_objects else likeliest(label),
+        targets=targets,
+        objects=[chosen[target][0] for target in targets],
+        masks=masks,
+    )

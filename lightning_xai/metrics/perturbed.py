@@ -1,0 +1,339 @@
+"""Running a model on altered copies of images, in full passes, and on each copy only once."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from fractions import Fraction
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_xai.core import Attribution, Classifier, ModelRunner, derive_seed, image_generators
+from lightning_xai.core.batching import PassQueue
+from lightning_xai.core.checks import (
+    check_classes,
+    check_classifier,
+    check_images,
+    explaining_size_errors,
+)
+from lightning_xai.core.errors import check_int
+from lightning_xai.core.explainer import class_count
+from lightning_xai.core.hardware import to_device
+from lightning_xai.core.references import Reference, reference_images
+from lightning_xai.core.runner import frozen_eval
+from lightning_xai.metrics.base import ImageMetric
+from lightning_xai.metrics.maps import Negatives, raw_maps, viewed
+from lightning_xai.models.optimize import forward_only
+
+T = TypeVar("T")
+#: A result whose passes are in the queue. Calling it runs those that are still waiting.
+Queued: TypeAlias = Callable[[], T]
+
+
+class Readings(NamedTuple):
+    """What the model says of P altered copies for each image and target. Each is (B, K, P).
+
+    Attributes:
+        log_probability: Of the target.
+        top_class: As a float, which is NaN if the model's output is.
+        divergence: KL(clean ‖ altered) over all classes, in nats.
+    """
+
+    log_probability: Tensor
+    top_class: Tensor
+    divergence: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Readings":
+        """Read (B, M, P, K + 2) rows, where M is K, or 1 if one map serves all targets."""
+        count = rows.shape[3] - 2
+        rows = rows.expand(-1, count, -1, -1)
+        return cls(rows[..., :count].diagonal(dim1=1, dim2=3).mT, rows[..., -2], rows[..., -1])
+
+
+class PerturbedForward:
+    """A batch of images and their maps before a model.
+
+    What it computes is kept by the runner, for other metrics of the same maps and for other maps
+    of the same images. For each copy that is only a few numbers, whatever the number of classes.
+
+    Args:
+        model: As ``frozen_eval`` yields it.
+        images: (B, 3, H, W). This and the next two are the runner's own tensors.
+        maps: (B, K, h, w).
+        targets: (B, K).
+        chunk_size: A tighter bound on each pass than the runner's.
+
+    Attributes:
+        maps: (B, M, h, w), where M is 1 if all targets have the same map, and otherwise K. A map
+            that is not finite is replaced by zeros.
+    """
+
+    def __init__(
+        self,
+        model: Classifier,
+        images: Tensor,
+        maps: Tensor,
+        targets: Tensor,
+        chunk_size: int | None,
+    ) -> None:
+        self.model, self.images, self.targets = model, images, targets
+        self._runner, self._chunk_size = ModelRunner.of(model), chunk_size
+        self._of_images: dict[Hashable, Any] = self._runner.cached(
+            Readings, [images, targets], dict
+        )
+        self._of_maps: dict[Hashable, Any] = self._runner.cached(
+            Readings, [images, targets, maps], dict
+        )
+        self.maps = self.once_for_maps("maps", lambda: _distinct(maps))
+
+    def once_for_images(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return ``compute()``, which runs once for these images and targets."""
+        if key not in self._of_images:
+            self._of_images[key] = compute()
+        return self._of_images[key]
+
+    def once_for_maps(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return ``compute()``, which runs once for these images, targets and maps."""
+        if key not in self._of_maps:
+            self._of_maps[key] = compute()
+        return self._of_maps[key]
+
+    def submit(self, owners: Tensor, make: Callable[[slice], Tensor]) -> Queued[Tensor]:
+        """Queue altered copies of the images with these (N,) indices.
+
+        Args:
+            owners: Each copy's image.
+            make: Returns a range of the copies.
+
+        Returns:
+            (N, K + 2) rows: each target's log-probability, the top class, and the divergence.
+        """
+        clean, targets = self._clean_log_probabilities(), self.targets
+
+        def read(logits: Tensor, rows: slice) -> Tensor:
+            return _rows(logits.log_softmax(1), clean[owners[rows]], targets[owners[rows]])
+
+        return self._queue.submit(len(owners), make, read)
+
+    def owners(self, copies: int) -> Tensor:
+        """Return the index of each image this many times, in order."""
+        return torch.arange(len(self.images) * copies, device=self.images.device) // copies
+
+    def clean(self) -> Tensor:
+        """Return the (B, K + 2) rows of the images themselves."""
+        logs = self._clean_log_probabilities()
+        return self.once_for_images("clean rows", lambda: _rows(logs, logs, self.targets))
+
+    def ranks(self, negatives: Negatives, seed: int) -> Tensor:
+        """Return each pixel's (B, M, H, W) place by falling value in its map, counted from 0.
+
+        Equal pixels come in a random order, which is the same for all maps of an image.
+        """
+        size = self.images.shape[2:]
+
+        def shuffle() -> Tensor:
+            generators = image_generators(self.images, derive_seed(seed, "ties"))
+            orders = [torch.randperm(size.numel(), generator=one) for one in generators]
+            return to_device(torch.stack(orders), self.images.device)
+
+        def rank() -> Tensor:
+            pixels = viewed(self.maps, negatives, size).flatten(2)
+            shuffled = self.once_for_images(("ties", seed), shuffle)[:, None].expand_as(pixels)
+            falling = pixels.gather(2, shuffled).argsort(dim=2, descending=True, stable=True)
+            places = torch.arange(size.numel(), dtype=torch.int32, device=pixels.device)
+            ranks = torch.empty_like(pixels, dtype=torch.int32)
+            ranks.scatter_(2, shuffled.gather(2, falling), places.expand_as(ranks))
+            return ranks.unflatten(2, size)
+
+        return self.once_for_maps(("ranks", negatives, seed), rank)
+
+    def blends(
+        self,
+        shares: Sequence[Fraction],
+        keep_highest: bool,
+        reference: Reference,
+        negatives: Negatives,
+        seed: int,
+    ) -> Queued[Readings]:
+        """Queue blends of each image with its reference, divided by the ranks of each map.
+
+        Args:
+            shares: For each blend, the share of the pixels that count as the highest.
+            keep_highest: Whether those pixels come from the image, and not from the reference.
+            reference: What stands in for a missing pixel.
+            negatives: How the maps' negative values are read.
+            seed: Orders equal pixels, and draws a reference of noise.
+        """
+        total, (count, maps) = self.images.shape[2:].numel(), self.maps.shape[:2]
+        blank = self.once_for_images(
+            (reference, seed), lambda: reference_images(self.model, self.images, reference, seed)
+        )
+        top, rest = (self.images, blank) if keep_highest else (blank, self.images)
+        counts = [pixel_count(share, total) for share in shares]
+        known: dict[int, Queued[Tensor]] = self.once_for_maps(
+            (keep_highest, reference, negatives, seed), dict
+        )
+        for end, whole in ((0, rest), (total, top)):
+            if end in counts and end not in known:
+                known[end] = partial(_for_each_map, self._whole(whole), maps)
+        if missing := [one for one in dict.fromkeys(counts) if one not in known]:
+            ranks = self.ranks(negatives, seed).flatten(0, 1)[:, None]
+            limits = to_device(missing, ranks.device, torch.int32).view(-1, 1, 1, 1)
+            owners = self.owners(maps * len(missing))
+
+            def make(rows: slice) -> Tensor:
+                copies = torch.arange(rows.start, rows.stop, device=ranks.device)
+                highest = ranks[copies // len(missing)] < limits[copies % len(missing)]
+                return torch.where(highest, top[owners[rows]], rest[owners[rows]])
+
+            queued = self.submit(owners, make)
+            for column, one in enumerate(missing):
+                known[one] = partial(_column, queued, (count, maps, -1), column)
+        return lambda: Readings.of(torch.stack([known[one]() for one in counts], 2))
+
+    @cached_property
+    def _forward(self) -> Callable[[Tensor], Tensor]:
+        size = self.images.shape[2:]
+        return self._runner.cached(
+            (forward_only, *size), [], lambda: forward_only(self.model, size, scoring=True)
+        )
+
+    @cached_property
+    def _queue(self) -> PassQueue:
+        """The queue that all metrics of images of this size share."""
+        runner, limit = self._runner, self._chunk_size
+        key = (PassQueue, *self.images.shape[2:], limit)
+        return runner.cached(key, [], lambda: PassQueue(runner, self._forward, self.images, limit))
+
+    def _clean_log_probabilities(self) -> Tensor:
+        def run() -> Tensor:
+            parts = self._runner.in_batches(
+                lambda rows: self._forward(self.images[rows]), self.images, self._chunk_size
+            )
+            return torch.cat(parts).log_softmax(1)
+
+        return self.once_for_images(
+            "clean", lambda: self._runner.cached(Tensor.log_softmax, [self.images], run)
+        )
+
+    def _whole(self, pictures: Tensor) -> Queued[Tensor]:
+        """Return the rows of the images, or of their references. All maps share them."""
+        if pictures is self.images:
+            return self.clean
+        return self.once_for_images(
+            id(pictures), lambda: self.submit(self.owners(1), pictures.__getitem__)
+        )
+
+
+#: Queues the passes that a metric needs for one batch, which give (B, K, P) measurements.
+Request: TypeAlias = Callable[[PerturbedForward], Queued[Tensor]]
+
+
+class PerturbationMetric(ImageMetric):
+    """A metric that runs the model on copies of each image, altered according to its map.
+
+    Args:
+        chunk_size: The most images in one pass, if this metric needs a tighter bound than the
+            ``ModelRunner``'s batch size.
+    """
+
+    def __init__(self, chunk_size: int | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        if chunk_size is not None:
+            check_int("chunk_size", chunk_size)
+        self.chunk_size = chunk_size
+
+    @abstractmethod
+    def request(self, forward: PerturbedForward) -> Queued[Tensor]:
+        """Queue the passes for one batch."""
+
+    def prefetch(self, model: Classifier, images: Tensor, attribution: Attribution) -> None:
+        """Queue the passes of a later :meth:`scores`, so that they fill batches with others."""
+        forward = partial(PerturbedForward, chunk_size=self.chunk_size)
+        each_batch(lambda *batch: self.request(forward(*batch)), model, images, attribution)
+
+
+def measure(
+    request: Request,
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """Return a request's (B, K, P) measurements of all the maps, as :func:`joined` does."""
+    if chunk_size is not None:
+        check_int("chunk_size", chunk_size)
+    forward = partial(PerturbedForward, chunk_size=chunk_size)
+    parts = each_batch(lambda *batch: request(forward(*batch))(), model, images, attribution)
+    return joined(parts, attribution)
+
+
+def each_batch(
+    work: Callable[[Classifier, Tensor, Tensor, Tensor], T],
+    model: Classifier,
+    images: Tensor,
+    attribution: Attribution,
+    limit: int | None = None,
+) -> list[T]:
+    """Check a metric's inputs, and return ``work(model, images, maps, targets)`` for each batch.
+
+    It gets the model as explainers see it, and the runner's own tensors.
+    """
+    check_classifier(model)
+    runner = ModelRunner.of(model)
+    if not runner.owns(images):
+        check_images(images)
+    maps, targets = raw_maps(attribution, images), attribution.targets
+    with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
+        runner = ModelRunner.of(ready)
+        if not runner.owns(targets):
+            check_classes("Target", targets, class_count(ready, images))
+
+        def batch(rows: slice) -> T:
+            with runner.call_scope():
+                own = runner.rows(images, rows, ready.dtype)
+                classes = runner.rows(targets, rows, torch.long)
+                return work(ready, own, runner.rows(maps, rows), classes)
+
+        return runner.in_batches(batch, images, limit)
+
+
+def joined(parts: list[Tensor], attribution: Attribution) -> Tensor:
+    """Join batches of (B, K, P) values, in float32 beside the maps. A flawed map gets NaN."""
+    maps = raw_maps(attribution)
+    finite = maps.isfinite().flatten(2).all(2, keepdim=True)
+    return to_device(torch.cat(parts).float(), maps.device).where(finite, torch.nan)
+
+
+def pixel_count(share: Fraction, total: int) -> int:
+    """Return the nearest whole number, such that a share and its complement add up to the total.
+
+    Example:
+        >>> pixel_count(Fraction(1, 10), 25), pixel_count(Fraction(9, 10), 25)
+        (2, 23)
+    """
+    return round(share * total) if share <= 0.5 else total - round((1 - share) * total)
+
+
+def _distinct(maps: Tensor) -> Tensor:
+    maps = maps.where(maps.isfinite().all(dim=(2, 3), keepdim=True), 0)
+    return maps[:, :1] if maps.shape[1] > 1 and (maps == maps[:, :1]).all() else maps
+
+
+def _rows(logs: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
+    """Return (N, K + 2) rows from (N, C) log-probabilities of copies and of their images."""
+    probabilities = clean.exp()
+    divergence = (probabilities * (clean - logs)).where(probabilities != 0, 0).sum(1).clamp(min=0)
+    highest, top = logs.max(1)
+    top_class = top.to(logs.dtype).where(~highest.isnan(), torch.nan)
+    return torch.cat([logs.gather(1, targets), top_class[:, None], divergence[:, None]], 1)
+
+
+def _for_each_map(queued: Queued[Tensor], maps: int) -> Tensor:
+    return queued()[:, None].expand(-1, maps, -1)
+
+
+def _column(queued: Queued[Tensor], shape: tuple[int, ...], column: int) -> Tensor:
+    return queued().unflatten(0, shape)[:, :, column]
