@@ -13,7 +13,7 @@ import cv2
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
-from benchmarks import curves, evaluation, maps, scaling, starting, training, waiting
+from benchmarks import cold_start, curves, evaluation, maps, scaling, starting, training, waiting
 from benchmarks.agreement import DisagreementError
 from benchmarks.setting import Setting, UnavailableError
 from benchmarks.table import Row, heading
@@ -33,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "ia": training.ia_steps,
     "waiting": waiting.data_waiting,
     "help": starting.help_text,
+    "cold_start": cold_start.one_photo,
     "scaling": scaling.ten_times_the_images,
     "index": starting.imagenet_index,
     "copies": starting.copies,
