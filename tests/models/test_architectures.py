@@ -39,7 +39,7 @@ def test_a_blueprint_rebuilds_the_same_function(architecture):
     assert all(module.training for module in model.modules())
     for parameter in head_parameters(model):
         torch.nn.init.normal_(parameter)
-    stored = json.loads(json.dumps(vars(blueprint)))
+    stored = json.loads(json.dumps(blueprint._asdict()))
     twin = rebuilt(stored["architecture"], stored["options"], 3)
     twin.load_state_dict(model.state_dict())
     images = torch.rand(2, 3, 32, 32)

@@ -1,12 +1,11 @@
 """Classifiers to train, and the plain description from which each is built again."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core import Classifier, UnsupportedModelError
+from lightning_xai.core.errors import check_int
 from lightning_xai.models.loading.building import (
     as_size,
     build_network,
@@ -16,8 +15,7 @@ from lightning_xai.models.loading.building import (
 from lightning_xai.models.loading.hub import find_published
 
 
-@dataclass(frozen=True)
-class Blueprint:
+class Blueprint(NamedTuple):
     """What builds the network again, in values that a checkpoint can store safely.
 
     Attributes:
@@ -26,7 +24,7 @@ class Blueprint:
     """
 
     architecture: str
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any]
 
 
 def create_classifier(
@@ -53,8 +51,7 @@ def create_classifier(
         >>> blueprint
         Blueprint(architecture='vit_tiny_patch16_224', options={'depth': 1})
     """
-    if type(num_classes) is not int or num_classes < 1:
-        raise InputError(f"num_classes is {num_classes!r}. Give a whole number above 0.")
+    check_int("num_classes", num_classes)
     size = as_size(image_size)
     check_options(options or {})
     published = find_published(architecture)
@@ -63,7 +60,7 @@ def create_classifier(
         network = published.build(blueprint.options, num_classes, size)
     else:
         network = build_network(blueprint.architecture, blueprint.options, num_classes, size)
-    return Classifier(network, **preprocessing(published.config, size)), blueprint
+    return Classifier(network, **preprocessing(published.config) | {"image_size": size}), blueprint
 
 
 def head_parameters(model: Classifier) -> list[nn.Parameter]:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,12 +38,14 @@ class LoadedNetwork:
         settings: ``Classifier``'s other arguments.
         assumed: For each setting that the source does not state, why it has its value.
         notes: Sentences on anything else that was assumed.
+        config: A timm ``pretrained_cfg`` whose class names may be the network's.
     """
 
     network: nn.Module
     settings: dict[str, Any]
     assumed: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 class ClassAndMeanPool(nn.Module):
@@ -95,32 +98,39 @@ def build_network(
             random and nothing is read or downloaded.
     """
     check_options(options)
+    usual = tuple(registered_config(architecture)["input_size"][-2:])
     arguments = _size_arguments(architecture, image_size) | dict(options, num_classes=num_classes)
+    wanted = f"images of {image_size[0]}×{image_size[1]}"
+    if options:
+        wanted += f" with the options {dict(options)}"
     try:
         network = _create(architecture, arguments, weights)
     except Exception as error:  # timm's constructors fail in many ways on values that do not fit.
-        raise _diagnosis(architecture, arguments, options, image_size, weights, error) from error
-    _refuse_ignored_options(network, architecture, arguments, options)
-    try:
-        with torch.no_grad():
-            network.eval()(torch.zeros(1, 3, *image_size))
-    except Exception as error:
-        raise InputError(
-            f"{architecture} cannot take images of {image_size[0]}×{image_size[1]}"
-            f"{_with(options)}: {first_line(error)} Its usual size is "
-            f"{registered_config(architecture)['input_size'][-1]}; a size must be a multiple of "
-            "any patch or window, and large enough for every stage."
-        ) from error
+        raise InputError(_diagnosis(architecture, arguments, options, wanted, error)) from error
+    # Some constructors, such as Swin's, accept any keyword and drop those that they don't know.
+    unlisted = sorted(options.keys() - _option_names(network))
+    if unlisted and _attempt(architecture, arguments | {"no_such_option": 0}) is not None:
+        raise InputError(_unknown_option(architecture, unlisted[0], network))
+    if options or image_size != usual:
+        try:
+            with torch.no_grad():
+                network.eval()(torch.zeros(1, 3, *image_size))
+        except Exception as error:
+            raise InputError(
+                f"{architecture} cannot take {wanted}: {first_line(error)} Its usual size is "
+                f"{usual[-1]}; a size must be a multiple of any patch or window, and large enough "
+                "for every stage."
+            ) from error
     return network.train()
 
 
-def preprocessing(config: Mapping[str, Any], size: tuple[int, int] | None = None) -> dict[str, Any]:
-    """Return ``Classifier``'s preprocessing arguments from a ``pretrained_cfg``, at any size."""
+def preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return ``Classifier``'s preprocessing arguments from a ``pretrained_cfg``."""
     config = timm.models.PretrainedCfg().to_dict() | dict(config)
     return {
         "mean": config["mean"],
         "std": config["std"],
-        "image_size": size or tuple(config["input_size"][-2:]),
+        "image_size": tuple(config["input_size"][-2:]),
         "crop_fraction": config["crop_pct"],
         "interpolation": config["interpolation"],
         "crop_mode": config["crop_mode"] or "center",
@@ -204,52 +214,34 @@ def _create(
 
 
 def _attempt(architecture: str, arguments: Mapping[str, Any]) -> nn.Module | None:
-    try:
+    with suppress(Exception):
         return _create(architecture, arguments)
-    except Exception:
-        return None
+    return None
 
 
 def _diagnosis(
-    architecture: str,
-    arguments: Mapping[str, Any],
-    options: Mapping[str, Any],
-    image_size: tuple[int, int],
-    weights: Mapping[str, Any] | None,
-    error: Exception,
-) -> InputError:
+    name: str, arguments: dict[str, Any], options: Mapping[str, Any], wanted: str, error: Exception
+) -> str:
+    """Say why an architecture could not be built: its options, its size, or else its weights."""
     unknown = re.search(r"unexpected keyword argument '(.+?)'", str(error))
     if unknown and unknown[1] in options:
-        return _unknown_option(architecture, unknown[1], _attempt(architecture, {}))
+        return _unknown_option(name, unknown[1], _attempt(name, {}))
     if fixed := re.search(r"multiple values for .*argument '(.+?)'", str(error)):
-        return InputError(
-            f"timm does not let {architecture} change its {fixed[1]!r}. Keep the usual value, or "
-            "choose another architecture."
+        return (
+            f"timm does not let {name} change its {fixed[1]!r}. Keep the usual value, or choose "
+            "another architecture."
         )
-    size = f"{image_size[0]}×{image_size[1]}"
-    if weights is None or _attempt(architecture, arguments) is None:
-        return InputError(
-            f"Cannot build {architecture} for images of {size}{_with(options)}: "
-            f"{first_line(error)} Check the size and the options."
-        )
+    if _attempt(name, arguments) is None:
+        return f"Cannot build {name} for {wanted}: {first_line(error)} Check the size and options."
     if "state_dict" in str(error):
-        return InputError(
-            f"The pretrained weights of {architecture} do not fit images of {size}"
-            f"{_with(options)}: {first_line(error)} Keep its usual shape, or use random weights."
+        return (
+            f"The pretrained weights of {name} do not fit {wanted}: {first_line(error)} Keep its "
+            "usual shape, or use random weights."
         )
-    return InputError(
-        f"Cannot get the pretrained weights of {architecture}: {first_line(error)} Check the "
-        "connection and HF_HUB_OFFLINE, or give a weights file, or train from random weights."
+    return (
+        f"Cannot get the pretrained weights of {name}: {first_line(error)} Check the connection "
+        "and HF_HUB_OFFLINE, or give a weights file, or train from random weights."
     )
-
-
-def _refuse_ignored_options(
-    network: nn.Module, architecture: str, arguments: Mapping[str, Any], options: Mapping[str, Any]
-) -> None:
-    """Some constructors, such as Swin's, accept any keyword and drop those that they don't know."""
-    unlisted = sorted(options.keys() - _option_names(network))
-    if unlisted and _attempt(architecture, {**arguments, "no_such_option": 0}) is not None:
-        raise _unknown_option(architecture, unlisted[0], network)
 
 
 def _option_names(network: nn.Module | None) -> set[str]:
@@ -259,11 +251,7 @@ def _option_names(network: nn.Module | None) -> set[str]:
     return (names - {"args", "kwargs"}) | {"layer_norm_eps"}
 
 
-def _unknown_option(architecture: str, name: str, network: nn.Module | None) -> InputError:
+def _unknown_option(architecture: str, name: str, network: nn.Module | None) -> str:
     names = sorted(_option_names(network))
     hint = near_names(name, names) or f" Its options include {', '.join(names)}."
-    return InputError(f"{architecture} has no option {name!r}.{hint}")
-
-
-def _with(options: Mapping[str, Any]) -> str:
-    return f" with the options {dict(options)}" if options else ""
+    return f"{architecture} has no option {name!r}.{hint}"

@@ -17,20 +17,12 @@ from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
 from lightning_xai.models.loading import huggingface
 from lightning_xai.models.loading.building import as_size, build_network, registered_config
-from lightning_xai.models.loading.state_dicts import load_strictly
-from lightning_xai.models.loading.weights import read_tensor_file
+from lightning_xai.models.loading.weights import load_strictly, read_tensor_file
 
 # All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
-_DESCRIPTIVE = (
-    "mean",
-    "std",
-    "input_size",
-    "crop_pct",
-    "crop_mode",
-    "interpolation",
-    "num_classes",
-)
+_PREPROCESSING = ("mean", "std", "input_size", "crop_pct", "crop_mode", "interpolation")
 _LABELS = ("label_names", "label_descriptions")
+_DESCRIPTIVE = (*_PREPROCESSING, *_LABELS, "num_classes")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -64,13 +56,6 @@ class Repository:
             "(as hf-hub:OWNER/NAME if a folder here has the owner's name)."
         )
 
-    def config(self) -> dict[str, Any]:
-        """Return config.json."""
-        config = self.json("config.json")
-        if config is None:
-            raise self._lacks("config.json")
-        return config
-
     def json(self, filename: str) -> dict[str, Any] | None:
         """Return a JSON object, or None if there is no such file."""
         if (path := self._fetch(filename)) is None:
@@ -92,10 +77,10 @@ class Repository:
                 weights: dict[str, Tensor] = {}
                 for shard in sorted(set(index["weight_map"].values())):
                     if (path := self._fetch(Path(shard).name)) is None:
-                        raise self._lacks(shard)
+                        raise self.lacks(shard)
                     weights |= _tensors(path)
                 return weights
-        raise self._lacks(" or ".join(_WEIGHTS))
+        raise self.lacks(" or ".join(_WEIGHTS))
 
     def _fetch(self, filename: str) -> Path | None:
         if self.is_local:
@@ -116,7 +101,8 @@ class Repository:
                 f"{first_line(error)} Check the id; a private model needs `hf auth login`."
             ) from error
 
-    def _lacks(self, what: str) -> InputError:
+    def lacks(self, what: str) -> InputError:
+        """Return the error for a file that is needed and was not found."""
         if self._unreachable:
             return InputError(
                 f"{self.name} is not a local path, and its {what} cannot be downloaded from "
@@ -140,7 +126,6 @@ class PublishedModel:
     """A model's description. Its weights are fetched only if ``build`` needs them.
 
     Attributes:
-        name: What the user called it.
         architecture: A name in timm's registry.
         config: Its preprocessing and classes, as a timm ``pretrained_cfg``.
         options: Plain values for the architecture's constructor.
@@ -149,7 +134,6 @@ class PublishedModel:
         assumed: For each setting that its files do not state, why it has its value.
     """
 
-    name: str
     architecture: str
     config: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)
@@ -157,31 +141,26 @@ class PublishedModel:
     saved: dict[str, Any] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        """What the user called it."""
+        return self.repository.name if self.repository else self.architecture
+
     def build(
         self, options: Mapping[str, Any], num_classes: int | None, size: tuple[int, int]
     ) -> nn.Module:
         """Return the pretrained network: with its own head, or else one for ``num_classes``."""
-        if self.repository and "architecture" not in self.saved:
-            state = huggingface.convert_weights(self.repository.weights(), self.saved, size)
-            return self._converted(state, options, num_classes, size)
-        count = num_classes or self.config.get("num_classes") or self._refuse_backbone()
-        weights = self.config | (
-            {"state_dict": self.repository.weights()} if self.repository else {}
-        )
-        network: Any = build_network(self.architecture, options, count, size, weights)
-        network.pretrained_cfg.pop("state_dict", None)
-        return network
-
-    def _converted(
-        self,
-        state: dict[str, Tensor],
-        options: Mapping[str, Any],
-        num_classes: int | None,
-        size: tuple[int, int],
-    ) -> nn.Module:
+        network: Any
+        if self.repository is None or "architecture" in self.saved:
+            count = num_classes or self.config.get("num_classes") or self._refuse_backbone()
+            stored = {"state_dict": self.repository.weights()} if self.repository else {}
+            network = build_network(self.architecture, options, count, size, self.config | stored)
+            network.pretrained_cfg.pop("state_dict", None)
+            return network
+        state = huggingface.convert_weights(self.repository.weights(), self.saved, size)
         head = state.get("head.weight")
         count = num_classes or (self._refuse_backbone() if head is None else len(head))
-        network: Any = build_network(self.architecture, options, count, size)
+        network = build_network(self.architecture, options, count, size)
         if num_classes and (head is None or head.shape != network.head.weight.shape):
             state |= network.head.state_dict(prefix="head.")
         load_strictly(network, state, self.name, "its config.json", "Check it and any options.")
@@ -204,9 +183,10 @@ def find_published(source: str | Path) -> PublishedModel:
         name = re.sub(r"^(hf[-_]hub:)?timm/(?=[\w.-]+$)", "", source)
         bare = re.fullmatch(r"[\w.-]{0,200}", name) and not Path(source, "config.json").is_file()
         if bare and (timm.is_model(name) or not (name and Path(source).is_dir())):
-            return PublishedModel(source, name, registered_config(name))
+            return PublishedModel(name, registered_config(name))
     repository = Repository.locate(source)
-    config = repository.config()
+    if (config := repository.json("config.json")) is None:
+        raise repository.lacks("config.json")
     try:
         if "architecture" in config:
             return _timm_model(repository, config)
@@ -223,7 +203,7 @@ def find_published(source: str | Path) -> PublishedModel:
 def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
     described = saved.get("pretrained_cfg", {}) | saved
     config = registered_config(saved["architecture"]) | dict.fromkeys(_LABELS)
-    config |= {key: described[key] for key in (*_DESCRIPTIVE, *_LABELS) if key in described}
+    config |= {key: described[key] for key in _DESCRIPTIVE if key in described}
     options = dict(saved.get("model_args") or {})
     config["num_classes"] = options.pop("num_classes", config["num_classes"])
     if "img_size" in options:
@@ -234,9 +214,7 @@ def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel
     keys = {"mean": "mean", "std": "std", "image_size": "input_size", "crop": "crop_pct"}
     unstated = [name for name, key in keys.items() if key not in described]
     assumed = dict.fromkeys(unstated, f"as for {saved['architecture']}")
-    return PublishedModel(
-        repository.name, saved["architecture"], config, options, repository, saved, assumed
-    )
+    return PublishedModel(saved["architecture"], config, options, repository, saved, assumed)
 
 
 def _transformers_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
@@ -252,6 +230,4 @@ def _transformers_model(repository: Repository, saved: dict[str, Any]) -> Publis
     }
     reason = "as is usual for its type, since no preprocessor_config.json states it"
     assumed = {name: reason for name, known in stated.items() if not known}
-    return PublishedModel(
-        repository.name, architecture, config, options, repository, saved, assumed
-    )
+    return PublishedModel(architecture, config, options, repository, saved, assumed)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from lightning_xai.core.errors import UnsupportedModelError
@@ -102,11 +102,8 @@ def convert_preprocessing(
     trained = _sides(config.get("image_size") or 224)
     size = processor.get("size") or trained
     # A bare number is both sides to a ViT's processor, and the short side to DINOv2's.
-    squashes = (
-        not size.get("shortest_edge")
-        if isinstance(size, dict)
-        else config.get("model_type") in _SQUASHED
-    )
+    bare = config.get("model_type") in _SQUASHED
+    squashes = not size.get("shortest_edge") if isinstance(size, dict) else bare
     resize = _sides(size)
     crops = processor.get("do_center_crop", not is_vit) and processor.get("crop_size")
     crop = _sides(crops) if crops else resize
@@ -155,14 +152,10 @@ def convert_weights(
             for height, width in (_sides(config.get("image_size", 224)), size)
         )
         if old != new and state["pos_embed"].shape[1] == 1 + math.prod(old):
-            state["pos_embed"] = _resampled(state["pos_embed"].float(), old, new)
+            # transformers does not antialias, and doing so would give other logits.
+            positions = state["pos_embed"].float()
+            state["pos_embed"] = resample_abs_pos_embed(positions, [*new], [*old], antialias=False)
     return state
-
-
-def _resampled(positions: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-    """Interpolate as transformers does; timm would antialias, and give other logits."""
-    grid = F.interpolate(positions[:, 1:].mT.unflatten(2, old), new, mode="bicubic")
-    return torch.cat([positions[:, :1], grid.flatten(2).mT], dim=1)
 
 
 def _sides(size: Any) -> tuple[int, int]:

@@ -1,36 +1,39 @@
 """Turning whatever the user has into a Classifier, and saying what had to be assumed."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import timm
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 from torch.export import ExportedProgram
 
+from lightning_xai.core import Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.checks import check_task, exported
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError
 from lightning_xai.core.hardware import Speed
+from lightning_xai.models.loading import huggingface
 from lightning_xai.models.loading.building import (
+    PREPROCESSING,
     LoadedNetwork,
     as_size,
     preprocessing,
-    registered_config,
 )
-from lightning_xai.models.loading.class_names import ClassNames, read_class_names
-from lightning_xai.models.loading.hub import find_published
-from lightning_xai.models.loading.modules import (
-    class_count,
-    describe_module,
-    name_classes,
-    unwrapped,
+from lightning_xai.models.loading.class_names import (
+    ClassNames,
+    published_class_names,
+    read_class_names,
 )
-from lightning_xai.models.loading.state_dicts import load_weights_file
-from lightning_xai.models.loading.weights import read_tensor_file
+from lightning_xai.models.loading.hub import Repository, find_published
+from lightning_xai.models.loading.weights import load_weights_file
 
 _FILE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth", ".safetensors", ".tar")
+# Processors with these do more to the colours than a mean and a std can.
+_OTHER_COLOURS = ("do_flip_channel_order", "include_top", "rescale_offset")
+_UNSTATED = "since a module does not state it"
 # An assumption is known by its subject.
 _SUBJECTS = {
     "mean": "The mean",
@@ -38,6 +41,11 @@ _SUBJECTS = {
     "image_size": "The image size",
     "crop": "The crop",
     "class_names": "The class names",
+}
+_CROPS = {
+    "center": "the largest centre crop",
+    "squash": "the whole image, squashed",
+    "border": "the whole image, padded",
 }
 _UNNORMALISED = (
     "The network is assumed to take pixels in [0, 1]. If it was trained on normalised images, and "
@@ -80,20 +88,26 @@ def load_network(
             f"Got a {type(source).__name__} as the model. Give a name, a path or an nn.Module; "
             "load a state dict into its network first."
         )
-    is_file = not isinstance(source, nn.Module) and (architecture is not None or _is_file(source))
+    is_file = not isinstance(source, nn.Module) and _is_file(source, architecture)
     for name, value in {"architecture": architecture, "use_ema": use_ema}.items():
         if value is not None and not is_file:
             raise InputError(f"{name} is only for a file of weights. Leave it out here.")
+    if not isinstance(use_ema, bool | None):
+        raise InputError(f"use_ema is {use_ema!r}. Give true or false.")
     if isinstance(source, nn.Module):
-        source = unwrapped(source)
+        source = _unwrapped(source)
         if isinstance(source, Classifier) and not given:
             return source
         found = _from_module(source, given)
     elif is_file:
-        found = _from_file(source, architecture, size, use_ema)
+        found = load_weights_file(source, architecture, size, use_ema)
     else:
         found = _from_name(source, size)
-    count = class_count(found.network)
+    count = _class_count(found.network)
+    if count and (published := published_class_names(found.config, count)):
+        found.settings["class_names"] = published
+        if not found.config.get("label_names"):
+            found.assumed["class_names"] = f"ImageNet's, since the head has {count:,} outputs"
     if names is not None and count and len(names) != max(count, 2):
         outputs = f"{count} classes" if count > 1 else "one logit, for two classes, negative first"
         raise InputError(
@@ -114,51 +128,118 @@ def _from_name(source: str | Path, size: tuple[int, int] | None) -> LoadedNetwor
     published = find_published(source)
     settings = preprocessing(published.config)
     network = published.build(published.options, None, size or settings["image_size"]).eval()
-    check_task(published.saved, published.name, class_count(network) or 2)
-    found = LoadedNetwork(network, settings, dict(published.assumed))
-    name_classes(found, published.config)
+    count = _class_count(network) or 2
+    check_task(published.saved, published.name, count)
+    config = published.config
     if published.repository is None:  # timm's registry knows what its own weights were trained on.
-        found.assumed.clear()
-    return found
+        config = {"label_names": published_class_names(config, count)}
+    return LoadedNetwork(network, settings, dict(published.assumed), config=config)
 
 
-def _from_file(
-    path: str | Path, architecture: str | None, size: tuple[int, int] | None, use_ema: bool | None
-) -> LoadedNetwork:
-    if architecture is None:
-        read_tensor_file(path)  # A file that cannot be read is the first thing to mend.
-        folder = Path(path).expanduser().parent
-        other = f", or give its folder, {folder}" if (folder / "config.json").is_file() else ""
-        raise InputError(
-            f"{path} holds weights but not the network that they belong to. Give its timm name "
-            f"as the architecture, such as 'resnet50'{other}."
-        )
-    if isinstance(path, str) and timm.is_model(path) and not _is_file(path):
-        raise InputError(f"architecture is only for a file of weights. Leave it out for {path}.")
-    if not isinstance(use_ema, bool | None):
-        raise InputError(f"use_ema is {use_ema!r}. Give true or false.")
-    found = load_weights_file(path, architecture, size, use_ema)
-    name_classes(found, registered_config(architecture))
-    return found
+def _from_module(module: nn.Module, given: Collection[str]) -> LoadedNetwork:
+    """Return a module with its library's preprocessing, which its training may not have followed.
 
-
-def _from_module(module: nn.Module, given: dict[str, Any]) -> LoadedNetwork:
+    One with a ``forward`` of the user's own may normalise by itself, so nothing is assumed of it.
+    """
     if isinstance(module, Classifier):
         kept = ("image_size", "class_names", "crop_fraction", "interpolation", "crop_mode", "speed")
         settings = {name: getattr(module, name) for name in kept}
         settings |= {name: getattr(module, name).flatten().tolist() for name in ("mean", "std")}
         return LoadedNetwork(module.network, settings, notes=module.assumptions)
-    found = describe_module(module, normalised={"mean", "std"} <= given.keys())
-    if "mean" not in found.settings and ("mean" in given) != ("std" in given):
+    if isinstance(config := getattr(module, "pretrained_cfg", None), dict):
+        return _timm_module(module, config)
+    origin = str(getattr(module.forward, "__module__", ""))
+    if origin.startswith("transformers.") and hasattr(module, "config"):
+        return _transformers_module(module, normalised="mean" in given and "std" in given)
+    if origin.startswith("torchvision.models."):
+        settings = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+        if isinstance(side := getattr(module, "image_size", None), int):
+            settings["image_size"] = (side, side)
+        assumed = dict.fromkeys(("mean", "std"), "as for torchvision's weights")
+        return LoadedNetwork(module, settings, assumed | {"crop": _UNSTATED})
+    if ("mean" in given) != ("std" in given):
         raise InputError("The module's preprocessing is unknown. Give both mean and std.")
-    return found
+    return LoadedNetwork(module, {}, dict.fromkeys(("mean", "std", "crop"), _UNSTATED))
 
 
-def _is_file(source: str | Path) -> bool:
+def _timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
+    if _class_count(module) == 0:
+        raise UnsupportedModelError(
+            f"This {type(module).__name__} has no classifier, so it has no prediction to "
+            "explain. Pass the whole model, with its head."
+        )
+    inputs = timm.models.get_model_input_config(module)
+    settings = preprocessing(config | {"input_size": inputs["input_size"]})
+    assumed = dict.fromkeys(PREPROCESSING, "as in the module's pretrained_cfg")
+    if inputs["fixed_input_size"]:
+        del assumed["image_size"]
+    return LoadedNetwork(module, settings, assumed, config=config)
+
+
+def _transformers_module(module: Any, normalised: bool) -> LoadedNetwork:
+    config, processor = module.config.to_dict(), _processor(module.config.name_or_path)
+    if not normalised and (other := next(filter(processor.get, _OTHER_COLOURS), None)):
+        raise UnsupportedModelError(
+            f"The image processor of this {type(module).__name__} has {other}, which a mean and "
+            "a std cannot express. Wrap the model in a module that takes RGB pixels in [0, 1] "
+            "and prepares them itself."
+        )
+    settings = preprocessing(huggingface.convert_preprocessing(config, processor))
+    reason = f"as in {module.config.name_or_path}" if processor else "as is usual for its type"
+    assumed = dict.fromkeys(PREPROCESSING, reason)
+    if not (processor or config.get("image_size")):
+        del settings["image_size"], assumed["image_size"]
+    names, head = huggingface.convert_labels(config), getattr(module, "classifier", None)
+    if names and isinstance(head, nn.Module) and len(names) == _width(head) > 1:
+        settings["class_names"] = names
+    return LoadedNetwork(module, settings, assumed)
+
+
+def _processor(name: str) -> dict[str, Any]:
+    """Return the preprocessor_config.json in the place from which a model was loaded, if any."""
+    is_local = bool(name) and Path(name).is_dir()
+    with suppress(ValueError):
+        # A folder that is gone can look like an id, and must not be sent to the Hub.
+        if is_local or huggingface_hub.try_to_load_from_cache(name, "config.json"):
+            return Repository(name, is_local).json("preprocessor_config.json") or {}
+    return {}
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Return the network inside any ``DataParallel`` and ``torch.compile``."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    compiled = dict(module.named_children()).get("_orig_mod")
+    return module if compiled is None else _unwrapped(compiled)
+
+
+def _class_count(network: Any) -> int | None:
+    """Return the size of a timm network's head. ``num_classes`` is stale once it is replaced."""
+    if not hasattr(network, "pretrained_cfg"):
+        return None
+    if not hasattr(network, "get_classifier"):
+        return 0 if hasattr(network, "feature_info") else None
+    try:
+        head = network.get_classifier()
+    except (AttributeError, TypeError):
+        # It looks inside a head that has been replaced by one of another shape.
+        replacement = getattr(network, "head", None)
+        return 0 if isinstance(replacement, nn.Identity) else None
+    return _width(head[0] if isinstance(head, tuple | list) else head)
+
+
+def _width(head: nn.Module) -> int:
+    parameters = list(head.parameters())
+    return len(parameters[-1]) if parameters else 0
+
+
+def _is_file(source: str | Path, architecture: str | None) -> bool:
+    """Return whether this is meant as a file of weights, which may yet be missing."""
+    # Unlike pathlib, os.path does not raise on a name that is too long.
     path = os.path.expanduser(source)  # noqa: PTH111
-    return os.path.isfile(path) or (  # noqa: PTH113 (pathlib raises on a name that is too long)
-        path.lower().endswith(_FILE_SUFFIXES) and not os.path.isdir(path)  # noqa: PTH112
-    )
+    named = path.lower().endswith(_FILE_SUFFIXES) and not os.path.isdir(path)  # noqa: PTH112
+    described = architecture is not None and not timm.is_model(path)
+    return named or described or os.path.isfile(path)  # noqa: PTH113
 
 
 def _per_channel(name: str, values: Any) -> list[float] | None:
@@ -178,12 +259,26 @@ def _per_channel(name: str, values: Any) -> list[float] | None:
 
 def _assume(model: Classifier, reasons: Mapping[str, str]) -> None:
     """Add a sentence for each of these settings, with its value and the reason for it."""
-    sentences = {
-        name: _sentence(model, name, reasons[name]) for name in _SUBJECTS if name in reasons
-    }
+    crop = f"{_CROPS[model.crop_mode]}, with a {model.interpolation} filter"
+    if model.crop_fraction < 1:
+        crop = f"the central {100 * model.crop_fraction:.3g}% of {crop}"
+    values = {"image_size": "×".join(map(str, model.image_size or ()))}
+    for name, numbers in (("mean", model.mean), ("std", model.std)):
+        values[name] = f"({', '.join(f'{number:.4g}' for number in numbers.flatten())})"
+    sentences = []
+    for name, subject in _SUBJECTS.items():
+        if (reason := reasons.get(name)) is None:
+            continue
+        if name == "crop":
+            sentences.append(f"{subject} is assumed to be {crop}, {reason}.")
+        elif name == "class_names":
+            sentences.append(f"{subject} are assumed to be {reason}. If they are not, give {name}.")
+        else:
+            remedy = f"If it is not, give {name}."
+            sentences.append(f"{subject} is assumed to be {values[name]}, {reason}. {remedy}")
     if {"mean", "std"} <= reasons.keys() and not model.mean.any() and (model.std == 1).all():
-        sentences |= {"mean": _UNNORMALISED, "std": _UNNORMALISED}
-    model.assumptions = tuple(dict.fromkeys([*sentences.values(), *model.assumptions]))
+        sentences[:2] = [_UNNORMALISED]
+    model.assumptions = tuple(dict.fromkeys([*sentences, *model.assumptions]))
 
 
 def drop_assumptions(model: Classifier, settings: Collection[str]) -> None:
@@ -192,30 +287,3 @@ def drop_assumptions(model: Classifier, settings: Collection[str]) -> None:
     if "mean" in settings or "std" in settings:
         starts.append(_UNNORMALISED)
     model.assumptions = tuple(s for s in model.assumptions if not s.startswith(tuple(starts)))
-
-
-def _sentence(model: Classifier, name: str, reason: str) -> str:
-    subject = _SUBJECTS[name]
-    if name == "crop":
-        return f"{subject} is assumed to be {_crop(model)}, {reason}."
-    if name == "class_names":
-        return f"{subject} are assumed to be {reason}. If they are not, give class_names."
-    if name == "image_size":
-        value = "×".join(map(str, model.image_size or ()))
-    else:
-        value = _numbers(getattr(model, name).flatten().tolist())
-    return f"{subject} is assumed to be {value}, {reason}. If it is not, give {name}."
-
-
-def _crop(model: Classifier) -> str:
-    shape = {
-        "center": "the largest centre crop",
-        "squash": "the whole image, squashed",
-        "border": "the whole image, padded",
-    }[model.crop_mode]
-    share = f"the central {100 * model.crop_fraction:.3g}% of " if model.crop_fraction < 1 else ""
-    return f"{share}{shape}, with a {model.interpolation} filter"
-
-
-def _numbers(values: Iterable[float]) -> str:
-    return f"({', '.join(f'{value:.4g}' for value in values)})"
