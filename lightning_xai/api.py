@@ -96,7 +96,6 @@ def explain(
         overwrite=overwrite,
         batch_size=batch_size,
         device=device,
-        model_options={},
     )
     return Explanations(job, progress)
 

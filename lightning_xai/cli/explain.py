@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import get_args
 
 from lightning_xai.cli import COMMANDS
@@ -18,8 +17,6 @@ from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.output import PAGE
 from lightning_xai.methods.class_paths import import_modules
 
-_MODEL_OPTIONS = ("architecture", "class_names", "mean", "std", "image_size", "speed", "use_ema")
-
 
 class _Stopped(BaseException):
     """A scheduler has asked the command to stop."""
@@ -27,15 +24,21 @@ class _Stopped(BaseException):
 
 def explain(args: list[str]) -> int:
     """Run the command, and return 0, 2 if any file had to be skipped, or 143 after SIGTERM."""
-    options = parse_options(args)
+    options = vars(parse_options(args))
     try:
         with _stopping_on_request():
-            job = _run(options)
+            import_modules(options.pop("imports"))
+            job = Job(**options)
+            try:
+                job.run(progress=sys.stderr.isatty(), on_start=lambda: _print_facts(job))
+            finally:
+                for reason in job.skipped:
+                    print(f"lightning_xai: skipped: {reason}", file=sys.stderr)
     except _Stopped:
-        _note("Stopped by a signal.")
+        print("lightning_xai: Stopped by a signal.", file=sys.stderr)
         return 128 + signal.SIGTERM
     methods = ", ".join(method.name for method in job.methods)
-    page = f" Open {options.out / PAGE}" if job.done else ""
+    page = f" Open {job.out / PAGE}" if job.out and job.done else ""
     print(f"Explained {job.done} of {len(job.images)} images with {methods}.{page}")
     if job.defects:
         print(f"Maps that are empty, constant or not finite, and marked so: {job.defects}.")
@@ -44,39 +47,11 @@ def explain(args: list[str]) -> int:
     return 2 if job.skipped else 0
 
 
-def _run(options: argparse.Namespace) -> Job:
-    import_modules(options.imports)
-    job = Job(
-        options.model,
-        options.paths,
-        options.method,
-        options.target,
-        options.out,
-        resize=options.resize,
-        bit_depth=options.bit_depth,
-        top=options.top,
-        overwrite=options.overwrite,
-        batch_size=options.batch_size,
-        device=options.device,
-        model_options={name: getattr(options, name) for name in _MODEL_OPTIONS},
-    )
-
-    def print_facts() -> None:
-        if job.overlays:
-            print(f"Overlays of earlier calls, which are not explained: {job.overlays}.")
-        for name, fact in job.facts.items():
-            print(f"{name}: {fact}")
-
-    try:
-        job.run(progress=sys.stderr.isatty(), on_start=print_facts)
-    finally:
-        for reason in job.skipped:
-            _note(f"skipped: {reason}")
-    return job
-
-
-def _note(message: str) -> None:
-    print(f"lightning_xai: {message}", file=sys.stderr)
+def _print_facts(job: Job) -> None:
+    if job.overlays:
+        print(f"Overlays of earlier calls, which are not explained: {job.overlays}.")
+    for name, fact in job.facts.items():
+        print(f"{name}: {fact}")
 
 
 @contextmanager
@@ -105,8 +80,8 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("paths", nargs="+", type=_path, metavar="PATH", help="Image files, or folders to search.")
-    add("--out", required=True, type=_path, metavar="DIR", help="Where the results go.")
+    add("images", nargs="+", metavar="PATH", help="Image files, or folders to search.")
+    add("--out", required=True, metavar="DIR", help="Where the results go.")
     add(
         "--model",
         action="append",
@@ -116,8 +91,8 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     )
     add(
         "--method",
+        dest="methods",
         action="append",
-        default=[],
         metavar="NAME",
         help="Repeat for several. var:NAME refines one, NAME,option=value sets an option, a run "
         "folder gives its learned maps, and 'all' is every method that fits. By default, a good "
@@ -125,8 +100,8 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     )
     add(
         "--target",
+        dest="targets",
         action="append",
-        default=[],
         metavar="CLASS",
         help="A class index or name; repeat for several. By default, each image's top class.",
     )
@@ -139,7 +114,6 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     add(
         "--bit_depth",
         type=int,
-        choices=range(1, 33),
         metavar="BITS",
         help="The bits in use in 16-bit files. By default a trained run's own, or else the least "
         "that holds all the files.",
@@ -149,7 +123,7 @@ def parse_options(args: list[str]) -> argparse.Namespace:
 
     add = parser.add_argument_group("your own model").add_argument
     add("--architecture", metavar="NAME", help="The timm name of a file of weights.")
-    add("--class_names", type=_path, metavar="FILE", help="One name a line, or JSON.")
+    add("--class_names", metavar="FILE", help="One name a line, or JSON.")
     add("--mean", type=float, nargs=3, metavar=("R", "G", "B"), help="For pixels in [0, 1].")
     add("--std", type=float, nargs=3, metavar=("R", "G", "B"), help="For pixels in [0, 1].")
     add("--image_size", type=_size, metavar="SIZE", help="What the model sees: 224, or 192x256.")
@@ -184,10 +158,6 @@ def parse_options(args: list[str]) -> argparse.Namespace:
             "--speed fastest would do nothing, since maps are always made in float32. Leave it out."
         )
     return options
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _boolean(text: str) -> bool:

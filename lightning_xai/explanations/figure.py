@@ -3,13 +3,13 @@
 import io
 import math
 import textwrap
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lightning_xai.explanations.images import Panel
 from lightning_xai.results.run import printable
 
 _MAX_COLUMNS = 6
@@ -24,57 +24,27 @@ _WARNING: dict[str, Any] = {"color": "#b3261e"}
 _LABEL: dict[str, Any] = {"color": "white", "bbox": {"color": "#b3261e", "pad": 2}}
 
 
-class CaptionedPicture(NamedTuple):
-    """A picture, with a title and a caption above it, and perhaps a warning on it."""
+class PanelFigure(Figure):
+    """A notebook shows a cell's result and then all open figures, so this one closes when shown."""
 
-    picture: Image.Image
-    title: str
-    caption: str
-    warning: str | None = None
-
-
-class _ShownOnce(Figure):
-    """A notebook shows a cell's result and then each open figure, which would be this one twice."""
-
-    def _ipython_display_(self) -> None:
-        from IPython.display import display_png
-
-        display_png(_as_png(self), raw=True)
+    def _repr_png_(self) -> bytes:
         pyplot.close(self)
+        stream = io.BytesIO()
+        self.savefig(stream, format="png", dpi=100)
+        return stream.getvalue()
 
 
-def pyplot_figure(
-    groups: Sequence[Sequence[CaptionedPicture]], notes: Sequence[str], warnings: Sequence[str]
-) -> Figure:
-    """Return a new pyplot figure.
+def draw(
+    groups: list[list[Panel]], notes: list[str], warnings: list[str], in_pyplot: bool
+) -> PanelFigure:
+    """Return a new figure.
 
     Args:
-        groups: For each image, its own tile and then its maps'. All have the same length.
-        notes: Paragraphs below the tiles.
-        warnings: Paragraphs that stand out, below the notes.
+        groups: For each image, its own panel and then those of its maps. All have one length.
+        notes: Paragraphs below the pictures.
+        warnings: Paragraphs in red, below those.
+        in_pyplot: Whether pyplot knows the figure, and so can open it in a window.
     """
-    return _draw(pyplot.figure(FigureClass=_ShownOnce), groups, notes, warnings)
-
-
-def png(
-    groups: Sequence[Sequence[CaptionedPicture]], notes: Sequence[str], warnings: Sequence[str]
-) -> bytes:
-    """Return the same figure as a PNG file's bytes, without pyplot."""
-    return _as_png(_draw(Figure(), groups, notes, warnings))
-
-
-def _as_png(figure: Figure) -> bytes:
-    stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=100)
-    return stream.getvalue()
-
-
-def _draw(
-    figure: Figure,
-    groups: Sequence[Sequence[CaptionedPicture]],
-    notes: Sequence[str],
-    warnings: Sequence[str],
-) -> Figure:
     rows = _rows(groups)
     columns = max(map(len, rows))
     side = _LARGE_SIDE if columns <= 3 and len(rows) <= 2 else _SIDE
@@ -84,24 +54,25 @@ def _draw(
     # Places are in inches from the top left corner, since the height is known only at the end.
     y = _GAP
     for row in rows:
-        tiles = {_GAP + column * (side + _GAP): tile for column, tile in enumerate(row) if tile}
-        captions = [_wrapped(tile.caption, side, max_lines=3) for tile in tiles.values()]
+        panels = {_GAP + column * (side + _GAP): panel for column, panel in enumerate(row) if panel}
+        captions = [_wrapped(panel.caption, side, max_lines=3) for panel in panels.values()]
         top = y + (1 + max(map(len, captions))) * _LINE
         # A row is as high as its highest picture, and no picture is higher than a square.
-        tallest = max(tile.picture.height / tile.picture.width for tile in tiles.values())
+        tallest = max(panel.picture.height / panel.picture.width for panel in panels.values())
         row_height = side * min(tallest, 1)
-        for (x, tile), caption in zip(tiles.items(), captions, strict=True):
-            texts.append((x, y, _shortened(tile.title, side), _TITLE))
+        for (x, panel), caption in zip(panels.items(), captions, strict=True):
+            texts.append((x, y, _shortened(panel.title, side), _TITLE))
             texts.append((x, y + _LINE, "\n".join(caption), _NOTE))
-            if tile.warning:
-                texts.append((x + _GAP, top + _GAP, tile.warning, _LABEL))
-            pictures.append((x, top, row_height, tile.picture))
+            if warning := "unreliable" if panel.unreliable else panel.defect:
+                texts.append((x + _GAP, top + _GAP, warning, _LABEL))
+            pictures.append((x, top, row_height, panel.picture))
         y = top + row_height + _GAP
     for paragraphs, style in ((notes, _NOTE), (warnings, _WARNING)):
         for lines in (_wrapped(paragraph, width - _GAP) for paragraph in paragraphs):
             texts.append((_GAP, y, "\n".join(lines), style))
             y += len(lines) * _LINE
     height = y + _GAP
+    figure: Any = pyplot.figure(FigureClass=PanelFigure) if in_pyplot else PanelFigure()
     figure.set(size_inches=(width, height), layout_engine="none", facecolor="white")
     for x, top, row_height, picture in pictures:
         place = (x / width, 1 - (top + row_height) / height, side / width, row_height / height)
@@ -113,12 +84,12 @@ def _draw(
     return figure
 
 
-def _rows(groups: Sequence[Sequence[CaptionedPicture]]) -> list[list[CaptionedPicture | None]]:
+def _rows(groups: list[list[Panel]]) -> list[list[Panel | None]]:
     """Put short groups side by side, and break long ones so that maps stay right of their image."""
     if len(groups[0]) <= _MAX_COLUMNS:
         abreast = _MAX_COLUMNS // len(groups[0])
         starts = range(0, len(groups), abreast)
-        return [[tile for group in groups[i : i + abreast] for tile in group] for i in starts]
+        return [[panel for group in groups[i : i + abreast] for panel in group] for i in starts]
     count = len(groups[0]) - 1
     step = math.ceil(count / math.ceil(count / (_MAX_COLUMNS - 1)))
     return [

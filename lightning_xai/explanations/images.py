@@ -3,9 +3,8 @@
 import os
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from lightning_xai.viz.overlays import overlay
 
 OneInput: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Images: TypeAlias = OneInput | Iterable[OneInput]
+Size: TypeAlias = tuple[int, int]
 #: The left, top, right and bottom of a part of a picture, from 0 to 1.
 Box: TypeAlias = tuple[float, float, float, float]
 
@@ -28,14 +28,8 @@ Box: TypeAlias = tuple[float, float, float, float]
 MAX_SIDE = 2048
 
 
-@dataclass(frozen=True, eq=False)
-class InputImage:
-    """One image to explain.
-
-    Attributes:
-        id: A file's path, or ``image-N`` for an image in memory, where N counts from 0.
-        content: The file, or the image itself.
-    """
+class InputImage(NamedTuple):
+    """A file with its path as its id, or an image in memory as ``image-N``, with N from 0."""
 
     id: str
     content: Path | Image.Image | np.ndarray | Tensor
@@ -76,7 +70,13 @@ def gather_images(
         if not isinstance(item, Path):
             found[len(found)] = _in_memory(item, f"image-{len(found)}")
             continue
-        for file in _search(item, out, overlays, left_out) if item.is_dir() else [item]:
+        files = _search(item, out) if item.is_dir() else [item]
+        earlier = {file for file in files if file != item and file in overlays}
+        if len(earlier) == len(files):
+            held = "only overlays that explain wrote" if files else "no images"
+            raise DataError(f"{item} holds {held}. Give a folder of images, or image files.")
+        left_out |= earlier
+        for file in (file for file in files if file not in earlier):
             # Not resolve(), since two links to one file are two images.
             found.setdefault(os.path.abspath(file), InputImage(str(file), file))  # noqa: PTH100
     return list(found.values()), len(left_out)
@@ -111,24 +111,16 @@ def _in_memory(image: Any, name: str) -> InputImage:
     return InputImage(name, image)
 
 
-def _search(
-    folder: Path, out: Path | None, overlays: Container[Path], left_out: set[Path]
-) -> list[Path]:
-    """Return a folder's images, and add its overlays to ``left_out``."""
+def _search(folder: Path, out: Path | None) -> list[Path]:
     if out is not None and folder.resolve() == out.resolve():
         raise InputError(
             f"The results would lie among the images in {out}. Give another folder for them, "
             f"such as {out / 'explanations'}."
         )
-    listed = find_images(folder)
-    left_out.update(file for file in listed if file in overlays)
-    if not (files := [file for file in listed if file not in left_out]):
-        held = "only overlays that explain wrote" if listed else "no images"
-        raise DataError(f"{folder} holds {held}. Give a folder of images, or image files.")
-    return files
+    return find_images(folder)
 
 
-def common_size(images: list[InputImage]) -> tuple[int, int] | None:
+def common_size(images: list[InputImage]) -> Size | None:
     """Return the (H, W) of the images, if all are arrays or tensors of one size."""
     if not all(isinstance(image.content, np.ndarray | Tensor) for image in images):
         return None
@@ -190,22 +182,25 @@ class Scans:
         return {"bit_depth": depth, "window": (black, white)}
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """A picture and the model's input.
 
     Attributes:
+        position: Among all the images of a call.
         picture: As a viewer shows it.
         box: The part that the model sees.
         image: That part, as (3, H, W) in [0, 1].
     """
 
+    position: int
     picture: Image.Image
     box: Box
     image: Tensor
 
     @classmethod
-    def of(cls, pixels: np.ndarray, model: Classifier, size: tuple[int, int], crop: bool) -> Self:
+    def of(
+        cls, position: int, pixels: np.ndarray, model: Classifier, size: Size, crop: bool
+    ) -> Self:
         """Squash all of an image's pixels to (H, W), or take the model's centre crop."""
         rounded = pixels if pixels.dtype == np.uint8 else pixels.round().astype(np.uint8)
         picture = Image.fromarray(rounded)
@@ -223,19 +218,30 @@ class View:
         resized = (part.resize(size[::-1], resample, _in_pixels(box, picture)) for part in parts)
         seen = np.dstack([np.asarray(part) for part in resized])
         picture.thumbnail((MAX_SIDE, MAX_SIDE))
-        return cls(picture, box, torch.from_numpy(seen).permute(2, 0, 1).clamp(0, 255) / 255)
+        image = torch.from_numpy(seen).permute(2, 0, 1).clamp(0, 255) / 255
+        return cls(position, picture, box, image)
+
+    def overlay(self, values: Tensor, signed: bool) -> Image.Image:
+        """Draw an (h, w) map on the part of the picture that the model saw. The rest is faded."""
+        left, top, right, bottom = (round(edge) for edge in _in_pixels(self.box, self.picture))
+        seen = self.picture.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+        drawn = overlay(seen, values, signed)
+        if drawn.size == self.picture.size:
+            return drawn
+        canvas = ImageEnhance.Contrast(self.picture).enhance(0.4)
+        canvas.paste(drawn, (left, top))
+        return canvas
 
 
-def draw_map(picture: Image.Image, box: Box, values: Tensor, signed: bool) -> Image.Image:
-    """Draw an (h, w) map on the part of a picture that the model saw. The rest is faded."""
-    left, top, right, bottom = (round(edge) for edge in _in_pixels(box, picture))
-    seen = picture.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
-    drawn = overlay(seen, values, signed)
-    if drawn.size == picture.size:
-        return drawn
-    canvas = ImageEnhance.Contrast(picture).enhance(0.4)
-    canvas.paste(drawn, (left, top))
-    return canvas
+class Panel(NamedTuple):
+    """A picture on the page or in a figure. A ``wide`` one takes a whole row of the page."""
+
+    picture: Image.Image
+    title: str
+    caption: str
+    defect: str | None = None
+    unreliable: bool = False
+    wide: bool = False
 
 
 def _in_pixels(box: Box, picture: Image.Image) -> Box:

@@ -4,9 +4,8 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from lightning_xai.core import Explainer, InputError
 from lightning_xai.core.files import append_whole, atomic_write, lock_folder
 from lightning_xai.evaluation.options import spelling
 from lightning_xai.evaluation.registry import SPELLINGS
-from lightning_xai.explanations.images import InputImage
+from lightning_xai.explanations.images import Panel
 from lightning_xai.methods.class_paths import descendants
 from lightning_xai.results.pages import embedded, html_templates
 
@@ -34,27 +33,7 @@ _SELF_DESCRIBED = ("target", "class", "caveat")
 _RESULT_NAME = re.compile(r".+\.(?:var[:-])*([a-z_][\w+-]*?)(?:-\d+)?(?:\.\d+)?")
 # Leaves room for the method and the target within the 255 bytes of a file name.
 _MAX_STEM_BYTES = 180
-
-
-@dataclass(frozen=True)
-class Panel:
-    """One map on the page.
-
-    Attributes:
-        method: Its method's title.
-        subject: What it explains.
-        picture: A data URL.
-        defect: Why it shows nothing, if so.
-        has_caveat: Whether its method cannot be trusted.
-        wide: Whether it takes a whole row.
-    """
-
-    method: str
-    subject: str
-    picture: str
-    defect: str | None
-    has_caveat: bool
-    wide: bool = False
+_THUMBNAIL = (440, 440)
 
 
 class Output:
@@ -63,28 +42,49 @@ class Output:
     The page is written in parts, as the work goes on. Without its end, it says it is unfinished.
 
     Args:
-        folder: Locked by the caller.
+        folder: Where they go.
         facts: What holds for all images, such as the model.
-        assumptions: What was assumed about the model.
+        assumed: What was assumed about the model.
         caveats: For a method's title, why its maps cannot be trusted.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        facts: dict[str, str],
-        assumptions: Sequence[str],
-        caveats: dict[str, str],
+        self, folder: Path, facts: dict[str, str], assumed: Sequence[str], caveats: dict[str, str]
     ) -> None:
         self.folder = folder
         source = Path(__file__).with_name("gallery.html").read_text(encoding="utf-8")
         self._macros = html_templates().from_string(source).module
-        self._heading = self._html("heading", facts, assumptions, caveats)
+        self._heading = self._html("heading", facts, assumed, caveats)
         self._begun = False
 
-    def require_free(self, results: Iterable[Path], images: list[Path], overwrite: bool) -> None:
-        """Refuse to replace the user's files at all, and earlier results without ``overwrite``."""
-        paths = (self.folder / PAGE, self.folder / INDEX, *results)
+    @contextmanager
+    def writing(
+        self, names: Iterable[str], images: list[Path], overwrite: bool, notes: Callable[[], Any]
+    ) -> Iterator[None]:
+        """Keep other calls out of the folder, and end the page however the block ends.
+
+        Args:
+            names: Of the files to be written. No file of the user's own is ever replaced.
+            images: The files to be explained.
+            overwrite: Whether earlier results may be replaced.
+            notes: Returns the reasons why images are missing.
+        """
+        new = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
+        busy = f"Another explain is writing to {self.folder}. Wait for it, or give another folder."
+        with lock_folder(self.folder / _LOCK, busy, new):
+            for draft in self.folder.glob(f".{'[0-9a-f]' * 32}.partial"):  # Left by a kill.
+                draft.unlink()
+            self._require_free(names, images, overwrite)
+            try:
+                yield
+            except BaseException:
+                with suppress(OSError):  # On a full disk, the page says that it is unfinished.
+                    self._append("end", notes())
+                raise
+            self._append("end", notes())
+
+    def _require_free(self, names: Iterable[str], images: list[Path], overwrite: bool) -> None:
+        paths = (self.folder / name for name in (PAGE, INDEX, *names))
         existing = [path for path in paths if path.exists() or path.is_symlink()]
         inputs = {image.resolve() for image in images} if existing else set()
         earlier = EarlierResults()
@@ -123,17 +123,18 @@ class Output:
                 self._begin()
 
     def add_section(
-        self, name: str, picture: Image.Image, top: list[tuple[str, float]], panels: list[Panel]
+        self, name: str, picture: Image.Image, top: list[tuple[str, float]], panels: Iterable[Panel]
     ) -> None:
         """Add an image to the page, with its top classes' names and probabilities and its maps."""
-        append_whole(
-            self.folder / PAGE, self._html("section", name, embedded(picture), top, panels)
-        )
+        shown = []
+        for panel in panels:
+            size = panel.picture.size if panel.wide else _THUMBNAIL
+            shown.append(panel._asdict() | {"picture": embedded(panel.picture, size)})
+        self._append("section", name, embedded(picture, _THUMBNAIL), top, shown)
 
-    def finish(self, skipped: Sequence[str]) -> None:
-        """End the page, if there is one, with the reasons why files were left out."""
+    def _append(self, macro: str, *values: object) -> None:
         if self._begun:
-            append_whole(self.folder / PAGE, self._html("end", skipped))
+            append_whole(self.folder / PAGE, self._html(macro, *values))
 
     def _html(self, macro: str, *values: object) -> bytes:
         # A file name need not be valid Unicode.
@@ -145,17 +146,6 @@ class Output:
             with atomic_write(self.folder / name) as stream:
                 stream.write(content)
         self._begun = True
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other calls out of a folder. If it is new and stays empty, it is removed."""
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
-    busy = f"Another explain is writing to {folder}. Wait for it, or give another folder."
-    with lock_folder(folder / _LOCK, busy, new):
-        for draft in folder.glob(f".{'[0-9a-f]' * 32}.partial"):  # Left by a kill.
-            draft.unlink()
-        yield
 
 
 class EarlierResults:
@@ -248,14 +238,7 @@ def distinct(names: Iterable[str]) -> list[str]:
     return result
 
 
-def image_stems(images: list[InputImage]) -> list[str]:
+def image_stems(ids: Iterable[str]) -> list[str]:
     """Return the ``<image name>`` of each image's results."""
-    shortened = (os.fsencode(Path(image.id).stem)[:_MAX_STEM_BYTES] for image in images)
+    shortened = (os.fsencode(Path(name).stem)[:_MAX_STEM_BYTES] for name in ids)
     return distinct(stem.decode(errors="ignore") or "image" for stem in shortened)
-
-
-def result_stem(image: str, method: str, target: int | None) -> str:
-    """Return a result's file name without its suffix. Only one of several targets is named."""
-    if os.name == "nt":
-        method = method.replace(":", "-")
-    return f"{image}.{method}" if target is None else f"{image}.{method}.{target}"

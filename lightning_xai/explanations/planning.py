@@ -10,24 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.freezing import copied
-from lightning_xai.evaluation.registry import (
-    Entry,
-    Given,
-    NamedExplainer,
-    as_learned,
-    build_explainer,
-    by_title,
-    default_name,
-    fitting_names,
-    learned_explainer,
-    read_entries,
-    require_fit,
-)
+from lightning_xai.evaluation import registry
+from lightning_xai.evaluation.registry import Entry, Given, NamedExplainer, build_explainer
 from lightning_xai.explainers.var import base_method
+from lightning_xai.explanations.images import InputImage, common_size
 from lightning_xai.methods.loading import load_model
+from lightning_xai.models.loading.sources import drop_assumptions
 
 Target: TypeAlias = int | str
 GivenTargets: TypeAlias = (
@@ -35,16 +25,7 @@ GivenTargets: TypeAlias = (
 )
 
 # The methods that pass each image through the network once, or not at all.
-_ONE_PASS = (
-    explainers.GradCAM,
-    explainers.Saliency,
-    explainers.InputXGradient,
-    explainers.GuidedBackprop,
-    explainers.GuidedGradCAM,
-    explainers.Random,
-    explainers.Centre,
-    explainers.Edges,
-)
+_ONE_PASS = ("gradcam", "saliency", "ixg", "gbp", "guidedgradcam", "random", "centre", "edges")
 # Fusing and its trial take as long as about ten passes, and then save a third of each.
 _FEW_PASSES = 16
 
@@ -54,8 +35,9 @@ def model_and_methods(
     given: Given[Explainer] | None,
     options: Mapping[str, Any],
     device: str | torch.device | None,
-) -> tuple[Classifier, list[NamedExplainer], str]:
-    """Return a classifier whose settings may be changed, methods that fit it, and its name.
+    images: int,
+) -> tuple[Classifier, list[NamedExplainer], dict[str, str]]:
+    """Return a classifier whose settings may be changed, methods that fit it, and facts about it.
 
     A method's name is checked before the model is loaded, which may take a download.
 
@@ -64,66 +46,71 @@ def model_and_methods(
         given: The methods. By default a run's own maps, or else a good method for the model.
         options: For ``load_classifier``.
         device: By default a module stays where it is, and another model goes to the best device.
+        images: How many there are. For a few passes, the network's layers are not fused.
     """
-    entries = _without_repeats(read_entries(given))
-    methods = [build_explainer(entry) for entry in entries if entry.text != "all"]
-    if device is not None or not isinstance(source, nn.Module):
-        device = _device("auto" if device is None else device)
-    source = _learned_source(methods) if source is None else source
-    options = {**options, "image_size": options.get("image_size") or _learned_size(methods)}
-    model, run = load_model(_loaded_run(source, methods) or source, **options)
-    if device is not None and model.device != device:
-        model = (copied(model) if isinstance(source, nn.Module) else model).to(device)
-    if any(entry.text == "all" for entry in entries):
-        names = {method.name for method in methods}
-        methods += [build_explainer(Entry(n)) for n in fitting_names(model) if n not in names]
-    if not methods and hasattr(run, "attribute") and not isinstance(source, nn.Module):
-        methods = [learned_explainer(str(source))]
-    methods = methods or [build_explainer(Entry(default_name(model)))]
-    by_title("methods", [(method.title, method) for method in methods])
+    entries = {(e.title(e.text), e.text, id(e.instance)): e for e in registry.read_entries(given)}
+    methods = [build_explainer(entry) for entry in entries.values() if entry.text != "all"]
+    is_module = isinstance(source, nn.Module)
+    place = None if is_module and device is None else _device(device or "auto")
+    model, run, source = _load(source, methods, options)
+    if place is not None and model.device != place:
+        model = (copied(model) if is_module else model).to(place)
+    if len(methods) < len(entries):
+        named = {method.name for method in methods}
+        others = [name for name in registry.fitting_names(model) if name not in named]
+        methods += [build_explainer(Entry(name)) for name in others]
+    if not methods and hasattr(run, "attribute") and not is_module:
+        methods = [registry.learned_explainer(str(source))]
+    methods = methods or [build_explainer(Entry(registry.default_name(model)))]
+    registry.by_title("methods", [(method.title, method) for method in methods])
     for method in methods:
-        require_fit(method, model)
-    name = type(model.network).__name__ if isinstance(source, nn.Module) else str(source)
-    return copy.copy(model), methods, name
-
-
-def _without_repeats(entries: list[Entry]) -> list[Entry]:
-    return list({(e.title(e.text), e.text, id(e.instance)): e for e in entries}.values())
-
-
-def _learned_source(methods: list[NamedExplainer]) -> str:
-    for method in methods:
-        if learned := as_learned(method.explainer):
-            return str(learned.source)
-    raise InputError(
-        "Name the model with --model (in Python, model): resnet50.a1_in1k, say, or a run folder."
-    )
-
-
-def _loaded_run(source: object, methods: list[NamedExplainer]) -> nn.Module | None:
-    """Return this run's module, if a method holds it with its settings as they were trained."""
-    name = None if isinstance(source, nn.Module) else str(source)
-    for method in methods:
-        learned = as_learned(base_method(method.explainer))
-        if learned and str(learned.source) == name and not learned.settings:
-            return learned.method
-    return None
-
-
-def _learned_size(methods: list[NamedExplainer]) -> tuple[int, int] | None:
-    """Return the size at which DiffMask or AHA knows the model, so that both see one image."""
-    for method in methods:
-        learned = as_learned(base_method(method.explainer))
-        if learned and not learned.own_network:
-            return learned.method.model.image_size
-    return None
-
-
-def skip_needless_fusing(model: Classifier, methods: list[NamedExplainer], images: int) -> None:
-    """Run the network as it is if the job has too few passes to pay for fusing its layers."""
-    single = all(isinstance(base_method(method.explainer), _ONE_PASS) for method in methods)
+        registry.require_fit(method, model)
+    model, quick = copy.copy(model), tuple(registry.EXPLAINERS[name] for name in _ONE_PASS)
+    single = all(isinstance(base_method(method.explainer), quick) for method in methods)
     if single and images * len(methods) <= _FEW_PASSES:
         model.speed = "plain"
+    name, where = type(model.network).__name__ if is_module else str(source), str(model.device)
+    if model.device.type == "cuda":
+        where += f" ({torch.cuda.get_device_name(model.device)})"
+    elif where == "cpu" and device in (None, "auto") and not is_module:
+        where += f", because torch {torch.__version__} finds no GPU that it can use"
+    return model, methods, {"Model": name, "Device": where}
+
+
+def _load(
+    source: Any, methods: list[NamedExplainer], options: Mapping[str, Any]
+) -> tuple[Classifier, nn.Module | None, Any]:
+    """Return the model, its trained method if any, and its source, which a method may supply."""
+    runs = [run for m in methods if (run := registry.as_learned(base_method(m.explainer)))]
+    if source is None and not runs:
+        raise InputError(
+            "Name the model with --model (in Python, model): a timm name, say, or a run folder."
+        )
+    source = str(runs[0].source) if source is None else source
+    # The model gets the size at which DiffMask or AHA knows it, so that both see one image.
+    learned_size = next((run.method.model.image_size for run in runs if not run.own_network), None)
+    options = {**options, "image_size": options.get("image_size") or learned_size}
+    # A run that a method holds, with its settings as they were trained, is not read again.
+    held = (run.method for run in runs if str(run.source) == str(source) and not run.settings)
+    return *load_model(next(held, source), **options), source
+
+
+def input_size(model: Classifier, images: list[InputImage], crop: bool) -> tuple[int, int]:
+    """Return the (H, W) that the model sees. Without a crop, nothing is assumed about one."""
+    size = model.image_size or common_size(images)
+    if size is None:
+        raise InputError(
+            "The model does not state the size of its images. Give --image_size (in Python, give "
+            "image_size to load_classifier)."
+        )
+    if not crop:
+        drop_assumptions(model, ["crop"])
+    elif model.crop_mode == "border":
+        raise InputError(
+            "This model is usually tested on padded images, and has no centre crop. Leave out "
+            "resize, and it sees the whole image."
+        )
+    return size
 
 
 def select_targets(
@@ -207,12 +194,3 @@ def _device(name: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:200]
         raise InputError(f"The device {name!r} cannot be used: {reason}\nTry cpu.") from None
-
-
-def device_name(device: torch.device, chosen: bool) -> str:
-    """Describe a device, and say why it is a CPU unless the user has ``chosen`` that."""
-    if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    if device.type == "cpu" and not chosen:
-        return f"cpu, because torch {torch.__version__} finds no GPU that it can use"
-    return str(device)

@@ -4,43 +4,26 @@ import io
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from lightning_xai.core import Attribution, DataError, InputError, near_names
-from lightning_xai.explanations.images import Box, draw_map
-from lightning_xai.explanations.job import ExplainedBatch, Job, any_class
+from lightning_xai.explanations.images import Panel, View
+from lightning_xai.explanations.job import ExplainedImage, Job, any_class
 from lightning_xai.viz.overlays import map_defect
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from lightning_xai.explanations.figure import PanelFigure
 
-    from lightning_xai.explanations.figure import CaptionedPicture
+ImageChoice: TypeAlias = int | str | slice | Iterable[int | str] | None
 
 # The long side of the pictures that are kept for the figure.
 _SIDE = 512
 # By default, a figure shows as many images as give it about this many pictures.
-_MAX_TILES = 36
-
-
-class _Thumbnail(NamedTuple):
-    """A picture as a JPEG, so that thousands take little memory, and what the model saw of it."""
-
-    jpeg: bytes
-    box: Box
-
-    @classmethod
-    def of(cls, picture: Image.Image, box: Box) -> Self:
-        scale = _SIDE / max(picture.size)
-        size = [max(1, round(side * scale)) for side in picture.size]
-        # The pixels of a tiny image stay sharp.
-        resample = Image.Resampling.NEAREST if scale > 4 else Image.Resampling.BICUBIC
-        stream = io.BytesIO()
-        picture.resize((size[0], size[1]), resample).save(stream, "jpeg", quality=90)
-        return cls(stream.getvalue(), box)
+_MAX_PANELS = 36
 
 
 class Explanations(Mapping[str, Attribution]):
@@ -69,27 +52,20 @@ class Explanations(Mapping[str, Attribution]):
     """
 
     def __init__(self, job: Job, progress: bool) -> None:
-        self.ids: list[str] = []
-        self._thumbnails: list[_Thumbnail] = []
-        batches: list[ExplainedBatch] = []
-
-        def keep(batch: ExplainedBatch) -> None:
-            self.ids += [job.images[position].id for position in batch.views]
-            self._thumbnails += [_Thumbnail.of(v.picture, v.box) for v in batch.views.values()]
-            batches.append(replace(batch, views={}))
-
-        job.run(progress, on_batch=keep)
-        if not batches:
+        images: list[ExplainedImage] = []
+        job.run(progress, on_image=lambda one: images.append(one._replace(view=_small(one.view))))
+        if not images:
             raise DataError(f"No image can be read. {' '.join(job.skipped[:3])}")
         for reason in job.skipped:
             logging.getLogger(__name__).warning("Skipped: %s", reason)
-        self.probabilities: Tensor = torch.cat([batch.probabilities for batch in batches])
-        self.class_names = job.model.class_names
-        self.boxes = [thumbnail.box for thumbnail in self._thumbnails]
-        self.skipped, self.caveats = job.skipped, job.caveats
-        self.assumptions = job.model.assumptions
-        self._maps = {m.title: _joined([b.maps[m.title] for b in batches]) for m in job.methods}
+        self._views, probabilities, maps = zip(*images, strict=True)
+        self._maps = {title: _joined([one[title] for one in maps]) for title in maps[0]}
         self._any_class = {method.title: any_class(method.explainer) for method in job.methods}
+        self.ids = [job.images[view.position].id for view in self._views]
+        self.boxes = [view.box for view in self._views]
+        self.probabilities: Tensor = torch.stack(probabilities)
+        self.class_names, self.assumptions = job.model.class_names, job.model.assumptions
+        self.skipped, self.caveats = job.skipped, job.caveats
 
     def __getitem__(self, method: str) -> Attribution:
         if method not in self._maps:
@@ -103,17 +79,11 @@ class Explanations(Mapping[str, Attribution]):
         return len(self._maps)
 
     def __repr__(self) -> str:
-        methods = ", ".join(
-            f"{name} (unreliable)" if name in self.caveats else name for name in self
-        )
+        methods = ", ".join(f"{m} (unreliable)" if m in self.caveats else m for m in self)
         skipped = f"; {_counted(len(self.skipped), 'file')} skipped" if self.skipped else ""
         return f"<Explanations of {_counted(len(self.ids), 'image')} by {methods}{skipped}>"
 
-    def plot(
-        self,
-        images: int | str | slice | Iterable[int | str] | None = None,
-        methods: str | Sequence[str] | None = None,
-    ) -> "Figure":
+    def plot(self, images: ImageChoice = None, methods: str | Sequence[str] = ()) -> "PanelFigure":
         """Draw each image with its predicted class, and beside it each map with its target.
 
         Save the figure with ``savefig("maps.png")``. To open it in a window, call :meth:`show`.
@@ -126,16 +96,9 @@ class Explanations(Mapping[str, Attribution]):
         Returns:
             A matplotlib figure that pyplot knows, so ``pyplot.show()`` works too.
         """
-        # matplotlib is slow to import, and making maps does not need it.
-        from lightning_xai.explanations.figure import pyplot_figure
+        return self._figure(images, methods, in_pyplot=True)
 
-        return pyplot_figure(*self._contents(images, methods))
-
-    def show(
-        self,
-        images: int | str | slice | Iterable[int | str] | None = None,
-        methods: str | Sequence[str] | None = None,
-    ) -> None:
+    def show(self, images: ImageChoice = None, methods: str | Sequence[str] = ()) -> None:
         """Open the figure of :meth:`plot` in a window, and wait until the window is closed."""
         from matplotlib import pyplot
 
@@ -143,24 +106,20 @@ class Explanations(Mapping[str, Attribution]):
         pyplot.show()
 
     def _repr_png_(self) -> bytes:
-        from lightning_xai.explanations.figure import png
+        return self._figure(None, (), in_pyplot=False)._repr_png_()
 
-        return png(*self._contents(None, None))
+    def _figure(self, images: ImageChoice, methods: Any, in_pyplot: bool) -> "PanelFigure":
+        # matplotlib is slow to import, and making maps does not need it.
+        from lightning_xai.explanations.figure import draw
 
-    def _contents(
-        self, images: Any, methods: Any
-    ) -> tuple[list[list["CaptionedPicture"]], list[str], list[str]]:
-        """Return each image's tiles, the notes below them, and the warnings."""
-        names = (
-            list(self) if methods is None else [methods] if isinstance(methods, str) else methods
-        )
+        names = [methods] if isinstance(methods, str) else list(methods or self)
         for name in names:
             if name not in self:
                 raise InputError(
                     f"There are no maps of {name!r}.{near_names(str(name), self)} Give any of: "
                     f"{', '.join(self)}."
                 )
-        fitting = max(1, _MAX_TILES // (1 + sum(map(self._columns, names))))
+        fitting = max(1, _MAX_PANELS // (1 + sum(map(self._columns, names))))
         rows = self._rows(slice(fitting) if images is None else images)
         notes = ["Each map has its own scale."]
         if not all(self[name].signed for name in names):
@@ -174,16 +133,14 @@ class Explanations(Mapping[str, Attribution]):
         warnings = [f"{name}: {self.caveats[name]}" for name in names if name in self.caveats]
         if self.skipped:
             warnings.append(f"{_counted(len(self.skipped), 'file')} skipped. {self.skipped[0]}")
-        return [self._tiles(row, names) for row in rows], notes, warnings
+        return draw([self._panels(row, names) for row in rows], notes, warnings, in_pyplot)
 
     def _rows(self, images: Any) -> list[int]:
         count = len(self.ids)
         if isinstance(images, slice):
             images = range(count)[images]
-        rows = []
-        for image in (
-            images if isinstance(images, Iterable) and type(images) is not str else [images]
-        ):
+        rows, single = [], isinstance(images, str) or not isinstance(images, Iterable)
+        for image in [images] if single else images:
             if isinstance(image, str) and image in self.ids:
                 image = self.ids.index(image)
             if not (hasattr(image, "__index__") and -count <= image < count):
@@ -199,28 +156,33 @@ class Explanations(Mapping[str, Attribution]):
     def _columns(self, method: str) -> int:
         return 1 if self._any_class[method] else self[method].targets.shape[1]
 
-    def _tiles(self, row: int, methods: Sequence[str]) -> list["CaptionedPicture"]:
-        from lightning_xai.explanations.figure import CaptionedPicture
-
-        def described(target: int) -> str:
+    def _panels(self, row: int, methods: Sequence[str]) -> list[Panel]:
+        def described(index: Tensor) -> str:
+            target = int(index)
             name = f"class {target}" if self.class_names is None else self.class_names[target]
             return f"{name.partition(',')[0]} ({self.probabilities[row, target]:.1%})"
 
-        jpeg, box = self._thumbnails[row]
-        picture = Image.open(io.BytesIO(jpeg))
-        predicted = described(int(self.probabilities[row].argmax()))
-        tiles = [CaptionedPicture(picture, self.ids[row], f"predicted: {predicted}")]
+        view, predicted = self._views[row], described(self.probabilities[row].argmax())
+        panels = [Panel(view.picture, self.ids[row], f"predicted: {predicted}")]
         for method in methods:
-            attribution = self[method]
+            maps, unreliable = self[method], method in self.caveats
             for column in range(self._columns(method)):
-                values = attribution.values[row, column]
-                subject = self._any_class[method] or described(
-                    int(attribution.targets[row, column])
-                )
-                warning = "unreliable" if method in self.caveats else map_defect(values)
-                drawn = draw_map(picture, box, values, attribution.signed)
-                tiles.append(CaptionedPicture(drawn, method, subject, warning))
-        return tiles
+                values = maps.values[row, column]
+                caption = self._any_class[method] or described(maps.targets[row, column])
+                picture = view.overlay(values, maps.signed)
+                panels.append(Panel(picture, method, caption, map_defect(values), unreliable))
+        return panels
+
+
+def _small(view: View) -> View:
+    """Keep the picture as a JPEG until it is drawn, so that thousands take little memory."""
+    scale = _SIDE / max(view.picture.size)
+    width, height = (max(1, round(side * scale)) for side in view.picture.size)
+    # The pixels of a tiny image stay sharp.
+    resample = Image.Resampling.NEAREST if scale > 4 else Image.Resampling.BICUBIC
+    stream = io.BytesIO()
+    view.picture.resize((width, height), resample).save(stream, "jpeg", quality=90)
+    return view._replace(picture=Image.open(stream), image=torch.empty(0))
 
 
 def _joined(parts: list[Attribution]) -> Attribution:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from lightning_xai.cli.main import main
 from lightning_xai.core import Explainer
-from lightning_xai.explanations.output import locked
+from lightning_xai.explanations.output import Output
 from tests.cli.forks import _finished, _started, needs_fork
 from tests.cli.shorthand import contents
 from tests.cli.test_explain import REDNESS, Page, index, own_model, photo
@@ -110,7 +110,7 @@ def test_a_picture_saved_over_an_overlay_is_the_users_own(args, run, refused):
 
 
 def test_two_calls_do_not_share_a_folder(args, run, refused):
-    with locked(Path("out")):
+    with Output(Path("out"), {}, [], {}).writing([], [], False, list):
         assert "Another explain" in refused(*args, REDNESS)
     assert not Path("out").exists()
     run(*args, REDNESS)
