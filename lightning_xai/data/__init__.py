@@ -9,20 +9,17 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.cars import Cars
     from lightning_xai.data.datasets.cifar10 import CIFAR10
     from lightning_xai.data.datasets.coco import COCO
-    from lightning_xai.data.datasets.counting import Counting
     from lightning_xai.data.datasets.cub import CUB
     from lightning_xai.data.datasets.folder.module import Folder
     from lightning_xai.data.datasets.grid import Grid
-    from lightning_xai.data.datasets.imagenet import ImageNet
-    from lightning_xai.data.datasets.imagenette import Imagenette
+    from lightning_xai.data.datasets.imagenet import ImageNet, Imagenette
     from lightning_xai.data.datasets.pets import Pets
-    from lightning_xai.data.datasets.synthetic import Synthetic
-    from lightning_xai.data.datasets.torch_dataset import TorchDataset
+    from lightning_xai.data.datasets.synthetic import Counting, Synthetic
     from lightning_xai.data.image_files import find_images
     from lightning_xai.data.images import read_image, read_mask
     from lightning_xai.data.preprocessing import preprocess
     from lightning_xai.data.sample import Boxes, Sample
-    from lightning_xai.data.sources import as_datamodule
+    from lightning_xai.data.sources import TorchDataset, as_datamodule
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

@@ -2,11 +2,10 @@
 
 import hashlib
 import logging
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +13,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_xai.data.bit_depth import Scaling
+from lightning_xai.data.bit_depth import Extent, Scaling
 from lightning_xai.data.cache import CachedTable, cached
 from lightning_xai.data.copies import are_copies, candidates
-from lightning_xai.data.hashing import (
-    HASHES,
-    MANY,
-    common_folder,
-    extents_of,
-    hash_files,
-    hash_of,
-    hash_pixels,
-    pixels_of,
-)
-from lightning_xai.data.sample import BOXES, Boxes, LazyArray, Sample, SampleTable, annotations
-from lightning_xai.data.splits import SPLITS, Split, Splits
+from lightning_xai.data.hashing import HASHES, MANY, common_folder, hash_files, hash_of, hash_pixels
+from lightning_xai.data.sample import Boxes, LazyArray, Sample, SampleTable, pixels_of, to_columns
+from lightning_xai.data.splits import SPLITS, Annotation, Split, Splits
 
 logger = logging.getLogger(__name__)
 
 #: For each split, the numbers of its rows in a catalogue.
 Rows = Mapping[Split, np.ndarray]
+
+_PIECE = 512
 
 
 class Catalogue:
@@ -61,7 +53,10 @@ class Catalogue:
         self.given = {
             split: start + np.arange(len(listed[split])) for split, start in self._starts.items()
         }
-        columns = pa.concat_tables(map(_columns, parts))
+        columns = pa.concat_tables(
+            part.to_columns() if isinstance(part, SampleTable) else to_columns(part)
+            for part in parts
+        )
         self.ids, self.files, self._boxes = (
             columns[name].combine_chunks() for name in ("id", "file", "boxes")
         )
@@ -79,7 +74,9 @@ class Catalogue:
         )
         self._masks, masks_changed = _hash_masks(loose, len(self))
         self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
-        self.extents = extents_of(self.images)
+        self._objects = {row: sample.objects for row, sample in loose.items() if sample.objects}
+        scans = self.images[self.images["deep"]]
+        self.extents = [Extent(*row) for row in scans[["low", "high", "is_float"]].tolist()]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -97,14 +94,11 @@ class Catalogue:
                 return replace(part, rows=part.rows[places])
         return [self.sample(row) for row in rows.tolist()]
 
-    def rows_by_id(self) -> np.ndarray:
-        """Return all rows, sorted by their ids."""
-        return pc.sort_indices(self.ids).to_numpy().astype(np.int64)
-
-    def picture(self, row: int) -> Path | np.ndarray:
-        """Return a row's image file, or else its pixels."""
-        image = self.sample(row).image
-        return image if isinstance(image, Path) else pixels_of(image)
+    def annotations(self, rows: np.ndarray) -> list[Annotation]:
+        """Return the ids and labels of these rows, which is much faster than making samples."""
+        ids = self.ids.take(rows).to_numpy(zero_copy_only=False)
+        names = (one.decode(errors="surrogateescape") for one in ids)
+        return list(map(Annotation, names, self.labels[rows].tolist()))
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -149,8 +143,14 @@ class Catalogue:
         """Hash the ids, labels and objects of three splits."""
         digest = hashlib.blake2b(variant.encode(), digest_size=8)
         for split in SPLITS:
-            for text in _ascii_pieces(self.take(rows[split])):
-                digest.update(text.encode())
+            # Stored runs hashed the text of a list of tuples. It is made in pieces, to save memory.
+            digest.update(b"[")
+            for start in range(0, len(rows[split]), _PIECE):
+                piece = rows[split][start : start + _PIECE]
+                pairs = zip(self.annotations(piece), piece.tolist(), strict=True)
+                text = ascii([one + self._objects.get(row, ()) for one, row in pairs])[1:-1]
+                digest.update((f", {text}" if start else text).encode())
+            digest.update(b"]")
         return digest.hexdigest()
 
     @cached_property
@@ -174,6 +174,10 @@ class Catalogue:
             hashes[list(in_memory)] = hash_pixels(list(in_memory.values()))
         return hashes, changed
 
+    def _picture(self, row: int) -> Path | np.ndarray:
+        sample = self.sample(row)
+        return sample.image if isinstance(sample.image, Path) else sample.read()[0]
+
     def _find_groups(self) -> np.ndarray:
         # In the order of their hashes, so that no name decides which pairs are compared.
         _, firsts, groups = np.unique(self.images["hash"], return_index=True, return_inverse=True)
@@ -187,7 +191,7 @@ class Catalogue:
             pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
             if len(pairs) >= MANY:
                 logger.warning(f"Comparing {len(pairs):,} pairs of images that look alike.")
-            same = pairs[are_copies(firsts[pairs].tolist(), self.picture, scaling)]
+            same = pairs[are_copies(firsts[pairs].tolist(), self._picture, scaling)]
             if not len(same):
                 break
             joined = _components(joined[same], joined.max() + 1)[joined]
@@ -203,30 +207,13 @@ def _components(pairs: np.ndarray, count: int) -> np.ndarray:
     return csgraph.connected_components(graph, directed=False)[1]
 
 
-def _columns(samples: Sequence[Sample]) -> pa.Table:
-    text = pa.large_binary()
-    if isinstance(samples, SampleTable):
-        ids, labels, names, boxes = map(samples.column, ("id", "label", "image", "boxes"))
-        folder, slash = (
-            pa.scalar(os.fsencode(one), text) for one in (samples.folder.resolve(), os.sep)
-        )
-        files = pc.binary_join_element_wise(folder, names.cast(text), slash)
-    else:
-        ids = [str(one.id).encode(errors="surrogateescape") for one in samples]
-        labels = [int(one.label) for one in samples]
-        files = [_absolute(one.image) if isinstance(one.image, Path) else None for one in samples]
-        boxes = [one.mask.corners if isinstance(one.mask, Boxes) else None for one in samples]
-    columns = {"id": ids, "label": labels, "file": files, "boxes": boxes}
-    return pa.table(columns, pa.schema(zip(columns, (text, pa.int64(), text, BOXES), strict=True)))
-
-
 def _hash_masks(samples: dict[int, Sample], count: int) -> tuple[np.ndarray, float | None]:
     """Hash each mask but boxes, with its objects. A row without one has 0."""
     masks = {row: one.mask for row, one in samples.items() if one.mask is not None}
     sources = {
         row: mask.file if isinstance(mask, LazyArray) else mask for row, mask in masks.items()
     }
-    files = {row: _absolute(path) for row, path in sources.items() if isinstance(path, Path)}
+    files = {row: bytes(one.absolute()) for row, one in sources.items() if isinstance(one, Path)}
     hashed, changed = hash_files(list(files.values()), images=False)
     of_file = dict(zip(files, hashed["hash"].tolist(), strict=True))
     hashes = np.zeros(count, np.uint64)
@@ -237,17 +224,3 @@ def _hash_masks(samples: dict[int, Sample], count: int) -> tuple[np.ndarray, flo
             facts = of_file.get(row), settings, [int(label) for label in samples[row].objects]
             hashes[row] = hash_of(ascii(facts).encode(), *pixels)
     return hashes, changed
-
-
-def _absolute(path: Path) -> bytes:
-    return bytes(path.absolute())
-
-
-def _ascii_pieces(samples: Sequence[Sample]) -> Iterator[str]:
-    """Yield in pieces what ``ascii`` makes of the list of the samples' annotations."""
-    rows, separator = annotations(samples), ""
-    yield "["
-    while piece := list(islice(rows, 256)):
-        yield separator + ascii(piece)[1:-1]
-        separator = ", "
-    yield "]"

@@ -32,19 +32,24 @@ _COMPARED_SIDE = 256
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FREQUENCIES = np.hypot(*np.mgrid[:8, :8])
 _WINDOW = np.ones((5, 5), np.uint8)
+#: For each length, the integrals of eight cosines over each pixel, so that any two sizes agree.
+_COSINES = [
+    np.diff(edges * np.sinc(np.arange(8)[:, None] * edges), axis=1).astype(np.float32)
+    for edges in (np.linspace(0, 1, length + 1) for length in range(HASH_SIDE + 1))
+]
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 def perceptual_hash(pixels: np.ndarray) -> np.ndarray:
-    """Describe (H, W, 3) pixels by 64 signed bytes, which change little in a copy.
+    """Describe a thumbnail's pixels by 64 signed bytes, which change little in a copy.
 
     61 are the lowest cosine frequencies of the brightness, weighted so that each counts alike in a
     photograph, and scaled to one length. Three give the mean colour.
     """
     values = pixels.astype(np.float32)
-    spectrum = _cosines(len(values)) @ (values @ _LUMA) @ _cosines(values.shape[1]).T
+    spectrum = _COSINES[len(values)] @ (values @ _LUMA) @ _COSINES[values.shape[1]].T
     pattern = (spectrum * _FREQUENCIES).ravel()[1 : PERCEPTUAL_BYTES - 2]
     pattern *= 127 / (norm(pattern) + 0.02)
     red, green, blue = cv2.mean(pixels)[:3]
@@ -170,10 +175,3 @@ def _without_shift_and_blur(difference: np.ndarray, picture: np.ndarray) -> np.n
 def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     image = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(image, np.float32)
-
-
-@lru_cache(maxsize=HASH_SIDE)
-def _cosines(length: int) -> np.ndarray:
-    """Return the integrals of eight cosines over each pixel, which makes any two sizes agree."""
-    edges, frequencies = np.linspace(0, 1, length + 1), np.arange(8)[:, None]
-    return np.diff(edges * np.sinc(frequencies * edges), axis=1).astype(np.float32)

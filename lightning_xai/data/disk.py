@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from lightning_xai.core.errors import DataError, near_names
 from lightning_xai.core.files import read_text
@@ -18,13 +18,6 @@ from lightning_xai.data.images import stored_shape
 from lightning_xai.data.mtimes import file_stamps, last_change
 from lightning_xai.data.sample import Boxes, Sample
 from lightning_xai.data.splits import Split, Splits
-
-
-class Listing(NamedTuple):
-    """For each official split, the listed samples that are on disk, and the files that are not."""
-
-    present: Splits
-    absent: dict[Split, list[Path]]
 
 
 class DiskDataModule(ImageDataModule):
@@ -110,9 +103,8 @@ class DiskDataModule(ImageDataModule):
             ) from None
 
     def _usable_samples(self) -> Splits:
-        listing = self._listing()
-        self._check_listing(listing)
-        usable = dict(listing.present)
+        usable, absent = self._listing()
+        self._check_listing(usable, absent)
         for split, samples in usable.items():
             if self._are_stale(split, [one for one in samples if isinstance(one.mask, Boxes)]):
                 usable[split] = [
@@ -121,7 +113,8 @@ class DiskDataModule(ImageDataModule):
                 ]
         return usable
 
-    def _listing(self) -> Listing:
+    def _listing(self) -> tuple[dict[Split, list[Sample]], dict[Split, list[Path]]]:
+        """Return the listed samples that are on disk, and the files that are not."""
         present: dict[Split, list[Sample]] = {}
         absent: dict[Split, list[Path]] = {}
         for split, samples in self.list_samples().items():
@@ -131,20 +124,34 @@ class DiskDataModule(ImageDataModule):
                     absent[split].append(sample.image)
                 else:
                     present[split].append(sample)
-        return Listing(present, absent)
+        return present, absent
 
-    def _check_listing(self, listing: Listing) -> None:
+    def _check_listing(self, present: Splits, absent: dict[Split, list[Path]]) -> None:
         """Count what is missing, and say if the lists are not the original's."""
-        self.missing |= {split: len(paths) for split, paths in listing.absent.items()}
-        listed = {split: len(one) + self.missing[split] for split, one in listing.present.items()}
-        if absent := [path for paths in listing.absent.values() for path in paths]:
-            self._tolerate(absent, f"the {sum(listed.values()):,} images")
+        self.missing |= {split: len(paths) for split, paths in absent.items()}
+        listed = {split: len(one) + self.missing[split] for split, one in present.items()}
+        if files := [path for paths in absent.values() for path in paths]:
+            self._tolerate(files, f"the {sum(listed.values()):,} images")
         sizes = listed["train"], listed.get("test", 0)
         if self.published_sizes and sizes != self.published_sizes:
             self._warn(
                 f"{self.folder} lists {sizes[0]:,} training and {sizes[1]:,} test images, where "
                 f"the original has {self.published_sizes[0]:,} and {self.published_sizes[1]:,}."
             )
+
+    def _every_class(
+        self, folder: Path, labels: Mapping[str, int], key: Callable[[str], str] = str
+    ) -> list[Sample]:
+        """Return :func:`class_folder_samples`, and refuse a split in which a class has none."""
+        samples = class_folder_samples(folder, labels, key)
+        found = {sample.label for sample in samples}
+        absent = [name for name, label in labels.items() if label not in found]
+        if absent and not self.allow_missing:
+            raise DataError(
+                f"{folder} has no images for {len(absent)} of the {len(labels)} classes, such as "
+                f"{absent[0]}. Restore them, or go on without them with --data.allow_missing true."
+            )
+        return samples
 
     def _tolerate(self, absent: list[Path], listed: str) -> None:
         """Stop at missing files, unless they are allowed."""
@@ -239,16 +246,6 @@ def class_folder_samples(
             Sample(compose_accents("/".join(one.parts[depth:])), label, one) for one in images
         ]
     return samples
-
-
-def require_every_class(folder: Path, samples: list[Sample], labels: Mapping[str, int]) -> None:
-    """Refuse a split in which a class has no images."""
-    found = {sample.label for sample in samples}
-    if absent := [name for name, label in labels.items() if label not in found]:
-        raise DataError(
-            f"{folder} has no images for {len(absent)} of the {len(labels)} classes, such as "
-            f"{absent[0]}. Restore them, or go on without them with --data.allow_missing true."
-        )
 
 
 def with_flat_ids(samples: list[Sample], split: str) -> list[Sample]:

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.history import PERCEPTUAL_BYTES
-from lightning_xai.data.bit_depth import Extent
 from lightning_xai.data.cache import CachedTable, cached
 from lightning_xai.data.copies import HASH_SIDE, perceptual_hash, thread_map
 from lightning_xai.data.image_files import TooLargeError, UnknownFormatError, unreadable
 from lightning_xai.data.images import read_thumbnail
 from lightning_xai.data.mtimes import STAMP, are_settled, file_stamps, last_change
+from lightning_xai.data.sample import pixels_of
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +69,8 @@ def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float 
         if stored is None:
             return np.arange(len(paths))
         rows = _positions(names, stored.table["path"].combine_chunks())
-        same = (rows >= 0) & (records(stored.table["stamp"], STAMP)[rows] == stamps)
-        hashes[:] = records(stored.table["hashes"], HASHES)[rows]
+        same = (rows >= 0) & (_records(stored.table["stamp"], STAMP)[rows] == stamps)
+        hashes[:] = _records(stored.table["hashes"], HASHES)[rows]
         return np.flatnonzero(~same)
 
     def build(stored: CachedTable | None) -> CachedTable:
@@ -82,7 +82,7 @@ def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float 
             hashes[at] = row
         trusted = stamps.copy()
         trusted["size"][~are_settled(stamps["modified"], stamps["changed"], now)] = -1
-        table = pa.table({"path": names, "stamp": column(trusted), "hashes": column(hashes)})
+        table = pa.table({"path": names, "stamp": _column(trusted), "hashes": _column(hashes)})
         if stored is not None:
             # Another list of files in the same folder may need them.
             others = _positions(stored.table["path"].combine_chunks(), names) < 0
@@ -99,11 +99,11 @@ def hash_pixels(sources: Sequence[np.ndarray | Callable[[], np.ndarray]]) -> np.
 
     def build(_: CachedTable | None) -> CachedTable:
         hashes = np.array([hash_array(pixels_of(source)) for source in sources], HASHES)
-        return CachedTable(pa.table({"hashes": column(hashes)}), {})
+        return CachedTable(pa.table({"hashes": _column(hashes)}), {})
 
     key = "pixels", hash_of(exact)
     stored = cached(key, build, bool, VERSION) if len(sources) >= MANY else build(None)
-    return records(stored.table["hashes"], HASHES)
+    return _records(stored.table["hashes"], HASHES)
 
 
 def hash_array(pixels: np.ndarray) -> np.ndarray:
@@ -114,29 +114,19 @@ def hash_array(pixels: np.ndarray) -> np.ndarray:
     return row
 
 
-def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:
-    """Return the array, or call for it."""
-    return np.asarray(source() if callable(source) else source)
-
-
-def extents_of(hashes: np.ndarray) -> list[Extent]:
-    """Return the extents of those images with these ``HASHES`` that have more than 8 bits."""
-    return [Extent(*row) for row in hashes[hashes["deep"]][["low", "high", "is_float"]].tolist()]
-
-
 def common_folder(paths: Sequence[bytes]) -> bytes:
     """Return the deepest folder that holds all these paths."""
     return os.path.commonpath([os.path.split(end)[0] for end in (min(paths), max(paths))])
 
 
-def column(rows: np.ndarray) -> pa.Array:
+def _column(rows: np.ndarray) -> pa.Array:
     """Return records as a column of their bytes."""
     buffer = pa.py_buffer(np.ascontiguousarray(rows).view(np.uint8))
     return pa.Array.from_buffers(pa.binary(rows.dtype.itemsize), len(rows), [None, buffer])
 
 
-def records(values: pa.ChunkedArray, dtype: np.dtype) -> np.ndarray:
-    """Undo :func:`column`."""
+def _records(values: pa.ChunkedArray, dtype: np.dtype) -> np.ndarray:
+    """Undo :func:`_column`."""
     array = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 

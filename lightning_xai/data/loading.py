@@ -16,7 +16,7 @@ from lightning_xai.core.batch import Batch
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.seeding import derive_seed
 from lightning_xai.data.bit_depth import Scaling
-from lightning_xai.data.sample import Sample, count_masks
+from lightning_xai.data.sample import Sample, SampleTable
 from lightning_xai.data.transforms import Transform, resize_image, resize_mask
 
 
@@ -63,7 +63,10 @@ class ImageDataset(Dataset[Item]):
         self.samples = samples
         self.transform = transform
         self.cache = cache
-        self.mask_count = count_masks(samples)
+        if isinstance(samples, SampleTable):
+            self.mask_count = len(samples.boxed())
+        else:
+            self.mask_count = sum(sample.mask is not None for sample in samples)
         self._cached: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
 
     def __len__(self) -> int:

@@ -4,7 +4,6 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 
 from lightning_xai.core.classifier import Classifier, plain_name, synset_name
 from lightning_xai.core.errors import InputError, near_names
@@ -20,7 +19,6 @@ class _Positions(tuple[str, ...]):
     """Numbers that stand in for the class names of a model that has none."""
 
 
-@cache
 def imagenet_classes() -> dict[str, str]:
     """Return each WordNet id with its name, in the order of a 1000-class model's outputs."""
     from timm.data import ImageNetInfo  # timm takes seconds to import.

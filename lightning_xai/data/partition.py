@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
 from lightning_xai.core.history import PERCEPTUAL_BYTES, History, SeenImages, UnrecordedRun
 from lightning_xai.data.bit_depth import UNRECORDED, Scaling
 from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.copies import likely_copies
 from lightning_xai.data.hashing import hash_of
-from lightning_xai.data.splits import SPLITS, Split, balanced_subset, stratified_split
+from lightning_xai.data.splits import SPLITS, Split, balanced_order, stratified_split
 
 #: A split's rank is its place in ``SPLITS``. This one is of an image that is in none.
 UNSEEN = len(SPLITS)
@@ -56,18 +56,14 @@ class Partition:
         return f"{hash_of(ascii([splits, list(map(str, class_names)), numbers]).encode()):016x}"
 
 
-class _LabelledRow(NamedTuple):
-    id: str
-    label: int
-    number: int
-
-
 def make_splits(
     catalogue: Catalogue, shares: Mapping[Split, float], seed: int
 ) -> tuple[Rows, dict[Split, int]]:
     """Return the splits before any limit, and how many images ``val`` and ``test`` have lost."""
     groups, given = catalogue.groups, catalogue.given
-    rows = without_overlap(given, groups)
+    # An image stays only in the first split that has it, or a copy of it.
+    first = _group_ranks(groups, _row_ranks(given, len(groups)))
+    rows = {split: own[first[own] == SPLITS.index(split)] for split, own in given.items()}
     overlap = {split: len(given.get(split, ())) - len(rows.get(split, ())) for split in SPLITS[1:]}
     rows |= catalogue.memoize(
         ("held out", shares, seed), lambda: hold_out_missing(catalogue, given, shares, seed, groups)
@@ -75,14 +71,9 @@ def make_splits(
     return {split: rows.get(split, np.arange(0)) for split in SPLITS}, overlap
 
 
-def count_leaks(rows: Rows, seen: np.ndarray) -> dict[Split, int]:
-    """Count the images in ``val`` and ``test`` that were seen in an earlier split."""
-    return {split: int((seen[rows[split]] < SPLITS.index(split)).sum()) for split in SPLITS[1:]}
-
-
 def follow_seen_splits(rows: Rows, seen: np.ndarray, held_out: list[Split]) -> Rows:
     """Hold out the images that earlier runs held out, and clear given splits of leaks."""
-    ranks = row_ranks(rows, len(seen))
+    ranks = _row_ranks(rows, len(seen))
     free = [0, *map(SPLITS.index, held_out)]
     movable = np.isin(ranks, free)
     ranks = np.where(movable & np.isin(seen, free), seen, ranks)
@@ -90,63 +81,32 @@ def follow_seen_splits(rows: Rows, seen: np.ndarray, held_out: list[Split]) -> R
     return {split: np.flatnonzero(ranks == rank) for rank, split in enumerate(SPLITS)}
 
 
-def without_overlap(rows: Rows, groups: np.ndarray) -> dict[Split, np.ndarray]:
-    """Take out of each split the copies of images in an earlier one."""
-    first = group_ranks(groups, row_ranks(rows, len(groups)))
-    return {split: own[first[own] == SPLITS.index(split)] for split, own in rows.items()}
-
-
 def hold_out_missing(
     catalogue: Catalogue, given: Rows, shares: Mapping[Split, float], seed: int, groups: np.ndarray
 ) -> Rows:
     """Return ``train``, and each split that is not listed, as a share of its listed length."""
     listed = given.get("train", np.arange(0))
-    splits: dict[Split, list[_LabelledRow]] = {"train": _labelled_rows(catalogue, listed)}
+    rows: dict[Split, np.ndarray] = {"train": listed}
     for split, share in shares.items():
         if split not in given:
-            rest = splits["train"]
+            rest = rows["train"]
             fraction = share * len(listed) / max(1, len(rest))
-            splits["train"], splits[split] = stratified_split(
-                rest, fraction, seed, groups[_numbers(rest)].tolist()
-            )
-    return {split: _numbers(members) for split, members in splits.items()}
+            samples = catalogue.annotations(rest)
+            is_held = stratified_split(samples, fraction, seed, groups[rest].tolist())
+            rows["train"], rows[split] = rest[~is_held], rest[is_held]
+    return rows
 
 
 def limit_rows(catalogue: Catalogue, rows: Rows, limit: int | None, seed: int) -> Rows:
     """Keep a class-balanced subset of each split."""
     if limit is None:
         return rows
-    return catalogue.memoize(
-        ("limited", hash_of(*rows.values()), limit, seed),
-        lambda: {
-            s: _numbers(balanced_subset(_labelled_rows(catalogue, rows[s]), limit, seed))
-            for s in SPLITS
-        },
-    )
 
+    def subset(own: np.ndarray) -> np.ndarray:
+        return own[sorted(balanced_order(catalogue.annotations(own), seed)[:limit])]
 
-def row_ranks(rows: Rows, count: int) -> np.ndarray:
-    """Return the rank of the split that each row of a catalogue is in."""
-    ranks = np.full(count, UNSEEN, np.int8)
-    for split, own in rows.items():
-        ranks[own] = SPLITS.index(split)
-    return ranks
-
-
-def group_ranks(groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """Give each row the least rank among its copies."""
-    least = np.full(len(groups), UNSEEN, np.int8)
-    np.minimum.at(least, groups, ranks)
-    return least[groups]
-
-
-def _labelled_rows(catalogue: Catalogue, rows: np.ndarray) -> list[_LabelledRow]:
-    ids = (one.decode(errors="surrogateescape") for one in catalogue.ids.take(rows).to_pylist())
-    return list(map(_LabelledRow, ids, catalogue.labels[rows].tolist(), rows.tolist()))
-
-
-def _numbers(members: Sequence[_LabelledRow]) -> np.ndarray:
-    return np.array([member.number for member in members], np.int64)
+    key = "limited", hash_of(*rows.values()), limit, seed
+    return catalogue.memoize(key, lambda: {split: subset(rows[split]) for split in SPLITS})
 
 
 def seen_ranks(catalogue: Catalogue, runs: Iterable[SeenImages]) -> np.ndarray:
@@ -154,7 +114,10 @@ def seen_ranks(catalogue: Catalogue, runs: Iterable[SeenImages]) -> np.ndarray:
     images, ranks = catalogue.images, np.full(len(catalogue), UNSEEN, np.int8)
     for run in runs:
         found = np.full(len(catalogue), UNSEEN, np.int8)
-        rows, places = _matches(images["hash"], run.hashes)
+        places = np.searchsorted(run.hashes, images["hash"])
+        rows = np.flatnonzero(places < len(run.hashes))
+        rows = rows[run.hashes[places[rows]] == images["hash"][rows]]
+        places = places[rows]
         found[rows] = run.ranks[places]
         # A file that is still there has had its pixels compared. The rest have only their hashes.
         described = np.count_nonzero(run.perceptual, axis=1) > 0
@@ -166,7 +129,7 @@ def seen_ranks(catalogue: Catalogue, runs: Iterable[SeenImages]) -> np.ndarray:
             rows, places = new[pairs[:, 0]], np.flatnonzero(described)[pairs[:, 1]]
             np.minimum.at(found, rows[gone[places]], run.ranks[places[gone[places]]])
         ranks = np.minimum(ranks, found)
-    return group_ranks(catalogue.groups, ranks)
+    return _group_ranks(catalogue.groups, ranks)
 
 
 def is_trained_on(history: History, seen: np.ndarray) -> bool:
@@ -216,10 +179,10 @@ def rebuild_splits(
     layouts = [catalogue.given]
     if "test" in shares and len(catalogue.given) > 1:
         # Nor of some ways to state a split: it then held out from all images, sorted by id.
-        layouts.append({"train": catalogue.rows_by_id()})
+        layouts.append({"train": pc.sort_indices(catalogue.ids).to_numpy().astype(np.int64)})
     for given in layouts:
-        rows = {**given, **hold_out_missing(catalogue, given, shares, seed, alone)}
-        rows = dict(limit_rows(catalogue, rows, limit, seed))
+        rows: Rows = {**given, **hold_out_missing(catalogue, given, shares, seed, alone)}
+        rows = limit_rows(catalogue, rows, limit, seed)
         if catalogue.hash_ids(rows, variant) == run.digest:
             return _record(catalogue, rows, UNRECORDED if catalogue.extents else Scaling())
     return None
@@ -227,7 +190,7 @@ def rebuild_splits(
 
 def _record(catalogue: Catalogue, rows: Rows, scaling: Scaling) -> SeenImages:
     used = np.concatenate([rows[split] for split in SPLITS])
-    ranks = group_ranks(catalogue.groups, row_ranks(rows, len(catalogue)))[used]
+    ranks = _group_ranks(catalogue.groups, _row_ranks(rows, len(catalogue)))[used]
     kept = _least_ranked(catalogue.images["hash"][used], ranks)
     used, ranks = used[kept], ranks[kept]
     perceptual = np.zeros((len(used), PERCEPTUAL_BYTES), np.int8)
@@ -242,9 +205,16 @@ def _least_ranked(hashes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     return order[np.unique(hashes[order], return_index=True)[1]]
 
 
-def _matches(hashes: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions of the hashes that are among some sorted ones, and where they are."""
-    places = np.searchsorted(among, hashes)
-    rows = np.flatnonzero(places < len(among))
-    rows = rows[among[places[rows]] == hashes[rows]]
-    return rows, places[rows]
+def _row_ranks(rows: Rows, count: int) -> np.ndarray:
+    """Return the rank of the split that each row of a catalogue is in."""
+    ranks = np.full(count, UNSEEN, np.int8)
+    for split, own in rows.items():
+        ranks[own] = SPLITS.index(split)
+    return ranks
+
+
+def _group_ranks(groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """Give each row the least rank among its copies."""
+    least = np.full(len(groups), UNSEEN, np.int8)
+    np.minimum.at(least, groups, ranks)
+    return least[groups]

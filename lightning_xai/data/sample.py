@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
 from lightning_xai.core.errors import DataError
@@ -17,17 +18,11 @@ from lightning_xai.data.transforms import resize_mask
 
 PixelSource = Path | np.ndarray | Callable[[], np.ndarray]
 
-_CHUNK_SIZE = 16_384
-BOXES = pa.list_(pa.list_(pa.float64(), 4))
+_BOXES = pa.list_(pa.list_(pa.float64(), 4))
 # Names are bytes, because a file's name need not be valid text.
-_SCHEMA = pa.schema(
-    {
-        "id": pa.binary(),
-        "label": pa.int32(),
-        "image": pa.binary(),
-        "boxes": BOXES,
-    }
-)
+_NAME = pa.large_binary()
+_SCHEMA = pa.schema({"id": _NAME, "label": pa.int64(), "file": _NAME, "boxes": _BOXES})
+_CHUNK_SIZE = 16_384
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,17 +30,18 @@ class LazyArray:
     """A callable source whose result is known by its inputs, and so is hashed without a call.
 
     Attributes:
-        make: Returns the pixels.
+        make: Returns the pixels. That of an image may return its mask too, as a pair, so that
+            the two are made in one go.
         settings: Plain values that, with the file, fix them.
         file: What it reads, if anything.
     """
 
-    make: Callable[[], np.ndarray]
+    make: Callable[[], Any]
     settings: object
     file: Path | None = None
 
-    def __call__(self) -> np.ndarray:
-        """Return the pixels."""
+    def __call__(self) -> Any:
+        """Return what ``make`` does."""
         return self.make()
 
 
@@ -97,19 +93,21 @@ class Sample:
         self, min_side: int | None = None, scaling: Scaling | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the pixels, perhaps decoded smaller, and a 0/1 uint8 mask of the same size."""
+        mask = self.mask
         if isinstance(self.image, Path):
             image, frame = decode_image(self.image, min_side, scaling)
         else:
-            image = self.image() if callable(self.image) else self.image
+            made = self.image() if callable(self.image) else self.image
+            image, mask = made if isinstance(made, tuple) else (made, mask)
             frame = Frame(image.shape[0], image.shape[1])
-        if self.mask is None:
+        if mask is None:
             return image, None
-        if isinstance(self.mask, Boxes):
-            mask = self.mask.draw(frame)
-        elif isinstance(self.mask, Path):
-            mask = read_mask(self.mask)
-        else:
-            mask = self.mask() if callable(self.mask) else self.mask
+        if isinstance(mask, Boxes):
+            mask = mask.draw(frame)
+        elif isinstance(mask, Path):
+            mask = read_mask(mask)
+        elif callable(mask):
+            mask = mask()
         if (mask.shape[:2] if self.objects else mask.shape) != frame.shape:
             name = self.image if isinstance(self.image, Path) else self.id
             file = f" {self.mask}" if isinstance(self.mask, Path) else ""
@@ -121,13 +119,19 @@ class Sample:
         return image, resize_mask((mask != 0).view(np.uint8), image.shape[0], image.shape[1])
 
 
-def to_columns(samples: Sequence[Sample], folder: Path) -> pa.Table:
-    """Tabulate samples whose images are files below a folder, and whose masks are boxes."""
-    start = len(os.fsencode(folder / "x")) - 1
+def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:
+    """Return the array, or call for it."""
+    return np.asarray(source() if callable(source) else source)
+
+
+def to_columns(samples: Sequence[Sample], folder: Path | None = None) -> pa.Table:
+    """Tabulate ids, labels, files and boxes. Paths start from ``folder``, or are absolute."""
+    start = len(bytes(folder.absolute() / "x")) - 1 if folder else 0
+    images = [sample.image for sample in samples]
     columns = {
-        "id": [os.fsencode(sample.id) for sample in samples],
-        "label": [sample.label for sample in samples],
-        "image": [os.fsencode(str(sample.image))[start:] for sample in samples],
+        "id": [str(sample.id).encode(errors="surrogateescape") for sample in samples],
+        "label": [int(sample.label) for sample in samples],
+        "file": [bytes(i.absolute())[start:] if isinstance(i, Path) else None for i in images],
         "boxes": [one.mask.corners if isinstance(one.mask, Boxes) else None for one in samples],
     }
     return pa.table(columns, _SCHEMA)
@@ -164,18 +168,16 @@ class SampleTable(Sequence[Sample]):
         return self._sample(self.columns.slice(self.rows[key], 1).to_pylist()[0])
 
     def __iter__(self) -> Iterator[Sample]:
-        for chunk in self._chunks(self.columns):
+        for start in range(0, len(self), _CHUNK_SIZE):
+            chunk = self.columns.take(self.rows[start : start + _CHUNK_SIZE])
             yield from map(self._sample, chunk.to_pylist())
 
-    def ids_and_labels(self) -> Iterator[tuple[str, int]]:
-        """Yield each id and label, which is much faster than making the samples."""
-        for chunk in self._chunks(self.columns.select(["id", "label"])):
-            ids = map(os.fsdecode, chunk["id"].to_numpy().tolist())
-            yield from zip(ids, chunk["label"].to_numpy().tolist(), strict=True)
-
-    def column(self, name: str) -> pa.Array:
-        """Return the ``id``, ``label``, ``image`` or ``boxes`` of the rows in use."""
-        return self.columns[name].take(self.rows).combine_chunks()
+    def to_columns(self) -> pa.Table:
+        """Return the rows in use with absolute paths, without making their samples."""
+        table = self.columns.select(_SCHEMA.names).take(self.rows)
+        folder, slash = (pa.scalar(os.fsencode(s), _NAME) for s in (self.folder.resolve(), os.sep))
+        files = pc.binary_join_element_wise(folder, table["file"], slash)
+        return table.set_column(_SCHEMA.names.index("file"), "file", files).cast(_SCHEMA)
 
     def boxed(self) -> "SampleTable":
         """Return the samples that have boxes."""
@@ -184,29 +186,11 @@ class SampleTable(Sequence[Sample]):
 
     def without_boxes(self) -> "SampleTable":
         """Return the same samples with no masks."""
-        nothing = pa.nulls(len(self.columns), BOXES)
+        nothing = pa.nulls(len(self.columns), _BOXES)
         columns = self.columns.drop_columns("boxes").append_column("boxes", nothing)
         return replace(self, columns=columns)
 
-    def _chunks(self, columns: pa.Table) -> Iterator[pa.Table]:
-        for start in range(0, len(self), _CHUNK_SIZE):
-            yield columns.take(self.rows[start : start + _CHUNK_SIZE])
-
     def _sample(self, row: dict[str, Any]) -> Sample:
         boxes = None if row["boxes"] is None else Boxes(tuple(map(tuple, row["boxes"])))
-        image = self.folder / os.fsdecode(row["image"])
-        return Sample(os.fsdecode(row["id"]), row["label"], image, boxes)
-
-
-def count_masks(samples: Sequence[Sample]) -> int:
-    """Return how many of the samples have a mask."""
-    if isinstance(samples, SampleTable):
-        return len(samples.boxed())
-    return sum(sample.mask is not None for sample in samples)
-
-
-def annotations(samples: Sequence[Sample]) -> Iterator[tuple[Any, ...]]:
-    """Yield each sample's id, label and objects."""
-    if isinstance(samples, SampleTable):
-        return samples.ids_and_labels()
-    return ((sample.id, sample.label, *sample.objects) for sample in samples)
+        name = row["id"].decode(errors="surrogateescape")
+        return Sample(name, row["label"], self.folder / os.fsdecode(row["file"]), boxes)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,31 +25,19 @@ SPLIT_NAMES: dict[str, Split] = {
 }
 
 
-class Labelled(Protocol):
+class Annotation(NamedTuple):
     """All that choosing needs to know of a sample."""
 
-    @property
-    def id(self) -> str:
-        """Its name."""
-
-    @property
-    def label(self) -> int:
-        """Its class."""
-
-
-_One = TypeVar("_One", bound=Labelled)
-
-
-def balanced_subset(samples: Sequence[_One], limit: int | None, seed: int) -> Sequence[_One]:
-    """Return a class-balanced subset of at most ``limit`` samples, in their given order."""
-    if limit is None:
-        return samples
-    return [samples[index] for index in sorted(balanced_order(samples, seed)[:limit])]
+    id: str
+    label: int
 
 
 def stratified_split(
-    samples: Sequence[_One], fraction: float, seed: int, groups: Sequence[int] | None = None
-) -> tuple[list[_One], list[_One]]:
+    samples: Sequence[Sample | Annotation],
+    fraction: float,
+    seed: int,
+    groups: Sequence[int] | None = None,
+) -> np.ndarray:
     """Hold out a fraction of the samples, rounded up, in proportion from each class.
 
     Each class keeps its last image, unless no class has more than one.
@@ -61,10 +49,10 @@ def stratified_split(
         groups: A number for each sample. Those that share one stay together.
 
     Returns:
-        The samples that remain and those held out, both in their given order.
+        For each sample, whether it is held out.
     """
     groups = range(len(samples)) if groups is None else groups
-    sizes, first = Counter(groups), dict[int, _One]()
+    sizes, first = Counter(groups), dict[int, Sample | Annotation]()
     for group, sample in zip(groups, samples, strict=True):
         if group not in first or sample.id < first[group].id:
             first[group] = sample
@@ -85,11 +73,10 @@ def stratified_split(
             room -= sizes[group]
     if room and queue and not held:
         held.add(min((group for _, group in queue), key=sizes.__getitem__))
-    kept = [one for one, group in zip(samples, groups, strict=True) if group not in held]
-    return kept, [one for one, group in zip(samples, groups, strict=True) if group in held]
+    return np.array([group in held for group in groups], bool)
 
 
-def balanced_order(samples: Sequence[Labelled], seed: int) -> list[int]:
+def balanced_order(samples: Sequence[Sample | Annotation], seed: int) -> list[int]:
     """Order the samples' indices so that every prefix is as class-balanced as it can be."""
     classes = _shuffled_classes(samples, derive_seed(seed, "spread"))
     queue = [entry for members in classes for entry in enumerate(members)]
@@ -125,7 +112,7 @@ def mixed_groups(samples: Sequence[Sample], size: int, seed: int) -> list[list[i
     return groups
 
 
-def _shuffled_classes(samples: Sequence[Labelled], seed: int) -> list[list[int]]:
+def _shuffled_classes(samples: Sequence[Sample | Annotation], seed: int) -> list[list[int]]:
     """Group indices by class. The classes, and the members of each, come in a seeded order."""
     classes = defaultdict(list)
     for index in sorted(range(len(samples)), key=lambda at: derive_seed(seed, samples[at].id)):

@@ -10,8 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_xai.core import DataError, InputError
 from lightning_xai.data import CIFAR10, CUB, Cars, ImageDataModule, Imagenette, Pets, Sample
-from lightning_xai.data.hashing import pixels_of
-from lightning_xai.data.sample import LazyArray
+from lightning_xai.data.sample import LazyArray, pixels_of
 from lightning_xai.data.splits import stratified_split
 from tests.data.layouts import object_mask, picture
 
@@ -233,8 +232,9 @@ def test_shards_are_equal_in_training_and_exact_in_evaluation():
 def test_validation_has_the_published_size_and_every_class_in_proportion(module, classes, held):
     total = module.published_sizes[0]
     samples = [Sample(str(at), int(classes * (at / total) ** 1.2), NOISE) for at in range(total)]
-    train, val = stratified_split(samples, module.default_val_fraction, seed=0)
-    assert (len(train), len(val)) == (total - held, held)
+    is_held = stratified_split(samples, module.default_val_fraction, seed=0)
+    val = [samples[at] for at in np.flatnonzero(is_held)]
+    assert (len(is_held), len(val)) == (total, held)
     taken = Counter(sample.label for sample in val)
     for label, count in Counter(sample.label for sample in samples).items():
         assert abs(taken[label] - count * held / total) < 1

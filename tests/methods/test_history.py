@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -168,8 +169,13 @@ def released(trained, images, tmp_path):
     """A run without a record, which carved copies apart, and the ids in its splits."""
     for path in sorted(images.rglob("*-[012].png")):
         shutil.copy(path, path.with_name(f"copy_{path.name}"))
-    rest, test = stratified_split(folder_of(images).list_samples()["train"], 0.25, 0)
-    train, val = stratified_split(rest, 0.1 * 44 / len(rest), 0)
+
+    def divide(samples, fraction):
+        is_held = stratified_split(samples, fraction, 0)
+        return list(compress(samples, ~is_held)), list(compress(samples, is_held))
+
+    rest, test = divide(folder_of(images).list_samples()["train"], 0.25)
+    train, val = divide(rest, 0.1 * 44 / len(rest))
     truths = "".join(ascii([(one.id, one.label) for one in part]) for part in (train, val, test))
     run, checkpoint = Run(tmp_path / "run"), torch.load(trained[1])
     del checkpoint[HEADER]["history"]

@@ -3,29 +3,16 @@
 import hashlib
 import pickle
 import warnings
-from typing import Any
 
 import numpy as np
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.disk import DiskDataModule, class_folder_samples, require_every_class
+from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.download import Archive
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import Split
 
-_CLASSES = (
-    "airplane",
-    "automobile",
-    "bird",
-    "cat",
-    "deer",
-    "dog",
-    "frog",
-    "horse",
-    "ship",
-    "truck",
-)
-
+_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 BATCH_CHECKSUMS: dict[Split, dict[str, str]] = {
     "train": {
         "data_batch_1": "c99cafc152244af753f735de768cd75f",
@@ -39,12 +26,7 @@ BATCH_CHECKSUMS: dict[Split, dict[str, str]] = {
 
 
 class CIFAR10(DiskDataModule):
-    """Ten classes of 32-pixel images: 45,000 / 5,000 / 10,000.
-
-    Args:
-        image_size: The side of each image in a batch, in pixels: 32, or a trained model's own.
-        **options: See :class:`DiskDataModule`.
-    """
+    """Ten classes of 32-pixel images: 45,000 / 5,000 / 10,000."""
 
     folder_names = ("cifar-10-batches-py", "cifar10", "cifar-10", "cifar10-folders")
     landmarks = ("data_batch_[1-5]", "test_batch", "train/airplane", "test/airplane")
@@ -57,29 +39,20 @@ class CIFAR10(DiskDataModule):
         ),
     )
     published_sizes = (50_000, 10_000)
-
     default_image_size = 32
-
-    def __init__(self, image_size: int | None = None, **options: Any) -> None:
-        super().__init__(image_size=image_size, **options)
 
     @property
     def class_names(self) -> list[str]:
         """The ten names."""
-        return list(_CLASSES)
+        return _CLASSES.split()
 
     def list_samples(self) -> dict[Split, list[Sample]]:
         """List the official batches' images, or else those in class folders."""
-        pickled = any(self.folder.glob("*_batch*"))
-        read = self._from_batches if pickled else self._from_class_folders
-        return {split: read(split) for split in BATCH_CHECKSUMS}
-
-    def _from_class_folders(self, split: Split) -> list[Sample]:
-        labels = {name: label for label, name in enumerate(_CLASSES)}
-        samples = class_folder_samples(self.folder / split, labels, str.casefold)
-        if not self.allow_missing:
-            require_every_class(self.folder / split, samples, labels)
-        return samples
+        if any(self.folder.glob("*_batch*")):
+            return {split: self._from_batches(split) for split in BATCH_CHECKSUMS}
+        labels = {name: label for label, name in enumerate(self.class_names)}
+        folders = {split: self.folder / split for split in BATCH_CHECKSUMS}
+        return {split: self._every_class(at, labels, str.casefold) for split, at in folders.items()}
 
     def _from_batches(self, split: Split) -> list[Sample]:
         samples = []

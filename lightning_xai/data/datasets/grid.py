@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -145,7 +145,7 @@ class Grid(ImageDataModule):
         """List the grids. Each is tiled when it is read."""
         splits: dict[Split, list[Sample]] = {"train": []}
         for split in self.splits:
-            view, usable = self._view(split).uncached(), self._usable(split)
+            view, usable = self._view(split), self._usable(split)
             groups = mixed_groups([view.samples[at] for at in usable], self.side**2, self.seed)
             splits[split] = [
                 self._sample(view, [usable[at] for at in members])
@@ -182,7 +182,7 @@ class Grid(ImageDataModule):
 
     def _view(self, split: Split) -> ImageDataset:
         # Not source.dataset, which refuses an empty validation split that nobody asked for.
-        return self.source._all_datasets()[split]
+        return self.source._all_datasets()[split].uncached()
 
     def _candidates(self, split: Split) -> list[int]:
         samples = enumerate(self._view(split).samples)
@@ -208,7 +208,7 @@ class Grid(ImageDataModule):
     def _confident_in(
         self, split: Split, model: Classifier, outputs: list[tuple[int, ...]], confidence: float
     ) -> list[int]:
-        view, candidates, kept = self._view(split).uncached(), self._candidates(split), []
+        view, candidates, kept = self._view(split), self._candidates(split), []
         with frozen_eval(model) as ready, torch.no_grad():
             for start in range(0, len(candidates), _CHUNK_SIZE):
                 chunk = candidates[start : start + _CHUNK_SIZE]
@@ -235,11 +235,9 @@ class Grid(ImageDataModule):
 
     def _sample(self, view: ImageDataset, positions: list[int]) -> Sample:
         members = [view.samples[at] for at in positions]
-        tiles = _Tiles(view, tuple(positions), self.regions)
+        tiles = LazyArray(partial(_tile, view, positions, self.regions), positions)
         labels = tuple(member.label for member in members)
-        name = "+".join(member.id for member in members)
-        image, masks = (LazyArray(tile, positions) for tile in (tiles.image, tiles.masks))
-        return Sample(name, labels[0], image, masks, labels)
+        return Sample("+".join(member.id for member in members), labels[0], tiles, tiles, labels)
 
     def _why_empty(self, split: Split) -> str:
         view, usable, cells = self._view(split), self._usable(split), self.side**2
@@ -263,26 +261,14 @@ class Grid(ImageDataModule):
         )
 
 
-@dataclass(frozen=True)
-class _Tiles:
-    """The members of one grid, by their positions in the source's split."""
-
-    view: ImageDataset
-    positions: tuple[int, ...]
-    regions: GridRegions
-
-    def image(self) -> np.ndarray:
-        return _tiled([self.view[at].image for at in self.positions])
-
-    def masks(self) -> np.ndarray:
-        size, cells = self.view.transform.size, len(self.positions)
-        layers = np.zeros((cells, size, size, cells), np.uint8)
-        for cell, at in enumerate(self.positions):
-            mask = self.view[at].mask if self.regions == "masks" else None
-            layers[cell, ..., cell] = 1 if mask is None else mask
-        return _tiled(list(layers))
-
-
-def _tiled(cells: list[np.ndarray]) -> np.ndarray:
-    side = math.isqrt(len(cells))
-    return np.vstack([np.hstack(cells[at : at + side]) for at in range(0, len(cells), side)])
+def _tile(view: ImageDataset, positions: list[int], regions: GridRegions) -> tuple[np.ndarray, ...]:
+    """Return the image of one grid, and its masks, with a layer for each cell."""
+    items, size, cells = [view[at] for at in positions], view.transform.size, len(positions)
+    layers = np.zeros((cells, size, size, cells), np.uint8)
+    for cell, item in enumerate(items):
+        layers[cell, ..., cell] = item.mask if regions == "masks" else 1
+    side = math.isqrt(cells)
+    return tuple(
+        np.vstack([np.hstack(parts[at : at + side]) for at in range(0, cells, side)])
+        for parts in ([item.image for item in items], list(layers))
+    )

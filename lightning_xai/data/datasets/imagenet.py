@@ -1,9 +1,10 @@
-"""ImageNet-1k, from "ImageNet Large Scale Visual Recognition Challenge"."""
+"""ImageNet-1k, from "ImageNet Large Scale Visual Recognition Challenge", and Imagenette."""
 
 import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,13 +14,13 @@ from lightning_xai.core.errors import DataError
 from lightning_xai.data.cache import CachedTable, cache_folder, cached
 from lightning_xai.data.disk import (
     DiskDataModule,
-    Listing,
     class_folder_samples,
     read_records,
     read_rows,
     subfolders,
     with_flat_ids,
 )
+from lightning_xai.data.download import Archive
 from lightning_xai.data.mtimes import holds_at_least, is_reliable, is_unchanged, tree_stamps
 from lightning_xai.data.pairing import imagenet_classes
 from lightning_xai.data.sample import Boxes, Sample, SampleTable, to_columns
@@ -31,6 +32,18 @@ logger = logging.getLogger(__name__)
 MIN_FILES = 10_000
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _SOLUTION = "LOC_{}_solution.csv"
+_IMAGENETTE = {
+    "n01440764": "tench",
+    "n02102040": "English springer",
+    "n02979186": "cassette player",
+    "n03000684": "chain saw",
+    "n03028079": "church",
+    "n03394916": "French horn",
+    "n03417042": "garbage truck",
+    "n03425413": "gas pump",
+    "n03445777": "golf ball",
+    "n03888257": "parachute",
+}
 
 
 class ImageNet(DiskDataModule):
@@ -86,7 +99,7 @@ class ImageNet(DiskDataModule):
             rows = np.flatnonzero(table["is_test"].to_numpy() == (split == "test"))
             present[split] = SampleTable(self.folder, table, rows)
             absent[split] = [self.folder / name for name in names]
-        self._check_listing(Listing(present, absent))
+        self._check_listing(present, absent)
         for split, samples in present.items():
             # Not kept in the index, since resizing images in place changes no folder.
             if self._are_stale(split, samples.boxed()):
@@ -114,15 +127,11 @@ class ImageNet(DiskDataModule):
         val, train = (self.folder / _SOLUTION.format(split) for split in ("val", "train"))
         sources = [self._images("train"), self._images("val"), train, val]
         # With Kaggle's list, 50,000 XML files are neither read nor worth checking.
-        if self._has_rows(val):
-            return sources
+        if val.exists():
+            with self.parsing(val):
+                if any(read_records(val)):
+                    return sources
         return [*sources, self.folder / _DEVKIT / "data", self._xml_folder()]
-
-    def _has_rows(self, path: Path) -> bool:
-        if not path.exists():
-            return False
-        with self.parsing(path):
-            return any(read_records(path))
 
     def _xml_folder(self) -> Path:
         folder = self.folder / "ILSVRC/Annotations/CLS-LOC/val"
@@ -137,11 +146,11 @@ class ImageNet(DiskDataModule):
         path = self.folder / _SOLUTION.format(split)
         if not path.exists():
             return {}
-        solution = {}
+        solution, known = {}, imagenet_classes()
         with self.parsing(path):
             for row in read_records(path):
                 words = row["PredictionString"].split()
-                if words[0] not in imagenet_classes():
+                if words[0] not in known:
                     raise KeyError(words[0])
                 edges = [words[start + 1 : start + 5] for start in range(0, len(words), 5)]
                 solution[row["ImageId"]] = words[0], _boxes(edges)
@@ -159,11 +168,8 @@ class ImageNet(DiskDataModule):
             )
         with self.parsing(devkit / "meta.mat") as path:
             synsets = loadmat(path, simplify_cells=True)["synsets"]
-            wnids = {
-                int(synset["ILSVRC2012_ID"]): synset["WNID"]
-                for synset in synsets
-                if synset["WNID"] in imagenet_classes()
-            }
+            known = imagenet_classes()
+            wnids = {int(s["ILSVRC2012_ID"]): s["WNID"] for s in synsets if s["WNID"] in known}
         with self.parsing(devkit / "ILSVRC2012_validation_ground_truth.txt") as path:
             rows = enumerate(read_rows(path), 1)
             return {f"ILSVRC2012_val_{number:08}": wnids[int(row[0])] for number, row in rows}
@@ -180,6 +186,57 @@ class ImageNet(DiskDataModule):
                     sample = replace(sample, mask=_boxes(edges))
             boxed.append(sample)
         return boxed
+
+
+class Imagenette(DiskDataModule):
+    """Ten classes of ImageNet: 8,500 / 969 / 3,925 images. Its ``val`` is the test set.
+
+    Most of that test set is ImageNet training data, which pretrained models have seen.
+
+    Args:
+        imagenet_labels: Label images by the outputs of a 1000-class model, not from 0 to 9.
+        **options: See :class:`DiskDataModule`.
+    """
+
+    folder_names = ("imagenette2", "imagenette2-320", "imagenette2-160", "imagenette")
+    landmarks = ("train/n0*", "val/n0*", "noisy_imagenette.csv")
+    layout = "train/ and val/, each with a folder per WordNet id"
+    archives = (
+        Archive(
+            "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2.tgz",
+            "fe2fc210e6bb7c5664d602c3cd71e612",
+            top="imagenette2",
+        ),
+    )
+    published_sizes = (9469, 3925)
+    default_val_fraction = 969 / 9469
+
+    def __init__(self, imagenet_labels: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self.imagenet_labels = imagenet_labels
+
+    @cached_property
+    def class_names(self) -> list[str]:
+        """The ten names, or all of ImageNet's."""
+        return list(self._classes.values())
+
+    def list_samples(self) -> dict[Split, list[Sample]]:
+        """List the images in the folders, and any others that the archive's own list names."""
+        labels = {wnid: label for label, wnid in enumerate(self._classes) if wnid in _IMAGENETTE}
+        return {"train": self._in_folder("train", labels), "test": self._in_folder("val", labels)}
+
+    @property
+    def _classes(self) -> dict[str, str]:
+        return imagenet_classes() if self.imagenet_labels else _IMAGENETTE
+
+    def _in_folder(self, folder: str, labels: dict[str, int]) -> list[Sample]:
+        samples = {one.id: one for one in self._every_class(self.folder / folder, labels)}
+        if (path := self.folder / "noisy_imagenette.csv").exists():
+            with self.parsing(path):
+                for name in (row["path"] for row in read_records(path)):
+                    if name.startswith(f"{folder}/") and name not in samples:
+                        samples[name] = Sample(name, labels[name.split("/")[1]], self.folder / name)
+        return [samples[name] for name in sorted(samples)]
 
 
 def _is_current(index: CachedTable) -> bool:

@@ -1,11 +1,12 @@
-"""The built-in dataset, generated from a seed.
+"""The built-in datasets, which are generated from a seed.
 
-The object is a ring of three discs, each with a different one of four textures. Its class is the
-texture that is missing, which single patches reveal, and whether the other three run clockwise,
-which only their arrangement does. Lengths are shares of the image's side.
+In ``Synthetic``, the object is a ring of three discs, each with a different one of four textures.
+Its class is the texture that is missing, which single patches reveal, and whether the other three
+run clockwise, which only their arrangement does. Lengths are shares of the image's side.
 """
 
-from dataclasses import dataclass
+from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,14 @@ from lightning_xai.data.splits import Split
 
 _SMALLEST_IMAGE = 16
 
-TEXTURES = ("stripes", "checks", "dots", "rings")
+#: Where each texture is dark, in coordinates that have a period of 2π.
+_IS_DARK = {
+    "stripes": lambda u, v: np.cos(u) > 0,
+    "checks": lambda u, v: np.cos(u) * np.cos(v) > 0,
+    "dots": lambda u, v: np.cos(u) + np.cos(v) > 0.8,
+    "rings": lambda u, v: np.cos(np.hypot(u, v)) > 0,
+}
+TEXTURES = tuple(_IS_DARK)
 CLASS_NAMES = tuple(
     f"no {texture}, {turn}" for texture in TEXTURES for turn in ("clockwise", "anticlockwise")
 )
@@ -32,10 +40,33 @@ _DISTRACTORS = 4
 _BARS = 5
 _PERIOD = 0.075
 
+_GRID_SIDE = 3
+# Red, then green, blue, yellow, cyan, magenta and violet.
+_CELL_COLOURS = np.frombuffer(
+    bytes.fromhex("ff0000 00ff00 0000ff ffff00 00ffff ff00ff 8000ff"), np.uint8
+).reshape(-1, 3)
+
 Pixels = NDArray[np.float32]
 
 
-class Synthetic(ImageDataModule):
+class _Generated(ImageDataModule):
+    """Images of which each is drawn when it is first read."""
+
+    sizes: dict[Split, int]
+
+    def list_samples(self) -> dict[Split, list[Sample]]:
+        """List the images, with each class in turn."""
+        count = self.num_classes
+        return {
+            split: [self._sample(split, index, index % count) for index in range(size)]
+            for split, size in self.sizes.items()
+        }
+
+    @abstractmethod
+    def _sample(self, split: Split, index: int, label: int) -> Sample: ...
+
+
+class Synthetic(_Generated):
     """Rings of three textured discs among clutter and distractors, with exact masks.
 
     Each of the eight classes is a set of textures and the direction in which they run. Patches
@@ -77,7 +108,7 @@ class Synthetic(ImageDataModule):
             raise InputError(
                 "A mirror image of the built-in data belongs to another class. Set flip to false."
             )
-        self.sizes: dict[Split, int] = {"train": train_size, "val": val_size, "test": test_size}
+        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
         self.shortcut = shortcut
         self.seed = seed
 
@@ -86,95 +117,144 @@ class Synthetic(ImageDataModule):
         """The texture that is missing, and the direction of the other three."""
         return list(CLASS_NAMES)
 
-    def list_samples(self) -> dict[Split, list[Sample]]:
-        """List the scenes. Each is drawn when it is first read."""
-        return {
-            split: [self._sample(split, index) for index in range(size)]
-            for split, size in self.sizes.items()
-        }
-
     def _check_view(self) -> None:
         if self.image_size < _SMALLEST_IMAGE:
             raise InputError(f"image_size is {self.image_size}. Give at least {_SMALLEST_IMAGE}.")
 
-    def _sample(self, split: Split, index: int) -> Sample:
-        label = index % len(CLASS_NAMES)
+    def _sample(self, split: Split, index: int, label: int) -> Sample:
         mark = None
         if self.shortcut:
             chance = derive_seed(self.seed, split, index, "mark") % len(CLASS_NAMES)
             mark = label if split == "train" else chance
-        scene = Scene(label, self.image_size, derive_seed(self.seed, split, index), mark)
-        name = f"seed{self.seed}{'-marked' * self.shortcut}/{split}/{index:06d}"
-        settings = "scene", label, scene.seed, mark
-        return Sample(
-            name, label, LazyArray(scene.image, settings), LazyArray(scene.mask, settings)
+        seed = derive_seed(self.seed, split, index)
+        draw = partial(draw_scene, label, self.image_size, seed, mark)
+        scene = LazyArray(draw, ("scene", label, seed, mark))
+        family = f"seed{self.seed}-marked" if self.shortcut else f"seed{self.seed}"
+        return Sample(f"{family}/{split}/{index:06d}", label, scene, scene)
+
+
+class Counting(_Generated):
+    """A 3×3 grid of colours. The label is the number of red cells, and the mask covers them.
+
+    Section 3.2 of "Vision DiffMask: Faithful Interpretation of Vision Transformers with
+    Differentiable Patch Masking". Each count from 0 to 9 is equally common. There are few grids
+    with 7 to 9 red cells, so the splits share those.
+
+    Args:
+        train_size: Training images.
+        val_size: Validation images.
+        test_size: Test images.
+        seed: Fixes the images. The training seed does not change them.
+        image_size: The side of each image, in pixels: 48, or a trained model's own. It is three
+            times the classifier's patch size.
+        crop_scale: Must stay 1, because a crop changes the count.
+        flip: Mirror half the training images from left to right.
+        cache: Keep the images in memory once drawn.
+        crop_fraction: Must stay 1, for the same reason.
+
+    Example:
+        >>> batch = Counting().dataset("test").batch([2, 7])
+        >>> batch.labels, batch.masks.sum((1, 2, 3)) // 16**2
+        (tensor([2, 7]), tensor([2, 7]))
+    """
+
+    default_image_size = 48
+
+    def __init__(
+        self,
+        train_size: int = 4000,
+        val_size: int = 500,
+        test_size: int = 1000,
+        seed: int = 0,
+        image_size: int | None = None,
+        crop_scale: float = 1.0,
+        flip: bool = False,
+        cache: bool = True,
+        crop_fraction: float = 1.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            image_size=image_size,
+            crop_scale=crop_scale,
+            flip=flip,
+            cache=cache,
+            crop_fraction=crop_fraction,
+            **options,
         )
+        require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
+        if crop_scale < 1 or self.crop_fraction < 1:
+            raise InputError(
+                "A crop of the counting task cuts off cells, and so changes the count. Set "
+                "crop_scale and crop_fraction to 1."
+            )
+        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
+        self.seed = seed
+
+    @property
+    def class_names(self) -> list[str]:
+        """The number of red cells."""
+        return [f"{count} red" for count in range(_GRID_SIDE**2 + 1)]
+
+    def _check_view(self) -> None:
+        if self.image_size % _GRID_SIDE:
+            raise InputError(
+                f"image_size is {self.image_size}, which the 3×3 grid does not divide. Give three "
+                "times the classifier's patch size, such as 48."
+            )
+
+    def _sample(self, split: Split, index: int, label: int) -> Sample:
+        name = f"counting{self.seed}/{split}/{index:06d}"
+        seed = derive_seed(self.seed, "counting", split, index)
+        cells = LazyArray(partial(_draw_cells, label, self.image_size, seed), (name, label))
+        return Sample(name, label, cells, cells)
 
 
-@dataclass(frozen=True)
-class Scene:
-    """One image, fixed by its seed.
+def _draw_cells(count: int, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    random, cell_size = np.random.default_rng(seed), size // _GRID_SIDE
+    cells = random.integers(1, len(_CELL_COLOURS), _GRID_SIDE**2)
+    cells[random.permutation(len(cells))[:count]] = 0
+    numbers = cells.reshape(_GRID_SIDE, _GRID_SIDE).repeat(cell_size, 0).repeat(cell_size, 1)
+    return _CELL_COLOURS.take(numbers, axis=0), numbers == 0
 
-    Attributes:
+
+def draw_scene(
+    label: int, size: int, seed: int, mark: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the (H, W, 3) uint8 picture of a class, and the (H, W) mask of its object.
+
+    Args:
         label: The object's class.
         size: The side, in pixels.
         seed: Fixes everything else.
         mark: The class that the mark in the top left corner stands for, or ``None`` for no mark.
     """
-
-    label: int
-    size: int
-    seed: int
-    mark: int | None = None
-
-    def image(self) -> NDArray[np.uint8]:
-        """Return the (H, W, 3) picture."""
-        discs, random = self._discs()
-        x, y = self._coordinates()
-        canvas = _clutter(x, y, random)
-        for spot in _distractor_spots(discs, random):
-            _paint(
-                canvas,
-                x - spot[0],
-                y - spot[1],
-                _DISTRACTOR_RADIUS,
-                int(random.integers(4)),
-                random,
-            )
-        missing, anticlockwise = divmod(self.label, 2)
-        textures = [texture for texture in range(len(TEXTURES)) if texture != missing]
-        for disc, texture in zip(discs, textures[:: -1 if anticlockwise else 1], strict=True):
-            _paint(canvas, x - disc[0], y - disc[1], _DISC_RADIUS, texture, random)
-        canvas += 0.03 * random.standard_normal(canvas.shape, dtype=np.float32)
-        if self.mark is not None:
-            # The eight classes take the eight corners of the colour cube.
-            canvas[(x < MARK_SIDE) & (y < MARK_SIDE)] = [self.mark >> bit & 1 for bit in range(3)]
-        return (canvas.clip(0, 1) * 255).round().astype(np.uint8)
-
-    def mask(self) -> NDArray[np.bool_]:
-        """Return the (H, W) pixels of the object."""
-        x, y = self._coordinates()
-        discs, _ = self._discs()
-        return np.any([_inside(x - disc[0], y - disc[1], _DISC_RADIUS) for disc in discs], axis=0)
-
-    def _coordinates(self) -> tuple[Pixels, Pixels]:
-        centres = (np.arange(self.size, dtype=np.float32) + 0.5) / self.size
-        return centres[None, :], centres[:, None]
-
-    def _discs(self) -> tuple[Pixels, np.random.Generator]:
-        """Return three (x, y) centres in clockwise order, and the stream that drew them."""
-        random = np.random.default_rng(self.seed)
-        while True:
-            angles = random.uniform(0, 2 * np.pi) + np.arange(3) * 2 * np.pi / 3
-            ring = _RING_RADIUS * np.stack([np.cos(angles), np.sin(angles)], axis=1)
-            centre = random.uniform(_DISC_RADIUS - ring.min(0), 1 - _DISC_RADIUS - ring.max(0))
-            discs = (centre + ring).astype(np.float32)
-            if (np.hypot(*(discs - MARK_SIDE).T) > _DISC_RADIUS).all():
-                return discs, random
+    random = np.random.default_rng(seed)
+    discs = _discs(random)
+    centres = (np.arange(size, dtype=np.float32) + 0.5) / size
+    x, y = centres[None, :], centres[:, None]
+    canvas, mask = _clutter(x, y, random), np.zeros((size, size), bool)
+    for left, top in _distractor_spots(discs, random):
+        _paint(canvas, x - left, y - top, _DISTRACTOR_RADIUS, TEXTURES[random.integers(4)], random)
+    missing, anticlockwise = divmod(label, 2)
+    textures = [texture for texture in TEXTURES if texture != TEXTURES[missing]]
+    for (left, top), texture in zip(discs, textures[:: -1 if anticlockwise else 1], strict=True):
+        mask |= _paint(canvas, x - left, y - top, _DISC_RADIUS, texture, random)
+    canvas += 0.03 * random.standard_normal(canvas.shape, dtype=np.float32)
+    if mark is not None:
+        # The eight classes take the eight corners of the colour cube.
+        canvas[(x < MARK_SIDE) & (y < MARK_SIDE)] = [mark >> bit & 1 for bit in range(3)]
+    return (canvas.clip(0, 1) * 255).round().astype(np.uint8), mask
 
 
-def _inside(x: Pixels, y: Pixels, radius: float) -> NDArray[np.bool_]:
-    return x * x + y * y < radius * radius
+def _discs(random: np.random.Generator) -> Pixels:
+    """Return three (x, y) centres in clockwise order."""
+    while True:
+        angles = random.uniform(0, 2 * np.pi) + np.arange(3) * 2 * np.pi / 3
+        ring = _RING_RADIUS * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        centre = random.uniform(_DISC_RADIUS - ring.min(0), 1 - _DISC_RADIUS - ring.max(0))
+        discs = (centre + ring).astype(np.float32)
+        if (np.hypot(*(discs - MARK_SIDE).T) > _DISC_RADIUS).all():
+            return discs
 
 
 def _clutter(x: Pixels, y: Pixels, random: np.random.Generator) -> Pixels:
@@ -200,16 +280,11 @@ def _turned(x: Pixels, y: Pixels, angle: float) -> tuple[Pixels, Pixels]:
 
 
 def _paint(
-    canvas: Pixels, x: Pixels, y: Pixels, radius: float, texture: int, random: np.random.Generator
-) -> None:
-    """Paint a textured disc around the origin of ``x`` and ``y``."""
-    inside = _inside(x, y, radius)
+    canvas: Pixels, x: Pixels, y: Pixels, radius: float, texture: str, random: np.random.Generator
+) -> np.ndarray:
+    """Paint a textured disc around the origin of ``x`` and ``y``, and return where it is."""
+    inside = x * x + y * y < radius * radius
     u, v = (2 * np.pi / _PERIOD * axis[inside] for axis in _turned(x, y, random.uniform(0, np.pi)))
-    dark = {
-        "stripes": np.cos(u) > 0,
-        "checks": np.cos(u) * np.cos(v) > 0,
-        "dots": np.cos(u) + np.cos(v) > 0.8,
-        "rings": np.cos(np.hypot(u, v)) > 0,
-    }[TEXTURES[texture]]
-    colour = _COLOURS[texture] + random.uniform(-0.08, 0.08, 3)
-    canvas[inside] = np.where(dark[:, None], 0.45 * colour, colour)
+    colour = _COLOURS[TEXTURES.index(texture)] + random.uniform(-0.08, 0.08, 3)
+    canvas[inside] = np.where(_IS_DARK[texture](u, v)[:, None], 0.45 * colour, colour)
+    return inside
