@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -196,12 +197,16 @@ def evaluate(
     )
 
 
-def load_results(folder: str | Path) -> Results:
-    """Return the results in a finished run's folder, whether Python or the command wrote it.
+def load_results(folders: str | Path | Sequence[str | Path]) -> Results:
+    """Return the results of finished runs, whether Python or a command wrote them.
+
+    Args:
+        folders: A run's folder, a folder with runs at any depth, or a list of either. A run that
+            is unfinished or damaged is named in the result's ``left_out``.
 
     Raises:
-        InputError: If the folder holds no finished evaluation.
+        InputError: If a folder does not exist, or if no run can be used.
     """
     from lightning_xai.results import Results
 
-    return Results.load(folder)
+    return Results.load(folders)

@@ -29,14 +29,12 @@ def report(args: list[str]) -> int:
         help="Where report.html, table.csv, table.tex and table.md go.",
     )
     options = parser.parse_intermixed_args(args)
-    folders = [folder.expanduser() for folder in options.folders]
-    written = write_report(folders, options.out.expanduser())
+    written = write_report(options.folders, options.out)
 
     for reason in written.left_out:
         print(f"lightning_xai: left out: {reason}", file=sys.stderr)
     for line in (*written.notes, *written.caveats, *written.verdicts):
         print(line)
-    page, *tables = written.files
-    names = ", ".join(table.name for table in tables)
+    names, page = "table.csv, table.tex, table.md", options.out.expanduser() / "report.html"
     print(f"Reported on {counted(len(written.runs), 'run')}, with {names}. Open {page}")
     return 0

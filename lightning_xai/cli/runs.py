@@ -76,7 +76,7 @@ def _evaluate(experiment: EvaluationExperiment) -> None:
     report = write_report([folder], folder)
     for verdict in report.verdicts:
         print(verdict)
-    print(f"Finished. Open {report.files[0]}", flush=True)
+    print(f"Finished. Open {folder / 'report.html'}", flush=True)
 
 
 def print_metrics(metrics: Mapping[str, float | None]) -> None:

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 import yaml
 
-from lightning_xai.core import Attribution, InputError
+from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.version import __version__
+
+if TYPE_CHECKING:
+    from lightning_xai.core import Attribution
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "torchvision", "lightning", "torchmetrics", "timm", "albumentations")
@@ -95,9 +97,7 @@ class Run:
 
     def write_start(self, fingerprint: str | None, data_digest: str, **facts: Any) -> None:
         """Store the run's fingerprint, or ``None`` if no config stands for it, and its data's."""
-        with atomic_write(self.start) as stream:
-            start = {"fingerprint": fingerprint, "data_digest": data_digest, **facts}
-            stream.write(json.dumps(start, indent=2).encode() + b"\n")
+        _write_json(self.start, {"fingerprint": fingerprint, "data_digest": data_digest, **facts})
 
     def read_start(self) -> dict[str, Any]:
         """Return what :meth:`write_start` stored."""
@@ -112,52 +112,33 @@ class Run:
 
     def write_summary(self, metrics: dict[str, float], **facts: Any) -> None:
         """Finish the run. A metric that is not finite is stored as null."""
-        summary = {
-            "format_version": FORMAT_VERSION,
-            **facts,
-            "versions": {
-                "lightning_xai": __version__,
-                "python": python_version(),
-                **{library: version(library) for library in _LIBRARIES},
-            },
-            "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())},
-        }
-        with atomic_write(self.summary) as stream:
-            stream.write(json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n")
+        versions = {"lightning_xai": __version__, "python": python_version()}
+        versions |= {library: version(library) for library in _LIBRARIES}
+        finite = {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())}
+        summary = facts | {"versions": versions, "metrics": finite}
+        _write_json(self.summary, {"format_version": FORMAT_VERSION, **summary}, allow_nan=False)
 
     def read_summary(self) -> dict[str, Any]:
         """Return the summary of a finished run."""
-        try:
-            summary = json.loads(self.summary.read_bytes())
-            found = int(summary["format_version"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            command = "evaluate" if self.protocol.exists() else "fit"
-            raise InputError(
-                f"{self.folder} is not a finished run: it has no readable summary.json. If it was "
-                f"interrupted, finish it with: lightning_xai {command} --run_dir {self.folder} "
-                "--resume"
-            ) from error
-        _require_known_format(self.summary, found)
-        return summary
+        command = "evaluate" if self.protocol.exists() else "fit"
+        return _read_versioned(
+            self.summary,
+            f"{self.folder} is not a finished run: it has no readable summary.json. If it was "
+            f"interrupted, finish it with: lightning_xai {command} --run_dir {self.folder} "
+            "--resume",
+        )
 
     def write_protocol(self, protocol: dict[str, Any]) -> None:
         """Store an evaluation's protocol."""
-        text = json.dumps({"format_version": FORMAT_VERSION, **protocol}, indent=2)
-        with atomic_write(self.protocol) as stream:
-            stream.write(text.encode() + b"\n")
+        _write_json(self.protocol, {"format_version": FORMAT_VERSION, **protocol})
 
     def read_protocol(self) -> dict[str, Any]:
         """Return what :meth:`write_protocol` stored."""
-        try:
-            protocol = json.loads(self.protocol.read_bytes())
-            found = int(protocol["format_version"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.folder} is not a whole run of evaluate: it has no readable protocol.json. "
-                "Restore that file, or evaluate again in another folder."
-            ) from error
-        _require_known_format(self.protocol, found)
-        return protocol
+        return _read_versioned(
+            self.protocol,
+            f"{self.folder} is not a whole run of evaluate: it has no readable protocol.json. "
+            "Restore that file, or evaluate again in another folder.",
+        )
 
     def scored_images(self) -> set[str]:
         """Return the ids in scores.parquet, or none if that file cannot be read."""
@@ -194,7 +175,7 @@ class Run:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
 
-    def write_maps(self, ids: list[str], attribution: Attribution) -> None:
+    def write_maps(self, ids: list[str], attribution: "Attribution") -> None:
         """Store the maps that the model gave to the images with these ids."""
         with atomic_write(self.folder / "maps.npz") as stream:
             np.savez_compressed(
@@ -205,8 +186,12 @@ class Run:
                 signed=attribution.signed,
             )
 
-    def read_maps(self) -> tuple[list[str], Attribution]:
+    def read_maps(self) -> tuple[list[str], "Attribution"]:
         """Return the ids of the images that the run explained, sorted, and their maps."""
+        import torch  # Slow to import, and a report does without it.
+
+        from lightning_xai.core import Attribution
+
         path = self.folder / "maps.npz"
         if not path.is_file():
             raise InputError(f"{path} does not exist. Give a finished run of IA, EA or PA.")
@@ -220,9 +205,20 @@ def printable(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _require_known_format(path: Path, found: int) -> None:
+def _write_json(path: Path, content: dict[str, Any], allow_nan: bool = True) -> None:
+    with atomic_write(path) as stream:
+        stream.write(json.dumps(content, indent=2, allow_nan=allow_nan).encode() + b"\n")
+
+
+def _read_versioned(path: Path, if_unreadable: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        found = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(if_unreadable) from error
     if found > FORMAT_VERSION:
         raise InputError(
             f"{path} has format {found}, and this release reads up to {FORMAT_VERSION}. Upgrade "
             "lightning_xai."
         )
+    return content

@@ -1,15 +1,8 @@
 """Tensors in, pictures out."""
 
-from typing import TYPE_CHECKING
-
-from lightning_xai.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from lightning_xai.viz.charts import threshold_figure
-    from lightning_xai.viz.overlays import as_picture, map_defect, overlay
-    from lightning_xai.viz.sheets import contact_sheet, depth_sheet, importance_sheet
-else:
-    __getattr__, __dir__ = lazy_exports(__name__)
+from lightning_xai.viz.charts import threshold_figure
+from lightning_xai.viz.overlays import as_picture, map_defect, overlay
+from lightning_xai.viz.sheets import contact_sheet, depth_sheet, importance_sheet
 
 __all__ = [
     "as_picture",

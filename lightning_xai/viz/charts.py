@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
-from numpy.typing import ArrayLike
 from PIL import Image
 
 _COLOURS = (
@@ -47,32 +45,41 @@ class Line:
     """
 
     name: str
-    x: ArrayLike
-    y: ArrayLike
+    x: Sequence[Any]
+    y: Sequence[float]
     style: int
     control: bool = False
-    spread: ArrayLike | None = None
+    spread: Sequence[float] | None = None
     labels: Sequence[str] = ()
 
 
-def line_chart(
-    lines: Sequence[Line],
-    xlabel: str,
-    ylabel: str,
-    xticks: Sequence[int] = (),
-    shares: bool = False,
-) -> bytes:
-    """Return an SVG chart with its legend below.
+@dataclass(frozen=True)
+class Chart:
+    """A line chart, before it is drawn.
 
-    Args:
+    Attributes:
+        title: Its caption, which stays outside the picture.
+        advice: How to read it, which does too.
         lines: One or more.
-        xlabel: The name of the x axis.
-        ylabel: The name of the y axis.
+        axes: The labels of x and y.
         xticks: If given, the x axis is logarithmic and has these ticks.
         shares: Whether the y axis runs from 0 to 1 whatever the values.
     """
-    from matplotlib.figure import Figure  # Slow to import, and needed only for a report.
 
+    title: str
+    advice: str
+    lines: list[Line]
+    axes: Sequence[str]
+    xticks: Sequence[int] = ()
+    shares: bool = False
+
+
+def line_chart(chart: Chart) -> bytes:
+    """Return a chart as SVG, with its legend below."""
+    from matplotlib import rc_context  # Slow to import, and needed only for a report.
+    from matplotlib.figure import Figure
+
+    lines, (xlabel, ylabel) = chart.lines, chart.axes
     width = min(max(len(line.name) for line in lines), _LEGEND_CHARACTERS)
     names = [textwrap.fill(_printable(line.name), max(width, 1)) for line in lines]
     columns = min(len(lines), max(1, _LEGEND_CHARACTERS // (width + 6)))
@@ -86,11 +93,11 @@ def line_chart(
         axes = figure.add_axes((0.19, below / height, 0.78, 2.2 / height))
         handles = [_draw(axes, line) for line in lines]
         axes.set(xlabel=_printable(xlabel), ylabel=textwrap.fill(_printable(ylabel), 42))
-        if shares:
+        if chart.shares:
             axes.set_ylim(-0.03, 1.03)
-        if xticks:
+        if chart.xticks:
             axes.set_xscale("log", base=2)
-            axes.set_xticks(xticks, [str(tick) for tick in xticks])
+            axes.set_xticks(chart.xticks, [str(tick) for tick in chart.xticks])
             axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#e6e6e6", linewidth=0.6)

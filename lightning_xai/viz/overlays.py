@@ -1,10 +1,13 @@
 """Maps, outlines and boxes drawn over an image."""
 
+from typing import TYPE_CHECKING, Any
+
 import cv2
 import numpy as np
-import torch
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
-from torch import Tensor
+
+if TYPE_CHECKING:  # A report draws arrays, and has no need of torch.
+    from torch import Tensor
 
 # A few extreme pixels would otherwise leave the rest of a gradient map invisible.
 _CLIP_QUANTILE = 0.995
@@ -13,15 +16,15 @@ _OUTLINE = (0, 255, 255)
 _FRAME = (230, 30, 30)
 
 
-def as_picture(image: Tensor) -> Image.Image:
+def as_picture(image: "Tensor") -> Image.Image:
     """Return (3, H, W) floats in [0, 1] as an RGB picture."""
-    pixels = (image.detach().float().cpu().clamp(0, 1) * 255).round().to(torch.uint8)
+    pixels = (image.detach().float().cpu().clamp(0, 1) * 255).round().byte()
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
-def map_defect(values: Tensor) -> str | None:
-    """Return why an (h, w) map shows nothing, or ``None`` if it shows something."""
-    if not values.isfinite().all():
+def map_defect(values: Any) -> str | None:
+    """Return why an (h, w) tensor or array shows nothing, or ``None`` if it shows something."""
+    if not (abs(values) < np.inf).all():
         return "map is not finite"
     if not values.any():
         return "map is empty"
@@ -29,7 +32,10 @@ def map_defect(values: Tensor) -> str | None:
 
 
 def overlay(
-    picture: Image.Image, values: Tensor, signed: bool = False, limit: float | None = None
+    picture: Image.Image,
+    values: "Tensor | np.ndarray",
+    signed: bool = False,
+    limit: float | None = None,
 ) -> Image.Image:
     """Draw an (h, w) map over the whole of a picture.
 
@@ -43,10 +49,12 @@ def overlay(
         limit: The value that gets the full colour. With it, the cells are drawn sharp, on a fixed
             scale from 0; without, the map is interpolated and scaled to its own range.
     """
-    defect = map_defect(values)
-    if defect and (limit is None or not values.isfinite().all()):
+    if not isinstance(values, np.ndarray):
+        values = values.detach().cpu().double().numpy()
+    cells = values.astype(float)
+    defect = map_defect(cells)
+    if defect and (limit is None or not np.isfinite(cells).all()):
         return blank_picture(picture.size, defect)
-    cells = values.detach().cpu().double().numpy()
     scaled = cells / limit if limit else _own_scale(cells, signed)
     resample = Image.Resampling.NEAREST if limit else Image.Resampling.BILINEAR
     level = np.asarray(Image.fromarray(scaled.astype(np.float32)).resize(picture.size, resample))

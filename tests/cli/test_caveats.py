@@ -42,4 +42,4 @@ def test_an_unconverged_diffmask_of_bare_weights_is_marked_in_every_output(run):
     run("report", "mask", "--out=report")
     page = Path("report/report.html").read_text(encoding="utf-8")
     assert caveat in page
-    assert "Assumed about the model" in page
+    assert "Assumptions about the model" in page

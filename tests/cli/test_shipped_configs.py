@@ -56,7 +56,7 @@ NARROW = {
     "BCos": {"widths": [4] * 4, "stem_width": 4},
 }
 # Drawing a page takes longer than these evaluations, and has its own tests.
-NO_REPORT = SimpleNamespace(verdicts=[], files=["report.html"])
+NO_REPORT = SimpleNamespace(verdicts=[])
 
 CONFIGS = {name: read_config(PACKAGED / name) for name in packaged_names()}
 # The built-in data's come first, so that they are the ones to run whole, and the papers' last.

@@ -5,11 +5,13 @@ import pytest
 
 from lightning_xai.results.report import write_report
 
+FILES = ("report.html", "table.csv", "table.tex", "table.md")
+
 
 class Written:
-    def __init__(self, report):
+    def __init__(self, report, out):
         self.report = report
-        self.html, self.csv, self.tex, self.md = (f.read_text("utf-8") for f in report.files)
+        self.html, self.csv, self.tex, self.md = ((out / f).read_text("utf-8") for f in FILES)
         self.rows = pd.read_csv(io.StringIO(self.csv))
 
     def cell(self, method, metric):
@@ -26,4 +28,5 @@ def runs(tmp_path):
 @pytest.fixture
 def written(runs, tmp_path):
     """Report on the runs, and return the four files."""
-    return lambda *folders: Written(write_report(folders or [runs], tmp_path / "out"))
+    out = tmp_path / "out"
+    return lambda *folders: Written(write_report(folders or [runs], out), out)

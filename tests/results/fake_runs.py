@@ -41,11 +41,12 @@ def evaluated(
     caveats=None,
     assumptions=(),
     data=None,
+    described=None,
     **recorded,
 ):
     """Write a run of evaluate. scores[explainer][metric] has a value for each target, and
     owners says which image each target belongs to. wrong is the confidence of each mistake, by
-    the image's number."""
+    the image's number. described is added to each metric's entry."""
     settings, metrics = settings or {}, list(next(iter(scores.values())))
     size = len(next(iter(scores.values()))[metrics[0]])
     owners = np.arange(size) if owners is None else np.asarray(owners)
@@ -88,7 +89,8 @@ def evaluated(
             for name in scores
         },
         "metrics": {
-            name: spec(name, higher_is_better=HIGHER_IS_BETTER.get(name, True)) for name in metrics
+            name: spec(name, higher_is_better=HIGHER_IS_BETTER.get(name, True), **(described or {}))
+            for name in metrics
         },
     }
     (folder / "protocol.json").write_text(json.dumps(protocol))

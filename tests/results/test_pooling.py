@@ -44,9 +44,9 @@ def test_a_repeat_is_not_a_second_seed_but_other_weights_are(runs, written):
 @pytest.mark.parametrize(
     ("change", "named", "reason"),
     [
-        ({"digest": "d1"}, "data_digest=d1", "images"),
+        ({"digest": "d1"}, "data_hash=d1", "images"),
         ({"targets": "label"}, "targets=label", "explained classes"),
-        ({"recipe": "r1"}, "classifier_recipe=r1", "classifier"),
+        ({"recipe": "r1"}, "classifier_hash=r1", "classifier"),
     ],
 )
 def test_other_images_targets_or_classifiers_get_another_table(

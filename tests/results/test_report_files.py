@@ -172,8 +172,10 @@ def test_runs_are_found_once_at_any_depth(runs, written):
 @pytest.mark.parametrize("name", ["report.html", "table.csv", "table.tex", "table.md"])
 def test_only_an_earlier_report_is_replaced(runs, tmp_path, name):
     out = tmp_path / "out"
-    first = [file.read_bytes() for file in write_report([small(runs / "a")], out).files]
-    assert [file.read_bytes() for file in write_report([runs], out).files] == first
+    write_report([small(runs / "a")], out)
+    first = {file: file.read_bytes() for file in out.iterdir()}
+    write_report([runs], out)
+    assert {file: file.read_bytes() for file in out.iterdir()} == first
     small(runs / "b", seed=1)
     (out / name).write_text("my own")
     before = {file: file.read_bytes() for file in out.iterdir()}

@@ -9,13 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from lightning_xai.results.report.comparison import UNIT, Measurement, compare
-from lightning_xai.results.report.statistics import Sample, estimates, holm, p_value
-from lightning_xai.results.report.tables import BEST, Column, Row
+from lightning_xai.results.report.statistics import (
+    UNIT,
+    ImageTotals,
+    SeedScores,
+    estimates,
+    holm,
+    p_value,
+)
+from lightning_xai.results.report.tables import BEST, Column, Row, compare
 
 
 def sample(values, each=1):
-    return Sample.of(values, np.arange(len(values)) // each)
+    return ImageTotals.of(values, np.arange(len(values)) // each)
 
 
 def test_the_interval_is_scipys_bootstrap_on_many_images():
@@ -75,7 +81,7 @@ def test_a_constant_difference_gets_the_sign_test():
 def test_the_test_keeps_its_level_when_images_have_unequal_numbers_of_targets():
     random = np.random.default_rng(0)
     owners = np.repeat(np.arange(50), random.integers(1, 5, 50))
-    p = [p_value(Sample.of(random.normal(size=50)[owners], owners)) for _ in range(2000)]
+    p = [p_value(ImageTotals.of(random.normal(size=50)[owners], owners)) for _ in range(2000)]
     assert 0.035 < np.mean(np.array(p) < 0.05) < 0.07
 
 
@@ -92,7 +98,7 @@ def test_the_correction_covers_every_pair_because_the_best_is_chosen_by_the_scor
         Row(name): random.normal(mean, size=30)
         for name, mean in zip("abcd", (1, 0.5, 0.5, 0), strict=True)
     }
-    measured = {row: [Measurement.of(pd.Series(values, index))] for row, values in scores.items()}
+    measured = {row: [SeedScores.of(pd.Series(values, index))] for row, values in scores.items()}
     cells = compare(Column("score", "Score", True), measured)
     raw = {pair: stats.ttest_rel(*map(scores.get, pair)).pvalue for pair in combinations(scores, 2)}
     best, other = min(raw, key=raw.get)
@@ -104,7 +110,7 @@ def test_the_best_is_chosen_on_the_images_that_all_methods_scored():
     index = pd.MultiIndex.from_product([[""], range(40), [0]], names=UNIT)
     base = pd.Series([0.3] * 20 + [0.9] * 20, index)
     refined = pd.Series([0.5] * 20 + [math.nan] * 20, index)
-    measured = {Row("base"): [Measurement.of(base)], Row("var"): [Measurement.of(refined)]}
+    measured = {Row("base"): [SeedScores.of(base)], Row("var"): [SeedScores.of(refined)]}
     cells = compare(Column("score", "Score", True), measured)
     assert cells[Row("base")].estimate.mean > cells[Row("var")].estimate.mean
     assert (cells[Row("base")].best, cells[Row("var")].best) == (False, True)

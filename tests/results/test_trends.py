@@ -1,19 +1,17 @@
 import pytest
 
-from lightning_xai.results.report import trends
-from lightning_xai.results.report.reading import read_runs
-from lightning_xai.results.report.training import group_runs
+from lightning_xai.results.report.runs import read_runs
+from lightning_xai.results.report.training import group_trainings
 from tests.results.fake_runs import scored, trained
 
 
 @pytest.fixture
-def charts(runs, monkeypatch):
+def charts(runs):
     """Return the lines that each chart is drawn from, by its title and their names."""
-    monkeypatch.setattr(trends, "line_chart", lambda lines, *_, **__: {it.name: it for it in lines})
 
     def drawn():
-        (study,) = group_runs(read_runs([runs])[0])
-        return {chart.title: chart.svg for chart in trends.trend_charts(study)}
+        (group,) = group_trainings(read_runs([runs])[0])
+        return {chart.title: {line.name: line for line in chart.lines} for chart in group.trends}
 
     return drawn
 
@@ -56,3 +54,11 @@ def test_reproducibility_counts_its_seeds_and_images(runs, written):
         scored(runs / f"{seed}", 20, maps=seed / 10, seed=seed)
     cell = written().cell("Custom", "reproducibility")
     assert cell[["mean", "seeds", "images"]].tolist() == pytest.approx([0.1, 3, 40])
+
+
+def test_accuracy_is_drawn_against_sparsity_with_a_label_for_each_patch_size(runs, charts):
+    for size, accuracy, sparsity in ((16, 0.7, 0.2), (8, 0.9, 0.4), (4, 0.95, None)):
+        known = {} if sparsity is None else {"test/sparsity": sparsity}
+        trained(runs / f"{size}", {"test/accuracy": accuracy, **known}, patch_size=size)
+    (line,) = charts()["Accuracy against sparsity"].values()
+    assert (line.x, line.y, line.labels) == ([0.4, 0.2], [0.9, 0.7], ["p=8", "p=16"])

@@ -1,6 +1,7 @@
-"""Reading a run's files, any of which may be missing, cut short or from elsewhere."""
+"""Finding runs, and reading files that may be missing, cut short or from another run."""
 
 import io
+import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,9 +18,10 @@ from lightning_xai.results.lineage import stored_settings
 from lightning_xai.results.run import FORMAT_VERSION, Run
 from lightning_xai.results.spreadsheets import as_written
 
-SCORES = {"id": str, "explainer": str, "target": int, "metric": str, "value": float}
-PREDICTIONS = {"id": str, "label": int, "prediction": int}
-
+_SURE_SIGNS = ("summary.json", "protocol.json", "start.json")
+# A project's folder may hold these too, so they count only where no run lies below.
+_SIGNS = ("config.yaml", "metrics.csv", "scores.parquet", "checkpoints/last.ckpt")
+_NEVER_RUNS = ("wandb", "checkpoints", "figures")
 _DAMAGE = (
     OSError,
     EOFError,
@@ -33,12 +35,41 @@ _DAMAGE = (
 )
 
 
+def find_runs(folder: Path) -> list[Path]:
+    """Return the folder if it is a run, and otherwise every run at any depth below it."""
+    return [folder] if _has(folder, _SURE_SIGNS) else list(_search(folder, set()))
+
+
+def _search(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    try:
+        children = [child for child in sorted(folder.iterdir()) if child.is_dir()]
+    except OSError:
+        yield folder  # Reading it fails too, and so it is named.
+        return
+    below = [
+        run
+        for child in children
+        if child.name not in _NEVER_RUNS and not child.name.startswith(".")
+        for run in _search(child, seen)
+    ]
+    if _has(folder, _SURE_SIGNS) or (not below and _has(folder, _SIGNS)):
+        yield folder
+    yield from below
+
+
+def _has(folder: Path, names: tuple[str, ...]) -> bool:
+    return any((folder / name).exists() for name in names)
+
+
 class UnusableRunError(Exception):
     """Why a run is left out of the report."""
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Path]:
+def checking(path: Path) -> Iterator[Path]:
     """Blame this file for what goes wrong while it is read and checked."""
     try:
         yield path
@@ -62,13 +93,15 @@ def require_mean(name: str, found: float, stored: float) -> None:
     require(agrees, f"its {name} is not that in summary.json")
 
 
-def require_known_format(path: Path, content: Mapping[str, Any]) -> None:
-    """Refuse a file that a later release wrote."""
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the content of a summary or a protocol, unless a later release wrote it."""
+    content = json.loads(path.read_bytes())
     if (found := int(content["format_version"])) > FORMAT_VERSION:
         raise UnusableRunError(
             f"{path.name} has format {found}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade lightning_xai"
         )
+    return content
 
 
 def read_frame(path: Path, columns: Mapping[str, type]) -> pd.DataFrame:

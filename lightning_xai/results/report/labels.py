@@ -32,7 +32,7 @@ def differing(all_settings: Sequence[Settings]) -> list[str]:
     return [name for name in names if _kinds(all_settings, [name]) > 1]
 
 
-def spelled(settings: Settings, names: Sequence[str] | None = None) -> str:
+def format_settings(settings: Settings, names: Sequence[str] | None = None) -> str:
     """Return some or all of the settings as ``name=value``."""
     wanted = settings if names is None else names
     values = {name: settings[name] for name in wanted if name in settings}
@@ -56,8 +56,8 @@ def distinct_names(names: Sequence[str], all_settings: Sequence[Settings]) -> li
     labels = []
     for name, settings in zip(names, all_settings, strict=True):
         shown, more = telling[name]
-        detail = spelled(settings, shown)
-        labels.append(f"{name} ({detail}{', …' * more})" if detail else name)
+        detail = format_settings(settings, shown)
+        labels.append(f"{name} ({detail}{', …' if more else ''})" if detail else name)
     uses = Counter(labels)
     return [label if uses[label] == 1 else f"{label} #{at + 1}" for at, label in enumerate(labels)]
 
@@ -72,7 +72,7 @@ def without_needless(
 
 def counted(number: int, noun: str) -> str:
     """Return a number with its noun, such as ``1 image`` or ``2,000 images``."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(words: Sequence[str]) -> str:

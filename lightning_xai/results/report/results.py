@@ -1,143 +1,101 @@
-"""The scores of finished runs, and the four files of their report."""
+"""The scores of finished runs, and their report."""
 
 import io
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import pandas as pd
 
-from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
-from lightning_xai.results.report import csv_table, latex_table, markdown_table, page
-from lightning_xai.results.report.evaluated import Evaluated
-from lightning_xai.results.report.pooling import pool_runs
-from lightning_xai.results.report.reading import read_runs
-from lightning_xai.results.report.trained import Trained
-from lightning_xai.results.report.training import group_runs
-from lightning_xai.results.report.wording import caveats
+from lightning_xai.results.report import renderers
+from lightning_xai.results.report.evaluations import group_evaluations
+from lightning_xai.results.report.runs import EvaluationRun, FinishedRun, TrainingRun, read_runs
+from lightning_xai.results.report.training import group_trainings
 
-# The text near the top of each file by which a report knows its own.
-_SIGNATURES = {
-    "report.html": page.SIGNATURE,
-    "table.csv": csv_table.SIGNATURE,
-    "table.tex": latex_table.SIGNATURE,
-    "table.md": markdown_table.SIGNATURE,
-}
-_TOP_BYTES = 512
-
-
-@dataclass(frozen=True)
-class Report:
-    """What :func:`write_report` did.
-
-    Attributes:
-        files: Those written, the page first.
-        runs: The folders that were read.
-        left_out: Each folder that was not used, with the reason.
-        notes: What was not pooled, such as a repeated seed.
-        verdicts: For each classifier, how often it is wrong and where its attribution falls.
-        caveats: For each method whose maps cannot be trusted, the reason.
-    """
-
-    files: list[Path]
-    runs: list[Path]
-    left_out: list[str]
-    notes: list[str]
-    verdicts: list[str]
-    caveats: list[str]
-
-
-def write_report(folders: Sequence[Path], out: Path) -> Report:
-    """Write report.html, table.csv, table.tex and table.md, from run folders alone.
-
-    Args:
-        folders: Runs, or folders with runs at any depth.
-        out: Where the files go. An earlier report there is replaced, and nothing else.
-
-    Raises:
-        InputError: If a folder does not exist, no run can be used, or another file is in the way.
-    """
-    return _write(Results.load(folders), out)
+Folder = str | os.PathLike[str]
 
 
 class Results:
-    """The scores of finished runs, held in memory."""
+    """The scores of one or more finished runs. A notebook shows them as a table.
 
-    def __init__(self, runs: list[Evaluated | Trained], left_out: list[str]) -> None:
-        self.runs, self.left_out = runs, left_out
-        self.pools = pool_runs([run for run in runs if isinstance(run, Evaluated)])
-        self.studies = group_runs([run for run in runs if isinstance(run, Trained)])
-        files = (run.folder / "scores.parquet" for run in runs)
-        self._scores = [file.read_bytes() for file in files if file.is_file()]
+    ``lightning_xai.evaluate`` and ``lightning_xai.load_results`` return one. It holds everything
+    in memory, so the folders may be moved or deleted afterwards.
+
+    Attributes:
+        runs: The folders that were read.
+        left_out: Each folder that could not be used, with the reason.
+        notes: What was not pooled, such as a repeated seed.
+        caveats: For each method whose maps cannot be trusted, the reason.
+        verdicts: For each classifier, how often it is wrong and where its attribution falls.
+    """
+
+    def __init__(self, runs: Sequence[FinishedRun], left_out: Sequence[str] = ()) -> None:
+        evaluations = group_evaluations([run for run in runs if isinstance(run, EvaluationRun)])
+        trainings = group_trainings([run for run in runs if isinstance(run, TrainingRun)])
+        self._groups = groups = [*evaluations, *trainings]
+        self._score_files = {str(run.folder): run.score_file for run in runs if run.score_file}
+        self.runs, self.left_out = [run.folder for run in runs], list(left_out)
+        self.notes = [note for group in groups for note in group.notes]
+        self.caveats = [f"{g.table.title}: {text}" for g in groups for text in g.table.caveats]
+        self.verdicts = [f"{g.table.title}: {g.summary}" for g in evaluations if g.summary]
 
     @classmethod
-    def load(cls, folders: str | Path | Sequence[str | Path]) -> Self:
-        """Read one run, several, or all the runs below a folder."""
-        given = [folders] if isinstance(folders, str | Path) else folders
+    def load(cls, folders: Folder | Sequence[Folder]) -> Self:
+        """Read one run, a list of runs, or every run below a folder, as ``load_results`` does."""
+        given = [folders] if isinstance(folders, str | os.PathLike) else folders
         return cls(*read_runs([Path(folder).expanduser() for folder in given]))
 
-    @property
+    @cached_property
     def table(self) -> pd.DataFrame:
-        """The means, with a row for each explainer and a column for each metric."""
-        table = [*self.pools, *self.studies][0].table
-        means = {
-            column.name: {r.name: c.estimate.mean for r, c in table.column_cells(column).items()}
-            for column in table.columns
-        }
-        return pd.DataFrame(means, index=[row.name for row in table.rows])
+        """The mean scores, with a row for each explainer and a column for each metric.
 
-    @property
+        Runs that differ only in their seeds are averaged. If some runs cannot be compared, such as
+        those on other images, the index has an outer level with the titles of the report's tables.
+        """
+        means = {group.table.title: group.table.means() for group in self._groups}
+        return pd.concat(means, names=["table"]) if len(means) > 1 else next(iter(means.values()))
+
+    @cached_property
     def scores(self) -> pd.DataFrame:
-        """Every score, as in scores.parquet."""
-        return pd.concat([pd.read_parquet(io.BytesIO(stored)) for stored in self._scores])
+        """Every single score, as in scores.parquet. Several runs add a column ``run``."""
+        frames = {run: pd.read_parquet(io.BytesIO(file)) for run, file in self._score_files.items()}
+        if not frames:
+            return pd.DataFrame(columns=["id", "explainer", "target", "metric", "value"])
+        if len(self.runs) > 1:
+            frames = {run: frame.assign(run=run) for run, frame in frames.items()}
+        return pd.concat(frames.values(), ignore_index=True)
 
-    def report(self, folder: str | Path) -> Path:
-        """Write the four files of the report, and return the path of its page."""
-        return _write(self, Path(folder).expanduser()).files[0]
+    def report(self, folder: Folder) -> Path:
+        """Write report.html, table.csv, table.tex and table.md, and return the path of the page.
 
+        Args:
+            folder: Where the files go. An earlier report there is replaced, and nothing else.
 
-def _write(results: Results, out: Path) -> Report:
-    _require_free(out)
-    runs, left_out, pools, studies = results.runs, results.left_out, results.pools, results.studies
-    findings = [page.Findings.of(pool) for pool in pools]
-    scores = [pool.table for pool in pools] + [study.table for study in studies]
-    tables = scores + [found.gains for found in findings if found.gains]
-    tables += [table for study in studies for table in study.causality]
-    texts = {
-        "report.html": page.as_page(findings, studies, left_out),
-        "table.csv": csv_table.as_csv(tables),
-        "table.tex": latex_table.as_latex(tables),
-        "table.md": markdown_table.as_markdown(tables),
-    }
-    for name, text in texts.items():
-        with atomic_write(out / name) as stream:
-            stream.write(text.encode(errors="replace"))  # A folder's name need not be Unicode.
-    notes = [note for pool in pools for note in pool.notes]
-    notes += [note for study in studies for note in study.notes]
-    return Report(
-        files=[out / name for name in texts],
-        runs=[run.folder for run in runs],
-        left_out=left_out,
-        notes=notes,
-        verdicts=[f"{it.pool.table.title}: {it.summary}" for it in findings if it.summary],
-        caveats=[f"{table.title}: {text}" for table in scores for text in caveats(table)],
-    )
+        Raises:
+            InputError: If another file has one of those names.
+        """
+        out = Path(folder).expanduser()
+        renderers.require_free(out)
+        for name, text in renderers.as_files(self._groups, self.left_out).items():
+            with atomic_write(out / name) as stream:
+                stream.write(text.encode(errors="replace"))  # A folder's name need not be Unicode.
+        return out / "report.html"
+
+    def __repr__(self) -> str:
+        tables = [renderers.as_plain_text(group.table) for group in self._groups]
+        left_out = [f"Left out: {reason}" for reason in self.left_out]
+        return "\n\n".join([*tables, *self.caveats, *self.notes, *self.verdicts, *left_out])
+
+    def _repr_html_(self) -> str:
+        return renderers.as_html(self._groups, self.left_out, "notebook.html")
 
 
-def _require_free(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give a folder for the report.")
-    for name, signature in _SIGNATURES.items():
-        path = out / name
-        if path.exists() and not (path.is_file() and signature.encode() in _top(path)):
-            raise InputError(
-                f"{path} was not written by a report, and would be overwritten. Move it, or put "
-                "the report in another folder."
-            )
-
-
-def _top(path: Path) -> bytes:
-    with path.open("rb") as stream:
-        return stream.read(_TOP_BYTES)
+def write_report(folders: Folder | Sequence[Folder], out: Folder) -> Results:
+    """Read the runs in or below these folders, write their report to ``out``, and return them."""
+    renderers.require_free(Path(out).expanduser())  # Before the slow part.
+    results = Results.load(folders)
+    results.report(out)
+    return results

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
+#: The index of a series of scores. Two methods are paired only where all three agree.
+UNIT = ["model", "id", "target"]
 ALPHA = 0.05
 RESAMPLES = 2000
 # Resampling fewer gives intervals that cover far less than they claim.
@@ -19,7 +22,33 @@ _DRAWS_AT_ONCE = 2**21
 Floats = NDArray[np.float64]
 
 
-class Sample(NamedTuple):
+class SeedScores(NamedTuple):
+    """What one seed of a method scored on a metric.
+
+    Attributes:
+        mean: NaN if the metric applied to no image.
+        scores: The finite scores, indexed by ``UNIT``, if the run kept them.
+        seeds: How many seeds it stands for: none for a control, and all for reproducibility.
+    """
+
+    mean: float
+    scores: pd.Series | None = None
+    seeds: int = 1
+
+    @classmethod
+    def of(cls, scores: pd.Series, seeds: int = 1) -> "SeedScores":
+        """Take the mean of the finite scores."""
+        scores = scores[np.isfinite(scores)]
+        return cls(float(scores.mean()), scores, seeds)
+
+
+def over_seeds(seeds: Sequence[SeedScores]) -> pd.Series:
+    """Return each unit's score, averaged over the seeds that share its model."""
+    scores = [one.scores for one in seeds if one.scores is not None]
+    return scores[0] if len(scores) == 1 else pd.concat(scores).groupby(level=UNIT).mean()
+
+
+class ImageTotals(NamedTuple):
     """Scores, added up for each image that has any.
 
     Attributes:
@@ -31,13 +60,25 @@ class Sample(NamedTuple):
     weights: Floats
 
     @classmethod
-    def of(cls, values: ArrayLike, images: ArrayLike, weights: ArrayLike = 1.0) -> "Sample":
+    def of(cls, values: ArrayLike, images: ArrayLike, weights: ArrayLike = 1.0) -> "ImageTotals":
         """Add up the finite values by image, which is an index from 0."""
         values, images, weights = np.broadcast_arrays(np.asarray(values, float), images, weights)
         known = np.isfinite(values)
         sums = np.bincount(images[known], values[known] * weights[known])
         totals = np.bincount(images[known], weights[known])
         return cls(sums[totals > 0].astype(float), totals[totals > 0].astype(float))
+
+    @classmethod
+    def of_scores(cls, scores: pd.Series, weights: ArrayLike = 1.0) -> "ImageTotals":
+        """Add up scores by the ``id`` in their index."""
+        return cls.of(scores, pd.factorize(scores.index.get_level_values("id"), True)[0], weights)
+
+    @classmethod
+    def of_seeds(cls, seeds: Sequence[SeedScores]) -> "ImageTotals":
+        """Weigh the scores of several seeds so that their mean is the mean of the seeds' means."""
+        scores = [one.scores for one in seeds if one.scores is not None]
+        weights = np.concatenate([np.full(len(one), 1 / len(one)) for one in scores])
+        return cls.of_scores(scores[0] if len(scores) == 1 else pd.concat(scores), weights)
 
     @property
     def images(self) -> int:
@@ -59,7 +100,7 @@ class Estimate(NamedTuple):
     images: int = 0
 
 
-def estimates(samples: Sequence[Sample]) -> list[Estimate]:
+def estimates(samples: Sequence[ImageTotals]) -> list[Estimate]:
     """Return each mean with a seeded percentile bootstrap interval.
 
     The plain percentile interval is too narrow on few images, so its tails are taken further out,
@@ -67,7 +108,7 @@ def estimates(samples: Sequence[Sample]) -> list[Estimate]:
     depends on the others; those of one size only share the work of drawing.
 
     Example:
-        >>> (estimate,) = estimates([Sample.of([0.0, 1.0] * 50, range(100))])
+        >>> (estimate,) = estimates([ImageTotals.of([0.0, 1.0] * 50, range(100))])
         >>> round(estimate.low, 1), estimate.mean, round(estimate.high, 1)
         (0.4, 0.5, 0.6)
     """
@@ -84,7 +125,13 @@ def estimates(samples: Sequence[Sample]) -> list[Estimate]:
     return results
 
 
-def _resampled_means(samples: list[Sample]) -> Floats:
+def seed_interval(mean: float, spread: float, seeds: int) -> tuple[float, float]:
+    """Return Student's 95% interval for a mean of shares over seeds, cut off at 0 and 1."""
+    reach = float(special.stdtrit(seeds - 1, 1 - ALPHA / 2)) * spread / math.sqrt(seeds)
+    return max(mean - reach, 0.0), min(mean + reach, 1.0)
+
+
+def _resampled_means(samples: list[ImageTotals]) -> Floats:
     """Return (resamples, samples) means, drawing a few resamples at a time to bound memory."""
     sums, weights = (np.stack(part, axis=1) for part in zip(*samples, strict=True))
     size = len(sums)
@@ -99,7 +146,7 @@ def _resampled_means(samples: list[Sample]) -> Floats:
     return np.concatenate(means)
 
 
-def p_value(differences: Sample) -> float:
+def p_value(differences: ImageTotals) -> float:
     """Return the two-sided p of a paired t-test, or NaN with fewer than two images.
 
     The standard error is clustered by image; with one difference for each, this is the usual test.

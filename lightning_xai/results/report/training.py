@@ -1,28 +1,30 @@
-"""The tables of training runs: one for each set of images, with a row for each group of seeds."""
+"""Pooling training runs: a table for each set of images, with a row for each group of seeds."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results.lineage import TRAINED_WITH
-from lightning_xai.results.report.causality import causality_table
-from lightning_xai.results.report.comparison import UNIT, Measurement, compare
-from lightning_xai.results.report.grouping import Group, seed_groups
+from lightning_xai.results.lineage import TRAINED_WITH, lineage
+from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.labels import (
     canonical,
     counted,
     differing,
     distinct_names,
+    format_settings,
     listed,
-    spelled,
     without_needless,
 )
-from lightning_xai.results.report.tables import Column, Row, Table, pooled_caveat
-from lightning_xai.results.report.trained import CONTROLS, Trained
+from lightning_xai.results.report.runs import CONTROLS, THRESHOLD_CURVES, TrainingRun, described
+from lightning_xai.results.report.statistics import UNIT, SeedScores, seed_interval
+from lightning_xai.results.report.tables import Column, Row, ScoreTable, pooled_caveat
+from lightning_xai.results.report.trends import patch_size, trend_charts
+from lightning_xai.results.run import Run
+from lightning_xai.viz.charts import Chart, Line
 
 # In the order of the columns. Losses of different methods do not compare, so loss is not ranked.
 _HIGHER_IS_BETTER = {
@@ -41,36 +43,144 @@ _HIGHER_IS_BETTER = {
 }
 _VIEW = ("data.image_size", "data.resize", "data.crop_fraction", "trainer.limit_test_batches")
 _SPLITS = {"test": "test", "val": "validation"}
+# PA's own score, which is not among the metrics.
+_DESCRIPTIONS = {"masked_share": "The share of patches that PA blanks."}
+_THRESHOLD_CHARTS = {
+    "accuracy_without_unimportant": ("Without unimportant patches (a < t)", "accuracy"),
+    "accuracy_without_important": ("Without important patches (a ≥ t)", "accuracy"),
+    "masked_unimportant": ("Unimportant patches", "share of patches with a < t"),
+}
+_CAUSALITY = (
+    "Accuracy with the embeddings of some patches zeroed, and the share of patches that those are: "
+    "the unimportant ones (a < t), and then the important ones (a ≥ t)."
+)
 
 
-@dataclass(frozen=True)
-class Study:
+@dataclass
+class SeedGroup:
+    """Runs that differ only in their seeds.
+
+    Attributes:
+        method: The class that was trained.
+        settings: What they share, under short names.
+        runs: One for each seed.
+        stage_seeds: The seeds of each run's earlier stages.
+    """
+
+    method: str
+    settings: dict[str, Any]
+    runs: list[TrainingRun] = field(default_factory=list)
+    stage_seeds: list[str] = field(default_factory=list)
+
+
+class TrainingGroup(RunGroup):
     """Training runs that were scored on the same images.
 
     Attributes:
-        table: Their scores.
-        groups: The runs of each row that is not a control.
-        notes: What was not pooled, and why.
-        causality: The threshold curves of each row that has them, as a table.
+        seeds: The runs of each row that is not a control.
+        trends: Charts of the scores as one setting varies.
     """
 
-    table: Table
-    groups: dict[Row, Group]
-    notes: list[str]
-    causality: Sequence[Table] = ()
+    kind = "training"
+
+    def __init__(
+        self, runs: list[TrainingRun], title: str, apart: str, everything: Sequence[TrainingRun]
+    ) -> None:
+        groups, self.notes = _seed_groups(runs, everything)
+        self.runs = [run for group in groups for run in group.runs]
+        shown = without_needless([g.settings for g in groups], lambda k: k.startswith(TRAINED_WITH))
+        self.seeds: dict[Row, SeedGroup] = {}
+        measured: dict[str, dict[Row, list[SeedScores]]] = defaultdict(lambda: defaultdict(list))
+        names = distinct_names([group.method for group in groups], shown)
+        for name, group in zip(names, groups, strict=True):
+            caveat = pooled_caveat([run.caveat for run in group.runs])
+            first = group.runs[0]
+            grid = "" if first.maps is None else "{} × {}".format(*first.maps[1].shape[1:])
+            row = Row(name, scope=grid, precision=first.precision, caveat=caveat)
+            self.seeds[row] = group
+        if len(precisions := sorted({row.precision for row in self.seeds})) > 1:
+            self.notes.append(
+                f"{title} compares rows in {listed(precisions)}, so a difference between them may "
+                "be one of precision."
+            )
+        for row, group in self.seeds.items():
+            for run in group.runs:
+                for metric, scores in run.measured[None].items():
+                    measured[metric][row].append(scores)
+            if spread := _reproducibility(group.runs):
+                measured["reproducibility"][row].append(spread)
+            if len(set(group.stage_seeds)) < len(group.stage_seeds):
+                self.notes.append(
+                    f"Some seeds of {row.name} share an earlier stage, so its spread and "
+                    "reproducibility miss part of that stage's variation."
+                )
+        controls = _controls(self.seeds)
+        for row, own in controls.items():
+            for metric, scores in own.items():
+                measured[metric][row].append(scores)
+
+        known = [metric for metric in _HIGHER_IS_BETTER if metric in measured]
+        columns = {_column(name): measured[name] for name in [*known, *measured]}
+        images, split = max(run.images for run in runs), _SPLITS[runs[0].split]
+        scored = counted(images, f"{split} image") if images else f"The {split} split"
+        rows = [*self.seeds, *controls]
+        self.table = ScoreTable(title, f"{scored}.{apart}", images, rows, columns)
+        methods = {row: (group.method, group.settings) for row, group in self.seeds.items()}
+        self.trends = [*trend_charts(self.table, methods)]
+        stored = {
+            row: curves
+            for row, group in self.seeds.items()
+            if (curves := [run.curves for run in group.runs if run.curves is not None])
+        }
+        self.derived = [_causality(self.table, row, curves) for row, curves in stored.items()]
+        self.charts = [_threshold_chart(name, stored) for name in _THRESHOLD_CHARTS if stored]
 
     def differences(self, row: Row) -> str:
         """Return all of a row's settings that differ among the rows of its method."""
-        own = self.groups[row]
-        kin = [g.settings for g in self.groups.values() if g.method == own.method]
-        return spelled(own.settings, differing(kin))
+        own = self.seeds[row]
+        kin = [g.settings for g in self.seeds.values() if g.method == own.method]
+        return format_settings(own.settings, differing(kin))
 
 
-def group_runs(runs: Sequence[Trained]) -> list[Study]:
-    """Return a study for each set of images."""
+def _threshold_chart(name: str, stored: Mapping[Row, list[pd.DataFrame]]) -> Chart:
+    lines = []
+    for style, (row, curves) in enumerate(stored.items()):
+        curve = pd.concat(curves)[name].groupby(level=0).agg(["mean", "std"])
+        lines.append(Line(row.caption, curve.index, curve["mean"], style, spread=curve["std"]))
+    title, ylabel = _THRESHOLD_CHARTS[name]
+    return Chart(title, "", lines, ("threshold t", ylabel), shares=True)
+
+
+def _causality(scores: ScoreTable, method: Row, curves: list[pd.DataFrame]) -> ScoreTable:
+    """Return the threshold curves of a method's seeds as a table, with a row for each threshold.
+
+    It sets Tables 4 and 5 of "What is Important? Internal Interpretability of Models Processing
+    Data with Inherent Structure" side by side.
+    """
+    images, rows = scores.images, []
+    measured: dict[Column, dict[Row, list[SeedScores]]] = defaultdict(dict)
+    for t, seeds in pd.concat(curves).groupby(level=0):
+        rows.append(replace(method, name=f"{method.name}, t={t:g}", short_name=f"{t:g}"))
+        for name in THRESHOLD_CURVES:
+            own = measured[Column(name, name)][rows[-1]] = [*map(SeedScores, seeds[name])]
+            if len(own) == 1 and name.startswith("accuracy") and images:
+                # An accuracy says how many images were right, which is all that resampling needs.
+                right = np.arange(images) < round(own[0].mean * images)
+                own[0] = own[0]._replace(scores=pd.Series(right, dtype=float).rename_axis("id"))
+    title = f"{scores.title}: causality of {method.name}"
+    table = ScoreTable(title, _CAUSALITY, images, rows, measured, False, "Threshold t")
+    for cell in table.cells.values():
+        cell.estimate = cell.estimate._replace(images=images)
+        if cell.seeds > 1:
+            cell.seed_interval = seed_interval(cell.estimate.mean, cell.spread, cell.seeds)
+    return table
+
+
+def group_trainings(runs: Sequence[TrainingRun]) -> list[TrainingGroup]:
+    """Return a group for each set of images."""
     by_images = defaultdict(list)
     for run in runs:
-        by_images[canonical([_images(run), run.digest])].append(run)
+        by_images[canonical([_images(run), run.data_hash])].append(run)
     firsts = [members[0] for members in by_images.values()]
     names = [
         f"Trained on {str(run.settings.get('data.class_path')).rpartition('.')[2]}"
@@ -82,92 +192,84 @@ def group_runs(runs: Sequence[Trained]) -> list[Study]:
     titles = distinct_names(
         names, [_images(run) | own for run, own in zip(firsts, data, strict=True)]
     )
-    apart = " The tables are kept apart because they differ in their images." * (len(firsts) > 1)
+    apart = " The tables are kept apart because they differ in their images." if firsts[1:] else ""
     if len({"data.contents" in run.settings for run in firsts}) > 1:
         apart = " Runs that did not record the contents of their images have tables of their own."
     return [
-        _study(members, title, apart, runs)
+        TrainingGroup(members, title, apart, runs)
         for members, title in zip(by_images.values(), titles, strict=True)
     ]
 
 
-def _images(run: Trained) -> dict[str, Any]:
+def _images(run: TrainingRun) -> dict[str, Any]:
     return {"split": run.split} | {
         name: run.settings.get(name) for name in ("data.class_path", *_VIEW)
     }
 
 
-def _study(runs: list[Trained], title: str, apart: str, everything: Sequence[Trained]) -> Study:
-    groups, notes = seed_groups(runs, everything)
-    shown = without_needless([g.settings for g in groups], lambda k: k.startswith(TRAINED_WITH))
-    names = distinct_names([group.method for group in groups], shown)
-    rows = {
-        Row(
-            name,
-            scope=group.grid,
-            precision=group.runs[0].precision,
-            caveat=pooled_caveat([run.caveat for run in group.runs]),
-        ): group
-        for name, group in zip(names, groups, strict=True)
-    }
-    if len(precisions := sorted({row.precision for row in rows})) > 1:
-        notes.append(
-            f"{title} compares rows in {listed(precisions)}, so a difference between them may be "
-            "one of precision."
-        )
-    measured: dict[str, dict[Row, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
-    for row, group in rows.items():
-        for run in group.runs:
-            for metric, measurement in run.measured[None].items():
-                measured[metric][row].append(measurement)
-        if spread := _reproducibility(group.runs):
-            measured["reproducibility"][row].append(spread)
-        if len(set(group.stage_seeds)) < len(group.stage_seeds):
+def _column(name: str) -> Column:
+    description = _DESCRIPTIONS.get(name) or described({"class": name})["description"]
+    return Column(name, name, _HIGHER_IS_BETTER.get(name), description=description)
+
+
+def _seed_groups(
+    runs: list[TrainingRun], everything: Sequence[TrainingRun]
+) -> tuple[list[SeedGroup], list[str]]:
+    """Return the groups, and notes on what was not pooled.
+
+    Args:
+        runs: Scored on the same images.
+        everything: All the report's runs, among which to look for an earlier stage.
+    """
+    groups: dict[str, SeedGroup] = {}
+    seen: dict[tuple[str, str], TrainingRun] = {}
+    notes, lost, folders = [], [], [run.folder for run in everything]
+    for run in sorted(runs, key=lambda run: run.command != "fit"):
+        found = lineage(Run(run.folder), run.command == "fit", folders)
+        lost += found.lost
+        precision = {"trainer.precision": run.precision}
+        settings, seeds = found.settings | precision, found.seeds
+        key = canonical(found.decisive | precision)
+        unseeded = run.seed is None and run.command == "fit"
+        first = run if unseeded else seen.setdefault((key, canonical(seeds)), run)
+        if first is not run:
             notes.append(
-                f"Some seeds of {row.name} share an earlier stage, so its spread and "
-                "reproducibility leave out part of that stage's variation."
+                f"{run.folder} repeats seed {run.seed} of {first.folder}. A repeat is not a second "
+                "seed, so only the first is used."
             )
-    controls = _controls(rows)
-    for row, measurements in controls.items():
-        for metric, measurement in measurements.items():
-            measured[metric][row].append(measurement)
-
-    known = [metric for metric in _HIGHER_IS_BETTER if metric in measured]
-    columns = [
-        Column(name, name, _HIGHER_IS_BETTER.get(name))
-        for name in dict.fromkeys([*known, *measured])
-    ]
-    cells = {
-        (row, column): cell
-        for column in columns
-        for row, cell in compare(column, measured[column.name]).items()
-    }
-    images, split = max(run.images for run in runs), _SPLITS[runs[0].split]
-    scored = counted(images, f"{split} image") if images else f"The {split} split"
-    table = Table(title, f"{scored}.{apart}", images, [*rows, *controls], columns, cells)
-    causality = [
-        causality_table(f"{title}: causality of {row.name}", row, curves, images)
-        for row, group in rows.items()
-        if (curves := group.curves)
-    ]
-    return Study(table, rows, notes, causality)
+            continue
+        short = {name.replace("model.", ""): value for name, value in settings.items()}
+        group = groups.setdefault(key, SeedGroup(run.method, short))
+        group.runs.append(run)
+        if len(seeds) > 1:
+            group.stage_seeds.append(canonical(seeds[1:]))
+    if lost:
+        notes.append(
+            f"The runs that wrote {listed(sorted(set(lost)))} were not found, so the runs that "
+            "start from different ones are not pooled. To pool them, add those folders."
+        )
+    order = list(dict.fromkeys(run.method for run in runs))
+    ranked = sorted(
+        groups.values(), key=lambda g: (order.index(g.method), patch_size(g.settings) or 0)
+    )
+    return ranked, notes
 
 
-def _controls(rows: Mapping[Row, Group]) -> dict[Row, dict[str, Measurement]]:
+def _controls(rows: Mapping[Row, SeedGroup]) -> dict[Row, dict[str, SeedScores]]:
     """Return each control once for each grid: it depends on no model and on no seed."""
-    found: dict[tuple[str, str], dict[str, Measurement]] = defaultdict(dict)
+    found: dict[tuple[str, str], dict[str, SeedScores]] = defaultdict(dict)
     for control in CONTROLS:
         for row, group in rows.items():
-            for metric, measurement in group.runs[0].measured.get(control, {}).items():
-                found[control, row.scope].setdefault(metric, measurement._replace(is_seed=False))
+            for metric, scores in group.runs[0].measured.get(control, {}).items():
+                found[control, row.scope].setdefault(metric, scores._replace(seeds=0))
     several = len({grid for _, grid in found}) > 1
     return {
-        Row(f"{control}, {grid} grid" if several and grid else control, control, grid): measurements
-        for (control, grid), measurements in found.items()
+        Row(f"{control}, {grid} grid" if several and grid else control, control, grid): own
+        for (control, grid), own in found.items()
     }
 
 
-def _reproducibility(runs: Sequence[Trained]) -> Measurement | None:
+def _reproducibility(runs: Sequence[TrainingRun]) -> SeedScores | None:
     """Return what ``metrics.reproducibility`` does, if the runs have such maps."""
     maps = [run.maps for run in runs if run.maps is not None]
     if len(maps) < 2 or any(ids != maps[0][0] or m.shape != maps[0][1].shape for ids, m in maps):
@@ -177,4 +279,4 @@ def _reproducibility(runs: Sequence[Trained]) -> Measurement | None:
         return None
     index = pd.MultiIndex.from_product([[""], maps[0][0], [0]], names=UNIT)
     spread = pd.Series(values.std(0, ddof=1).mean((1, 2)), index, dtype=float)
-    return Measurement.of(spread)._replace(is_seed=False, across=len(maps))
+    return SeedScores.of(spread, len(maps))

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from lightning_xai.results.report.hotspots import find_hotspot
+from lightning_xai.results.report.localisation import find_hotspot
 from tests.results.fake_runs import EVEN, OBJECT, evaluated, noisy
 
 
