@@ -113,6 +113,7 @@ def evaluate(
     split: Literal["test", "val"] = "test",
     only_with_masks: bool = False,
     keep_maps: bool = True,
+    batch_size: int | None = None,
     speed: Speed | None = None,
     seed: int = 0,
     accelerator: str = "auto",
@@ -146,6 +147,8 @@ def evaluate(
         only_with_masks: Whether to leave out images that have no mask.
         keep_maps: Whether ``out`` stores the maps, so that a metric that is added later need not
             make them again.
+        batch_size: The most images in one pass through the model, altered copies included. By
+            default, what suits the device. It halves if memory runs out.
         speed: As ``load_classifier`` takes it. By default, the model's own.
         seed: For the random control, and for explainers and metrics that are given as texts.
         accelerator: As Lightning's ``Trainer`` takes it. By default, a GPU if there is one.
@@ -181,6 +184,7 @@ def evaluate(
         images=images,
         only_with_masks=only_with_masks,
         keep_maps=keep_maps,
+        batch_size=batch_size,
     )
     return evaluate_objects(
         model,

@@ -54,6 +54,8 @@ class Plan:
         only_with_masks: Leave out images that have no mask.
         grid: Tile the images into grids, with these of Grid's options, such as side: 2.
         keep_maps: Store the maps, so that a metric added later need not make them again.
+        batch_size: The most images in one pass through the model, altered copies included. By
+            default it is chosen for the device and the image size. It halves if memory runs out.
     """
 
     classifier: str | None = None
@@ -66,6 +68,7 @@ class Plan:
     only_with_masks: bool = False
     grid: dict[str, Any] | None = None
     keep_maps: bool = True
+    batch_size: int | None = None
 
 
 def checked_metrics(
@@ -140,6 +143,7 @@ class EvaluationJob:
             split=plan.split,
             images=plan.images,
             only_with_masks=plan.only_with_masks,
+            batch_size=plan.batch_size,
             keep_maps=plan.keep_maps,
             seed=self.seed,
             classifier_options=plan.classifier_options,
