@@ -13,7 +13,17 @@ import cv2
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
-from benchmarks import cold_start, curves, evaluation, maps, scaling, starting, training, waiting
+from benchmarks import (
+    cold_start,
+    curves,
+    engine,
+    evaluation,
+    maps,
+    scaling,
+    starting,
+    training,
+    waiting,
+)
 from benchmarks.agreement import DisagreementError
 from benchmarks.setting import Setting, UnavailableError
 from benchmarks.table import Row, heading
@@ -27,6 +37,8 @@ BENCHMARKS: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "occlusion": maps.occlusion,
     "curves": curves.deletion_and_insertion,
     "table": evaluation.whole_table,
+    "engine": engine.evaluate_over_its_passes,
+    "resized": engine.gradcam_after_another_size,
     "model_share": curves.model_share,
     "sinkhorn": training.sinkhorn_sort,
     "aha": training.aha_step,

@@ -27,8 +27,8 @@ import lightning_xai.data
 from lightning_xai.core import Explainer, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.errors import require_valid
-from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.hardware import Speed
+from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid, ImageDataModule, as_datamodule
 from lightning_xai.evaluation import Evaluation
