@@ -6,7 +6,7 @@ The networks have random weights and the images are generated, so nothing is dow
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.agreement import DisagreementError, agree
 from lightning_xai import Attribution, Batch, Classifier, Explainer, explainers, methods, metrics
+from lightning_xai.api import explain
 from lightning_xai.core import UnsupportedModelError
 from lightning_xai.core.hardware import full_float32
 from lightning_xai.data import Counting, Synthetic
@@ -98,19 +99,20 @@ class DeviceChecks:
             **{f"metric {name}": partial(self.metric, name) for name in METRICS},
             **{f"method {name}": partial(self.method, name) for name in METHODS},
             "evaluation": self.evaluation,
+            "explain": self.explain,
         }
 
     def explainer(self, name: str) -> float:
         """Compare the maps of two classes, on the CNN and on the ViT where they fit."""
         images, differences = self.batch(3).images, []
-        for model in (self.cnn, self.vit):
+        for model, moved in self.models.values():
             with torch.no_grad():
                 targets = model(images).topk(2).indices
             try:
                 expected = small_explainer(name)(model, images, targets)
             except UnsupportedModelError:
                 continue
-            found = small_explainer(name)(self.moved(model), images.to(self.device), targets)
+            found = small_explainer(name)(moved, images.to(self.device), targets)
             self._require_on_device(found.values, found.targets)
             differences.append(_maps_agree(found.values, expected.values))
         if not differences:
@@ -170,10 +172,12 @@ class DeviceChecks:
 
     def evaluation(self) -> float:
         """Compare each score of a whole table."""
-        tables = []
+        # Times differ anyway, and the counting metric needs data of its own.
+        columns = [name for name in METRICS if name not in ("Seconds", "CountingFaithfulness")]
+        rows, tables = ["GradCAM", "VAR:GradCAM"], []
         for trainer in (self.trainer(), self.trainer(on_cpu=True)):
             with TemporaryDirectory() as folder:
-                trainer.test(self.table(folder, 4), verbose=False)
+                trainer.test(self.table(folder, self.data(3), rows, columns), verbose=False)
                 scores = pd.read_parquet(Path(folder, "scores.parquet"))
             tables.append(scores.set_index(["metric", "explainer", "id", "target"]).sort_index())
         if not tables[0].index.equals(tables[1].index):
@@ -182,6 +186,15 @@ class DeviceChecks:
             _scores_agree(*(torch.tensor(table.loc[name, "value"].to_numpy()) for table in tables))
             for name in tables[0].index.unique("metric")
         )
+
+    def explain(self) -> float:
+        """Compare the maps and the probabilities that ``lx.explain`` returns."""
+        images, names = self.batch(3).images, ["gradcam", "var:ixg", "ig,steps=3", "random"]
+        with TemporaryDirectory() as folder:
+            found = explain(self.cnn, images, names, out=folder, device=self.device, progress=False)
+        expected = explain(self.cnn, images, names, device="cpu", progress=False)
+        differences = [_maps_agree(found[name].values, expected[name].values) for name in expected]
+        return max(agree(found.probabilities, expected.probabilities, _LOGIT_LIMIT), *differences)
 
     @property
     def size(self) -> int:
@@ -217,6 +230,12 @@ class DeviceChecks:
                 nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
         return self._confident(self._classifier(network).eval(), network.head)
 
+    @cached_property
+    def models(self) -> dict[str, tuple[Classifier, Classifier]]:
+        """The CNN and the ViT, each on the CPU and on the device."""
+        both = {"cnn": self.cnn, "vit": self.vit}
+        return {name: (model, copy.deepcopy(model).to(self.device)) for name, model in both.items()}
+
     def data(self, count: int = 8, test_batches: int = 1) -> Synthetic:
         """Return two batches of this many images to train on, and one to validate on."""
         sizes = 2 * count, count, test_batches * count
@@ -228,6 +247,8 @@ class DeviceChecks:
 
     def moved(self, value: Any) -> Any:
         """Return a copy on the device of a module, a tensor or an attribution."""
+        if value is self.cnn:
+            return self.models["cnn"][1]
         return copy.deepcopy(value).to(self.device) if hasattr(value, "to") else value
 
     def metric_inputs(self, name: str, count: int) -> dict[str, Any]:
@@ -272,12 +293,19 @@ class DeviceChecks:
         }[name]
         return getattr(methods, name)(**options | settings)
 
-    def table(self, folder: str, count: int, **options: Any) -> Evaluation:
-        """Return an evaluation of a few explainers by a few metrics, on this many images."""
-        rows = {name: small_explainer(name) for name in ("GradCAM", "VAR:GradCAM", "Occlusion")}
-        names = ("Deletion", "Insertion", "AverageDrop", "RegionAttribution")
-        columns = {name: small_metric(name, points=5) for name in names}
-        return Evaluation(self.cnn, self.data(count), rows, columns, folder, **options)
+    def table(
+        self,
+        folder: str,
+        data: Synthetic,
+        rows: Sequence[str],
+        columns: Sequence[str],
+        points: int = 5,
+        **options: Any,
+    ) -> Evaluation:
+        """Return an evaluation of these explainers by these metrics."""
+        chosen = {name: small_explainer(name) for name in rows}
+        scores = {name: small_metric(name, points=points) for name in columns}
+        return Evaluation(self.cnn, data, chosen, scores, folder, **options)
 
     def trainer(self, on_cpu: bool = False, **options: Any) -> Trainer:
         """Return a trainer that prints and saves nothing."""

@@ -22,6 +22,7 @@ from lightning_xai.core.checks import (
 )
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import ModelRunner, frozen_eval
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
@@ -120,7 +121,8 @@ class Explainer(ABC):
             Maps on the images' device: float32, or float64 for a float64 model.
         """
         check_classifier(model)
-        check_images(images)
+        if not ModelRunner.of(model).owns(images):
+            check_images(images)
         with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
             self.check(_sized_for(ready, images))
             given = None if targets is None else self._targets(ready, images, targets)
@@ -130,10 +132,11 @@ class Explainer(ABC):
                 with runner.call_scope():
                     batch = runner.rows(images, rows, ready.dtype)
                     if given is None:
-                        chosen = self.clean_logits(ready, batch).argmax(1, keepdim=True)
+                        logits = self.clean_logits(ready, batch)
+                        chosen = runner.intern(logits.argmax(1, keepdim=True))
                     else:
-                        chosen = given[rows]
-                    maps = self.checked_maps(ready, batch, runner.intern(chosen))
+                        chosen = runner.rows(given, rows)
+                    maps = self.checked_maps(ready, batch, chosen)
                 return maps.to(images.device), chosen
 
             maps, chosen = zip(*runner.in_batches(explain, images, self.chunk_size), strict=True)
@@ -204,8 +207,9 @@ class Explainer(ABC):
 
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:
         chosen = _as_table(targets, len(images))
-        check_classes("Target", chosen, class_count(model, images))
-        return chosen.to(model.device, copy=True)
+        if not ModelRunner.of(model).owns(chosen):
+            check_classes("Target", chosen, class_count(model, images))
+        return to_device(chosen, model.device)
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from lightning_xai.core.errors import (
     require_positive,
 )
 from lightning_xai.core.explainer import Explainer
-from lightning_xai.core.hardware import to_device
+from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import ModelRunner
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
@@ -210,8 +210,7 @@ class VAR(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) refined maps, at the base method's resolution."""
         logits = self._logits(model, images)
-        wanted = targets.tolist()
-        contrasts = self._contrasts(logits, wanted)
+        wanted, contrasts = self._contrasts(logits, targets)
         unions = [sorted(set().union(*sets)) for sets in contrasts]
         width = max(map(len, unions))
         table = [union + union[:1] * (width - len(union)) for union in unions]
@@ -287,8 +286,10 @@ class VAR(Explainer):
         preset = _PRESETS[self.preset]
         return preset.threshold if self.classes in ("top", "extremes") else preset.given_threshold
 
-    def _contrasts(self, logits: Tensor, targets: list[list[int]]) -> list[list[tuple[int, ...]]]:
-        """Return, for each image and target, the distinct classes that compete."""
+    def _contrasts(
+        self, logits: Tensor, targets: Tensor
+    ) -> tuple[list[list[int]], list[list[tuple[int, ...]]]]:
+        """Return each image's targets, and for each target the distinct classes that compete."""
         count = logits.shape[1]
         if not isinstance(self.classes, str) and max(self.classes) >= count:
             raise InputError(
@@ -297,10 +298,11 @@ class VAR(Explainer):
             )
         order = logits.argsort(dim=1, descending=True, stable=True)
         # The most probable classes, and then the least probable.
-        rankings = torch.cat([order[:, : self.top], order[:, -1:]], 1).tolist()
-        return [
-            [self._contrast(target, wanted, ranking) for target in wanted]
-            for wanted, ranking in zip(targets, rankings, strict=True)
+        ends = torch.cat([order[:, : self.top], order[:, -1:]], 1)
+        wanted, rankings = (table.tolist() for table in to_host([targets, ends]))
+        return wanted, [
+            [self._contrast(target, row, ranking) for target in row]
+            for row, ranking in zip(wanted, rankings, strict=True)
         ]
 
     def _contrast(self, target: int, targets: list[int], ranking: list[int]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from lightning_xai.core import Attribution, DataError, Explainer, InputError, ModelRunner
-from lightning_xai.core.checks import explaining_size_errors
+from lightning_xai.core.checks import check_classes, explaining_size_errors
 from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
@@ -161,9 +161,10 @@ class Job:
             targets = logits.argmax(1, keepdim=True)
             if self.targets is not None:
                 targets = torch.tensor([self.targets[view.position] for view in views[rows]])
-            found = {}
+                check_classes("Target", targets, logits.shape[1])
+            found, classes = {}, runner.adopt(to_device(targets, model.device))
             for method in self.methods:
-                found[method.title] = method.explainer(model, inputs, targets)
+                found[method.title] = method.explainer(model, inputs, classes)
                 bar.update(len(inputs))
             logits, *values = to_host([logits, *(maps.values for maps in found.values())])
             chosen = logits.argmax(1, keepdim=True) if self.targets is None else targets

@@ -29,9 +29,7 @@ class MeanScore(ImageMean):
 
     def update(self, scores: Tensor) -> None:
         """Add those that apply."""
-        applies = scores.isfinite()
-        self.add(scores.where(applies, 0))
-        self.count -= (~applies).sum()
+        self.add(scores)
 
 
 class Supervised(Method):
@@ -153,9 +151,9 @@ class Supervised(Method):
         """Return the loss."""
         with safe_convolutions(self.device):
             logits = self(batch.images).float()
-        smoothing = self.hparams["label_smoothing"]
-        loss = self.require_finite(self.losses(logits, batch.labels, smoothing).mean())
-        self.train_metrics["loss"].update(loss.detach(), len(logits))
+        losses = self.losses(logits, batch.labels, self.hparams["label_smoothing"])
+        loss = self.require_finite(losses.mean())
+        self.train_metrics["loss"].update(losses.detach())
         self.train_metrics["accuracy"].update(logits.argmax(1) == batch.labels)
         return loss
 

@@ -114,7 +114,8 @@ def _curves(
     seed: int,
 ) -> Tensor:
     """Return the (B, K, P) curves of one batch."""
-    images, targets = forward.images, forward.targets.tolist()
+    images = forward.host_images()
+    targets = forward.once_for_images("targets", forward.targets.tolist)
     if min(images.shape[2:]) < 2:
         raise InputError(
             f"Got images of {images.shape[2]}×{images.shape[3]}, which cannot be triangulated. "
@@ -170,7 +171,7 @@ def _reveal(
 ) -> list[_Revealed]:
     """Show the model each of these images through each of its masks, which are equally many."""
     images = forward.images
-    originals = (images.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    originals = (forward.host_images().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
     owners = [image for image, masks in wanted for _ in masks]
     fill = partial(interpolated, all_vertices=all_vertices)
     # Triangulating and compressing take longer than most models, and both release the GIL.

@@ -100,6 +100,10 @@ class PerturbedForward:
             self._of_maps[key] = compute()
         return self._of_maps[key]
 
+    def host_images(self) -> Tensor:
+        """Return the images on the CPU, from one transfer for all metrics and maps."""
+        return self.once_for_images("host", self.images.cpu)
+
     def submit(self, owners: Tensor, make: Callable[[slice], Tensor]) -> Queued[Tensor]:
         """Queue altered copies of the images with these (N,) indices.
 
@@ -134,7 +138,7 @@ class PerturbedForward:
         size = self.images.shape[2:]
 
         def shuffle() -> Tensor:
-            generators = image_generators(self.images, derive_seed(seed, "ties"))
+            generators = image_generators(self.host_images(), derive_seed(seed, "ties"))
             orders = [torch.randperm(size.numel(), generator=one) for one in generators]
             return to_device(torch.stack(orders), self.images.device)
 

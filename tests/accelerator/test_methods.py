@@ -1,15 +1,16 @@
 """Every trained method gives the CPU's results on an accelerator, and seldom waits for it."""
 
-from contextlib import ExitStack
-
 import pytest
 import torch
-from lightning.pytorch import Callback
 
-from benchmarks.device_checks import METHODS, DeviceChecks
+from benchmarks.device_checks import METHODS
 from lightning_xai.methods.aha.sorting import sinkhorn
-from tests.accelerator.pretend import counting, trainer_options
-from tests.accelerator.waits import assert_fixed_and_few, small_and_large
+from tests.accelerator.waits import (
+    CountLastBatches,
+    assert_fixed_and_few,
+    difference,
+    small_and_large,
+)
 from tests.methods.aha.test_sorting import plain_sinkhorn
 
 # The settings that decide how long a method's loops are: few rounds, and then many.
@@ -23,29 +24,9 @@ LOOPS = {
 }
 
 
-def compare(device, name):
-    return DeviceChecks(device, trainer_options, tiny=True).method(name)
-
-
 @pytest.mark.parametrize("name", METHODS)
 def test_it_trains_validates_tests_and_explains_as_on_the_cpu(name, on_accelerator):
-    assert on_accelerator(compare, name) < 1e-3
-
-
-class CountLastBatches(Callback):
-    """Counts within each batch, so that the last one's count is left: the first sets things up."""
-
-    def __init__(self):
-        self.counts, self.stack = {}, ExitStack()
-
-    def start(self, trainer, *args):
-        self.counts[trainer.state.stage.value] = self.stack.enter_context(counting())
-
-    def end(self, *args):
-        self.stack.close()
-
-    on_train_batch_start = on_test_batch_start = on_predict_batch_start = start
-    on_train_batch_end = on_test_batch_end = on_predict_batch_end = end
+    assert on_accelerator(difference, "method", name) < 1e-3
 
 
 def count(device, name):
@@ -66,7 +47,8 @@ def count(device, name):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_batch_waits_a_fixed_few_times(name, on_accelerator):
     small, large = on_accelerator(count, name)
-    assert_fixed_and_few(small["train"], large["train"], most=1)  # To see that the loss is finite.
+    # Each sees that its loss is finite. AHA also sees that its classifier's fused copy is current.
+    assert_fixed_and_few(small["train"], large["train"], most=2 if name == "AHA" else 1)
     for stage in ("test", "predict"):
         assert_fixed_and_few(small[stage], large[stage])
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core import Classifier, InputError, require_positive
+from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import REFERENCES, Reference, reference_images
 from lightning_xai.methods.aha.sorting import gumbel_noise, soft_permutation, top_masks
 from lightning_xai.models.optimize import optimize
@@ -117,8 +118,8 @@ class SoftCurves:
             deleted, inserted = top_masks(permutation, fractions.flatten(1) / strata).chunk(2, 1)
         visible = torch.cat([1 - deleted, inserted], 1)
         references = reference_images(model, images, kind)
-        twin = optimize(model, images.shape[2:])
-        passes = MaskedPasses(twin, images, references, classes, self.chunk_size, grid.spread)
+        fused = optimize(model, images.shape[2:])
+        passes = MaskedPasses(fused, images, references, classes, self.chunk_size, grid.spread)
         found = passes(visible)
         deletion, insertion = found.unflatten(1, (2, -1)).sum(2).unbind(1)
         return deletion / strata, insertion / strata
@@ -172,8 +173,8 @@ class CellGrid:
         self.cells = cells
         # Built in float64, which autocast leaves alone.
         members = [_members(cells, *axis).double() for axis in zip(size, shift, strict=True)]
-        self._means = [(axis / axis.sum(0)).to(like) for axis in members]
-        self._spreads = [(_blur(len(axis)) @ axis).to(like) for axis in members]
+        self._means = [to_device(a / a.sum(0), like.device, like.dtype) for a in members]
+        self._spreads = [to_device(_blur(len(a)) @ a, like.device, like.dtype) for a in members]
 
     def pool(self, maps: Tensor) -> Tensor:
         """Return each cell's mean: (..., H, W) to (..., G²)."""

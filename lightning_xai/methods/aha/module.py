@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
 from lightning_xai.core import Attribution, Batch, Classifier, require_positive
+from lightning_xai.core.checks import check_images
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.references import Reference
-from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.sharing import sharing
+from lightning_xai.core.runner import ModelRunner, frozen_eval
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.aha.loss import SoftCurves, check_grid, peak_penalty, with_second_class
 from lightning_xai.methods.aha.network import Decoded, ExplainerNetwork
@@ -20,6 +20,7 @@ from lightning_xai.methods.aha.refinement import Refinement
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.optimizers import warm_cosine
 from lightning_xai.methods.posthoc import PostHoc
+from lightning_xai.methods.supervised import MeanScore
 from lightning_xai.methods.untrusted import any_size
 from lightning_xai.metrics import Deletion, Insertion
 from lightning_xai.models.tracing.feature_pyramid import load_backbone
@@ -125,8 +126,13 @@ class AHA(PostHoc):
         _check(self.hparams)
         self.curves = SoftCurves(**{f.name: self.hparams[f.name] for f in fields(SoftCurves)})
         hard: dict[str, Any] = {"reference": metric_reference, "points": metric_points}
-        self.deletion = Deletion(**hard, chunk_size=chunk_size)
-        self.insertion = Insertion(**hard, chunk_size=chunk_size)
+        self.hard_curves = {
+            "deletion": Deletion(**hard, chunk_size=chunk_size),
+            "insertion": Insertion(**hard, chunk_size=chunk_size),
+        }
+        self.eval_metrics = MetricCollection(
+            {name: MeanScore() for name in self.hard_curves}, compute_groups=False
+        )
         self.refinement = Refinement(
             refine_steps, refine_lr, refine_points, metric_reference, metric_points, chunk_size
         )
@@ -178,14 +184,16 @@ class AHA(PostHoc):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Score the predicted class's map by hard deletion and insertion."""
-        outcome = self._outcome(batch.images, refined=self.trainer.state.fn != "fit")
-        assert outcome.attribution is not None
-        scores = outcome.scores
-        with sharing(self.model):
-            for name, metric in (("deletion", self.deletion), ("insertion", self.insertion)):
-                inputs = self.model, batch.images, outcome.attribution
-                metric.update(*inputs)
-                scores["aha", name] = metric.scores(*inputs).values[:, 0]
+        check_images(batch.images)
+        with ModelRunner(self.model) as runner:
+            outcome = self._outcome(batch.images, refined=self.trainer.state.fn != "fit")
+            assert outcome.attribution is not None
+            maps, scores = outcome.attribution, outcome.scores
+            for tensor in (batch.images, maps.values, maps.targets):
+                runner.adopt(tensor)
+            for name, metric in self.hard_curves.items():
+                scores["aha", name] = metric.scores(self.model, batch.images, maps).values[:, 0]
+                self.eval_metrics[name].update(scores["aha", name])
         difference = scores["aha", "insertion"] - scores["aha", "deletion"]
         scores["aha", "insertion_minus_deletion"] = difference
         return outcome
@@ -221,8 +229,7 @@ class AHA(PostHoc):
 
     def on_validation_epoch_start(self) -> None:
         """Start afresh, with states that are not left from an earlier call's inference mode."""
-        self.deletion.reset()
-        self.insertion.reset()
+        self.eval_metrics.reset()
 
     def on_validation_epoch_end(self) -> None:
         """Log the hard metrics."""
@@ -249,7 +256,7 @@ class AHA(PostHoc):
         return Outcome(logits.softmax(1), Attribution(maps, targets, self.signed))
 
     def _log_hard(self, stage: str) -> None:
-        values = {"deletion": self.deletion.compute(), "insertion": self.insertion.compute()}
+        values = self.eval_metrics.compute()
         values["insertion_minus_deletion"] = values["insertion"] - values["deletion"]
         self.log_means(stage, values, ["insertion_minus_deletion"] if stage == "val" else [])
 

@@ -10,9 +10,11 @@ from lightning_xai.core import (
     Attribution,
     Classifier,
     InputError,
+    ModelRunner,
     image_generators,
     require_positive,
 )
+from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, gaussian_blur, reference_images
 from lightning_xai.methods.aha.loss import MaskedPasses
 from lightning_xai.metrics import InsertionMinusDeletion
@@ -83,8 +85,15 @@ class Refinement:
             reference=self.reference, points=self.metric_points, chunk_size=self.chunk_size
         )
         count = candidates.shape[2]
-        choices = Attribution(candidates.flatten(1, 2), targets.repeat_interleave(count, 1))
-        best = metric.scores(model, images, choices).values.unflatten(1, (-1, count)).argmax(2)
+        own = ModelRunner.of(model).adopt
+        choices = Attribution(
+            own(candidates.flatten(1, 2)), own(targets.repeat_interleave(count, 1))
+        )
+        best = (
+            metric.scores(model, own(images.clone()), choices)
+            .values.unflatten(1, (-1, count))
+            .argmax(2)
+        )
         refined = candidates.take_along_dim(best[..., None, None, None], 2)[:, :, 0]
         return refined.where(finite, maps.detach())
 
@@ -94,7 +103,8 @@ class Refinement:
         """Return (B, K, S, H, W): the unrefined maps, and those of the steps that are scored."""
         generators = image_generators(images, 0)
         draws = [torch.rand(self.steps, 2, self.points, generator=each) for each in generators]
-        fractions = ((torch.stack(draws) + torch.arange(self.points)) / self.points).to(maps)
+        fractions = (torch.stack(draws) + torch.arange(self.points)) / self.points
+        fractions = to_device(fractions, maps.device, maps.dtype)
         references = reference_images(model, images, self.reference)
         # From here on, each of the B·K maps has a row of its own.
         images, references, fractions = (

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Literal
 
 import numpy as np
@@ -175,7 +175,8 @@ class Masker(nn.Module):
         """
         gates = torch.arange(locations.shape[1], device=locations.device)
         voting = (gates <= depths[:, None])[..., None, None]
-        masks = self.votes.sample(locations).where(voting, 1).prod(1)
+        # The gradient of Tensor.prod looks for zeros, which makes the host wait for the device.
+        masks = reduce(torch.mul, self.votes.sample(locations).where(voting, 1).unbind(1))
         return masks, self.votes.log_nonzero(locations).where(voting, 0).sum(1)
 
     def maps(self, locations: Tensor, inference: Inference) -> Tensor:

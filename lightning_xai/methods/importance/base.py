@@ -70,7 +70,7 @@ class ImportanceMethod(Supervised, SelfExplaining):
         importance, components = self.decompose(batch.images)
         logits = self.combine(importance, components).float()
         attribution = Attribution(importance[:, None].float(), logits.argmax(1, keepdim=True))
-        mean = self._counted("sparsity", sparsity(attribution))
+        mean = self._counted("sparsity", sparsity(attribution)[:, 0])
         scores = {(self.explainer_name, "sparsity"): mean}
         if batch.objects is not None and batch.masks is not None:
             has_mask = (batch.objects >= 0).any(1)
@@ -87,20 +87,19 @@ class ImportanceMethod(Supervised, SelfExplaining):
         self, attribution: Attribution, images: Tensor, masks: Tensor, has_mask: Tensor
     ) -> dict[tuple[str, str], Tensor]:
         grid = (attribution.values.shape[2], attribution.values.shape[3])
-        rivals = {self.explainer_name: attribution} | {
-            name: Attribution(control(images, grid), attribution.targets)
-            for name, control in _CONTROLS.items()
-        }
+        rivals = [attribution.values, *(control(images, grid) for control in _CONTROLS.values())]
+        together = Attribution(torch.cat(rivals, 1), attribution.targets.expand(-1, len(rivals)))
         self.eval_metrics["images_with_masks"].update(has_mask)
+        values = {name: score(together, masks) for name, score in _MASK_METRICS.items()}
         scores = {}
-        for explainer, maps in rivals.items():
+        for column, explainer in enumerate((self.explainer_name, *_CONTROLS)):
             prefix = f"{explainer}/" if explainer in _CONTROLS else ""
-            for name, score in _MASK_METRICS.items():
-                values = score(maps, masks).where(has_mask[:, None], torch.nan)
-                scores[explainer, name] = self._counted(prefix + name, values)
+            for name in _MASK_METRICS:
+                own = values[name][:, column].where(has_mask, torch.nan)
+                scores[explainer, name] = self._counted(prefix + name, own)
         return scores
 
     def _counted(self, name: str, values: Tensor) -> Tensor:
-        """Add (B, 1) scores to the epoch's mean, and return them as (B,)."""
+        """Add (B,) scores to the epoch's mean, and return them."""
         self.eval_metrics[name].update(values)
-        return values[:, 0]
+        return values

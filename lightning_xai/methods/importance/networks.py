@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.hardware import to_device
 from lightning_xai.methods.channels_last import run_channels_last, safe_convolutions
 from lightning_xai.methods.importance.parts import ComponentNet, ContextNet
 from lightning_xai.metrics import unimportant
@@ -116,7 +117,7 @@ class PixelNetwork(nn.Module):
         pixels = self.blanked(importance).repeat_interleave(size, 1).repeat_interleave(size, 2)
         colour = self.mean
         if self.blank_colour is not None:
-            colour = colour.new_tensor(self.blank_colour).view_as(colour)
+            colour = to_device(self.blank_colour, colour.device, colour.dtype).view_as(colour)
         inputs = torch.where(pixels[:, None], (colour - self.mean) / self.std, inputs)
         return run_channels_last(self.backbone, inputs)
 

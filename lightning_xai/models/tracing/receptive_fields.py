@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_xai.core.hardware import to_device
+
 SIDE = 2**14 - 1
 """The length of each side of the image, in the units of boxes."""
 
@@ -162,7 +164,7 @@ class Layout:
     def arrange(self, output: Tensor) -> Tensor:
         """Return (B, D, h, w), the same way up as the image."""
         flat = output.movedim((self.batch_axis, self.channel_axis), (0, 1)).flatten(2)
-        return flat[:, :, self.cells.to(flat.device)]
+        return flat[:, :, to_device(self.cells, flat.device)]
 
 
 def find_layout(boxes: Tensor) -> Layout | None:

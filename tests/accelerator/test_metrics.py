@@ -1,0 +1,36 @@
+"""Every metric gives the CPU's scores on an accelerator, and seldom waits for it."""
+
+import pytest
+
+from benchmarks.device_checks import METRICS, small_metric
+from tests.accelerator.waits import (
+    FEW,
+    assert_fixed_and_few,
+    difference,
+    second_call,
+    small_and_large,
+)
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_its_scores_are_those_of_the_cpu(name, on_accelerator):
+    assert on_accelerator(difference, "metric", name) < 5e-3
+
+
+def count(device, name):
+    results = []
+    for (checks, size), points in zip(small_and_large(device), (3, 7), strict=True):
+        inputs = {
+            key: checks.moved(value) for key, value in checks.metric_inputs(name, size).items()
+        }
+        metric = small_metric(name, points=points, chunk_size=16).to(device)
+        results.append(second_call(metric.update, **inputs))
+    return results
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_batch_waits_a_fixed_few_times(name, on_accelerator):
+    # These compress pictures on the host. They fetch the pixels, targets and ranks, and the
+    # readings of the curves' ends, which decide whether the other points are needed.
+    most = FEW + 3 if name in ("AIC", "SIC") else FEW
+    assert_fixed_and_few(*on_accelerator(count, name), most)
