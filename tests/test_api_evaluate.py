@@ -25,13 +25,14 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_xai as lx
 from lightning_xai.cli.main import main
 from lightning_xai.core import Explainer
-from lightning_xai.data import Grid, Synthetic
+from lightning_xai.data import Folder, Grid, Synthetic
 from lightning_xai.explainers import Saliency
 from lightning_xai.metrics import Deletion
 from lightning_xai.models.loading import sources
 from tests.cli.conftest import _own_folder_and_environment, refused, run  # noqa: F401
 from tests.cli.forks import needs_fork, on_two_ranks, torchrun
 from tests.cli.shorthand import SMALL, contents, summary
+from tests.data.test_copies import ids, write_scenes
 
 QUICK = {"explainers": ["ixg"], "metrics": ["deletion,points=3"], "progress": False}
 SIZE = 16
@@ -146,6 +147,39 @@ def test_a_run_of_fit_is_scored_on_its_own_test_images(run):  # noqa: F811
     assert "region_attribution" in set(scores("python").metric)
     run("evaluate", "--config=python/config.yaml", "--run_dir=again")
     pd.testing.assert_frame_equal(scores("python"), scores("again"), check_exact=True)
+
+
+@pytest.mark.parametrize("given", [str, lambda root: Folder(root=root)], ids=["path", "module"])
+def test_a_folder_without_splits_is_whole_unless_the_model_was_trained_on_it(given, run):  # noqa: F811
+    model = lx.load_classifier(small_model(), class_names=["a", "b"])
+    write_scenes(Path("scenes"), 10)
+    every = {path.relative_to("scenes").as_posix() for path in Path("scenes").rglob("*.png")}
+    assert set(lx.evaluate(model, given("scenes"), **QUICK).scores.id) == every
+    tuning = lx.evaluate(model, given("scenes"), split="val", **QUICK)
+    assert set(tuning.scores.id) == set(ids(Folder(root="scenes"), "val"))
+
+    data = ["--data=Folder", "--data.root=scenes", "--data.image_size=32", "--data.batch_size=8"]
+    network = ["--model=Classification", "--model.architecture=test_resnet"]
+    run("fit", *network, *data, "--trainer.max_epochs=1", "--run_dir=trained")
+    tested = set(pd.read_csv("trained/predictions.csv").id)
+    assert set(lx.evaluate("trained", given("scenes"), **QUICK).scores.id) == tested < every
+    write_scenes(Path("others"), 3, 1)
+    assert lx.evaluate("trained", given("others"), **QUICK).scores.id.nunique() == 6
+
+
+def test_the_batch_size_is_no_part_of_a_runs_identity_and_may_change(run, photos, weights):  # noqa: F811
+    def start(folder):
+        return json.loads(Path(folder, "start.json").read_text())
+
+    lx.evaluate(weights, photos, out="whole", **QUICK)
+    lx.evaluate(weights, photos, images=2, out="run", batch_size=2, **QUICK)
+    lx.evaluate(weights, photos, images=4, out="run", batch_size=3, **QUICK)
+    changes = ["--evaluation.images=null", "--evaluation.batch_size=5"]
+    run("evaluate", "--run_dir=run", "--resume", *changes)
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["evaluation"]["batch_size"] == 5
+    assert start("run")["fingerprint"] == start("whole")["fingerprint"] is not None
+    pd.testing.assert_frame_equal(scores("run"), scores("whole"), atol=1e-5)
+    assert "repeats seed 0" in lx.load_results(["run", "whole"]).notes[0]
 
 
 def test_a_run_from_objects_is_reported_and_the_command_refuses_to_guess_them(model, run, refused):  # noqa: F811

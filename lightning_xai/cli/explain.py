@@ -1,11 +1,7 @@
 """``lightning_xai explain``: image files in, heatmaps and a page out."""
 
 import argparse
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import get_args
 
 from lightning_xai.cli import COMMANDS
@@ -13,20 +9,17 @@ from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import InputError
 from lightning_xai.core.hardware import Speed
 from lightning_xai.evaluation.registry import EXPLAINERS
+from lightning_xai.experiments.signals import STOPPED, Stopped, stop_now, stopping
 from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.output import PAGE
 from lightning_xai.methods.class_paths import import_modules
-
-
-class _Stopped(BaseException):
-    """A scheduler has asked the command to stop."""
 
 
 def explain(args: list[str]) -> int:
     """Run the command, and return 0, 2 if any file had to be skipped, or 143 after SIGTERM."""
     options = vars(parse_options(args))
     try:
-        with _stopping_on_request():
+        with stopping(stop_now):
             import_modules(options.pop("imports"))
             job = Job(**options)
             try:
@@ -34,9 +27,9 @@ def explain(args: list[str]) -> int:
             finally:
                 for reason in job.skipped:
                     print(f"lightning_xai: skipped: {reason}", file=sys.stderr)
-    except _Stopped:
+    except Stopped:
         print("lightning_xai: Stopped by a signal.", file=sys.stderr)
-        return 128 + signal.SIGTERM
+        return STOPPED
     methods = ", ".join(method.name for method in job.methods)
     page = f" Open {job.out / PAGE}" if job.out and job.done else ""
     print(f"Explained {job.done} of {len(job.images)} images with {methods}.{page}")
@@ -52,23 +45,6 @@ def _print_facts(job: Job) -> None:
         print(f"Overlays of earlier calls, which are not explained: {job.overlays}.")
     for name, fact in job.facts.items():
         print(f"{name}: {fact}")
-
-
-@contextmanager
-def _stopping_on_request() -> Iterator[None]:
-    """Raise on SIGTERM or SLURM's SIGUSR1. Files are written whole, so any moment will do."""
-
-    def stop(*_: object) -> None:
-        raise _Stopped
-
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-    is_main = threading.current_thread() is threading.main_thread()
-    former = {number: signal.signal(number, stop) for number in numbers if is_main}
-    try:
-        yield
-    finally:
-        for number, handler in former.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def parse_options(args: list[str]) -> argparse.Namespace:

@@ -1,7 +1,5 @@
 """The commands that make a run from a config: fit, validate, test, predict and evaluate."""
 
-import re
-import sys
 from collections.abc import Mapping
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -14,12 +12,18 @@ from lightning_xai.data.splits import SPLITS, Split
 from lightning_xai.experiments.console import is_first_rank, quiet_lightning, rank_zero_print
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
 from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.signals import STOPPED, asked, stop_now, stopping, watch_parent
+from lightning_xai.experiments.signals import (
+    STOPPED,
+    Stopped,
+    asked,
+    stop_now,
+    stopping,
+    watch_parent,
+)
 from lightning_xai.experiments.stored_configs import guarding_imports
 from lightning_xai.experiments.trainer import launched_outside, lightning_refusals
 from lightning_xai.experiments.training import fit, score
 from lightning_xai.results.report import write_report
-from lightning_xai.viz.sheets import UNRELIABLE, marked
 
 
 def run(name: str, args: list[str]) -> int:
@@ -32,7 +36,7 @@ def run(name: str, args: list[str]) -> int:
                     _evaluate(EvaluationExperiment(name, args, description=COMMANDS[name]))
                 else:
                     _fit_or_score(Experiment(name, args, description=COMMANDS[name]))
-    except (SIGTERMException, RuntimeError) as error:
+    except (Stopped, SIGTERMException, RuntimeError) as error:
         # A signal to the whole job also ends the loaders' workers and the other ranks.
         if isinstance(error, RuntimeError) and not asked.is_set():
             raise
@@ -68,14 +72,8 @@ def _evaluate(experiment: EvaluationExperiment) -> None:
     evaluation = experiment.evaluate()
     if not is_first_rank():
         return
-    comparison, folder = evaluation.comparison, evaluation.run.folder
-    directions = {name: metric.higher_is_better for name, metric in comparison.metrics.items()}
-    caveats = {name: explainer.caveat for name, explainer in comparison.explainers.items()}
-    split = evaluation.selection.split
-    print_comparison(evaluation.means, split, evaluation.counts, directions, caveats)
-    report = write_report([folder], folder)
-    for verdict in report.verdicts:
-        print(verdict)
+    folder = evaluation.run.folder
+    print(write_report([folder], folder))
     print(f"Finished. Open {folder / 'report.html'}", flush=True)
 
 
@@ -93,35 +91,3 @@ def print_metrics(metrics: Mapping[str, float | None]) -> None:
     for name, row in sorted(rows.items()):
         table.add_row(Text(name), *(row.get(column, "") for column in ("", *controls)))
     Console().print(table)
-
-
-def print_comparison(
-    metrics: Mapping[str, float],
-    split: str,
-    counts: Mapping[tuple[str, str], int],
-    higher_is_better: Mapping[str, bool | None],
-    caveats: Mapping[str, str | None],
-) -> None:
-    """Print an evaluation's means, with a row for each explainer, any smaller n and any caveat.
-
-    No row is marked as the best: that takes the report's tests against the controls.
-    """
-    images = round(metrics[f"{split}/images"])
-
-    def cell(explainer: str, metric: str) -> str:
-        count, mean = counts[explainer, metric], metrics[f"{split}/{explainer}/{metric}"]
-        text = f"{mean:.3f}" if count else ""
-        return f"{text} (n = {count})" if count < images else text
-
-    table = Table(caption=f"Means over {images} images")
-    table.add_column("explainer", overflow="fold")
-    for name, direction in higher_is_better.items():
-        title = re.sub("[_,]", " ", name) + {True: " ↑", False: " ↓", None: ""}[direction]
-        table.add_column(Text(title), justify="right", overflow="fold")
-    for explainer in dict.fromkeys(explainer for explainer, _ in counts):
-        title = marked(explainer, caveats[explainer])
-        table.add_row(Text(title), *(cell(explainer, name) for name in higher_is_better))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
-    for explainer, caveat in caveats.items():
-        if caveat:
-            print(f"{explainer} is {UNRELIABLE}. {caveat}")

@@ -11,11 +11,11 @@ from lightning_xai.cli.report import report
 from lightning_xai.core import InputError, require_positive
 from lightning_xai.experiments.configs import PACKAGED_SWEEPS, find_sweep, packaged_names
 from lightning_xai.experiments.sweeps.running import (
-    borrow_scores,
     default_folder,
     device_slots,
     is_finished,
     placed,
+    reuse_scores,
     run_trials,
     trial_arguments,
     with_stages,
@@ -52,7 +52,7 @@ def sweep(args: list[str]) -> int:
             print(shlex.join(["lightning_xai", *trial_arguments(trial, out)]))
         return 0
     for trial in pending:
-        borrow_scores(trial, out)
+        reuse_scores(trial, out)
     try:
         run_trials(pending, out, slots)
     except SystemExit as stop:

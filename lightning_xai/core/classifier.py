@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Self, get_args
 
@@ -166,6 +166,7 @@ class Classifier(nn.Module):
         """
         if self.class_names is None:
             raise InputError(f"The model has no class names, so give {name!r} as an index.")
+        synset_name = synset_lookup()
         exact = [i for i, full in enumerate(self.class_names) if full == name]
         names = list(enumerate(map(synset_name, self.class_names))) if not exact else []
         wanted = plain_name(synset_name(name))
@@ -214,17 +215,19 @@ def output_rows(output: object, count: int | None = None) -> Tensor:
     )
 
 
-def synset_name(name: str) -> str:
-    """Return the names of a WordNet id of ImageNet, and any other name as it is.
+def synset_lookup() -> Callable[[str], str]:
+    """Return a function from a WordNet id of ImageNet to its names. Other names stay as they are.
+
+    It reads the list of ids when it meets the first one, and keeps that list.
 
     Example:
-        >>> synset_name("n01440764"), synset_name("cat")
-        ('tench, Tinca tinca', 'cat')
+        >>> list(map(synset_lookup(), ["n01440764", "cat"]))
+        ['tench, Tinca tinca', 'cat']
     """
-    return _synsets().get(name, name) if re.fullmatch(r"n\d{8}", name) else name
+    synsets = cache(_synsets)
+    return lambda name: synsets().get(name, name) if re.fullmatch(r"n\d{8}", name) else name
 
 
-@cache
 def _synsets() -> dict[str, str]:
     from timm.data import ImageNetInfo  # timm takes seconds to import.
 

@@ -1,13 +1,13 @@
 """Telling logits from probabilities and their logarithms, by how a network's output behaves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from lightning_xai.core.calls import CallMode
 from lightning_xai.core.dataflow import Dataflow, Origin
 from lightning_xai.core.errors import UnsupportedModelError
 
@@ -116,7 +116,7 @@ def _add_up_to(outputs: Tensor, whole: float) -> bool:
     return bool(error < _ROUNDING * outputs[0].abs().sum() and error < spread / 100)
 
 
-class _SkipLogSoftmax(TorchFunctionMode):
+class _SkipLogSoftmax(CallMode):
     """Skips ``log_softmax(z)``, and ``log(softmax(z))`` on logits."""
 
     def __init__(self) -> None:
@@ -133,14 +133,8 @@ class _SkipLogSoftmax(TorchFunctionMode):
             self._running, self._softmax = False, None
             self.__exit__(None, None, None)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
         first = args[0] if args else kwargs.get("input")
         if name in ("log_softmax", "special_log_softmax"):
             return first

@@ -1,16 +1,16 @@
 """Telling whether a network still computes in the same way, wherever it keeps its switches."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_xai.core.calls import CallMode
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.runner import ModelRunner
 
@@ -67,7 +67,7 @@ def _watched(model: Classifier, size: Sequence[int]) -> int:
     return hash(tuple(recorder.calls))
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(CallMode):
     """Lists each operation with its settings, and with the origin of each of its tensors."""
 
     def __init__(self, network: nn.Module) -> None:
@@ -77,16 +77,10 @@ class _Recorder(TorchFunctionMode):
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             self._origins[tensor] = name
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = tuple(map(self._described, tree_leaves((args, kwargs))))
         self.calls.append((getattr(func, "__name__", None), given))
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         for index, output in enumerate(tree_leaves(result)):
             if isinstance(output, Tensor):
                 self._origins[output] = len(self.calls), index

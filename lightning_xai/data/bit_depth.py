@@ -76,15 +76,17 @@ class Scaling:
             return self
         return Scaling((self.integers[0], self.integers[0] + 2**bits - 1), self.floats)
 
-    def eight_bit(self, values: np.ndarray) -> np.ndarray:
-        """Return (H, W) or (H, W, C) values as uint8. An alpha channel keeps its own range."""
-        window = self.floats if values.dtype.kind == "f" else self.integers
+    def of_file(self, extent: Extent) -> Window:
+        """Return black and white for one file."""
+        window = self.floats if extent.is_float else self.integers
         if window is None:
-            return Scaling.holding([extent_of(values)]).eight_bit(values)
+            return Scaling.holding([extent]).of_file(extent)
         low, high = window
-        if self.per_file:
-            extent = extent_of(values)
-            low, high = min(low, extent.low), max(high, extent.high)
+        return (min(low, extent.low), max(high, extent.high)) if self.per_file else window
+
+    def eight_bit(self, values: np.ndarray, extent: Extent) -> np.ndarray:
+        """Return (H, W) or (H, W, C) values as uint8. An alpha channel keeps its own range."""
+        low, high = self.of_file(extent)
         pixels = np.empty(values.shape, np.uint8)
         for rows in _strips(*values.shape[:2]):
             scaled = (_finite(values[rows]) - low) * (255 / (high - low))
@@ -167,7 +169,7 @@ def _check_contrast(scans: list[Extent], window: Window) -> None:
     remedy = "Correct the files with stray values, or scale all of them."
     if not is_float:
         usual, whole = int(np.median(highs) - black).bit_length(), int(white - black).bit_length()
-        clipping = f"{max(usual, 8)} clips the bright files, and " * (usual < whole)
+        clipping = f"{max(usual, 8)} clips the bright files, and " if usual < whole else ""
         remedy += f" Or set bit_depth: {clipping}{whole} keeps this scale."
     raise DataError(
         f"Half of the scans span no more than {spread:g}, and one scale for all reaches from "

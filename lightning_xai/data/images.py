@@ -62,6 +62,16 @@ class Thumbnail(NamedTuple):
     extent: Extent | None = None
 
 
+class ColourProfiles:
+    """The conversions to sRGB that a reader of many files has built. Each takes milliseconds."""
+
+    def __init__(self) -> None:
+        self.transform = lru_cache(maxsize=32)(_profile_transform)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # A worker process builds its own.
+
+
 def read_image(
     path: str | Path, min_side: int | None = None, scaling: Scaling | None = None
 ) -> np.ndarray:
@@ -80,11 +90,11 @@ def read_image(
     Raises:
         DataError: The file is missing, damaged, not an image, or has over ``MAX_PIXELS`` pixels.
     """
-    return decode_image(path, min_side, scaling)[0]
+    return decode_image(path, min_side, scaling, None)[0]
 
 
 def decode_image(
-    path: str | Path, min_side: int | None = None, scaling: Scaling | None = None
+    path: str | Path, min_side: int | None, scaling: Scaling | None, profiles: ColourProfiles | None
 ) -> tuple[np.ndarray, Frame]:
     """Return what :func:`read_image` does, and the full-size frame that annotations refer to."""
     with open_image(path) as file:
@@ -97,7 +107,7 @@ def decode_image(
             image = image.resize(
                 (round(image.width / factor), round(image.height / factor)), Image.Resampling.BOX
             )
-        return frame.upright(_srgb(image, file.info.get("icc_profile"))), frame
+        return frame.upright(_srgb(image, file.info.get("icc_profile"), profiles)), frame
 
 
 def as_pixels(image: Any, name: str = "The image") -> np.ndarray:
@@ -269,7 +279,8 @@ def _eight_bit(
 ) -> tuple[Image.Image, Extent | None]:
     """Load a file as L, LA, RGB, RGBA or CMYK. Also return the extent of deeper values."""
     if (values := deep_values(file, path)) is not None:
-        return Image.fromarray((scaling or Scaling()).eight_bit(values)), extent_of(values)
+        extent = extent_of(values)
+        return Image.fromarray((scaling or Scaling()).eight_bit(values, extent)), extent
     file.load()
     return _plain_mode(file), None
 
@@ -288,11 +299,13 @@ def _shrunk(
     return image.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=4)
 
 
-def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    alpha = None
+def _srgb(
+    image: Image.Image, profile: bytes | None, profiles: ColourProfiles | None = None
+) -> Image.Image:
+    alpha, build = None, profiles.transform if profiles else _profile_transform
     if image.mode.endswith("A"):
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
-    if profile and (transform := _profile_transform(profile, image.mode)):
+    if profile and (transform := build(profile, image.mode)):
         image = transform.apply(image)
     elif image.mode != "RGB":
         image = image.convert("RGB")
@@ -301,7 +314,6 @@ def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return image
 
 
-@lru_cache(maxsize=32)
 def _profile_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """Return the conversion to sRGB. Like a viewer, ignore a profile that does not fit."""
     try:

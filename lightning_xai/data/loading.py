@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from lightning_xai.core.batch import Batch
-from lightning_xai.core.errors import DataError
-from lightning_xai.core.seeding import derive_seed
+from lightning_xai.core import Batch, DataError, derive_seed
 from lightning_xai.data.bit_depth import Scaling
+from lightning_xai.data.images import ColourProfiles
 from lightning_xai.data.sample import Sample, SampleTable
 from lightning_xai.data.transforms import Transform, resize_image, resize_mask
 
@@ -67,6 +66,7 @@ class ImageDataset(Dataset[Item]):
             self.mask_count = len(samples.boxed())
         else:
             self.mask_count = sum(sample.mask is not None for sample in samples)
+        self._profiles = ColourProfiles()
         self._cached: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
 
     def __len__(self) -> int:
@@ -113,7 +113,7 @@ class ImageDataset(Dataset[Item]):
         side = self.transform.min_side
         if self.cache and self.transform.is_random:
             side = min(side, 2 * self.transform.size)
-        image, mask = self.samples[position].read(side, self.scaling)
+        image, mask = self.samples[position].read(side, self.scaling, self._profiles)
         if not self.transform.is_random:
             image, mask = self.transform(image, mask)
         elif self.cache and (scale := side / min(image.shape[:2])) < 1:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from lightning_xai.core.classifier import Classifier, plain_name, synset_name
+from lightning_xai.core.classifier import Classifier, plain_name, synset_lookup
 from lightning_xai.core.errors import InputError, near_names
 from lightning_xai.models.probing import count_classes
 
@@ -141,6 +141,7 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
 
 def class_finder(outputs: Sequence[str]) -> Callable[[str], list[int]]:
     """Return a search for the outputs that match a name under the strictest reading with any."""
+    synset_name = synset_lookup()
     readings: tuple[Callable[[str], Iterable[str]], ...] = (
         lambda name: [name],
         lambda name: [synset_name(name)],

@@ -13,7 +13,7 @@ from PIL import Image
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.bit_depth import Scaling
-from lightning_xai.data.images import Frame, decode_image, read_mask
+from lightning_xai.data.images import ColourProfiles, Frame, decode_image, read_mask
 from lightning_xai.data.transforms import resize_mask
 
 PixelSource = Path | np.ndarray | Callable[[], np.ndarray]
@@ -30,8 +30,8 @@ class LazyArray:
     """A callable source whose result is known by its inputs, and so is hashed without a call.
 
     Attributes:
-        make: Returns the pixels. That of an image may return its mask too, as a pair, so that
-            the two are made in one go.
+        make: Returns the pixels. It may return an image and its mask as a pair. A sample that has
+            it as both then makes the two in one go.
         settings: Plain values that, with the file, fix them.
         file: What it reads, if anything.
     """
@@ -90,15 +90,19 @@ class Sample:
     objects: tuple[int, ...] = ()
 
     def read(
-        self, min_side: int | None = None, scaling: Scaling | None = None
+        self,
+        min_side: int | None = None,
+        scaling: Scaling | None = None,
+        profiles: ColourProfiles | None = None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the pixels, perhaps decoded smaller, and a 0/1 uint8 mask of the same size."""
-        mask = self.mask
+        mask: Any = self.mask
+        made: Any = None
         if isinstance(self.image, Path):
-            image, frame = decode_image(self.image, min_side, scaling)
+            image, frame = decode_image(self.image, min_side, scaling, profiles)
         else:
             made = self.image() if callable(self.image) else self.image
-            image, mask = made if isinstance(made, tuple) else (made, mask)
+            image = made[0] if isinstance(made, tuple) else made
             frame = Frame(image.shape[0], image.shape[1])
         if mask is None:
             return image, None
@@ -107,7 +111,8 @@ class Sample:
         elif isinstance(mask, Path):
             mask = read_mask(mask)
         elif callable(mask):
-            mask = mask()
+            made = made if mask is self.image else mask()
+            mask = made[1] if isinstance(made, tuple) else made
         if (mask.shape[:2] if self.objects else mask.shape) != frame.shape:
             name = self.image if isinstance(self.image, Path) else self.id
             file = f" {self.mask}" if isinstance(self.mask, Path) else ""

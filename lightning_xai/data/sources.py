@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.core.checks import check_classifier
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.core.history import UnrecordedRun
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.catalogue import Catalogue

@@ -11,9 +11,8 @@ import pandas as pd
 
 from lightning_xai.evaluation.comparison import DEFECTS, LAYOUT, Comparison
 from lightning_xai.results import Run
-from lightning_xai.results.image_store import Record
-from lightning_xai.results.run import printable
-from lightning_xai.results.spreadsheets import as_text
+from lightning_xai.results.escaping import as_text
+from lightning_xai.results.run import Record, printable
 
 # In its long form, a score takes some twenty times its own memory.
 _SCORES_AT_ONCE = 2**15

@@ -19,8 +19,8 @@ from lightning_xai.methods import AHA, DiffMask, Outcome
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.metrics import ThresholdCurves
 from lightning_xai.results import Run
+from lightning_xai.results.escaping import as_text
 from lightning_xai.results.run import printable
-from lightning_xai.results.spreadsheets import as_text
 from lightning_xai.viz import (
     as_picture,
     contact_sheet,

@@ -22,7 +22,7 @@ from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Seconds
 from lightning_xai.metrics.confidence import ConfidenceChange
 from lightning_xai.metrics.perturbed import PerturbationMetric
-from lightning_xai.results.image_store import Record
+from lightning_xai.results.run import Record
 
 CONTROLS = (Random, Centre, Edges)
 #: Why a map shows nothing. A record holds the position in this list.
@@ -144,15 +144,29 @@ class Comparison:
         if len(held := [one for one in stored if one is not None]) == len(stored):
             return to_device(np.stack(held), model.device)
 
-        def explain(rows: slice) -> Tensor:
-            images, targets = runner.rows(batch.images, rows), runner.rows(batch.targets, rows)
-            return explainer.checked_maps(model, images, targets)
+        # An image that lacks nothing is here to give the passes of an unbroken run.
+        is_resumed = held and not all(self._missing([records[row]]) for row in batch.rows)
+        new = [at for at, one in enumerate(stored) if one is None or is_resumed]
+        images, targets = batch.images, batch.targets
+        if len(new) < len(stored):
+            places = to_device(new, model.device)
+            images, targets = runner.adopt(images[places]), runner.adopt(targets[places])
 
-        maps = torch.cat(runner.in_batches(explain, batch.images, explainer.chunk_size))
-        for at, one in enumerate(stored):
-            if one is not None:
-                maps[at] = to_device(one, maps.device)
-        return maps
+        def explain(rows: slice) -> Tensor:
+            return explainer.checked_maps(
+                model, runner.rows(images, rows), runner.rows(targets, rows)
+            )
+
+        maps = torch.cat(runner.in_batches(explain, images, explainer.chunk_size))
+        if not held:
+            return maps
+        made = dict(zip(new, maps, strict=True))
+        made |= {
+            at: to_device(one, maps.device).to(maps)
+            for at, one in enumerate(stored)
+            if one is not None
+        }
+        return torch.stack([made[at] for at in range(len(stored))])
 
     def other_maps(self, model: Classifier, image: Batch, record: Record) -> list[str]:
         """Name the rows whose stored maps of an image are far from those that they make now."""

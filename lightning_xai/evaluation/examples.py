@@ -16,8 +16,7 @@ from lightning_xai.evaluation.comparison import CONTROLS, Comparison
 from lightning_xai.evaluation.targets import eval_batches
 from lightning_xai.metrics import InsertionMinusDeletion, RegionAttribution
 from lightning_xai.results import Run
-from lightning_xai.results.image_store import ImageStore
-from lightning_xai.results.run import printable
+from lightning_xai.results.run import ImageStore, printable
 from lightning_xai.viz import contact_sheet, overlay
 from lightning_xai.viz.sheets import marked, with_caveats
 

@@ -35,8 +35,8 @@ from lightning_xai.metrics import ImageMean
 from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.models.optimize import scoring_type
 from lightning_xai.results import Run
-from lightning_xai.results.image_store import ImageStore
 from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
+from lightning_xai.results.run import ImageStore
 from lightning_xai.results.spec import config_hash
 
 
@@ -72,9 +72,7 @@ class Evaluation(LightningModule):
         loaded: The classifier, if ``framed`` has already returned it together with ``data``.
 
     Attributes:
-        counts: After a test, in its first process: how many images each explainer has a score on,
-            by each metric.
-        means: Likewise: what was logged.
+        means: After a test, in its first process: what was logged.
 
     Example:
         >>> from tempfile import mkdtemp
@@ -146,7 +144,6 @@ class Evaluation(LightningModule):
         self._has_tables = self._has_tf32_scores = False
         if self.run.protocol.is_file():
             self._continue(self.run.read_protocol())
-        self.counts: dict[tuple[str, str], int] = {}
         self.means: dict[str, float] = {}
         self._seen: list[str] = []
         self._runner = ExitStack()
@@ -222,8 +219,6 @@ class Evaluation(LightningModule):
         with frozen_eval(self.model) as ready:
             examples = Examples.gather(ready, scores, self.store, self.selection.load)
         values = scores.values()
-        scored = values.notna().groupby([image for image, _ in scores.places]).any()
-        self.counts = scored.sum().to_dict()
         caveats = {name: one.caveat for name, one in self.comparison.explainers.items()}
         with self.run.replacing() as draft:
             scores.write(draft)

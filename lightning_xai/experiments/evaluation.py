@@ -21,8 +21,7 @@ from lightning_xai.evaluation.pairing import check_data
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.registry import Entry, build_metrics
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.experiments.planning import PlannedRun, spec_of_config
-from lightning_xai.experiments.runs import write_start, write_summary
+from lightning_xai.experiments.runs import PlannedRun, spec_of_config
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.run import printable
@@ -213,10 +212,10 @@ class RunFiles(Callback):
             if self.resumed:
                 self._write_start(pl_module)
             facts = {"method": "Evaluation", "data": pl_module.selection.data.describe()}
-            write_summary(self.planned, self.run, trainer, pl_module.means, **facts)
+            self.planned.finish(self.run, trainer, pl_module.means, **facts)
 
     def _write_start(self, evaluation: Evaluation) -> None:
-        write_start(self.planned, self.run, evaluation.selection.data.describe()["digest"])
+        self.planned.write_start(self.run, evaluation.selection.data.describe()["digest"])
 
 
 def can_grow_into(planned: PlannedRun, run: Run) -> bool:

@@ -36,7 +36,7 @@ from lightning_xai.results import Run
 from lightning_xai.results.migrations import stored_test_fraction
 
 # Shown an untrained classifier, to refuse it before time is spent on training it.
-_Rehearsal = Callable[[Classifier], None]
+_Precheck = Callable[[Classifier], None]
 
 
 class EvaluationExperiment(Experiment):
@@ -111,7 +111,7 @@ class EvaluationExperiment(Experiment):
             # They are not built again: a trained one would be loaded, and warn, a second time.
             for entry, (title, explainer) in zip(ready, explainers.items(), strict=True):
                 built[id(entry)] = replace(entry, name=title, instance=explainer)
-            entries = self._trained_entries(entries, self._rehearsal(explainers), train)
+            entries = self._trained_entries(entries, self._precheck(explainers), train)
         plan.classifier = PostHoc.stage_source(plan.classifier)
         config.model, config.earlier_stage = None, {}
         model, self.datamodule = framed(plan.classifier, self.datamodule, plan.classifier_options)
@@ -125,7 +125,7 @@ class EvaluationExperiment(Experiment):
         source, data = plan.classifier, self.datamodule
         return EvaluationJob(self.settings, source, model, data, explainers, metrics)
 
-    def _rehearsal(self, explainers: dict[str, Any]) -> _Rehearsal:
+    def _precheck(self, explainers: dict[str, Any]) -> _Precheck:
         """Check the metrics now, and return the check of a classifier that is yet to be trained."""
         plan, data = self.plan, self.datamodule
         if plan.classifier and not is_config(plan.classifier):
@@ -140,7 +140,7 @@ class EvaluationExperiment(Experiment):
         )
 
     def _trained_entries(
-        self, entries: list[Entry], rehearse: _Rehearsal, train: bool
+        self, entries: list[Entry], precheck: _Precheck, train: bool
     ) -> list[Entry]:
         """Replace each config by its run's checkpoint. The config's own model comes first."""
         plan, config = self.plan, self.config
@@ -148,7 +148,7 @@ class EvaluationExperiment(Experiment):
         def checkpoint(name: str, stage: Experiment, is_explained: bool = False) -> str:
             def check() -> None:
                 if is_explained:
-                    rehearse(stage.new_model().model)
+                    precheck(stage.new_model().model)
 
             return str(self.stage_run(name, stage, train, check).best.resolve())
 

@@ -130,10 +130,11 @@ def _job(
             "folder of its finished run."
         )
     explainers = build_explainers(rows, seed)
-    model, data = source, images
-    if not isinstance(data, ImageDataModule):
+    if isinstance(images, ImageDataModule):
+        model, data = source, images.for_evaluation() if plan.split == "test" else images
+    else:
         model = explained_classifier(source, None, None)
-        data = as_datamodule(images, model)
+        data = as_datamodule(images, model, plan.split)
     data.prepare_data()
     model, data = framed(model, data, None)
     columns, metrics = checked_metrics(columns, plan, data, seed)

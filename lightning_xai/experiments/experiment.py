@@ -17,15 +17,21 @@ from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.experiments.configs import as_list, option_values
 from lightning_xai.experiments.console import is_first_rank, rank_zero_print
 from lightning_xai.experiments.parser import FROM_DATA, Parser
-from lightning_xai.experiments.planning import PlannedRun, spec_of_config
-from lightning_xai.experiments.runs import new_run, open_run, require_unused, run_to_resume
-from lightning_xai.experiments.signals import StopSignals
-from lightning_xai.experiments.stages import NotTrainedError, Stage, stage_arguments
+from lightning_xai.experiments.runs import (
+    PlannedRun,
+    describe_hardware,
+    new_run,
+    open_run,
+    require_unused,
+    run_to_resume,
+    spec_of_config,
+)
+from lightning_xai.experiments.stages import NotTrainedError, stage_arguments, train_stage
 from lightning_xai.experiments.stored_configs import confine, with_stored_config
 from lightning_xai.experiments.tracking import place_wandb, tracked
 from lightning_xai.experiments.trainer import (
+    StopSignals,
     bare_trainer,
-    describe_hardware,
     launched_outside,
     require_all_processes,
     trainer_in_run,
@@ -323,7 +329,7 @@ class Experiment(LightningCLI):
         return Experiment("fit", stage_arguments(name, self.settings), is_stage=True)
 
     def stage_run(
-        self, name: str, stage: "Experiment", train: bool, rehearse: Callable[[], object]
+        self, name: str, stage: "Experiment", train: bool, precheck: Callable[[], object]
     ) -> Run:
         """Return the finished run of an earlier stage.
 
@@ -331,7 +337,7 @@ class Experiment(LightningCLI):
             name: Its config, as the user named it.
             stage: The command that would train it.
             train: Whether to train it if it has no finished run.
-            rehearse: Called before that, so that a wrong option does not wait for it to end.
+            precheck: Called before that, so that a wrong option does not wait for it to end.
 
         Raises:
             NotTrainedError: It has no finished run, and is not to be trained.
@@ -341,8 +347,8 @@ class Experiment(LightningCLI):
         if (run := planned.finished(self.parents)) is not None:
             rank_zero_print(f"Reusing {run.folder}, a finished run with the settings of {name}.")
         elif train:
-            rehearse()
-            run = Stage(name, planned, self.parents).train_once()
+            precheck()
+            run = train_stage(name, planned, self.parents)
         else:
             raise NotTrainedError(f"No finished run in {self.parents[0]} is that of {name}.")
         self._set_seed()

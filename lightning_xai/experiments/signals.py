@@ -1,9 +1,4 @@
-"""The signals with which a scheduler or a sweep agent asks a run to stop.
-
-Lightning's own handlers are replaced. Under DDP they start a collective wherever the signal finds
-each rank, which can hang. Under SLURM they save in the middle of a step, to a file that Lightning
-then tests in place of the best checkpoint.
-"""
+"""The signals with which a scheduler or a sweep agent asks a command to stop."""
 
 import os
 import signal
@@ -11,12 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
-
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 #: The exit status of a command that was asked to stop.
 STOPPED = 128 + signal.SIGTERM
@@ -27,6 +17,10 @@ asked = threading.Event()
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _PARENT = "LIGHTNING_XAI_PARENT"
 _POLL_SECONDS = 0.5
+
+
+class Stopped(SystemExit):
+    """The process has been asked to stop."""
 
 
 def ending_with_this_process() -> dict[str, str]:
@@ -75,23 +69,4 @@ def stopping(action: Callable[[], object]) -> Iterator[None]:
 
 def stop_now() -> None:
     """End the command. Every file is written whole or not at all, so any moment will do."""
-    raise SIGTERMException
-
-
-class StopSignals(Callback):
-    """Stops scoring at once. Training only notes the request, so that it can save first."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Take over the signals."""
-        action = None if trainer.state.fn == TrainerFn.FITTING else partial(_stop_all, trainer)
-        on_stop(action)
-        if action is not None and asked.is_set():
-            action()
-
-    on_validation_start = on_test_start = on_predict_start = on_train_start
-
-
-def _stop_all(trainer: Trainer) -> None:
-    if trainer.strategy.launcher is not None:
-        trainer.strategy.launcher.kill(signal.SIGTERM)
-    stop_now()
+    raise Stopped

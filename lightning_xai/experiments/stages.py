@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.experiments.configs import as_json, as_list
 from lightning_xai.experiments.console import rank_zero_print
-from lightning_xai.experiments.planning import PlannedRun
+from lightning_xai.experiments.runs import PlannedRun
 from lightning_xai.experiments.signals import asked, ending_with_this_process, stop_now, stopping
 from lightning_xai.experiments.trainer import launched_outside
 from lightning_xai.results import Run
@@ -111,70 +110,57 @@ def _in_sweeps_project(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-@dataclass(frozen=True)
-class Stage:
-    """An earlier stage, resolved.
+def train_stage(name: str, planned: PlannedRun, parents: list[Path]) -> Run:
+    """Train an earlier stage, unless a process that holds its lock does so first.
 
-    Attributes:
+    Args:
         name: Its config, as the user named it.
         planned: The run that this config makes, with what it inherits.
         parents: The folders in which to look for that run. A new run goes in the first.
     """
-
-    name: str
-    planned: PlannedRun
-    parents: list[Path]
-
-    def train_once(self) -> Run:
-        """Train the stage, unless a process that holds its lock does so first."""
-        folder, key = self.parents[0] / ".stages", self.planned.spec.config_hash
-        folder.mkdir(parents=True, exist_ok=True)
-        config = folder / f"{key}.yaml"
-        lock = FileLock(folder / f"{key}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            rank_zero_print(f"Waiting for another process to train the earlier stage, {self.name}.")
-            lock.acquire()
-        try:
-            if (run := self.planned.finished(self.parents)) is None:
-                with atomic_write(config) as stream:
-                    stream.write(as_json(_in_sweeps_project(self.planned.settings)).encode())
-                self._fit(["fit", "--config", str(config), "--resume"])
-                run = self.planned.finished(self.parents)
-        finally:
-            lock.release()
-        if run is None:
-            raise InputError(
-                f"The earlier stage {self.name} left no finished run with its settings in "
-                f"{self.parents[0]}. Train it by itself, and give its run folder."
-            )
-        return run
-
-    def _fit(self, args: list[str]) -> None:
-        """Run the stage as a process of its own, which DDP can start again for each rank."""
-        if launched_outside():
-            first = [
-                *args,
-                "--run_dir",
-                str(self.parents[0] / f"stage-{self.planned.spec.config_hash}"),
-            ]
-            raise InputError(
-                f"The earlier stage {self.name} is not trained yet, and cannot be started under "
-                f"torchrun or SLURM. Launch this first, in the same way:\n  lightning_xai "
-                f"{shlex.join(first)}"
-            )
-        why = self.planned.near_miss(self.parents)
-        rank_zero_print(
-            f"No finished run is the same as the earlier stage, {self.name}.{why} Training it."
+    folder, key = parents[0] / ".stages", planned.spec.config_hash
+    folder.mkdir(parents=True, exist_ok=True)
+    config = folder / f"{key}.yaml"
+    lock = FileLock(folder / f"{key}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        rank_zero_print(f"Waiting for another process to train the earlier stage, {name}.")
+        lock.acquire()
+    try:
+        if (run := planned.finished(parents)) is None:
+            with atomic_write(config) as stream:
+                stream.write(as_json(_in_sweeps_project(planned.settings)).encode())
+            _fit(["fit", "--config", str(config), "--resume"], name, planned, parents)
+            run = planned.finished(parents)
+    finally:
+        lock.release()
+    if run is None:
+        raise InputError(
+            f"The earlier stage {name} left no finished run with its settings in "
+            f"{parents[0]}. Train it by itself, and give its run folder."
         )
-        variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
-        variables |= ending_with_this_process()
-        command = [sys.executable, "-m", "lightning_xai", *args]
-        with subprocess.Popen(command, env=variables) as process, stopping(process.terminate):
-            status = process.wait()
-        if asked.is_set():
-            stop_now()
-        if status:
-            print(f"The earlier stage, {self.name}, did not finish.", file=sys.stderr)
-            raise SystemExit(status if status > 0 else 128 - status)
+    return run
+
+
+def _fit(args: list[str], name: str, planned: PlannedRun, parents: list[Path]) -> None:
+    """Run the stage as a process of its own, which DDP can start again for each rank."""
+    if launched_outside():
+        first = [*args, "--run_dir", str(parents[0] / f"stage-{planned.spec.config_hash}")]
+        raise InputError(
+            f"The earlier stage {name} is not trained yet, and cannot be started under "
+            f"torchrun or SLURM. Launch this first, in the same way:\n  lightning_xai "
+            f"{shlex.join(first)}"
+        )
+    why = planned.near_miss(parents)
+    rank_zero_print(f"No finished run is the same as the earlier stage, {name}.{why} Training it.")
+    variables = {k: v for k, v in os.environ.items() if k not in _TRIAL_VARIABLES}
+    variables |= ending_with_this_process()
+    command = [sys.executable, "-m", "lightning_xai", *args]
+    with subprocess.Popen(command, env=variables) as process, stopping(process.terminate):
+        status = process.wait()
+    if asked.is_set():
+        stop_now()
+    if status:
+        print(f"The earlier stage, {name}, did not finish.", file=sys.stderr)
+        raise SystemExit(status if status > 0 else 128 - status)

@@ -55,12 +55,8 @@ def stored_run(command: str, args: list[str]) -> Run | None:
     if option_values(args, "--config", "-c") or (resumable and "--resume" not in args):
         return None
     options = ("--run_dir",) if resumable else ("--ckpt_path", "--run_dir")
-    for value in (value for option in options for value in option_values(args, option)[-1:]):
-        path = Path(value).expanduser().absolute()
-        run = Run(path if path.is_dir() else path.parent.parent)
-        if (path.is_dir() or path.parent == run.checkpoints) and run.config.is_file():
-            return run
-    return None
+    named = (value for option in options for value in option_values(args, option)[-1:])
+    return next(filter(None, (Run.of(Path(one).expanduser().absolute()) for one in named)), None)
 
 
 @contextmanager

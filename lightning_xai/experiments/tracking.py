@@ -23,7 +23,7 @@ from lightning_xai.evaluation.protocol import recipe_of
 from lightning_xai.evaluation.publishing import wandb_loggers
 from lightning_xai.experiments.configs import as_list
 from lightning_xai.experiments.console import is_first_rank
-from lightning_xai.experiments.planning import PlannedRun
+from lightning_xai.experiments.runs import PlannedRun
 from lightning_xai.experiments.signals import STOPPED, asked
 from lightning_xai.results import Run
 from lightning_xai.results.spec import settings_by_content

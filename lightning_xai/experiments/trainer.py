@@ -1,27 +1,54 @@
 """A Trainer that keeps everything in a run's folder, on the processes that a launcher gives it."""
 
 import os
+import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_xai.core import InputError
 from lightning_xai.experiments.configs import as_list
+from lightning_xai.experiments.signals import asked, on_stop, stop_now
 from lightning_xai.experiments.tracking import CSVLog
 from lightning_xai.results import Run
+
+
+class StopSignals(Callback):
+    """Stops scoring at once. Training only notes the request, so that it can save first.
+
+    Lightning's own handlers are replaced. Under DDP they start a collective wherever the signal
+    finds each rank, which can hang. Under SLURM they save in the middle of a step, to a file that
+    Lightning then tests in place of the best checkpoint.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Take over the signals."""
+        action = None if trainer.state.fn == TrainerFn.FITTING else partial(_stop_all, trainer)
+        on_stop(action)
+        if action is not None and asked.is_set():
+            action()
+
+    on_validation_start = on_test_start = on_predict_start = on_train_start
+
+
+def _stop_all(trainer: Trainer) -> None:
+    if trainer.strategy.launcher is not None:
+        trainer.strategy.launcher.kill(signal.SIGTERM)
+    stop_now()
 
 
 def trainer_in_run(
@@ -52,16 +79,6 @@ def bare_trainer(options: dict[str, Any]) -> Trainer:
         one for one in _with_environment(options) if isinstance(one, ClusterEnvironment)
     ]
     return Trainer(**hardware, plugins=plugins, logger=False, enable_checkpointing=False)
-
-
-def describe_hardware(trainer: Trainer) -> str:
-    """Say how many devices of which kind a Trainer has, and its precision."""
-    device = trainer.strategy.root_device
-    if device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
-    else:
-        kind = f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
-    return f"{trainer.world_size} × {kind}, precision {trainer.precision}"
 
 
 def require_all_processes(trainer: Trainer) -> None:

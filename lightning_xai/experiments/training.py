@@ -27,8 +27,7 @@ from lightning_xai.experiments.checkpoints import Resumable, RunCheckpoint
 from lightning_xai.experiments.configs import as_list, option_values
 from lightning_xai.experiments.console import EpochLines, is_first_rank, rank_zero_print
 from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.planning import PlannedRun
-from lightning_xai.experiments.runs import write_start, write_summary
+from lightning_xai.experiments.runs import PlannedRun
 from lightning_xai.experiments.stages import NotTrainedError
 from lightning_xai.experiments.tracking import requeued_if_stopped
 from lightning_xai.methods import EA, IA, Method, PostHoc
@@ -60,14 +59,14 @@ def fit(experiment: Experiment) -> Run:
     with requeued_if_stopped():
         planned = planned_fit(experiment)
     with experiment.in_run(planned, planned.is_met_by) as (run, resumed):
-        digest = experiment.data_facts["digest"]
+        data_hash = experiment.data_facts["digest"]
         if resumed:
             spec, changes = _continued(run, planned)
             if set(changes) <= {DEVICES} and run.summary.is_file():
                 rank_zero_print(f"{run.folder} is already finished.")
                 return run
-            # It keeps its first digest: a checkpoint without a history finds its splits by it.
-            planned, digest = replace(planned, spec=spec), run.read_start()["data_digest"]
+            # It keeps its first hash: a checkpoint without a history finds its splits by it.
+            planned, data_hash = replace(planned, spec=spec), run.read_start()["data_digest"]
         model, start, step = _starting_point(experiment, run)
         # A run without a spec gains none half way, so that it stays a seed of the same runs.
         as_begun = run.last.is_file() and not planned.spec.changed and RunSpec.read(run) is None
@@ -77,7 +76,7 @@ def fit(experiment: Experiment) -> Run:
             if is_first_rank():
                 run.summary.unlink(missing_ok=True)
                 if not as_begun:
-                    write_start(planned, run, digest)
+                    planned.write_start(run, data_hash)
 
         callbacks = [
             # In this order, so that the latest checkpoint knows the best score.
@@ -116,7 +115,7 @@ def score(experiment: Experiment) -> Run:
                 for result in loop(model, datamodule=experiment.datamodule, verbose=False):
                     metrics |= result
         if trainer.is_global_zero:
-            write_start(planned, run, experiment.data_facts["digest"])
+            planned.write_start(run, experiment.data_facts["digest"])
             _finish(planned, run, trainer, metrics)
     return run
 
@@ -289,7 +288,7 @@ def _starting_point(experiment: Experiment, run: Run) -> tuple[Method, str | Non
 
 def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:
     """Make sure of both checkpoints, and return the validation score that chose the best."""
-    chooser = next(
+    best = next(
         callback
         for callback in trainer.checkpoint_callbacks
         if isinstance(callback, RunCheckpoint) and callback.monitor
@@ -297,10 +296,10 @@ def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:
     for path in (run.last, run.best):
         if not trainer.strategy.broadcast(path.is_file()):
             trainer.save_checkpoint(path)
-    if chooser.best_model_score is None:
+    if best.best_model_score is None:
         rank_zero_print("Validation never ran, so the last weights stand as the best.")
         return {}
-    return {str(chooser.monitor): float(chooser.best_model_score)}
+    return {str(best.monitor): float(best.best_model_score)}
 
 
 def _finish(
@@ -311,4 +310,4 @@ def _finish(
     if isinstance(module, PostHoc):
         facts["assumptions"] = list(module.model.assumptions)
     # The splits have followed the model's history since the run was planned.
-    write_summary(planned, run, trainer, metrics, **facts, data=planned.data.describe())
+    planned.finish(run, trainer, metrics, **facts, data=planned.data.describe())

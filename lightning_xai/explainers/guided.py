@@ -11,7 +11,7 @@ from lightning_xai.explainers.cam import GradCAM
 from lightning_xai.explainers.gradients import ChannelExplainer, input_gradients
 from lightning_xai.models.optimize import optimize
 from lightning_xai.models.probing import trial_pass
-from lightning_xai.models.tracing.activations import guided_logits
+from lightning_xai.models.tracing.interception import guided_logits
 
 
 @dataclass(kw_only=True)

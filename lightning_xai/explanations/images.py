@@ -173,11 +173,7 @@ class Scans:
         """Return a file's ``bit_depth``, and its ``window``: the values of black and of white."""
         if path is None or (extent := self._extents.get(path)) is None:
             return {"bit_depth": 8, "window": (0, 255)}
-        window = self.scaling.floats if extent.is_float else self.scaling.integers
-        assert window is not None
-        black, white = window
-        if self.scaling.per_file:
-            black, white = min(black, extent.low), max(white, extent.high)
+        black, white = self.scaling.of_file(extent)
         depth = 32 if extent.is_float else int(white - black).bit_length()
         return {"bit_depth": depth, "window": (black, white)}
 

@@ -236,8 +236,8 @@ class Job:
             picture = view.overlay(values, attribution.signed)
             output.add_map(picture, values.float().numpy(), line)
             self.defects += defect is not None
-            subject = any_class(explainer) or f"{line['class']} ({probabilities[target]:.1%})"
-            yield Panel(picture, method.title, subject, defect, unreliable)
+            caption = any_class(explainer) or f"{line['class']} ({probabilities[target]:.1%})"
+            yield Panel(picture, method.title, caption, defect, unreliable)
             if _has_depths(explainer):
                 with frozen_eval(self.model) as model:
                     inputs = explainer.at_own_size(view.image[None].to(model.device, model.dtype))

@@ -21,7 +21,7 @@ from lightning_xai.evaluation.options import spelling
 from lightning_xai.evaluation.registry import SPELLINGS
 from lightning_xai.explanations.images import Panel
 from lightning_xai.methods.class_paths import descendants
-from lightning_xai.results.pages import embedded, html_templates
+from lightning_xai.results.escaping import embedded, html_templates
 
 PAGE, INDEX = "index.html", "index.jsonl"
 

@@ -65,8 +65,8 @@ def model_and_methods(
     registry.by_title("methods", [(method.title, method) for method in methods])
     for method in methods:
         registry.require_fit(method, model)
-    model, quick = copy.copy(model), tuple(registry.EXPLAINERS[name] for name in _ONE_PASS)
-    single = all(isinstance(base_method(method.explainer), quick) for method in methods)
+    model, one_pass = copy.copy(model), tuple(registry.EXPLAINERS[name] for name in _ONE_PASS)
+    single = all(isinstance(base_method(method.explainer), one_pass) for method in methods)
     if single and images * len(methods) <= _FEW_PASSES:
         model.speed = "plain"
     name, where = type(model.network).__name__ if is_module else str(source), str(model.device)

@@ -6,13 +6,14 @@ crashes, hangs or learns from wrong gradients. In the default layout the same co
 A transposed convolution has the fault too, where it has that few output channels.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from lightning_xai.core.calls import CallMode
 
 # The floats in a register of AVX-512. One of AVX2 holds 8.
 _REGISTER = 16
@@ -58,14 +59,8 @@ def _convolve(
     return convolution(input, weight, bias, stride, *args, **kwargs)
 
 
-class _SafeConvolutions(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+class _SafeConvolutions(CallMode):
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.conv2d or func is torch.conv_transpose2d:
-            return _convolve(func, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+            return _convolve(func, *args, **kwargs)
+        return func(*args, **kwargs)

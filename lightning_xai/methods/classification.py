@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_xai.core.errors import check_choice
 from lightning_xai.methods.channels_last import run_channels_last
 from lightning_xai.methods.supervised import Supervised
-from lightning_xai.models.loading.architectures import head_parameters
+from lightning_xai.models.loading.hub import head_parameters
 
 
 class Classification(Supervised):

@@ -19,8 +19,8 @@ from lightning_xai.methods.checkpoints import HEADER
 from lightning_xai.methods.optimizers import Muon, muon_groups, warm_cosine
 from lightning_xai.methods.untrusted import building_from_file
 from lightning_xai.metrics import ImageMean
-from lightning_xai.models.loading.architectures import create_classifier
 from lightning_xai.models.loading.building import registered_config
+from lightning_xai.models.loading.hub import create_classifier
 from lightning_xai.results.migrations import view_of_checkpoint
 
 

@@ -1,6 +1,6 @@
 """Batch statistics over all processes, so that a batch trains alike however it is split."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from lightning.pytorch.plugins import LayerSync
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
+from lightning_xai.core.calls import CallMode
 from lightning_xai.methods.importance.parts import Calibration
 
 
@@ -53,11 +53,9 @@ class _Gather(torch.autograd.Function):
         return total[dist.get_rank()]
 
 
-class _SharedBatchNorm(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return (_batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
+class _SharedBatchNorm(CallMode):
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return (_batch_norm if func is F.batch_norm else func)(*args, **kwargs)
 
 
 def _layers(model: nn.Module) -> Iterator[nn.Module]:

@@ -1,15 +1,16 @@
 """Building a method from a checkpoint that may be someone else's, within a bound on memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import _get_current_function_mode_stack
 
 from lightning_xai.core import CheckpointError
+from lightning_xai.core.calls import CallMode
 
 # No weights tell the size of the images, and a network is tried on one when it is built.
 _MAX_SIDE = 4096
@@ -22,7 +23,7 @@ class _Exceeded(BaseException):
     """Not an ``Exception``, which the code that builds a network would explain in its own way."""
 
 
-class _Budget(TorchFunctionMode):
+class _Budget(CallMode):
     """Counts each new tensor of the checkpoint at ``path``, before it is allocated."""
 
     def __init__(self, path: Path, tensors: int, values: int) -> None:
@@ -30,10 +31,7 @@ class _Budget(TorchFunctionMode):
         self.path, self.tensors, self.values = path, tensors, values
         self.factories = {getattr(torch, name) for name in _FACTORIES}
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in self.factories and kwargs.get("out") is None:
             self.tensors -= 1
             self.values -= func(*args, **kwargs | {"device": "meta"}).numel()

@@ -89,7 +89,7 @@ def _plain(value: Any, state: Collection[str] = ()) -> Any:
 
 
 def probe_logits(model: Classifier, size: tuple[int, int]) -> list[float]:
-    """Return the first logits of a fixed pattern, which also show what a digest of weights cannot.
+    """Return the first logits of a fixed pattern, which also show what a hash of weights cannot.
 
     Pooling, activations and the number of heads are not weights.
     """

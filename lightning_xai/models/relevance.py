@@ -13,11 +13,10 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import UnsupportedModelError
-from lightning_xai.models.tracing.activations import ACTIVATIONS, operation_name
+from lightning_xai.core import Classifier, UnsupportedModelError
+from lightning_xai.core.calls import CallMode, operation_name, tensors_in
+from lightning_xai.models.tracing.interception import ACTIVATIONS
 
 _STABILISER = 1e-6
 
@@ -155,7 +154,7 @@ class _Layer:
         return above + self.apply(features.clamp(max=0), self.weight.clamp(max=0))
 
 
-class _Rules(TorchFunctionMode):
+class _Rules(CallMode):
     """Attaches a rule to every operation on a tensor that depends on the image."""
 
     def __init__(self, inputs: Tensor) -> None:
@@ -169,20 +168,13 @@ class _Rules(TorchFunctionMode):
         self._layers: dict[Any, _Layer] = {}
         self._nonnegative: set[Any] = set()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        tracked = list(_tracked([*args, *kwargs.values()]))
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tracked = _tracked((args, kwargs))
         if not tracked:
             return func(*args, **kwargs)
         self.require_seen(*tracked)
         name = operation_name(func)
-        sources = _tensors([*args, *kwargs.values()])
+        sources = tensors_in((args, kwargs))
         nonnegative = name in _RECTIFIERS or (
             name in _KEEP_SIGN and all(source.grad_fn in self._nonnegative for source in sources)
         )
@@ -195,9 +187,9 @@ class _Rules(TorchFunctionMode):
         else:
             output = func(*args, **kwargs)
             # What remains is harmless only if it asks for a shape or the like.
-            if name == "setitem" or list(_tensors([output])):
+            if name == "setitem" or tensors_in(output):
                 _refuse(f"the operation {name!r}")
-        for result in _tracked([output]):
+        for result in _tracked(output):
             self._operations.setdefault(result.grad_fn, name)
             if nonnegative:
                 self._nonnegative.add(result.grad_fn)
@@ -284,16 +276,8 @@ def _has_rule(func: Callable[..., Any]) -> bool:
     return named or func in (F.conv2d, F.linear, F.batch_norm)
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
-
-
-def _tracked(values: Sequence[Any]) -> Iterator[Tensor]:
-    return (tensor for tensor in _tensors(values) if tensor.requires_grad)
+def _tracked(values: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(values) if tensor.requires_grad]
 
 
 def _refuse(what: str) -> NoReturn:

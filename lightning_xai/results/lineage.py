@@ -47,7 +47,7 @@ class Lineage(NamedTuple):
 
 
 def training_hash(run: Run) -> str:
-    """Return a digest that is equal for finished runs that differ only in their seeds."""
+    """Return a hash that is equal for finished runs that differ only in their seeds."""
     summary = run.read_summary()
     settings = lineage(run, summary.get("command") == "fit").decisive
     learned = {name: value for name, value in settings.items() if name != _TESTED}
@@ -131,7 +131,7 @@ def _follow(settings: dict[str, Any], nearby: list[Path], later: tuple[Path, ...
             result.lost.extend(earlier.lost)
         elif name != _SEED:
             result.settings[name] = value
-            result.lost.extend([value] * _is_checkpoint(value))
+            result.lost.extend(filter(_is_checkpoint, [value]))
     return result
 
 
@@ -149,7 +149,7 @@ def _owner(value: Any, nearby: list[Path]) -> tuple[Path, dict[str, Any]] | None
     beside, *others = nearby
     folders = [Path(value).parent.parent, beside / inside.parent.name]
     namesakes = [folder for folder in others if folder.name == inside.parent.name]
-    for folder in folders + namesakes * (len(namesakes) == 1):
+    for folder in folders + namesakes if len(namesakes) == 1 else folders:
         try:
             return folder.resolve(), stored_settings(Run(folder))
         except InputError:

@@ -123,12 +123,12 @@ def spec_of_released_run(
         wanted: The spec with which it is to be compared.
         describe_data: Gives today's description of the data.
         last_modified: Gives the time at which the data's files last changed.
-        rebuild: Gives a run's splits, if today's listing is the one that it carved them from.
+        rebuild: Gives a run's splits, if today's listing is the one that it drew them from.
         weights: The files of weights that ``wanted`` starts from, by the setting that names each.
     """
     config = read_config(run.config)
     try:
-        settings, essential = settings_by_content(config), flat_settings(config)
+        settings, flat = settings_by_content(config), flat_settings(config)
     except (AttributeError, TypeError, ValueError):
         raise InputError(f"{run.config} is not the config of a run. Restore it.") from None
     if "data.interpolation" in wanted.settings:
@@ -152,7 +152,7 @@ def spec_of_released_run(
         doubts += [SOURCE + name for name in wanted.sources]
         # Its fingerprint covers the weights that it started from, wherever they lie now.
         contents = str(digest) + "".join(map(file_hash, weights.values()))
-        if start["fingerprint"] == config_hash([essential, contents]):
+        if start["fingerprint"] == config_hash([flat, contents]):
             settings |= {name: wanted.settings[name] for name in weights}
         else:
             doubts.append("settings")
@@ -168,7 +168,7 @@ def devices_of_released_run(run: Run) -> int | None:
 
 def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
     """Return how a checkpoint's run framed its test images, which only that run's config says."""
-    run = _run_of(source)
+    run = Run.of(source)
     match run and read_config(run.config):
         case {"data": {"init_args": {"resize": resize}}}:
             return {"resize": resize}
@@ -177,20 +177,13 @@ def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
 
 def unrecorded_run(source: str | Path) -> UnrecordedRun:
     """Return what the run folder of a checkpoint without a history says of its images."""
-    if (run := _run_of(source)) and run.start.is_file():
+    if (run := Run.of(source)) and run.start.is_file():
         match read_config(run.config):
             case {"data": {"class_path": str(path), "init_args": dict(options)}}:
                 plain = {k: v for k, v in options.items() if isinstance(v, str | int | float)}
                 digest = str(run.read_start()["data_digest"])
                 return UnrecordedRun(str(run.folder), path.rpartition(".")[2], plain, digest)
     return UnrecordedRun(str(source))
-
-
-def _run_of(source: str | Path) -> Run | None:
-    path = Path(source).expanduser()
-    run = Run(path if path.is_dir() else path.parent.parent)
-    is_inside = path.is_dir() or path.parent == run.checkpoints
-    return run if is_inside and run.config.is_file() else None
 
 
 def posthoc_settings(settings: dict[str, Any], taken: Collection[str]) -> dict[str, Any]:
@@ -209,7 +202,7 @@ def caveat_of_run(run: Run, summary: dict[str, Any]) -> str:
     if selection is None:
         return "DiffMask is not known to have converged: its weights were never validated."
     failed = "DiffMask did not converge: no validation found a usable mask within its margin."
-    return failed * (selection >= 1)
+    return failed if selection >= 1 else ""
 
 
 def caveats_of_evaluation(run: Run, protocol: dict[str, Any]) -> dict[str, str | None]:

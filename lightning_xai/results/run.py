@@ -1,29 +1,31 @@
-"""One run's folder."""
+"""One run's folder, with the records in which an evaluation keeps its work so far."""
 
+import hashlib
 import itertools
 import json
 import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 import yaml
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
-from lightning_xai.core import InputError
+from lightning_xai.core import Attribution, InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.version import __version__
 
-if TYPE_CHECKING:
-    from lightning_xai.core import Attribution
-
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "torchvision", "lightning", "torchmetrics", "timm", "albumentations")
+Record = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Run:
     """
 
     folder: Path
+
+    @classmethod
+    def of(cls, source: str | Path) -> "Run | None":
+        """Return the run that has this folder or checkpoint, if there is one with a config."""
+        path = Path(source).expanduser()
+        run = cls(path if path.is_dir() else path.parent.parent)
+        is_inside = path.is_dir() or path.parent == run.checkpoints
+        return run if is_inside and run.config.is_file() else None
 
     @property
     def config(self) -> Path:
@@ -175,7 +185,7 @@ class Run:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
 
-    def write_maps(self, ids: list[str], attribution: "Attribution") -> None:
+    def write_maps(self, ids: list[str], attribution: Attribution) -> None:
         """Store the maps that the model gave to the images with these ids."""
         with atomic_write(self.folder / "maps.npz") as stream:
             np.savez_compressed(
@@ -186,12 +196,8 @@ class Run:
                 signed=attribution.signed,
             )
 
-    def read_maps(self) -> tuple[list[str], "Attribution"]:
+    def read_maps(self) -> tuple[list[str], Attribution]:
         """Return the ids of the images that the run explained, sorted, and their maps."""
-        import torch  # Slow to import, and a report does without it.
-
-        from lightning_xai.core import Attribution
-
         path = self.folder / "maps.npz"
         if not path.is_file():
             raise InputError(f"{path} does not exist. Give a finished run of IA, EA or PA.")
@@ -222,3 +228,38 @@ def _read_versioned(path: Path, if_unreadable: str) -> dict[str, Any]:
             "lightning_xai."
         )
     return content
+
+
+@dataclass(frozen=True)
+class ImageStore:
+    """Named arrays for each image id. Processes that hold different images need no lock.
+
+    Args:
+        folder: Where the files go.
+    """
+
+    folder: Path
+
+    def read(self, image: str, maps: bool = True) -> Record:
+        """Return what is stored for an image, if anything; without ``maps``, only what is small."""
+        if not (path := self._path(image)).exists():
+            return {}
+        try:
+            with safe_open(path, "numpy") as stored:
+                names = [name for name in stored.keys() if maps or not name.endswith("/map")]  # noqa: SIM118
+                return {name: stored.get_tensor(name) for name in names}
+        except SafetensorError as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Delete it and resume: its image will be scored "
+                "again."
+            ) from None
+
+    def write(self, image: str, record: Mapping[str, np.ndarray]) -> None:
+        """Replace what is stored for an image."""
+        arrays = {name: np.ascontiguousarray(values) for name, values in record.items()}
+        with atomic_write(self._path(image)) as stream:
+            stream.write(save(arrays))
+
+    def _path(self, image: str) -> Path:
+        name = hashlib.blake2b(image.encode(errors="surrogateescape"), digest_size=12).hexdigest()
+        return self.folder / f"{name}.safetensors"

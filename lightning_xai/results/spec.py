@@ -100,7 +100,7 @@ class RunSpec:
         return replace(self, changed=tuple(sorted({*self.changed, *changes})))
 
     def write(self, run: Run, data_digest: str, **facts: Any) -> None:
-        """Store it in the run's start.json, with the digest of the images' ids and labels."""
+        """Store it in the run's start.json, with the hash of the images' ids and labels."""
         fingerprint = None if self.changed else self.config_hash
         run.write_start(fingerprint, data_digest, spec=asdict(self), **facts)
 

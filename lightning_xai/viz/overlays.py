@@ -1,13 +1,11 @@
 """Maps, outlines and boxes drawn over an image."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
-
-if TYPE_CHECKING:  # A report draws arrays, and has no need of torch.
-    from torch import Tensor
+from torch import Tensor
 
 # A few extreme pixels would otherwise leave the rest of a gradient map invisible.
 _CLIP_QUANTILE = 0.995
@@ -16,7 +14,7 @@ _OUTLINE = (0, 255, 255)
 _FRAME = (230, 30, 30)
 
 
-def as_picture(image: "Tensor") -> Image.Image:
+def as_picture(image: Tensor) -> Image.Image:
     """Return (3, H, W) floats in [0, 1] as an RGB picture."""
     pixels = (image.detach().float().cpu().clamp(0, 1) * 255).round().byte()
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
@@ -33,7 +31,7 @@ def map_defect(values: Any) -> str | None:
 
 def overlay(
     picture: Image.Image,
-    values: "Tensor | np.ndarray",
+    values: Tensor | np.ndarray,
     signed: bool = False,
     limit: float | None = None,
 ) -> Image.Image:

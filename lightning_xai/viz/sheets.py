@@ -2,14 +2,11 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
 
 from lightning_xai.viz.overlays import as_picture, overlay
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 #: Follows the name of a method that has a caveat.
 UNRELIABLE = "unreliable"
@@ -58,7 +55,7 @@ def with_caveats(sheet: Image.Image, caveats: Sequence[str]) -> Image.Image:
     return taller
 
 
-def importance_sheet(images: "Tensor", importance: "Tensor", masks: "Tensor | None") -> Image.Image:
+def importance_sheet(images: Tensor, importance: Tensor, masks: Tensor | None) -> Image.Image:
     """Show images above their importance, on a fixed scale from 0 to 1, and their true masks.
 
     Args:
@@ -75,7 +72,7 @@ def importance_sheet(images: "Tensor", importance: "Tensor", masks: "Tensor | No
     return contact_sheet(rows)
 
 
-def depth_sheet(images: "Tensor", maps: "Tensor") -> Image.Image:
+def depth_sheet(images: Tensor, maps: Tensor) -> Image.Image:
     """Show each image in a row with its mask at every depth, on a fixed scale from 0 to 1.
 
     A caption names the last state that the mask has seen, and the share of patches above 0.5.

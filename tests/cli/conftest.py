@@ -48,10 +48,10 @@ def refused(capsys):
 def stages_in_process(monkeypatch):
     """Save the seconds that a new process takes to import torch."""
 
-    def fit(_, args):
+    def fit(args, *_):
         assert main(args) == 0
 
-    monkeypatch.setattr("lightning_xai.experiments.stages.Stage._fit", fit)
+    monkeypatch.setattr("lightning_xai.experiments.stages._fit", fit)
 
 
 @pytest.fixture

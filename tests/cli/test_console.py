@@ -1,26 +1,29 @@
 import io
 import sys
+from pathlib import Path
 
 import pytest
 
 from lightning_xai.cli.main import main
-from lightning_xai.cli.runs import print_comparison
+from lightning_xai.results import Results
+from tests.results.fake_runs import evaluated
 
 
 def comparison(**caveats):
-    means = {"test/images": 9, "test/mine/gain": 0.25, "test/random/gain": 0.5}
-    counts = {("mine", "gain"): 9, ("random", "gain"): 9}
-    print_comparison(means, "test", counts, {"gain": True}, {"random": None} | caveats)
+    """Print a table as evaluate does."""
+    scores = {"mine": {"gain": [0.75] * 9}, "random": {"gain": [0.5] * 9}}
+    evaluated(Path("run"), scores, caveats=caveats)
+    print(Results.load("run"))
 
 
-def test_a_caveat_is_shown_and_no_row_stands_out(capsys, monkeypatch):
+def test_a_caveat_is_shown_and_its_row_does_not_stand_out(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     comparison(mine="It [never] converged.")
     printed = capsys.readouterr().out
     assert "mine is unreliable. It [never] converged." in printed
-    rows = [line for line in printed.splitlines() if "0.250" in line or "0.500" in line]
+    rows = [line for line in printed.splitlines() if "0.750" in line or "0.500" in line]
     assert ["(unreliable)" in row for row in rows] == [True, False]
-    assert "\x1b" not in "".join(rows)
+    assert not {"\x1b", "*"} & set("".join(rows))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp437", "ascii", "utf-8"])

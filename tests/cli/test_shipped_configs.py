@@ -12,7 +12,6 @@ import sys
 import zipfile
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -28,6 +27,7 @@ from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics
 from lightning_xai.evaluation.scoring import score
 from lightning_xai.evaluation.selection import Selection
+from lightning_xai.evaluation.targets import EvalBatch
 from lightning_xai.experiments.configs import PACKAGED, packaged_names
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
 from lightning_xai.experiments.experiment import Experiment
@@ -55,8 +55,6 @@ NARROW = {
     "EA": {"context_widths": [4] * 3},
     "BCos": {"widths": [4] * 4, "stem_width": 4},
 }
-# Drawing a page takes longer than these evaluations, and has its own tests.
-NO_REPORT = SimpleNamespace(verdicts=[])
 
 CONFIGS = {name: read_config(PACKAGED / name) for name in packaged_names()}
 # The built-in data's come first, so that they are the ones to run whole, and the papers' last.
@@ -294,7 +292,8 @@ def test_fit_runs_a_config_of_each_kind(name, run, datasets, runs):
 
 @pytest.mark.parametrize("name", list(first_with_each(EVALUATED, asked_of_evaluate)))
 def test_evaluate_runs_a_config_of_each_kind(name, run, datasets, runs, monkeypatch):
-    monkeypatch.setattr("lightning_xai.cli.runs.write_report", lambda *_: NO_REPORT)
+    # Drawing a page takes longer than these evaluations, and has its own tests.
+    monkeypatch.setattr("lightning_xai.cli.runs.write_report", lambda *_: "")
     run("evaluate", *whole(name, datasets, runs), "--evaluation.images=1", "--run_dir=run")
     scores = pd.read_parquet("run/scores.parquet")
     assert scores.explainer.nunique() >= len(plan(name)["explainers"]) + 2

@@ -171,12 +171,12 @@ def test_a_runs_config_has_the_limits_of_any_other(args, refused):
 
 @needs_fork
 def test_the_process_of_an_earlier_stage_inherits_the_guard(monkeypatch):
-    def fit(_, args):
+    def fit(args, *_):
         stage = Path(args[args.index("--config") + 1])
         stage.write_text(json.dumps(json.loads(stage.read_text()) | {"data": DATA}))
         raise SystemExit(alone(*args))
 
-    monkeypatch.setattr("lightning_xai.experiments.stages.Stage._fit", fit)
+    monkeypatch.setattr("lightning_xai.experiments.stages._fit", fit)
     assert main([*EVALUATE, "--evaluation.explainers+=ia.yaml"]) == 2
     assert not Path("imported").exists()
 

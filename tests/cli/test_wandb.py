@@ -78,11 +78,11 @@ def test_the_project_is_the_option_or_else_the_variable(variable, options, proje
 
 
 def test_a_trials_earlier_stage_goes_to_the_project_of_its_sweep(monkeypatch):
-    def fit(_, args):
+    def fit(args, *_):
         (logger,) = as_list(json.loads(Path(args[2]).read_text())["trainer"]["logger"])
         sys.exit(logger["init_args"]["project"] != "sweeps")
 
-    monkeypatch.setattr("lightning_xai.experiments.stages.Stage._fit", fit)
+    monkeypatch.setattr("lightning_xai.experiments.stages._fit", fit)
     os.environ.update(WANDB_SWEEP_ID="abc", WANDB_PROJECT="sweeps")
     assert main([*EA, "--config=wandb.yaml", "--trainer.logger.project=configs"]) == 0
 

@@ -5,7 +5,7 @@ from pycocotools import mask as run_lengths
 
 from lightning_xai.core import DataError, InputError
 from lightning_xai.data import COCO
-from lightning_xai.data.datasets.coco_classes import IMAGENET_OUTPUTS
+from lightning_xai.data.datasets.coco import IMAGENET_OUTPUTS
 from lightning_xai.data.pairing import imagenet_classes
 from tests.data import layouts
 from tests.data.test_base import ids

@@ -1,5 +1,6 @@
 """An indexed dataset is always what a fresh listing would give."""
 
+import hashlib
 import os
 import pickle
 import shutil
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -297,9 +299,10 @@ def test_nothing_is_kept_when_the_cache_is_off(folder, cache, monkeypatch):
     assert caching.cache_folder() == cache / "lightning_xai"
 
 
-@pytest.mark.parametrize("count", [0, 1, 256, 600])
+@pytest.mark.parametrize("count", [0, 1, 512, 1100])
 def test_the_hash_of_ids_is_of_the_whole_list_though_made_in_pieces(count):
-    samples = [Sample(f"é{at}", at % 3, layouts.picture(0)) for at in range(count)]
-    assert "".join(catalogue._ascii_pieces(samples)) == ascii(
-        [(one.id, one.label) for one in samples]
-    )
+    samples = [Sample(f"é{at}", at % 3, np.zeros((1, 1, 3), np.uint8)) for at in range(count)]
+    text = ascii([(one.id, one.label) for one in samples]) + "[][]"
+    rows = {"train": np.arange(count), "val": np.arange(0), "test": np.arange(0)}
+    found = catalogue.Catalogue({"train": samples}).hash_ids(rows, "")
+    assert found == hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

@@ -63,7 +63,11 @@ def test_a_folder_or_a_table_without_splits_is_used_whole(folder, tmp_path):
 def test_splits_that_files_or_options_ask_for_are_kept(folder, tmp_path):
     for options in ({"test_fraction": 0.1}, {"ignore_splits": True}):
         assert len(ids(Folder(root=folder, **options).for_evaluation(), "test")) == 2
-    assert as_datamodule(given := Folder(root=folder), classifier()) is given
+        assert len(ids(as_datamodule(Folder(root=folder, **options), classifier()), "test")) == 2
+    given = Folder(root=folder)
+    assert len(ids(as_datamodule(given, classifier()), "test")) == 20
+    assert len(ids(given, "test")) == 2, "the caller's own data is left as it was"
+    assert ids(as_datamodule(folder, classifier(), "val"), "val") == ids(given, "val")
     write_scenes(tmp_path / "split" / "train", 4)
     write_scenes(tmp_path / "split" / "test", 3, 1)
     assert len(ids(as_datamodule(tmp_path / "split", classifier()), "test")) == 6

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -67,3 +69,11 @@ def test_the_mark_gives_away_the_class_in_training_only(split, low, high):
 def test_flipping_is_refused_because_it_changes_the_class():
     with pytest.raises(InputError, match="mirror"):
         Synthetic(flip=True)
+
+
+def test_a_samples_image_and_mask_can_each_be_replaced():
+    sample = Synthetic(image_size=16).list_samples()["test"][0]
+    image, mask = sample.read()
+    assert replace(sample, mask=None).read()[1] is None
+    assert np.array_equal(replace(sample, mask=1 - mask).read()[1], 1 - mask)
+    assert np.array_equal(replace(sample, image=255 - image).read()[1], mask)

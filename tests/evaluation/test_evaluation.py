@@ -26,10 +26,11 @@ from lightning_xai.metrics import (
     Passes,
     RegionAttribution,
     RegionRecall,
+    Scores,
     deletion,
     region_attribution,
 )
-from lightning_xai.results.image_store import ImageStore
+from lightning_xai.results.run import ImageStore
 from tests.evaluation.plugins import CALLS, Channel, Constant, Mass
 
 # A user's method also explains two images alone, which shows that it keeps images apart.

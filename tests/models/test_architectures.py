@@ -7,7 +7,7 @@ import torch
 from lightning_xai.core.errors import InputError
 from lightning_xai.methods import Classification
 from lightning_xai.methods.untrusted import any_size, untrusted
-from lightning_xai.models.loading.architectures import create_classifier, head_parameters
+from lightning_xai.models.loading.hub import create_classifier, head_parameters
 
 VIT = "vit_tiny_patch16_224"
 SWIN = "swin_tiny_patch4_window7_224"

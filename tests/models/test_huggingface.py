@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
 from lightning_xai.explainers import Saliency
 from lightning_xai.metrics import Deletion
-from lightning_xai.models.loading.architectures import create_classifier
+from lightning_xai.models.loading.hub import create_classifier
 from lightning_xai.models.loading.sources import load_network
 from tests.models.test_architectures import rebuilt
 

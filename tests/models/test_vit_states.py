@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_xai.models.vit.adapter import ViT
-from lightning_xai.models.vit.states import blank_embedding, masked_logits, patch_states
+from lightning_xai.models.vit.trace import blank_embedding, masked_logits, patch_states
 from tests.models.tiny_vits import GRID, RELATIVE, VARIANTS, frozen_vit, pictures
 
 KINDS = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
+from lightning_xai.experiments.configs import with_configs_read
 from lightning_xai.explainers import GradCAM
 from lightning_xai.results import Run
 from tests.cli.shorthand import contents, summary
@@ -209,3 +211,27 @@ def test_a_config_that_names_a_dataset_by_its_old_module_still_opens(run):
     args = ["--data.root=images", "--ckpt_path=runs/pa", "--model.threshold=0.5", "--run_dir=again"]
     run("test", "--config=runs/pa-test/config.yaml", *args)
     assert measured("again") == pytest.approx(measured("runs/pa-test"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Cars",
+        "CIFAR10",
+        "COCO",
+        "Counting",
+        "CUB",
+        "Folder",
+        "Grid",
+        "ImageNet",
+        "Imagenette",
+        "Pets",
+        "Synthetic",
+    ],
+)
+def test_every_dataset_is_found_under_the_module_that_held_it(name):
+    data = {"class_path": f"lightning_xai.data.{name.lower()}.{name}"}
+    Path("old.yaml").write_text(json.dumps({"data": data | {"init_args": {"source": data}}}))
+    read = json.loads(with_configs_read(["--config", "old.yaml"])[1])["data"]
+    for found in (read, read["init_args"]["source"]):
+        assert pkgutil.resolve_name(found["class_path"]).__name__ == name

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import DataError, InputError
-from lightning_xai.data.datasets.coco_classes import IMAGENET_OUTPUTS
+from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.download import Archive
 from lightning_xai.data.pairing import (
@@ -33,6 +31,71 @@ Encoded = Any
 _SITE = "http://images.cocodataset.org"
 _INSTANCES = "annotations/instances_val2017.json"
 _PUBLISHED_SIZE = 5000
+#: ImageNet's counterparts of COCO's categories.
+# A class is listed if COCO files that thing under the category. Left out are categories of which
+# ImageNet has only a rare kind (person: groom; knife: cleaver) or a namesake (kite: the bird).
+IMAGENET_OUTPUTS: dict[str, tuple[int, ...]] = {
+    "bicycle": (444, 671),
+    "car": (436, 468, 511, 609, 627, 656, 661, 751, 817),
+    "motorcycle": (665, 670),
+    "airplane": (404, 895),
+    "bus": (654, 779, 874),
+    "train": (466, 547, 565, 705, 820, 829),
+    "truck": (555, 569, 675, 717, 864, 867),
+    "boat": (472, 484, 510, 554, 576, 625, 628, 724, 780, 814, 871, 914),
+    "traffic light": (920,),
+    "parking meter": (704,),
+    "bench": (703,),
+    "bird": (*range(7, 25), *range(80, 101), *range(127, 147)),
+    "cat": (*range(281, 286),),
+    "dog": (*range(151, 269),),
+    "horse": (339,),
+    "sheep": (348, 349),
+    "cow": (345,),
+    "elephant": (101, 385, 386),
+    "bear": (*range(294, 298),),
+    "zebra": (340,),
+    "backpack": (414,),
+    "umbrella": (879,),
+    "handbag": (748,),
+    "tie": (457, 906),
+    "skis": (795,),
+    "sports ball": (429, 430, 522, 574, 722, 768, 805, 852, 890),
+    "tennis racket": (752,),
+    "bottle": (440, 720, 737, 898, 907),
+    "wine glass": (572,),
+    "cup": (504, 968),
+    "bowl": (659, 809),
+    "banana": (954,),
+    "apple": (948,),
+    "sandwich": (933,),
+    "orange": (950,),
+    "broccoli": (937,),
+    "hot dog": (934,),
+    "pizza": (963,),
+    "chair": (423, 559, 765, 857),
+    "couch": (831,),
+    "potted plant": (738,),
+    "bed": (564,),
+    "dining table": (532,),
+    "toilet": (861,),
+    "tv": (664, 782, 851),
+    "laptop": (620, 681),
+    "mouse": (673,),
+    "remote": (761,),
+    "keyboard": (508,),
+    "cell phone": (487,),
+    "microwave": (651,),
+    "oven": (827,),
+    "toaster": (859,),
+    "sink": (896,),
+    "refrigerator": (760,),
+    "book": (917, 921),
+    "clock": (409, 530, 892),
+    "vase": (883,),
+    "teddy bear": (850,),
+    "hair drier": (589,),
+}
 
 
 class Region(NamedTuple):

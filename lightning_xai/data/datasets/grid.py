@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from lightning_xai.core import Classifier, derive_seed
 from lightning_xai.core.checks import explaining_size_errors
-from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.core.history import History
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.seeding import derive_seed
 from lightning_xai.core.source import source_hash
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.cache import CachedTable, cached
@@ -266,7 +265,7 @@ def _tile(view: ImageDataset, positions: list[int], regions: GridRegions) -> tup
     items, size, cells = [view[at] for at in positions], view.transform.size, len(positions)
     layers = np.zeros((cells, size, size, cells), np.uint8)
     for cell, item in enumerate(items):
-        layers[cell, ..., cell] = item.mask if regions == "masks" else 1
+        layers[cell, ..., cell] = np.asarray(item.mask if regions == "masks" else 1)
     side = math.isqrt(cells)
     return tuple(
         np.vstack([np.hstack(parts[at : at + side]) for at in range(0, cells, side)])

@@ -22,7 +22,7 @@ from lightning_xai.experiments.console import quiet_lightning, rank_zero_print
 from lightning_xai.experiments.evaluation import can_grow_into
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
 from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.planning import PlannedRun, runs_in
+from lightning_xai.experiments.runs import PlannedRun, runs_in
 from lightning_xai.experiments.signals import STOPPED, asked, ending_with_this_process, stopping
 from lightning_xai.experiments.sweeps.trials import Trial
 from lightning_xai.experiments.training import planned_fit, trained_model
@@ -65,7 +65,7 @@ def is_finished(trial: Trial, out: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _StartedTrial:
     trial: Trial
     slot: Slot
     log: Path
@@ -80,7 +80,7 @@ def run_trials(trials: list[Trial], out: Path, slots: list[Slot]) -> None:
         SystemExit: If asked to stop, once the running trials have saved and ended.
     """
     waiting, free, ended = deque(trials), deque(slots), 0
-    running: list[_Job] = []
+    running: list[_StartedTrial] = []
     with stopping(lambda: None):
         try:
             while (waiting or running) and not asked.is_set():
@@ -104,7 +104,7 @@ def run_trials(trials: list[Trial], out: Path, slots: list[Slot]) -> None:
             raise SystemExit(STOPPED)
 
 
-def _start(trial: Trial, out: Path, slot: Slot) -> _Job:
+def _start(trial: Trial, out: Path, slot: Slot) -> _StartedTrial:
     log = out / "logs" / f"{trial.name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     command = [*PROGRAM, *trial_arguments(trial, out)]
@@ -114,10 +114,10 @@ def _start(trial: Trial, out: Path, slot: Slot) -> _Job:
             command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=variables
         )
     rank_zero_print(f"Started {trial.name}")
-    return _Job(trial, slot, log, process, time.monotonic())
+    return _StartedTrial(trial, slot, log, process, time.monotonic())
 
 
-def _outcome(job: _Job, out: Path) -> str:
+def _outcome(job: _StartedTrial, out: Path) -> str:
     status = job.process.returncode
     if is_finished(job.trial, out):
         return f"finished in {time.monotonic() - job.started:.0f} s"
@@ -140,27 +140,27 @@ def placed(trials: list[Trial], out: Path) -> list[Trial]:
     taken: set[str] = set()
     for trial in trials:
         earlier = [run for run in runs if trial.may_be_in(run.folder.name)]
-        may_borrow = trial.args[0] == "evaluate" and any(run.protocol.exists() for run in runs)
-        planned = _planned(trial, out) if earlier or may_borrow else None
+        may_reuse = trial.args[0] == "evaluate" and any(run.protocol.exists() for run in runs)
+        planned = _planned(trial, out) if earlier or may_reuse else None
         own = (run for run in earlier if planned and _holds(run, planned))
         if run := next((run for run in own if run.folder.name not in taken), None):
             trial = replace(trial, name=run.folder.name)
         else:
-            donor = _donor(planned, runs) if planned and may_borrow else None
-            trial = replace(trial, name=_free_name(trial.name, out, taken), donor=donor)
+            base_run = _base_run(planned, runs) if planned and may_reuse else None
+            trial = replace(trial, name=_free_name(trial.name, out, taken), base_run=base_run)
         taken.add(trial.name)
         found.append(trial)
     return found
 
 
-def borrow_scores(trial: Trial, out: Path) -> None:
-    """Begin a new trial as an unfinished copy of its donor, so that it scores only what is new."""
-    if trial.donor is None or (out / trial.name).exists():
+def reuse_scores(trial: Trial, out: Path) -> None:
+    """Begin a trial as an unfinished copy of its base run, so that it scores only what is new."""
+    if trial.base_run is None or (out / trial.name).exists():
         return
-    donor, draft = Run(trial.donor), out / f".{trial.name}"
+    base_run, draft = Run(trial.base_run), out / f".{trial.name}"
     shutil.rmtree(draft, ignore_errors=True)
-    shutil.copytree(donor.folder / "images", draft / "images")
-    for file in (donor.config, donor.start):
+    shutil.copytree(base_run.folder / "images", draft / "images")
+    for file in (base_run.config, base_run.start):
         shutil.copy(file, draft)
     draft.rename(out / trial.name)
 
@@ -207,7 +207,7 @@ def _holds(run: Run, planned: PlannedRun) -> bool:
     return tested[0] == tested[1] and stored.get("speed") == now["speed"]
 
 
-def _donor(planned: PlannedRun, runs: list[Run]) -> Path | None:
+def _base_run(planned: PlannedRun, runs: list[Run]) -> Path | None:
     """Return the evaluation of the same classifier and images that shares the most with this."""
     best, most = None, 0
     for run in runs:

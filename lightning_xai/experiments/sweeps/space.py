@@ -11,7 +11,7 @@ from lightning_xai.core import InputError, derive_seed, near_names
 
 MAX_TRIALS = 10_000
 
-Settings = dict[str, Any]
+TrialSettings = dict[str, Any]
 
 
 def _log_uniform(stream: random.Random, low: float, high: float) -> float:
@@ -101,17 +101,17 @@ class Space:
             )
         return cls({key: _parameter(key, entry) for key, entry in entries.items()})
 
-    def grid(self) -> list[Settings]:
+    def grid(self) -> list[TrialSettings]:
         """Return every combination. The last parameter changes fastest."""
         axes = [parameter.grid() for parameter in self.parameters.values()]
         _require_few(math.prod(map(len, axes)))
         return [dict(zip(self.parameters, row, strict=True)) for row in itertools.product(*axes)]
 
-    def draw(self, stream: random.Random) -> Settings:
+    def draw(self, stream: random.Random) -> TrialSettings:
         """Return one combination."""
         return {name: self.parameters[name].draw(stream) for name in sorted(self.parameters)}
 
-    def draws(self, count: int, seed: int) -> Iterator[Settings]:
+    def draws(self, count: int, seed: int) -> Iterator[TrialSettings]:
         """Yield random combinations. Fewer are the start of more."""
         _require_few(count)
         stream = random.Random(derive_seed(seed, "sweep"))

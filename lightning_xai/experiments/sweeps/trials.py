@@ -11,7 +11,7 @@ from typing import Any
 from lightning_xai.core import InputError, near_names
 from lightning_xai.core.configs import read_config
 from lightning_xai.experiments.configs import option_values, with_configs_read
-from lightning_xai.experiments.sweeps.space import Settings, Space
+from lightning_xai.experiments.sweeps.space import Space, TrialSettings
 from lightning_xai.results.spec import config_hash
 
 _COMMANDS = ("fit", "evaluate", "validate", "test")
@@ -22,7 +22,7 @@ _UNREAD = ("name", "description", "metric", "early_terminate")
 _NAME_LENGTH = 80
 _CONFIG = "config"
 
-_MACROS: dict[str, Callable[[Settings], list[str]]] = {
+_MACROS: dict[str, Callable[[TrialSettings], list[str]]] = {
     "${args}": lambda settings: [f"--{name}={value}" for name, value in settings.items()],
     "${args_no_equals}": lambda settings: [
         word for name, value in settings.items() for word in (f"--{name}", str(value))
@@ -36,16 +36,16 @@ class Trial:
     """One run of a sweep.
 
     Attributes:
-        name: Its folder: the values that vary, and a digest of all that it is given.
+        name: Its folder: the values that vary, and a hash of all that it is given.
         args: What follows ``lightning_xai``.
         label: The start of its name, which says those values.
-        donor: An earlier evaluation that has some of its scores.
+        base_run: An earlier evaluation that has some of its scores.
     """
 
     name: str
     args: list[str]
     label: str = ""
-    donor: Path | None = None
+    base_run: Path | None = None
 
     def may_be_in(self, folder: str) -> bool:
         """Return whether a folder is named as that of a trial with these values."""
@@ -95,8 +95,8 @@ class SweepFile:
         """Return the distinct trials.
 
         Args:
-            options: For every trial. They come after the file's own and the recipe, and before the
-                other swept values.
+            options: For every trial. They come after the file's own and a swept config, and before
+                the other swept values.
             count: The most trials, in place of ``run_cap``.
             seed: Of a random sweep's draws.
         """
@@ -117,15 +117,15 @@ class SweepFile:
         trials = (self._trial(settings, options) for settings in rows)
         return list({trial.name: trial for trial in trials}.values())
 
-    def _trial(self, settings: Settings, options: list[str]) -> Trial:
+    def _trial(self, settings: TrialSettings, options: list[str]) -> Trial:
         at = next(at for at, word in enumerate(self.command) if word in _MACROS)
         start = at - (self.command[at] == "${args_json}")
         expand, own, rest = _MACROS[self.command[at]], self.command[:start], dict(settings)
         if _CONFIG in rest and not option_values(own, "--config", "-c"):
-            # The swept config is the recipe, which the options are there to change.
+            # The swept config is the starting point, which the options are there to change.
             own = [*own, *expand({_CONFIG: rest.pop(_CONFIG)})]
         args = [*own, *options, *self.command[start:at], *expand(rest), *self.command[at + 1 :]]
-        digest = config_hash(with_configs_read(args))[:8]
+        suffix = config_hash(with_configs_read(args))[:8]
         varying = (
             f"{name.rpartition('.')[2].removesuffix('_everything')}={_shown(value)}"
             for name, value in settings.items()
@@ -133,7 +133,7 @@ class SweepFile:
         )
         label = re.sub(r"[^\w.=+-]+", "_", "-".join(varying), flags=re.ASCII)[:_NAME_LENGTH]
         label = f"{label}-".lstrip("-.")
-        return Trial(label + digest, args, label)
+        return Trial(label + suffix, args, label)
 
 
 def _shown(value: Any) -> str:

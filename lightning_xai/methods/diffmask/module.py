@@ -35,7 +35,7 @@ from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.metrics import CountingFaithfulness, counting_faithfulness
 from lightning_xai.models.vit.adapter import ViT
-from lightning_xai.models.vit.states import blank_embedding, masked_logits, patch_states
+from lightning_xai.models.vit.trace import blank_embedding, masked_logits, patch_states
 
 Draw = Literal["image", "batch", "none"]
 Penalty = Literal["share", "log"]

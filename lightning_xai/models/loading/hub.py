@@ -1,4 +1,4 @@
-"""Models that are known by a name: timm's registry, and Hugging Face ids and folders."""
+"""Models that are known by a timm name, or by a Hugging Face id or folder: to load or to train."""
 
 import json
 import os
@@ -6,17 +6,24 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import huggingface_hub
 import timm
 from huggingface_hub import errors
 from torch import Tensor, nn
 
+from lightning_xai.core import Classifier
 from lightning_xai.core.checks import first_line
-from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError
+from lightning_xai.core.errors import CheckpointError, InputError, UnsupportedModelError, check_int
 from lightning_xai.models.loading import huggingface
-from lightning_xai.models.loading.building import as_size, build_network, registered_config
+from lightning_xai.models.loading.building import (
+    as_size,
+    build_network,
+    check_options,
+    preprocessing,
+    registered_config,
+)
 from lightning_xai.models.loading.weights import load_strictly, read_tensor_file
 
 # All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
@@ -231,3 +238,67 @@ def _transformers_model(repository: Repository, saved: dict[str, Any]) -> Publis
     reason = "as is usual for its type, since no preprocessor_config.json states it"
     assumed = {name: reason for name, known in stated.items() if not known}
     return PublishedModel(architecture, config, options, repository, saved, assumed)
+
+
+class Blueprint(NamedTuple):
+    """What builds the network again, in values that a checkpoint can store safely.
+
+    Attributes:
+        architecture: A name in timm's registry.
+        options: Plain values for its constructor.
+    """
+
+    architecture: str
+    options: dict[str, Any]
+
+
+def create_classifier(
+    architecture: str,
+    *,
+    num_classes: int,
+    image_size: int,
+    pretrained: bool = False,
+    options: dict[str, Any] | None = None,
+) -> tuple[Classifier, Blueprint]:
+    """Return a classifier in training mode, and its blueprint.
+
+    Args:
+        architecture: A timm name, or a Hugging Face id or folder of a timm model, ViT or DINOv2.
+        num_classes: The head is new, unless a pretrained one has this many classes.
+        image_size: The side of the images, in pixels.
+        pretrained: Whether to start from the published weights.
+        options: Plain values for timm's constructor, such as ``depth`` or ``drop_path_rate``.
+
+    Example:
+        >>> model, blueprint = create_classifier(
+        ...     "vit_tiny_patch16_224", num_classes=5, image_size=32, options={"depth": 1}
+        ... )
+        >>> blueprint
+        Blueprint(architecture='vit_tiny_patch16_224', options={'depth': 1})
+    """
+    check_int("num_classes", num_classes)
+    size = as_size(image_size)
+    check_options(options or {})
+    published = find_published(architecture)
+    blueprint = Blueprint(published.architecture, published.options | dict(options or {}))
+    if pretrained:
+        network = published.build(blueprint.options, num_classes, size)
+    else:
+        network = build_network(blueprint.architecture, blueprint.options, num_classes, size)
+    settings: dict[str, Any] = preprocessing(published.config) | {"image_size": size}
+    return Classifier(network, **settings), blueprint
+
+
+def head_parameters(model: Classifier) -> list[nn.Parameter]:
+    """Return the parameters of the final classification layer; a distilled model has two."""
+    network: Any = model.network
+    if not hasattr(network, "get_classifier"):
+        raise UnsupportedModelError(
+            f"Cannot tell which layer of a {type(network).__name__} is its head. Give it a "
+            "get_classifier() method, as timm's models have, or train the whole network."
+        )
+    found = network.get_classifier()
+    heads = list(found) if isinstance(found, tuple | list) else [found]
+    # get_classifier leaves out the second head of some distilled models.
+    heads += [module for name, module in network.named_modules() if name.endswith("head_dist")]
+    return list(nn.ModuleList(heads).parameters())

@@ -136,7 +136,7 @@ def load_weights_file(
             f"{path} holds {architecture} under {prefix!r}, but also {_some(extra)}, which may be "
             "part of the prediction. Build the whole model, load its weights and pass the module."
         )
-    known = {*stated, *["crop"] * ("crop_fraction" in stated)}
+    known = {"crop" if name == "crop_fraction" else name for name in stated}
     assumed = {name: f"as for {architecture}" for name in PREPROCESSING if name not in known}
     return LoadedNetwork(network.eval(), settings, assumed, notes, config)
 

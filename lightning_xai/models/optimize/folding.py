@@ -14,11 +14,9 @@ import torch
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_xai.models.tracing.activations import operation_name
-from lightning_xai.models.tracing.layouts import tensors_in
+from lightning_xai.core.calls import CallMode, operation_name, tensors_in
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, BatchNormAct2d)
 # A network that reads a tensor's values may take another path for another image.
@@ -78,7 +76,7 @@ def remainder(norm: nn.Module) -> nn.Module:
     return nn.Identity()
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(CallMode):
     """Counts the uses of each layer's tensors, and of each convolution's output."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
@@ -111,14 +109,8 @@ class _Watcher(TorchFunctionMode):
         if isinstance(module, nn.Conv2d | nn.Linear):
             self.head = name
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         name, given = operation_name(func), tensors_in((args, kwargs))
         self.reads_values |= name in _READS_VALUES
         if not tensors_in(result) and name != "setitem":  # It only asks for a shape or a type.

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core import Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.models.loading.architectures import create_classifier, head_parameters
+from lightning_xai.models.loading.hub import create_classifier, head_parameters
 from lightning_xai.models.tracing.extents import GridExtent
 from lightning_xai.models.tracing.features import FeatureLayer, find_feature_maps, find_layer
 from lightning_xai.models.tracing.interception import captured

@@ -6,13 +6,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
+from lightning_xai.core import (
+    Classifier,
+    InputError,
+    ModelRunner,
+    UnsupportedModelError,
+    near_names,
+)
 from lightning_xai.core.paths import forward_path
-from lightning_xai.core.runner import ModelRunner
-from lightning_xai.models.tracing.activations import in_autograd_function
 from lightning_xai.models.tracing.extents import GridExtent
-from lightning_xai.models.tracing.interception import Site, captured, intercept, is_attention_pool
+from lightning_xai.models.tracing.interception import (
+    Site,
+    captured,
+    in_autograd_function,
+    intercept,
+    is_attention_pool,
+)
 from lightning_xai.models.tracing.layouts import Footprint, LayoutTracer
 from lightning_xai.models.tracing.receptive_fields import Layout, find_layout
 
@@ -67,7 +76,7 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
     It need not be a module's output: a sum or an activation written in ``forward`` counts too.
     Where only a class token is read, the patches leaving the last block reach nothing, so the
     layer is that block's first norm. The answer comes from passes over one synthetic image, and
-    is remembered for each network, size and path of the forward pass.
+    is memoized for each network, size and path of the forward pass.
 
     Args:
         model: In eval mode and frozen, as an explainer receives it.

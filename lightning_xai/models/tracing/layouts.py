@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_xai.core.calls import tensors_in
 from lightning_xai.models.tracing import extents, receptive_fields
 from lightning_xai.models.tracing.extents import GridExtent
 
@@ -183,11 +184,6 @@ class LayoutTracer(TorchDispatchMode):
             if tensor in self.footprints
             else receptive_fields.no_boxes(tensor.shape)
         )
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    """Return the tensors among an operation's nested arguments or results."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _is_pointwise(func: Any, name: str) -> bool:

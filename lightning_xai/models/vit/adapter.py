@@ -9,8 +9,7 @@ from timm import layers
 from timm.models import beit, deit, eva, vision_transformer
 from torch import Tensor, nn
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core import Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.building import ClassAndMeanPool

@@ -14,9 +14,9 @@ import pandas as pd
 import pyarrow
 
 from lightning_xai.core import InputError
+from lightning_xai.results.escaping import as_written
 from lightning_xai.results.lineage import stored_settings
 from lightning_xai.results.run import FORMAT_VERSION, Run
-from lightning_xai.results.spreadsheets import as_written
 
 _SURE_SIGNS = ("summary.json", "protocol.json", "start.json")
 # A project's folder may hold these too, so they count only where no run lies below.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 from PIL import Image, ImageOps
 
-from lightning_xai.results.pages import embedded
+from lightning_xai.results.escaping import embedded
 from lightning_xai.results.report.evaluations import EvaluationGroup
 from lightning_xai.results.report.runs import EvaluationRun
 from lightning_xai.viz.charts import Chart, line_chart

@@ -14,12 +14,11 @@ from typing import Any
 import pandas as pd
 
 from lightning_xai.core import InputError
-from lightning_xai.results.pages import html_templates
+from lightning_xai.results.escaping import as_text, html_templates
 from lightning_xai.results.report import formatting, labels, pictures
 from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.runs import CONTROLS
 from lightning_xai.results.report.tables import BEST, Column, Row, ScoreTable
-from lightning_xai.results.spreadsheets import as_text
 from lightning_xai.version import __version__
 
 _FIELDS = (

@@ -15,7 +15,7 @@ from lightning_xai.results.report.evaluations import group_evaluations
 from lightning_xai.results.report.runs import EvaluationRun, FinishedRun, TrainingRun, read_runs
 from lightning_xai.results.report.training import group_trainings
 
-Folder = str | os.PathLike[str]
+FolderPath = str | os.PathLike[str]
 
 
 class Results:
@@ -43,7 +43,7 @@ class Results:
         self.verdicts = [f"{g.table.title}: {g.summary}" for g in evaluations if g.summary]
 
     @classmethod
-    def load(cls, folders: Folder | Sequence[Folder]) -> Self:
+    def load(cls, folders: FolderPath | Sequence[FolderPath]) -> Self:
         """Read one run, a list of runs, or every run below a folder, as ``load_results`` does."""
         given = [folders] if isinstance(folders, str | os.PathLike) else folders
         return cls(*read_runs([Path(folder).expanduser() for folder in given]))
@@ -68,7 +68,7 @@ class Results:
             frames = {run: frame.assign(run=run) for run, frame in frames.items()}
         return pd.concat(frames.values(), ignore_index=True)
 
-    def report(self, folder: Folder) -> Path:
+    def report(self, folder: FolderPath) -> Path:
         """Write report.html, table.csv, table.tex and table.md, and return the path of the page.
 
         Args:
@@ -93,7 +93,7 @@ class Results:
         return renderers.as_html(self._groups, self.left_out, "notebook.html")
 
 
-def write_report(folders: Folder | Sequence[Folder], out: Folder) -> Results:
+def write_report(folders: FolderPath | Sequence[FolderPath], out: FolderPath) -> Results:
     """Read the runs in or below these folders, write their report to ``out``, and return them."""
     renderers.require_free(Path(out).expanduser())  # Before the slow part.
     results = Results.load(folders)

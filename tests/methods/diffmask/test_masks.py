@@ -7,7 +7,7 @@ from timm.models.swin_transformer import SwinTransformer
 from lightning_xai.core import InputError, UnsupportedModelError
 from lightning_xai.methods import DiffMask
 from lightning_xai.methods.diffmask.network import HardConcrete
-from lightning_xai.models.vit.states import masked_logits, patch_states
+from lightning_xai.models.vit.trace import masked_logits, patch_states
 from tests.methods.diffmask.small import classifier, data, diffmask, trainer, varied
 from tests.models.tiny_vits import RELATIVE, VARIANTS, tiny_cnn
 

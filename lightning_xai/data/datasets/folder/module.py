@@ -5,8 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import DataError, InputError
+from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.data.datasets.folder.image_lookup import ImageLookup, match_masks
 from lightning_xai.data.datasets.folder.inventory import (
     TABLE_SUFFIXES,

@@ -285,14 +285,12 @@ def _is_doubtful(heading: str, marks: list[bool]) -> bool:
 def _from_flags(table: Table, flags: dict[int, list[bool]]) -> StatedSplits:
     """Read columns such as ``is_train`` and ``is_valid``. Unmarked rows are in the other split."""
     headings = quote_names([table.header[at] for at in flags])
-    meanings = {at: split_named(table.header[at]) for at in flags}
-    rest = [split for split in ("train", "test", "val") if split not in meanings.values()]
+    named = {at: split_named(table.header[at]) for at in flags}
+    rest = [split for split in ("train", "test", "val") if split not in named.values()]
     splits: list[Split | None] = []
     for row in range(len(table.rows)):
         marked = [
-            split
-            for split in SPLITS
-            if any(flags[at][row] for at in flags if meanings[at] == split)
+            split for split in SPLITS if any(flags[at][row] for at in flags if named[at] == split)
         ]
         if len(marked) > 1 or not (marked or rest):
             raise DataError(

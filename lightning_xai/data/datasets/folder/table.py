@@ -155,7 +155,7 @@ def as_flags(cells: list[str]) -> list[bool] | None:
 
 def quote_names(names: list[str]) -> str:
     """Quote some names for a message."""
-    return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+    return ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
 
 
 def _records(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[str]]]:
