@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick docs lint format benchmark
+.PHONY: demo test test-quick docs lint format benchmark gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning_xai evaluate --config demo.yaml
@@ -29,6 +29,9 @@ format: $(VENV)/.installed-dev
 # For example: make benchmark ARGS="gradcam ig --images photos"
 benchmark: $(VENV)/.installed-benchmarks
 	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: $(VENV)/.installed-benchmarks
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

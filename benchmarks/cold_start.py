@@ -79,7 +79,7 @@ def one_photo(setting: Setting) -> Iterator[Row]:
 def _stored_model(setting: Setting, folder: Path) -> str:
     """Return a name by which both timm and we load the model without a download."""
     network = setting.network().cpu()
-    if not setting.tiny:
+    if not (setting.tiny or setting.untrained):
         return MODEL
     network.pretrained_cfg["input_size"] = (3, setting.size, setting.size)
     timm.models.save_for_hf(network, str(folder / "model"), safe_serialization=True)

@@ -59,7 +59,7 @@ def main(args: Sequence[str] | None = None) -> int:
     names, threads, out = (options.pop(key) for key in ("names", "threads", "out"))
     if unknown := [name for name in names if name not in BENCHMARKS]:
         parser.error(f"There is no benchmark {unknown[0]!r}. Give any of {', '.join(BENCHMARKS)}.")
-    _prepare_process(threads)
+    prepare_process(threads)
     lines: list[str] = []
 
     def show(line: str) -> None:
@@ -78,7 +78,8 @@ def main(args: Sequence[str] | None = None) -> int:
         parser.error(str(error))
 
 
-def _prepare_process(threads: int) -> None:
+def prepare_process(threads: int) -> None:
+    """Set the threads and the precision of all that is timed, and silence Lightning."""
     torch.set_num_threads(threads)
     cv2.setNumThreads(threads)
     # Otherwise a GPU's convolutions are not in float32, and outputs cannot be compared.
@@ -111,8 +112,9 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="*", metavar="NAME", help=f"By default all: {', '.join(BENCHMARKS)}.")
     add("--threads", type=_count, default=1, help="Of torch and OpenCV (default: 1).")
     add("--repeats", type=_count, help="Timed rounds; by default 1 to 5, fewer for slow rows.")
-    add("--device", type=_device, default="cpu", help="cpu (the default), cuda or cuda:N.")
+    add("--device", type=parse_device, default="cpu", help="cpu (the default), cuda or cuda:N.")
     add("--tiny", action="store_true", help="A small untrained network: checks, but no figures.")
+    add("--untrained", action="store_true", help="Random weights, which need no download.")
     add("--emulate", action="store_true", help="Use bfloat16 on a CPU without it, which is slow.")
     add("--out", type=_file, help="Also write the table to this file.")
     add("--images", type=Path, help="A folder of photos; by default, those of scikit-image.")
@@ -128,7 +130,8 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _device(text: str) -> torch.device:
+def parse_device(text: str) -> torch.device:
+    """Return the CPU, or one of this machine's GPUs with its index."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     name = "cuda:0" if text == "cuda" else text
     if name not in ("cpu", *gpus):

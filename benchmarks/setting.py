@@ -45,6 +45,7 @@ class Setting:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     repeats: int | None = None
     tiny: bool = False
+    untrained: bool = False
     emulate: bool = False
     images: Path | None = None
     scale: int = 1
@@ -60,6 +61,12 @@ class Setting:
     def size(self) -> int:
         """The side of the images."""
         return 48 if self.tiny else 224
+
+    @property
+    def model_name(self) -> str:
+        """The model, for the table's heading."""
+        name = TINY_MODEL if self.tiny else MODEL
+        return f"untrained {name}" if self.tiny or self.untrained else name
 
     def count(self, usual: int, tiny: int = 2) -> int:
         """Return how many images a benchmark takes."""
@@ -95,11 +102,16 @@ class Setting:
     @cached_property
     def plain(self) -> Classifier:
         """The classifier, with its network as it was published."""
-        if not self.tiny:
+        if not (self.tiny or self.untrained):
             return load_classifier(MODEL, speed="plain").to(self.device)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            network = timm.create_model(TINY_MODEL, num_classes=10, zero_init_last=False)
+            name = TINY_MODEL if self.tiny else MODEL
+            network = timm.create_model(name, num_classes=10, zero_init_last=False)
+        # At full strength, a deep network's random branches would magnify rounding.
+        for block in network.modules():
+            if isinstance(block, timm.models.resnet.Bottleneck):
+                nn.init.constant_(block.bn3.weight, 0.1)
         names = [f"class {index}" for index in range(10)]
         model = load_classifier(network, class_names=names, image_size=self.size, speed="plain")
         model.to(self.device)

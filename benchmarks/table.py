@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.setting import MODEL, TINY_MODEL, Setting
+from benchmarks.setting import Setting
 from benchmarks.timing import Timing
 from lightning_xai import __version__
 from lightning_xai.core.hardware import has_bfloat16
@@ -106,7 +106,7 @@ def heading(setting: Setting) -> str:
             f"{'with' if has_bfloat16(setting.device) else 'without'} bfloat16"
             f"{', which is emulated' * setting.emulate}.",
             f"- Versions: {', '.join(versions)}.",
-            f"- Model: {f'untrained {TINY_MODEL}' if setting.tiny else MODEL} at {setting.size} "
+            f"- Model: {setting.model_name} at {setting.size} "
             f"pixels, in float32 unless said, on the {len(setting.photo_files)} photos of {source} "
             "(the first ones; random crops of them if more are needed).",
             "- Times are medians. A difference of maps is a share of the largest value.",

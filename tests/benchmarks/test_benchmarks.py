@@ -1,6 +1,7 @@
 """The benchmarks' own checks, at tiny size. No time is judged."""
 
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -15,28 +16,54 @@ from benchmarks.setting import Setting, UnavailableError
 from benchmarks.table import speed_up
 from benchmarks.training import DefaultLayout
 from benchmarks.waiting import first_reads
-from lightning_xai.explainers import GradCAM
+from lightning_xai.explainers import GradCAM, IntegratedGradients
 from lightning_xai.methods import IA
 
 TINY = Setting(tiny=True)
 
 
-# scaling starts two processes that import torch, which takes longer than all of this file.
-@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name != "scaling"])
-def test_we_agree_with_the_peer(name):
+# These time our work alone, or check it in ways that give no difference.
+ALONE = {"engine", "model_share", "waiting", "help", "index", "copies"}
+# For each kind of comparison, a fault in our side that it must notice.
+FAULTS = {
+    "gradcam": (GradCAM, "weights", lambda _, __, gradient: gradient.abs().mean((2, 3))),
+    "var": ("lightning_xai.explainers.var._refine_each", lambda maps, *_, **__: maps),
+    "ig": (IntegratedGradients, "_nodes", lambda _: ([1.0], [1.0])),
+    "occlusion": ("lightning_xai.explainers.occlusion.normalized_colour", lambda *_: 1.0),
+    "curves": ("lightning_xai.metrics.perturbed.pixel_count", lambda share, total: total),
+    "sinkhorn": ("benchmarks.training.sinkhorn", lambda logs, rounds: logs.softmax(1)),
+}
+
+
+def first_row(name):
     # A recipe sets its seed in the environment.
     with mock.patch.dict(os.environ):
         try:
             first, *_ = BENCHMARKS[name](TINY)
         except UnavailableError as reason:
             pytest.skip(str(reason))
-    assert first.met is not None
+    return first
+
+
+# scaling starts two processes that import torch, which takes longer than all of this file.
+@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name != "scaling"])
+def test_we_agree_with_the_peer_and_give_a_verdict(name):
+    row = first_row(name)
+    assert name in ALONE or row.difference < 0.02
+    assert re.search(r"\d.* \| (met|\*\*missed\*\*) \|", str(row))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_of_ours_is_noticed(name, monkeypatch):
+    monkeypatch.setattr(*FAULTS[name])
+    with pytest.raises(DisagreementError, match="the outputs differ"):
+        first_row(name)
 
 
 def test_a_wrong_map_is_an_error_and_later_rows_still_run(monkeypatch, tmp_path):
-    monkeypatch.setattr(GradCAM, "weights", lambda _, __, gradient: gradient.abs().mean((2, 3)))
+    monkeypatch.setattr(*FAULTS["gradcam"])
     out = tmp_path / "table.md"
-    with mock.patch("benchmarks.command._prepare_process"):
+    with mock.patch("benchmarks.command.prepare_process"):
         assert main(["gradcam_captum", "sinkhorn", "--tiny", "--out", str(out)]) == 1
     *_, wrong, right = out.read_text(encoding="utf-8").splitlines()
     assert "**error**: the outputs differ by" in wrong
@@ -47,7 +74,7 @@ def test_a_wrong_map_is_an_error_and_later_rows_still_run(monkeypatch, tmp_path)
     "args", [["gradcma"], ["--repeats", "0"], ["--device", "tpu"], ["--images", "EMPTY"]]
 )
 def test_bad_options_are_refused(args, tmp_path):
-    with mock.patch("benchmarks.command._prepare_process"), pytest.raises(SystemExit, match="2"):
+    with mock.patch("benchmarks.command.prepare_process"), pytest.raises(SystemExit, match="2"):
         main([str(tmp_path) if arg == "EMPTY" else arg for arg in args])
 
 
