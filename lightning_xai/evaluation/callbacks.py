@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Batch, InputError
+from lightning_xai.core.hardware import to_host
 from lightning_xai.core.ranks import gathered
 from lightning_xai.evaluation.publishing import publish_picture, wandb_loggers
 from lightning_xai.methods import AHA, DiffMask, Outcome
@@ -168,13 +169,14 @@ class ImageRecords(Callback):
         """Keep the batch's outcome."""
         if trainer.state.fn == TrainerFn.FITTING or not isinstance(outputs, Outcome):
             return
-        probabilities, predictions = (part.tolist() for part in outputs.probabilities.max(1))
-        scores = {key: values.tolist() for key, values in outputs.scores.items()}
+        parts = to_host([*outputs.probabilities.max(1), batch.labels, *outputs.scores.values()])
+        probabilities, predictions, labels, *columns = (part.tolist() for part in parts)
+        scores = dict(zip(outputs.scores, columns, strict=True))
         maps = None
         if outputs.attribution is not None:
             maps = outputs.attribution.values.cpu().numpy()
             self._signed = outputs.attribution.signed
-        for row, (name, label) in enumerate(zip(batch.ids, batch.labels.tolist(), strict=True)):
+        for row, (name, label) in enumerate(zip(batch.ids, labels, strict=True)):
             known = {key: all_[row] for key, all_ in scores.items() if not math.isnan(all_[row])}
             values = None if maps is None else maps[row]
             record = _Record(

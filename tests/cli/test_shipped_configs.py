@@ -284,8 +284,14 @@ def whole(name, datasets, runs):
 def test_fit_runs_a_config_of_each_kind(name, run, datasets, runs):
     folder = runs / Path(name).stem
     run("fit", *whole(name, datasets, runs), f"--run_dir={folder}")
-    metrics = summary(folder)["metrics"]
-    assert next(metrics[k] for k in ("test/loss", "test/kl", "test/deletion") if k in metrics) >= 0
+    # The summary's mean is computed on the way, apart from the files of each image's results.
+    metrics, predictions = summary(folder)["metrics"], pd.read_csv(folder / "predictions.csv")
+    if own := {"DiffMask": "kl", "AHA": "deletion"}.get(method(name)):
+        values = pd.read_parquet(folder / "scores.parquet").query("metric == @own").value
+    else:
+        own, values = "accuracy", predictions.label == predictions.prediction
+    assert len(values) == len(predictions) == 2
+    assert metrics[f"test/{own}"] == pytest.approx(values.mean(), abs=1e-6)
     stored = yaml.safe_load((folder / "config.yaml").read_text())
     assert stored["model"]["class_path"].endswith(method(name) or "IA")
 

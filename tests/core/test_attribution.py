@@ -14,7 +14,11 @@ def test_growing_is_bilinear_between_cell_centres():
 def test_shrinking_does_not_skip_pixels():
     values = torch.zeros(1, 1, 16, 16)
     values[..., 0, 0] = 1
-    assert Attribution(values, torch.tensor([[0]])).resized((2, 2)).values[0, 0, 0, 0] > 0
+    shrunk = Attribution(values, torch.tensor([[0]])).resized((2, 2)).values[0, 0]
+    # Along each axis, the first cell weighs pixels by a triangle of half-width 8 around its centre.
+    weights = (1 - (torch.arange(16) - 3.5).abs() / 8).clamp(min=0)
+    corner = float(weights[0] / weights.sum()) ** 2
+    torch.testing.assert_close(shrunk, torch.tensor([[corner, 0], [0, 0]]))
 
 
 def test_slicing_keeps_maps_with_their_targets():

@@ -59,6 +59,11 @@ def linear(size, classes=5):
     return classifier(nn.Sequential(nn.Flatten(), layer)), weights
 
 
+def attributes(module):
+    """Return what a module holds, but for the facts that a classifier remembers of its network."""
+    return vars(module) | {"runner": getattr(module, "runner", None), "_facts": None}
+
+
 def relative_error(found, expected):
     """Return the largest error of any one map, relative to that map's norm."""
     assert found.shape == expected.shape

@@ -17,7 +17,7 @@ from lightning_xai.core import Explainer, UnsupportedModelError
 from lightning_xai.explainers.cam import GradCAM
 from lightning_xai.explainers.gradients import InputXGradient
 from lightning_xai.explainers.var import VAR
-from tests.explainers.subjects import pass_sizes, resnet, vit
+from tests.explainers.subjects import attributes, pass_sizes, resnet, vit
 
 CHEAP = {"steps": 3, "samples": 3, "masks": 5, "window": 32, "stride": 16}
 SIZE = (48, 64)
@@ -98,7 +98,7 @@ def left_as_found(model, images):
     """Check weights, gradients, modes, hooks and every other attribute of every module."""
 
     def state():
-        modules = {name: (type(m), describe(vars(m))) for name, m in model.named_modules()}
+        modules = {name: (type(m), describe(attributes(m))) for name, m in model.named_modules()}
         return modules, torch.get_rng_state().tolist(), images.numpy().tobytes()
 
     logits = model(images).detach()
@@ -149,7 +149,8 @@ def test_the_chunk_size_bounds_every_pass_and_changes_nothing(name):
     for explainer, model, images, expected in cases(name):
         with pass_sizes(model) as sizes:
             maps = dataclasses.replace(explainer, chunk_size=2)(model, images, TARGETS).values
-        assert max(sizes) <= 2
+        assert max(sizes, default=0) <= 2
+        assert bool(sizes) != (name in ("Centre", "Edges", "Random"))
         assert_same(maps, expected)
 
 

@@ -48,6 +48,7 @@ def test_the_map_restates_from_the_smooth_masks_that_the_network_saw(centred):
     with model.network.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         explainer = RISE(masks=30, cells=4, chunk_size=30, centred=centred)
         maps = explainer(model, images, [[1, 3], [0, 2]]).values
+    seen = torch.cat(seen).unflatten(0, (30, 2)).transpose(0, 1)
     first, second = (s / x for s, x in zip(seen, model.normalize(images), strict=True))
     torch.testing.assert_close(first, second)
     masks = second[:, 0]

@@ -21,6 +21,7 @@ from lightning_xai.explainers.rollout import GenericRelevance, GradRollout, Roll
 from lightning_xai.explainers.tis import TIS
 from lightning_xai.explainers.transformer_lrp import TransformerLRP
 from lightning_xai.explainers.transition import BidirectionalAttention, TransitionAttention
+from tests.explainers.subjects import attributes
 from tests.models.tiny_vits import RELATIVE, TARGETS, pictures, tiny_cnn, tiny_vit
 
 ATTENTION = [
@@ -48,7 +49,7 @@ def each(explainers):
 
 def state(model):
     return [
-        {key: dict(value) if isinstance(value, dict) else value for key, value in vars(m).items()}
+        {key: dict(v) if isinstance(v, dict) else v for key, v in attributes(m).items()}
         for m in model.modules()
     ]
 
@@ -170,7 +171,16 @@ def test_a_convolutional_stem_sets_the_grid():
         backbone = nn.Conv2d(3, 4, 2, stride=2)
         return layers.HybridEmbed(backbone, **{**settings, "patch_size": 1})
 
-    assert Rollout()(tiny_vit(embed_layer=stem), pictures()).values.shape == (2, 1, 6, 8)
+    # The stem and the projection after it are linear, so together they are one patch embedding.
+    model, plain = tiny_vit(embed_layer=stem), tiny_vit(patch_size=2)
+    weights, embedding = model.network.state_dict(), model.network.patch_embed
+    first, projection = embedding.backbone, embedding.proj.weight[:, :, 0, 0]
+    weights["patch_embed.proj.weight"] = torch.einsum("de,echw->dchw", projection, first.weight)
+    weights["patch_embed.proj.bias"] = projection @ first.bias + embedding.proj.bias
+    plain.network.load_state_dict({name: weights[name] for name in plain.network.state_dict()})
+    found, expected = (Rollout()(one, pictures()).values for one in (model, plain))
+    assert found.shape == (2, 1, 6, 8)
+    assert_close(found, expected)
 
 
 def test_networks_without_global_attention_are_refused():

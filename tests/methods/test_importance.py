@@ -17,6 +17,18 @@ def images():
     return torch.rand(3, 3, 32, 32)
 
 
+def assert_one_embedding_follows_its_patch(module, size, patch_size):
+    """Change the patch at the end of the first row, and see that only its embedding changes."""
+    images, grid = torch.rand(2, 3, size, size), size // patch_size
+    images[1] = images[0]
+    images[1, :, :patch_size, -patch_size:] = 1
+    importance, embeddings = module.eval().decompose(images)
+    assert importance.shape == embeddings.shape[:3] == (2, grid, grid)
+    differs = (embeddings[0] - embeddings[1]).abs().amax(2) > 1e-6
+    assert differs.nonzero().tolist() == [[0, grid - 1]]
+    assert torch.allclose(module.combine(importance, embeddings), module(images), atol=1e-5)
+
+
 @pytest.mark.parametrize("make", [ia, ea])
 def test_a_patch_embedding_ignores_the_other_patches(make, images):
     module = settled(make())
@@ -124,13 +136,11 @@ def test_pa_blanks_exactly_the_patches_on_its_side(variant, colour, images):
 
 @pytest.mark.parametrize("patch_size", [4, 8, 16, 32, 56, 112])
 @pytest.mark.parametrize("head", ["pooled", "conv"])
-def test_every_size_in_the_paper_runs(patch_size, head):
+def test_every_size_in_the_paper_cuts_the_image_into_its_patches(patch_size, head):
     narrow = {"importance_widths": [4] * 9, "component_widths": [4] * 4}
     first = IA(patch_size, 16, head, num_classes=5, **narrow)
     module = EA(first, context_widths=[4] * 3, num_classes=5)
-    importance, embeddings = module.decompose(torch.rand(2, 3, 224, 224))
-    assert module.combine(importance, embeddings).shape == (2, 5)
-    assert importance.shape == (2, 224 // patch_size, 224 // patch_size)
+    assert_one_embedding_follows_its_patch(module, 224, patch_size)
 
 
 @pytest.mark.parametrize("embedding_size", [16, 512])
@@ -146,8 +156,7 @@ def test_the_default_networks_have_the_papers_depths(embedding_size):
 @pytest.mark.parametrize(("size", "patch_size"), [(36, 12), (30, 5), (32, 32)])
 def test_patches_that_are_no_power_of_two_work(size, patch_size):
     module = ia(image_size=size, patch_size=patch_size)
-    grid = size // patch_size
-    assert module.decompose(torch.rand(2, 3, size, size))[0].shape == (2, grid, grid)
+    assert_one_embedding_follows_its_patch(module, size, patch_size)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 2), (2, 1), (3, 2)])
@@ -205,10 +214,19 @@ def test_a_loss_that_is_not_finite_stops_training():
 
 @pytest.mark.parametrize("make", [ia, ea, pa])
 def test_mixed_precision_trains_and_keeps_importance_in_float32(make, images):
-    module = make()
-    fit(module, precision="bf16-mixed", limit_train_batches=1)
+    losses = []
+    for precision in ("32-true", "bf16-mixed"):
+        torch.manual_seed(0)
+        module = make()
+        before = state(module)
+        trainer = fit(module, precision=precision, limit_train_batches=1)
+        assert changed(before, module) & dict(module.named_parameters()).keys()
+        losses.append(float(trainer.callback_metrics["train/loss"]))
+    assert losses[1] == pytest.approx(losses[0], abs=0.05)
+    assert losses[1] != losses[0]
     with torch.autocast("cpu", torch.bfloat16):
-        assert module.eval().decompose(images)[0].dtype == torch.float32
+        importance = module.eval().decompose(images)[0]
+    assert not importance.equal(importance.bfloat16().float())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

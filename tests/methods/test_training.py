@@ -43,6 +43,15 @@ def test_logged_metrics_are_means_over_images_and_not_over_batches():
         assert logged[name] == pytest.approx(value.item(), abs=1e-5), name
 
 
+def test_the_training_loss_is_a_mean_over_images_too():
+    module = classification(finetune="head")
+    batches = [
+        Synthetic(8, 8, 4, image_size=32).dataset("test").batch(at) for at in ([0], [1, 2, 3])
+    ]
+    one, three = (module.train().training_step(batch, 0).item() for batch in batches)
+    assert module.train_metrics["loss"].compute() == pytest.approx((one + 3 * three) / 4)
+
+
 def test_images_without_a_mask_count_for_accuracy_but_not_for_mask_metrics():
     module = ia().eval()
     batch = Synthetic(8, 8, 4, image_size=32).dataset("test").batch(range(4))

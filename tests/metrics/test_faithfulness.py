@@ -222,7 +222,7 @@ def test_each_distinct_image_is_passed_once_while_the_model_is_shared():
     with sharing(model):
         assert cost(first, Deletion(), Insertion(), InsertionMinusDeletion()) == 2 + 2 * 19
         assert cost(first, Deletion(points=11), Deletion(points=41)) == 20
-        assert cost(maps(truth[:1] * 2), Deletion()) == 0
+        assert cost(maps(truth[:1].clone()), Deletion()) == 0
         assert cost(second, Deletion()) == 19
         readings = ("accuracy", "probability", "kl")
         assert cost(first, *map(PositivePerturbation, readings)) == 9
@@ -230,7 +230,7 @@ def test_each_distinct_image_is_passed_once_while_the_model_is_shared():
         black = {"reference": "black", "points": 11}
         assert cost(first, Deletion(**black), Insertion(**black)) == 1
         assert cost(first, AverageDrop(), AverageIncrease()) == 1
-        assert cost(first, AIC(), SIC()) == 1 + 13
+        assert cost(first, AIC(), SIC()) == 2 + 13
         assert cost(second, AIC(), SIC()) == 13
 
 

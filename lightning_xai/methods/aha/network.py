@@ -115,6 +115,7 @@ class ExplainerNetwork(nn.Module):
             evidence = [own.evidence(column) if own else [] for column in targets.unbind(1)]
             features = own.features if own else []
         if self.other and backbone is not None:
+            model.count_passes(len(images))  # The backbone's pass is part of a map's cost.
             with torch.inference_mode(False):
                 size = backbone.image_size or self.size
                 seen = F.interpolate(images, size, mode="bilinear", antialias=True)
