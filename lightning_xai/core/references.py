@@ -1,4 +1,4 @@
-"""Images that stand in for removed pixels."""
+"""Images and colours that stand in for removed pixels."""
 
 import math
 from typing import Literal, TypeAlias, get_args
@@ -14,6 +14,7 @@ from lightning_xai.core.seeding import derive_seed, image_generators
 
 Reference: TypeAlias = Literal["black", "imagenet_mean", "model_mean", "blur", "rise_blur", "noise"]
 REFERENCES: tuple[Reference, ...] = get_args(Reference)
+Colour: TypeAlias = float | tuple[float, float, float] | None
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 
@@ -59,6 +60,24 @@ def reference_images(model: Classifier, images: Tensor, kind: Reference, seed: i
             noise = [torch.rand(images.shape[1:], generator=each) for each in generators]
             return to_device(torch.stack(noise), images.device, images.dtype)
     raise InputError(f"reference is {kind!r}. Give one of {', '.join(map(repr, REFERENCES))}.")
+
+
+def check_colour(colour: Colour) -> None:
+    """Refuse anything but ``None``, a grey level or (r, g, b), in [0, 1]."""
+    if colour is None:
+        return
+    parts = colour if isinstance(colour, tuple | list) else (colour,) * 3
+    if len(parts) != 3 or not all(isinstance(p, int | float) and 0 <= p <= 1 for p in parts):
+        raise InputError(
+            f"baseline is {colour!r}. Give a grey level or (r, g, b) in [0, 1], or None for the "
+            "model's mean colour."
+        )
+
+
+def normalized_colour(model: Classifier, colour: Colour) -> Tensor:
+    """Return a colour as a (1, 3, 1, 1) network input. ``None`` is the mean, which gives zeros."""
+    pixel = to_device(model.mean if colour is None else colour, model.device, model.dtype)
+    return model.normalize(pixel.view(1, -1, 1, 1))
 
 
 def gaussian_blur(values: Tensor, size: int, sigma: float, reflect: bool = True) -> Tensor:

@@ -1,7 +1,12 @@
 """Explanation methods that need no training."""
 
 from lightning_xai.core import Explainer
-from lightning_xai.explainers.attention import AttentionGradCAM, AttentionGradient
+from lightning_xai.explainers.attention import (
+    AttentionGradCAM,
+    AttentionGradient,
+    BidirectionalAttention,
+    TransitionAttention,
+)
 from lightning_xai.explainers.cam import GradCAM, GradCAMPlusPlus
 from lightning_xai.explainers.controls import Centre, Edges, Random
 from lightning_xai.explainers.gradients import (
@@ -10,16 +15,15 @@ from lightning_xai.explainers.gradients import (
     IntegratedGradients,
     Saliency,
 )
-from lightning_xai.explainers.guided import GuidedBackprop, GuidedGradCAM
-from lightning_xai.explainers.inflow import InFlow
-from lightning_xai.explainers.libra import LibraFullGrad
-from lightning_xai.explainers.lrp import LRP
-from lightning_xai.explainers.occlusion import Occlusion
-from lightning_xai.explainers.rise import RISE
-from lightning_xai.explainers.rollout import GenericRelevance, GradRollout, Rollout
-from lightning_xai.explainers.tis import TIS
-from lightning_xai.explainers.transformer_lrp import TransformerLRP
-from lightning_xai.explainers.transition import BidirectionalAttention, TransitionAttention
+from lightning_xai.explainers.perturbation import RISE, TIS, Occlusion
+from lightning_xai.explainers.propagation import LRP, GuidedBackprop, GuidedGradCAM, LibraFullGrad
+from lightning_xai.explainers.rollout import (
+    GenericRelevance,
+    GradRollout,
+    InFlow,
+    Rollout,
+    TransformerLRP,
+)
 from lightning_xai.explainers.var import VAR
 
 __all__ = [

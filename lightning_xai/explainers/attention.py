@@ -1,14 +1,20 @@
-"""Methods that look only at the attention of a vision transformer's last block."""
+"""Methods built on the gradient of the attention in a vision transformer's last block."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.runner import ModelRunner
+from lightning_xai.explainers.rollout import AttentionExplainer, gradient_rows, weighted_heads
 from lightning_xai.models.vit.adapter import ViT
-from lightning_xai.models.vit.trace import Trace
+from lightning_xai.models.vit.trace import BlockTrace, Trace
+
+# The paper's start blocks, among 12 and counted from 0.
+_BIDIRECTIONAL_STARTS = {"head": 3, "token": 6}
 
 
 def last_gradients(vit: ViT, inputs: Tensor, targets: Tensor) -> tuple[Trace, Tensor]:
@@ -19,14 +25,8 @@ def last_gradients(vit: ViT, inputs: Tensor, targets: Tensor) -> tuple[Trace, Te
 
 
 @dataclass(kw_only=True)
-class AttentionGradient(Explainer):
+class AttentionGradient(AttentionExplainer):
     """The logit's gradient for the class token's last attention: the heads' mean, clipped at 0."""
-
-    signed = False
-
-    def check(self, model: Classifier) -> None:
-        """Require a vision transformer that reads its class token."""
-        ViT(model, self)
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) non-negative maps."""
@@ -35,7 +35,7 @@ class AttentionGradient(Explainer):
 
 
 @dataclass(kw_only=True)
-class AttentionGradCAM(Explainer):
+class AttentionGradCAM(AttentionExplainer):
     """Grad-CAM with the heads of the class token's last attention as its channels.
 
     The map is the positive part of the heads' mean of A ⊙ G, where A is the attention and G the
@@ -50,15 +50,114 @@ class AttentionGradCAM(Explainer):
 
     pooled: bool = False
 
-    signed = False
-
-    def check(self, model: Classifier) -> None:
-        """Require a vision transformer that reads its class token."""
-        ViT(model, self)
-
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) non-negative maps."""
         trace, gradients = last_gradients(ViT(model, self), model.normalize(images), targets)
         weights = trace.patches(gradients).mean(-1, keepdim=True) if self.pooled else gradients
         attention = trace.row(trace.blocks[-1].attention)[:, None]
         return trace.read_out((weights * attention).mean(2).relu())
+
+
+def path_weights(vit: ViT, images: Tensor, targets: Tensor, steps: int, per_pass: int) -> Tensor:
+    """Return the (B, K, readers, N) weight W of both methods.
+
+    W is the last attention's gradient, averaged over ``steps`` evenly spaced multiples of the
+    normalised inputs from 0 to 1 inclusive, clipped at 0, and then averaged over heads. A pass
+    holds ``per_pass`` of those multiples of each image.
+    """
+
+    def integrate() -> Tensor:
+        inputs = vit.model.normalize(images)
+        scales = torch.linspace(0, 1, steps, dtype=inputs.dtype, device=inputs.device)
+        total = inputs.new_zeros(())
+        for chunk in scales.split(per_pass):
+            scaled = (chunk.view(-1, 1, 1, 1, 1) * inputs).flatten(0, 1)
+            gradients = last_gradients(vit, scaled, targets.repeat(len(chunk), 1))[1]
+            total = total + gradients.unflatten(0, (len(chunk), -1)).sum(0)
+        return (total / steps).relu().mean(2)
+
+    return ModelRunner.of(vit.model).cached((path_weights, steps), [images, targets], integrate)
+
+
+@dataclass(kw_only=True)
+class TransitionAttention(AttentionExplainer):
+    """Transition attention maps (T-attn).
+
+    From "Explaining Information Flow Inside Vision Transformers Using Markov Chain". The state v
+    starts as the class token's attention in the last block, averaged over heads, and each earlier
+    block adds v·Ā. The map is v times :func:`path_weights`, which alone depends on the class.
+
+    Args:
+        start_block: The earliest block of the walk, counted from 0. By default a third of the
+            depth, rounded down, which is the paper's 4 of 12.
+        steps: The number of points on the path, both ends included.
+    """
+
+    start_block: int | None = None
+    steps: int = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("steps", self.steps, 2)
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) non-negative maps."""
+        vit, per_pass = ViT(model, self), self.copies_per_pass(model, images)
+        weights = path_weights(vit, images, targets, self.steps, per_pass)
+        trace = Trace(vit, model.normalize(images), vit.start_block(self.start_block, paper=4))
+        *earlier, last = (block.attention.mean(1) for block in trace.blocks)
+        state = trace.chain([*(trace.identity + attention for attention in earlier), last])
+        return trace.read_out(state[:, None] * weights)
+
+
+@dataclass(kw_only=True)
+class BidirectionalAttention(AttentionExplainer):
+    """Bidirectional attention (Bi-attn).
+
+    From "Beyond Intuition: Rethinking Token Attributions inside Transformers". Each block
+    contributes I plus a reweighted attention. The map is the class token's row of the product
+    times :func:`path_weights`.
+
+    Args:
+        weighting: ``"head"`` sums :func:`weighted_heads`. ``"token"`` takes the heads' mean and
+            scales each token's column by the length of its projected value, LayerScale included,
+            over its length at the block's input.
+        start_block: The first block in the product, counted from 0. By default a quarter of the
+            depth for ``"head"`` and half for ``"token"``, rounded down: the paper's 3 and 6 of 12.
+        steps: The number of points on the path, both ends included.
+    """
+
+    weighting: Literal["head", "token"] = "head"
+    start_block: int | None = None
+    steps: int = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("weighting", self.weighting, _BIDIRECTIONAL_STARTS)
+        check_int("steps", self.steps, 2)
+
+    def check(self, model: Classifier) -> None:
+        """Weighting by token also requires values that are linear in the tokens."""
+        super().check(model)
+        if self.weighting == "token":
+            ViT(model, self).require_linear_values()
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) non-negative maps."""
+        vit, per_pass = ViT(model, self), self.copies_per_pass(model, images)
+        weights = path_weights(vit, images, targets, self.steps, per_pass)
+        start = vit.start_block(self.start_block, _BIDIRECTIONAL_STARTS[self.weighting])
+        trace = Trace(vit, model.normalize(images), start, gradients=self.weighting == "head")
+
+        def by_head(block: BlockTrace, gradient: Tensor) -> Tensor:
+            return trace.identity + weighted_heads(block.attention, gradient).sum(1)
+
+        def by_token(block: BlockTrace) -> Tensor:
+            lengths = block.projected_values().norm(dim=-1) / block.input.norm(dim=-1)
+            return trace.identity + block.attention.mean(1) * lengths[:, None]
+
+        if self.weighting == "head":
+            rows = gradient_rows(trace, targets, by_head)
+        else:
+            rows = trace.chain([by_token(block) for block in trace.blocks])[:, None]
+        return trace.read_out(rows * weights)

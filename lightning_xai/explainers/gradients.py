@@ -19,9 +19,9 @@ from lightning_xai.core.errors import (
 )
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.hardware import to_device
+from lightning_xai.core.references import Colour, check_colour, normalized_colour
 from lightning_xai.core.runner import ModelRunner, require_gradient
 from lightning_xai.core.seeding import image_generators
-from lightning_xai.explainers.colours import Colour, check_colour, normalized_colour
 from lightning_xai.models.optimize import optimize
 
 

@@ -21,8 +21,7 @@ from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import ModelRunner
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
-from lightning_xai.explainers.rise import RISE
-from lightning_xai.explainers.tis import TIS
+from lightning_xai.explainers.perturbation import RISE, TIS
 from lightning_xai.models.probing import has_one_logit, trial_pass
 
 

@@ -29,7 +29,7 @@ FAULTS = {
     "gradcam": (GradCAM, "weights", lambda _, __, gradient: gradient.abs().mean((2, 3))),
     "var": ("lightning_xai.explainers.var._refine_each", lambda maps, *_, **__: maps),
     "ig": (IntegratedGradients, "_nodes", lambda _: ([1.0], [1.0])),
-    "occlusion": ("lightning_xai.explainers.occlusion.normalized_colour", lambda *_: 1.0),
+    "occlusion": ("lightning_xai.explainers.perturbation.normalized_colour", lambda *_: 1.0),
     "curves": ("lightning_xai.metrics.perturbed.pixel_count", lambda share, total: total),
     "sinkhorn": ("benchmarks.training.sinkhorn", lambda logs, rounds: logs.softmax(1)),
 }

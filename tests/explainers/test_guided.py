@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_xai.core import UnsupportedModelError
 from lightning_xai.explainers.gradients import input_gradients
-from lightning_xai.explainers.guided import GuidedBackprop, GuidedGradCAM
+from lightning_xai.explainers.propagation import GuidedBackprop, GuidedGradCAM
 from lightning_xai.models.tracing.interception import guided_logits
 from tests.explainers.subjects import (
     classifier,

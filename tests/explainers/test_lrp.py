@@ -13,7 +13,7 @@ from zennit.torchvision import ResNetCanonizer
 
 from lightning_xai.core import UnsupportedModelError
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.explainers.lrp import LRP
+from lightning_xai.explainers.propagation import LRP
 from lightning_xai.models.relevance import relevance_logits
 from tests.explainers.subjects import (
     classifier,

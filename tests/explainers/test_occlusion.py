@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_xai.core import InputError
-from lightning_xai.explainers.occlusion import Occlusion
+from lightning_xai.explainers.perturbation import Occlusion
 from tests.explainers.subjects import convnet, linear, pass_sizes, relative_error
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.core import Classifier, InputError
-from lightning_xai.explainers.rise import RISE
+from lightning_xai.explainers.perturbation import RISE
 from tests.explainers.subjects import convnet, relative_error
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError
 from lightning_xai.explainers.controls import Centre
 from lightning_xai.explainers.gradients import InputXGradient, IntegratedGradients, Saliency
-from lightning_xai.explainers.lrp import LRP
-from lightning_xai.explainers.rise import RISE
+from lightning_xai.explainers.perturbation import RISE
+from lightning_xai.explainers.propagation import LRP
 from lightning_xai.explainers.var import VAR, refine
 from tests.explainers.subjects import convnet, linear, pass_sizes, relative_error, vit
 

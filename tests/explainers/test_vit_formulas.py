@@ -6,14 +6,23 @@ from scipy.cluster.vq import kmeans2
 from torch.testing import assert_close
 
 from lightning_xai.core import image_generators
-from lightning_xai.explainers import transition
-from lightning_xai.explainers.attention import AttentionGradCAM, AttentionGradient
-from lightning_xai.explainers.inflow import InFlow, block_matrices
-from lightning_xai.explainers.libra import LibraFullGrad
-from lightning_xai.explainers.rollout import GenericRelevance, GradRollout, Rollout
-from lightning_xai.explainers.tis import TIS
-from lightning_xai.explainers.transformer_lrp import TransformerLRP
-from lightning_xai.explainers.transition import BidirectionalAttention, TransitionAttention
+from lightning_xai.explainers import attention
+from lightning_xai.explainers.attention import (
+    AttentionGradCAM,
+    AttentionGradient,
+    BidirectionalAttention,
+    TransitionAttention,
+)
+from lightning_xai.explainers.perturbation import TIS
+from lightning_xai.explainers.propagation import LibraFullGrad
+from lightning_xai.explainers.rollout import (
+    GenericRelevance,
+    GradRollout,
+    InFlow,
+    Rollout,
+    TransformerLRP,
+    block_matrices,
+)
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.trace import Trace
 from tests.explainers import vit_oracles as oracles
@@ -161,7 +170,7 @@ def test_every_row_of_an_inflow_matrix_is_a_distribution():
     ],
 )
 def test_each_block_of_a_walk_doubles_its_mass(explainer, depth, total, monkeypatch):
-    monkeypatch.setattr(transition, "path_weights", lambda *_: torch.ones(2, 2, 1, 1))
+    monkeypatch.setattr(attention, "path_weights", lambda *_: torch.ones(2, 2, 1, 1))
     rows = explainer(tiny_vit(depth=depth), pictures(), TARGETS).values
     assert_close(rows.sum((2, 3)), torch.full((2, 2), total).double())
     if isinstance(explainer, TransitionAttention):

@@ -14,13 +14,21 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_xai.core import Classifier, InputError, UnsupportedModelError
-from lightning_xai.explainers.attention import AttentionGradCAM, AttentionGradient
-from lightning_xai.explainers.inflow import InFlow
-from lightning_xai.explainers.libra import LibraFullGrad
-from lightning_xai.explainers.rollout import GenericRelevance, GradRollout, Rollout
-from lightning_xai.explainers.tis import TIS
-from lightning_xai.explainers.transformer_lrp import TransformerLRP
-from lightning_xai.explainers.transition import BidirectionalAttention, TransitionAttention
+from lightning_xai.explainers.attention import (
+    AttentionGradCAM,
+    AttentionGradient,
+    BidirectionalAttention,
+    TransitionAttention,
+)
+from lightning_xai.explainers.perturbation import TIS
+from lightning_xai.explainers.propagation import LibraFullGrad
+from lightning_xai.explainers.rollout import (
+    GenericRelevance,
+    GradRollout,
+    InFlow,
+    Rollout,
+    TransformerLRP,
+)
 from tests.explainers.subjects import attributes
 from tests.models.tiny_vits import RELATIVE, TARGETS, pictures, tiny_cnn, tiny_vit
 
