@@ -20,6 +20,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from benchmarks.agreement import DisagreementError, agree
 from lightning_xai import Attribution, Batch, Classifier, Explainer, explainers, methods, metrics
@@ -53,16 +54,17 @@ def exported(package: ModuleType, base: type) -> dict[str, Any]:
     }
 
 
-def small_explainer(name: str, **settings: int) -> Explainer:
+def small_explainer(name: str, **settings: Any) -> Explainer:
     """Return ``GradCAM`` or ``VAR:GradCAM``, say, with few steps and the settings that it takes."""
     if name.startswith("VAR:"):
-        return explainers.VAR(small_explainer(name.removeprefix("VAR:"), **settings))
+        own = {key: settings[key] for key in ("preset", "threshold") if key in settings}
+        return explainers.VAR(small_explainer(name.removeprefix("VAR:"), **settings), **own)
     cls = getattr(explainers, name)
     taken = {field.name for field in fields(cls)}
     return cls(**{key: value for key, value in (_FEW_STEPS | settings).items() if key in taken})
 
 
-def small_metric(name: str, **settings: int) -> ImageMetric:
+def small_metric(name: str, **settings: Any) -> ImageMetric:
     """Return a metric that applies to an untrained network, with the settings that it takes."""
     cls = getattr(metrics, name)
     taken = inspect.signature(cls).parameters
@@ -73,6 +75,8 @@ def small_metric(name: str, **settings: int) -> ImageMetric:
 EXPLAINERS = [name for name in exported(explainers, Explainer) if name != "VAR"]
 EXPLAINERS += ["VAR:GradCAM", "VAR:InputXGradient", "VAR:GradRollout"]
 METRICS = list(exported(metrics, ImageMetric))
+#: These compare several runs, or read a trained method, and so are no columns of a table.
+OTHER_METRICS = [name for name in exported(metrics, Metric) if name not in METRICS]
 METHODS = list(exported(methods, Method))
 
 
@@ -97,34 +101,35 @@ class DeviceChecks:
         return {
             **{f"explainer {name}": partial(self.explainer, name) for name in EXPLAINERS},
             **{f"metric {name}": partial(self.metric, name) for name in METRICS},
+            **{f"metric {name}": partial(self.other_metric, name) for name in OTHER_METRICS},
             **{f"method {name}": partial(self.method, name) for name in METHODS},
             "evaluation": self.evaluation,
             "explain": self.explain,
         }
 
-    def explainer(self, name: str) -> float:
+    def explainer(self, name: str, **settings: Any) -> float:
         """Compare the maps of two classes, on the CNN and on the ViT where they fit."""
         images, differences = self.batch(3).images, []
         for model, moved in self.models.values():
             with torch.no_grad():
                 targets = model(images).topk(2).indices
             try:
-                expected = small_explainer(name)(model, images, targets)
+                expected = small_explainer(name, **settings)(model, images, targets)
             except UnsupportedModelError:
                 continue
-            found = small_explainer(name)(moved, images.to(self.device), targets)
+            found = small_explainer(name, **settings)(moved, images.to(self.device), targets)
             self._require_on_device(found.values, found.targets)
             differences.append(_maps_agree(found.values, expected.values))
         if not differences:
             raise DisagreementError("it explains neither the CNN nor the ViT")
         return max(differences)
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, **settings: Any) -> float:
         """Compare the scores, the curves and the mean of the same maps."""
         inputs = self.metric_inputs(name, 3)
         moved = {key: self.moved(value) for key, value in inputs.items()}
-        expected = small_metric(name).scores(**inputs)
-        metric = small_metric(name).to(self.device)
+        expected = small_metric(name, **settings).scores(**inputs)
+        metric = small_metric(name, **settings).to(self.device)
         found = metric.scores(**moved)
         metric.update(**moved)
         self._require_on_device(found.values)
@@ -135,9 +140,21 @@ class DeviceChecks:
             pairs.append((found.curves, expected.curves))
         return max(_scores_agree(*pair) for pair in pairs)
 
-    def method(self, name: str) -> float:
+    def other_metric(self, name: str) -> float:
+        """Compare what one of ``OTHER_METRICS`` computes from a batch."""
+        inputs, results = self.metric_inputs(name, 8), []
+        moved = {key: self.moved(value) for key, value in inputs.items()}
+        for given, device in ((moved, self.device), (inputs, "cpu")):
+            metric = small_metric(name).to(device)
+            with full_float32():
+                metric.update(**given)
+            result = metric.compute()
+            results.append(torch.cat([*result.values()]) if isinstance(result, dict) else result)
+        return _scores_agree(*results)
+
+    def method(self, name: str, **settings: Any) -> float:
         """Compare a step's gradient, then train, and compare the checkpoint's results."""
-        module = self.untrained(name)
+        module = self.untrained(name, **settings)
         differences = [self._same_step(module)]
         before = nn.utils.parameters_to_vector(module.parameters()).detach()
         with TemporaryDirectory() as folder:
@@ -249,6 +266,8 @@ class DeviceChecks:
         """Return a copy on the device of a module, a tensor or an attribution."""
         if value is self.cnn:
             return self.models["cnn"][1]
+        if isinstance(value, list):
+            return [*map(self.moved, value)]
         return copy.deepcopy(value).to(self.device) if hasattr(value, "to") else value
 
     def metric_inputs(self, name: str, count: int) -> dict[str, Any]:
@@ -256,6 +275,14 @@ class DeviceChecks:
         batch, explainer = self.batch(count), explainers.InputXGradient()
         with torch.no_grad():
             targets = self.cnn(batch.images).topk(2).indices
+        if name == "Reproducibility":
+            return {
+                "attributions": [Attribution(batch.images[:, c : c + 2], targets) for c in (0, 1)]
+            }
+        if name == "ThresholdCurves":
+            module = self.untrained("IA").eval()
+            labels = module(batch.images).argmax(1)
+            return {"model": module, "images": batch.images, "labels": labels}
         inputs = {
             "model": self.cnn,
             "images": batch.images,

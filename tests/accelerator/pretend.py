@@ -6,7 +6,8 @@ places where CUDA would make the host wait. Like a GPU, it rounds convolutions a
 differently from the CPU. It does not imitate a GPU's limited memory or its separate random stream,
 and code that asks for ``"cuda"`` by name does not see it.
 
-A device cannot be unregistered, so call :func:`install` only in a process of its own::
+A device cannot be unregistered, so call :func:`install` only in a process of its own, and before
+the first backward pass::
 
     device = install()
     with counting() as counts:

@@ -1,6 +1,9 @@
 """Every explainer gives the CPU's maps on an accelerator, and seldom waits for it."""
 
+from functools import partial
+
 import pytest
+import torch
 
 from benchmarks.device_checks import EXPLAINERS, small_explainer
 from lightning_xai.core import UnsupportedModelError
@@ -16,6 +19,19 @@ LOOPS = (
 @pytest.mark.parametrize("name", EXPLAINERS)
 def test_its_maps_are_those_of_the_cpu(name, on_accelerator):
     assert on_accelerator(difference, "explainer", name) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("GradientSHAP", {"noise": 0.1, "baselines": torch.eye(3)[..., None, None]}),
+        ("IntegratedGradients", {"baseline": (0.0, 0.5, 1.0)}),
+        ("BidirectionalAttention", {"weighting": "token"}),
+        ("VAR:InputXGradient", {"preset": "code", "threshold": 0}),
+    ],
+)
+def test_other_settings_give_the_maps_of_the_cpu_too(name, settings, on_accelerator):
+    assert on_accelerator(partial(difference, **settings), "explainer", name) < 1e-3
 
 
 def count(device, name):

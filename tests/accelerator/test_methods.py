@@ -1,5 +1,7 @@
 """Every trained method gives the CPU's results on an accelerator, and seldom waits for it."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -27,6 +29,18 @@ LOOPS = {
 @pytest.mark.parametrize("name", METHODS)
 def test_it_trains_validates_tests_and_explains_as_on_the_cpu(name, on_accelerator):
     assert on_accelerator(difference, "method", name) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("EA", {"context": "transformer", "context_strides": (1, 2, 2)}),
+        ("BCos", {"explanation": "alpha"}),
+    ],
+    ids=str,
+)
+def test_other_settings_give_the_results_of_the_cpu_too(name, settings, on_accelerator):
+    assert on_accelerator(partial(difference, **settings), "method", name) < 1e-3
 
 
 def count(device, name):

@@ -1,8 +1,11 @@
 """Every metric gives the CPU's scores on an accelerator, and seldom waits for it."""
 
+from functools import partial
+
 import pytest
 
-from benchmarks.device_checks import METRICS, small_metric
+from benchmarks.device_checks import METRICS, OTHER_METRICS, small_metric
+from lightning_xai.core.references import REFERENCES
 from tests.accelerator.waits import (
     FEW,
     assert_fixed_and_few,
@@ -17,6 +20,25 @@ def test_its_scores_are_those_of_the_cpu(name, on_accelerator):
     assert on_accelerator(difference, "metric", name) < 5e-3
 
 
+@pytest.mark.parametrize("name", OTHER_METRICS)
+def test_its_summary_is_that_of_the_cpu(name, on_accelerator):
+    assert on_accelerator(difference, "other_metric", name) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *(("Insertion", {"reference": reference, "points": 3}) for reference in REFERENCES),
+        ("PositivePerturbation", {"protocol": "diffmask", "reading": "kl"}),
+        ("RegionIoU", {"threshold": "mean", "negatives": "abs"}),
+        ("CountingFaithfulness", {"scaling": "best"}),
+    ],
+    ids=str,
+)
+def test_other_settings_give_the_scores_of_the_cpu_too(name, settings, on_accelerator):
+    assert on_accelerator(partial(difference, **settings), "metric", name) < 5e-3
+
+
 def count(device, name):
     results = []
     for (checks, size), points in zip(small_and_large(device), (3, 7), strict=True):
@@ -28,7 +50,7 @@ def count(device, name):
     return results
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", METRICS + OTHER_METRICS)
 def test_a_batch_waits_a_fixed_few_times(name, on_accelerator):
     # These compress pictures on the host. They fetch the pixels, targets and ranks, and the
     # readings of the curves' ends, which decide whether the other points are needed.

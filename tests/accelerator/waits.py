@@ -20,9 +20,9 @@ def small_and_large(device):
     ]
 
 
-def difference(device, check, *args):
+def difference(device, check, *args, **settings):
     """Return the result of one of the checks against the CPU."""
-    return getattr(small_and_large(device)[0][0], check)(*args)
+    return getattr(small_and_large(device)[0][0], check)(*args, **settings)
 
 
 def second_call(work, *args, **kwargs):
