@@ -139,7 +139,7 @@ def _tiny_published_models(monkeypatch):
         return found
 
     monkeypatch.setattr(PublishedModel, "build", build)
-    for module in ("architectures", "sources"):
+    for module in ("hub", "sources"):
         monkeypatch.setattr(f"lightning_xai.models.loading.{module}.find_published", find)
 
 
