@@ -127,7 +127,9 @@ def _comparisons(device: torch.device) -> dict[str, Callable[[], float]]:
 
 def _compare(device: torch.device, name: str) -> str:
     """Torch's TF32 switches stay as a user has them, since the package must set them itself."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    # Such brief training converges nowhere, and the methods would say so.
+    for logger in ("lightning.pytorch", "lightning_xai.methods"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     started = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         difference = _comparisons(device)[name]()
