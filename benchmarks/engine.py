@@ -65,19 +65,17 @@ def _evaluation_rows(
 ) -> Iterator[Row]:
     count, device = setting.count(count, count), setting.device
     data = Synthetic(test_size=count, image_size=size)
-    options = {"img_size": size} if name.startswith("vit") else {}
-    network = timm.create_model(name, num_classes=len(data.class_names), **options)
-    model = lx.load_classifier(network, class_names=data.class_names, image_size=size).to(device)
+    shape = {"img_size": size} if name.startswith("vit") else {}
+    network = timm.create_model(name, num_classes=len(data.class_names), **shape)
+    model = lx.Classifier(network, class_names=data.class_names, image_size=(size, size)).to(device)
     batch_size = default_batch_size(device, size**2)
-    hardware = {
-        "accelerator": device.type,
-        "devices": 1 if device.index is None else [device.index],
-    }
+    devices = 1 if device.index is None else [device.index]
+    options = {"accelerator": device.type, "devices": devices, "progress": False}
     batches: list[int] = []
 
     def evaluate(images: int | None = None) -> None:
         with _noting_batches(batches):
-            lx.evaluate(model, data, explainers, images=images, progress=False, **hardware)
+            lx.evaluate(model, data, explainers, images=images, **options)
 
     def passes(total: int | None = None) -> None:
         images = torch.rand(batch_size, 3, size, size, device=device)

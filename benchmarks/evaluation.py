@@ -84,7 +84,7 @@ class _Photos(ImageDataModule):
     splits = ("test",)
 
     def __init__(self, images: Tensor, model: Classifier) -> None:
-        super().__init__(image_size=images.shape[-1])
+        super().__init__(image_size=images.shape[-1], resize="squash")
         self.pixels = (255 * images).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
         self.names = list(model.class_names or ())
 

@@ -11,14 +11,23 @@ from torch import Tensor, nn
 from lightning_xai.core.hardware import to_device
 from lightning_xai.models.optimize.folding import Folds, remainder, scale_and_bias
 
+# Each size holds one more copy of the weights.
+_PACKED_SIZES = 2
+
 
 @dataclass
 class _Kernel:
-    """A converted weight, and its copy in oneDNN's layout for inputs of one (H, W)."""
+    """A converted weight, and its copies in oneDNN's layout for the latest sizes of input."""
 
     weight: nn.Parameter
-    packed: Tensor | None = None
-    packed_for: tuple[int, ...] = ()
+    _packed: dict[torch.Size, Tensor] = field(default_factory=dict)
+
+    def packed(self, geometry: Any, shape: torch.Size) -> Tensor:
+        """Return the copy for inputs of this shape. oneDNN is very slow with any other's layout."""
+        if (packed := self._packed.pop(shape[2:], None)) is None:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, shape)
+        self._packed = dict([*self._packed.items(), (shape[2:], packed)][-_PACKED_SIZES:])
+        return packed
 
 
 @dataclass(eq=False)
@@ -150,12 +159,8 @@ def _packed_convolution(
     if weight is not kernel.weight or features.requires_grad or torch.is_autocast_enabled("cpu"):
         padding, stride, dilation, groups = geometry
         return torch.conv2d(features, weight, bias, stride, padding, dilation, groups)
-    operators = torch.ops.mkldnn
-    # The best layout depends on the size, and oneDNN is very slow to go from one to another.
-    if kernel.packed_for != features.shape[2:]:
-        kernel.packed = operators._reorder_convolution_weight(weight, *geometry, features.shape)
-        kernel.packed_for = features.shape[2:]
     features = features.contiguous(memory_format=torch.channels_last)
-    return operators._convolution_pointwise(
-        features, kernel.packed, bias, *geometry, "none", [], None
+    packed = kernel.packed(geometry, features.shape)
+    return torch.ops.mkldnn._convolution_pointwise(
+        features, packed, bias, *geometry, "none", [], None
     )
