@@ -1,5 +1,6 @@
 """The one way in for a model, whether it was trained here or elsewhere."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from lightning_xai.core.freezing import copied
 from lightning_xai.core.hardware import Speed
 from lightning_xai.methods.class_paths import loaded
 from lightning_xai.models.loading.class_names import ClassNames
-from lightning_xai.models.loading.sources import load_network
+from lightning_xai.models.loading.sources import drop_assumptions, load_network
 from lightning_xai.models.loading.weights import has_header, read_tensor_file
 from lightning_xai.models.probing import count_classes
 from lightning_xai.results.run import Run
@@ -114,6 +115,11 @@ def explained_classifier(
         # A network that is already built may be tied to its own size.
         source = load_network(source, **options or {})
         count_classes(source, (image_size, image_size))
+        # Unlike a new classifier, a shallow copy keeps the verdict of that trial.
+        sized = copy.copy(source)
+        sized.image_size = (image_size, image_size)
+        drop_assumptions(sized, ["image_size"])
+        return sized
     return load_network(source, image_size=image_size, **options or {})
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import nn
 
@@ -25,6 +26,7 @@ from lightning_xai.explainers import (
 )
 from lightning_xai.metrics import Deletion
 from lightning_xai.models.optimize import choosing, forward_only, optimize
+from lightning_xai.models.optimize.post_ops import GraphNetwork, post_op_graph
 
 SIZE = (32, 32)
 
@@ -106,6 +108,57 @@ def test_a_fused_copy_has_no_norm_left_and_the_same_logits(build):
 def test_a_norm_stays_where_folding_is_wrong_however_little_a_trial_would_show(wiring):
     with frozen_eval(trained(Wired(wiring))) as model:
         assert norms(optimize(model, SIZE)) == 1
+
+
+@pytest.mark.parametrize(
+    ("wiring", "merged", "in_place"),
+    [
+        (lambda net, x: F.relu(usual(net, x)), 1, 0),
+        (lambda net, x: F.relu(x + usual(net, x)), 1, 0),
+        (lambda net, x: F.relu(usual(net, x) + 1), 0, 0),
+        (lambda net, x: F.relu((y := usual(net, x)) + y), 0, 0),
+        (lambda net, x: F.relu(y := usual(net, x)) - y, 0, 0),
+        (lambda net, x: F.relu(y := usual(net, x) + x) - y, 0, 0),
+        (lambda net, x: F.relu(net.conv(F.relu(net.conv(x))) + x), 2, 1),
+        (lambda net, x: F.relu(net.conv(F.relu(net.conv(x))) + x) * x, 2, 0),
+        (lambda net, x: x[:, :1] * F.relu(net.conv(F.relu(net.conv(x))) + x), 2, 0),
+    ],
+)
+def test_sums_and_relus_go_into_a_convolution_only_if_nothing_else_reads_them(
+    wiring, merged, in_place
+):
+    model, inputs = trained(Wired(wiring)), torch.randn(3, 3, *SIZE)
+    with frozen_eval(model), torch.no_grad():
+        fused = optimize(model, SIZE).network
+        graph = post_op_graph(fused)
+        nodes = [n for n in (graph.nodes if graph else ()) if n.name.startswith("_convolve")]
+        assert (len(nodes), sum(node.args[-1] for node in nodes)) == (merged, in_place)
+        if graph:
+            close(GraphNetwork(fused, graph)(inputs), model.network(inputs))
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: timm.create_model("test_resnet"), lambda: torchvision.models.resnet18()]
+)
+def test_a_resnet_scores_images_without_a_separate_sum_and_follows_its_weights(build):
+    model, inputs = trained(build()), torch.randn(3, 3, *SIZE)
+    for _ in range(2):
+        with frozen_eval(model):
+            forward = forward_only(model, SIZE)
+            with torch.profiler.profile(acc_events=True) as profile:
+                found = forward(inputs)
+            close(found, model.logits(inputs))
+        assert not {"aten::add_", "aten::add"} & {event.name for event in profile.events()}
+        model.network.layer2[0].conv1.weight.data.mul_(-2)
+
+
+def test_two_sizes_in_turn_are_packed_once_each():
+    model, packed = resnet(), []
+    for size in (32, 48, 32, 48, 40):
+        with torch.profiler.profile(acc_events=True) as profile:
+            GradCAM()(model, torch.rand(1, 3, size, size))
+        packed.append(any("_reorder_convolution" in event.name for event in profile.events()))
+    assert packed == [True, True, False, False, True]
 
 
 @pytest.mark.parametrize(

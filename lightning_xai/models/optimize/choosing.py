@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.freezing import align_gradient
@@ -14,6 +14,7 @@ from lightning_xai.core.paths import attribute_hash, forward_path, runs_own_code
 from lightning_xai.core.runner import ModelRunner
 from lightning_xai.models.optimize.folding import Folds, find_folds
 from lightning_xai.models.optimize.fusing import Fusion
+from lightning_xai.models.optimize.post_ops import GraphNetwork, post_op_graph
 from lightning_xai.models.tracing.interception import Site
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -64,6 +65,8 @@ def forward_only(
     """
     bfloat16 = scoring and scoring_type(model) == torch.bfloat16
     fused, device = _fused(model, size, bfloat16)[0], model.device.type
+    if fused is not model and device == "cpu" and not bfloat16:
+        fused = ModelRunner.of(model).once((fx, *size), lambda: _as_graph(model, fused, size))
     forward = fused if scoring else fused.logits
 
     @torch.no_grad()
@@ -91,12 +94,41 @@ def _fused(
             fusion = runner.memoize(key, lambda: _first_to_agree(model, size, bfloat16))
             if fusion is None:
                 return model, frozenset()
-            fused = copy.copy(model)
-            fused._modules = model._modules | {"network": fusion.apply(model.network)}
-        fused.runner = model.runner
-        return fused, fusion.folds.altered
+            return _around(model, fusion.apply(model.network)), fusion.folds.altered
 
     return runner.once((optimize, *size, bfloat16), fuse)
+
+
+@torch.no_grad()
+def _as_graph(model: Classifier, fused: Classifier, size: Sequence[int]) -> Classifier:
+    """Return a fused copy whose convolutions also do the sums and ReLUs after them, if it can."""
+    # Tracing runs a forward with stand-ins for tensors, which a user's own code might keep.
+    if runs_own_code(model.network):
+        return fused
+
+    def trace() -> fx.Graph | None:
+        images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
+        try:
+            if (graph := post_op_graph(fused.network)) is None:
+                return None
+            found = _around(model, GraphNetwork(fused.network, graph))(images)
+        except Exception:  # Many networks branch on a shape, which a graph cannot follow.
+            return None
+        expected = fused(images)
+        return (
+            graph if (found - expected).abs().max() <= _TOLERANCE * expected.abs().max() else None
+        )
+
+    graph = ModelRunner.of(model).memoize((fx, *size, forward_path(model, size)), trace)
+    return fused if graph is None else _around(model, GraphNetwork(fused.network, graph))
+
+
+def _around(model: Classifier, network: nn.Module) -> Classifier:
+    """Return the same classifier, with the same runner, around another network."""
+    other = copy.copy(model)
+    other._modules = model._modules | {"network": network}
+    other.runner = model.runner
+    return other
 
 
 def _is_opaque(model: Classifier, bfloat16: bool) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -72,7 +71,7 @@ class Fusion:
                 layer._parameters["bias"] = nn.Parameter(folded[name][1], requires_grad=False)
             if self.packed and _can_pack(layer):
                 geometry = layer.padding, layer.stride, layer.dilation, layer.groups
-                layer._conv_forward = partial(_packed_convolution, kernel, geometry)
+                layer._conv_forward = PackedConvolution(kernel, geometry)
         if self.bfloat16 and self.folds.head is not None:
             head: Any = copies[modules[self.folds.head]]
             head.register_forward_pre_hook(_to_own_type)
@@ -148,19 +147,28 @@ def _can_pack(layer: nn.Module) -> bool:
     )
 
 
-def _packed_convolution(
-    kernel: _Kernel, geometry: Any, features: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """Convolve with a kernel that is kept in oneDNN's blocked layout, if no gradient is needed.
+@dataclass(frozen=True)
+class PackedConvolution:
+    """Convolves with a kernel that is kept in oneDNN's blocked layout, if no gradient is needed.
 
     torch's own convolution makes that layout again at every call. These operators are private. A
     copy that cannot use them fails its trial, and is fused without them.
     """
-    if weight is not kernel.weight or features.requires_grad or torch.is_autocast_enabled("cpu"):
-        padding, stride, dilation, groups = geometry
-        return torch.conv2d(features, weight, bias, stride, padding, dilation, groups)
-    features = features.contiguous(memory_format=torch.channels_last)
-    packed = kernel.packed(geometry, features.shape)
-    return torch.ops.mkldnn._convolution_pointwise(
-        features, packed, bias, *geometry, "none", [], None
-    )
+
+    kernel: _Kernel
+    geometry: Any
+
+    def __call__(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Stand in for ``Conv2d._conv_forward``."""
+        needs_torch = features.requires_grad or torch.is_autocast_enabled("cpu")
+        if needs_torch or weight is not self.kernel.weight:
+            padding, stride, dilation, groups = self.geometry
+            return torch.conv2d(features, weight, bias, stride, padding, dilation, groups)
+        return torch.ops.mkldnn._convolution_pointwise(
+            *self.operands(features), bias, *self.geometry, "none", [], None
+        )
+
+    def operands(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features and the kernel, each in the layout that oneDNN wants."""
+        features = features.contiguous(memory_format=torch.channels_last)
+        return features, self.kernel.packed(self.geometry, features.shape)
