@@ -21,9 +21,8 @@ from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects
 from lightning_xai.evaluation.examples import Examples
-from lightning_xai.evaluation.framing import framed
-from lightning_xai.evaluation.pairing import check_data, check_model
-from lightning_xai.evaluation.protocol import recipe_of
+from lightning_xai.evaluation.pairing import check_data, check_model, framed
+from lightning_xai.evaluation.protocol import classifier_identity, data_name
 from lightning_xai.evaluation.publishing import publish_comparison
 from lightning_xai.evaluation.scoring import for_images
 from lightning_xai.evaluation.selection import Selection
@@ -32,12 +31,10 @@ from lightning_xai.explainers import Centre, Random
 from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import announce
 from lightning_xai.metrics import ImageMean
-from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.models.optimize import scoring_type
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
 from lightning_xai.results.run import ImageStore
-from lightning_xai.results.spec import config_hash
 
 
 class Evaluation(LightningModule):
@@ -140,7 +137,7 @@ class Evaluation(LightningModule):
         check_model(self.model, explainers, metrics, several)
         choice = TargetChoice(rule, outputs, data.several_objects, data.min_probability)
         self.comparison = Comparison(explainers, metrics, choice, keep_maps)
-        self.identity = _identity(classifier, classifier_options, self.model, choice)
+        self.identity = classifier_identity(classifier, classifier_options, self.model, choice)
         self._has_tables = self._has_tf32_scores = False
         if self.run.protocol.is_file():
             self._continue(self.run.read_protocol())
@@ -181,7 +178,7 @@ class Evaluation(LightningModule):
             self._write_protocol(self.run, len(self.selection.positions), None)
 
     def test_step(self, group: list[Batch], batch_idx: int) -> None:
-        """Compute and store what the records of a group's images lack."""
+        """Score a group of images, and store each one's record. What is stored already is kept."""
         images = [one.ids[0] for one in group]
         records = [self.store.read(image) for image in images]
         with frozen_eval(self.model) as ready, ModelRunner.of(ready).scope(shares=True):
@@ -295,7 +292,7 @@ class Evaluation(LightningModule):
             "targets": comparison.choice.rule,
             "classifier": self.identity | {"assumptions": list(self.model.assumptions)},
             "data": {
-                "name": _data_name(data),
+                "name": data_name(data),
                 "split": self.selection.split,
                 "images": images,
                 **data.view,
@@ -312,23 +309,6 @@ def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:
     """Return the rule that was given, or else the one that suits the data."""
     check_choice("targets", given, (*get_args(TargetRule), None))
     return given or ("objects" if data.several_objects else "predicted")
-
-
-def _identity(
-    source: str | Path | nn.Module,
-    options: dict[str, Any] | None,
-    model: Classifier,
-    choice: TargetChoice,
-) -> dict[str, str]:
-    """Say which classifier this is. Its ``recipe`` is the same for its other seeds."""
-    weights, structure = weights_hash(model), structure_hash(model)
-    recipe = recipe_of(source)
-    if recipe is None or options:
-        inputs = [model.mean.flatten().tolist(), model.std.flatten().tolist()]
-        outputs = None if choice.rule == "predicted" else choice.outputs
-        recipe = config_hash([recipe or weights, structure, inputs, outputs])
-    name = _classifier_name(source)
-    return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}
 
 
 def with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, Explainer]:
@@ -352,18 +332,3 @@ def _check_kinds(argument: str, named: object, kind: type) -> None:
     fits = isinstance(named, Mapping) and named
     if not (fits and all(isinstance(k, str) and isinstance(v, kind) for k, v in named.items())):  # type: ignore[attr-defined]
         raise InputError(f"Give {argument} as a dict from names to {kind.__name__} objects.")
-
-
-def _classifier_name(source: str | Path | nn.Module) -> str:
-    if isinstance(source, nn.Module):
-        return type(getattr(source, "network", source)).__name__
-    path = Path(source)
-    if path.parent.name == "checkpoints":
-        return path.resolve().parents[1].name
-    return path.name if path.is_absolute() else str(source)
-
-
-def _data_name(data: ImageDataModule) -> str:
-    if isinstance(data, Grid):
-        return f"{data.side}×{data.side} grids of {type(data.source).__name__}"
-    return type(data).__name__

@@ -1,4 +1,4 @@
-"""Describing explainers and metrics, so that a stored score says how it was made."""
+"""Describing the model, explainers and metrics, so that a stored score says how it was made."""
 
 import inspect
 from dataclasses import dataclass
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_xai.core import Explainer
+from lightning_xai.core import Classifier, Explainer
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import source_hash
+from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.evaluation.targets import TargetChoice
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
@@ -81,6 +83,39 @@ def _described(cls: type, settings: dict[str, Any]) -> Description:
         # The user's class may have a setting of that name.
         settings["source"] = [settings["source"], source] if "source" in settings else source
     return Description(class_path(cls), _plain(settings))
+
+
+def classifier_identity(
+    source: str | Path | nn.Module,
+    options: dict[str, Any] | None,
+    model: Classifier,
+    choice: TargetChoice,
+) -> dict[str, str]:
+    """Say which classifier this is. Its ``recipe`` is the same for its other seeds."""
+    weights, structure = weights_hash(model), structure_hash(model)
+    recipe = recipe_of(source)
+    if recipe is None or options:
+        inputs = [model.mean.flatten().tolist(), model.std.flatten().tolist()]
+        outputs = None if choice.rule == "predicted" else choice.outputs
+        recipe = config_hash([recipe or weights, structure, inputs, outputs])
+    name = _classifier_name(source)
+    return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}
+
+
+def _classifier_name(source: str | Path | nn.Module) -> str:
+    if isinstance(source, nn.Module):
+        return type(getattr(source, "network", source)).__name__
+    path = Path(source)
+    if path.parent.name == "checkpoints":
+        return path.resolve().parents[1].name
+    return path.name if path.is_absolute() else str(source)
+
+
+def data_name(data: ImageDataModule) -> str:
+    """Return what a report calls the data."""
+    if isinstance(data, Grid):
+        return f"{data.side}×{data.side} grids of {type(data.source).__name__}"
+    return type(data).__name__
 
 
 def recipe_of(source: object) -> str | None:

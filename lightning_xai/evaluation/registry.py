@@ -239,10 +239,7 @@ def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[st
 
 
 def parse_method(
-    text: str,
-    chunk_size: int | None = None,
-    seed: int | None = None,
-    init_args: dict[str, Any] | None = None,
+    text: str, seed: int | None = None, init_args: dict[str, Any] | None = None
 ) -> NamedExplainer:
     """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path.
 
@@ -250,17 +247,16 @@ def parse_method(
 
     Args:
         text: What the user typed. A run's path may also have options.
-        chunk_size: For every explainer that is not given its own.
-        seed: Likewise, for those that take one.
+        seed: For every explainer that takes one, and is not given its own.
         init_args: Options from a config, for a text that has none.
     """
-    shared = {k: v for k, v in (("chunk_size", chunk_size), ("seed", seed)) if v is not None}
+    shared = {} if seed is None else {"seed": seed}
 
     def settings(cls: type[Explainer], options: list[str] | dict[str, Any]) -> dict[str, Any]:
         return typed_options(cls, options, shared, ["explainer"] if cls is explainers.VAR else [])
 
     if refined := re.fullmatch(r"(var(?:,[^:]*)?):(.+)", text, re.IGNORECASE):
-        base = parse_method(refined[2], chunk_size, seed, init_args)
+        base = parse_method(refined[2], seed, init_args)
         var = explainers.VAR(
             base.explainer, **settings(explainers.VAR, split_options(refined[1])[1:])
         )
@@ -269,7 +265,7 @@ def parse_method(
     cls = SPELLINGS.get(spelling(name))
     for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
         if cls is None and os.path.exists(Path(source).expanduser()):  # noqa: PTH110 (long names)
-            return learned_explainer(source, chunk_size, init_args or changes)._replace(title=text)
+            return learned_explainer(source, init_args or changes)._replace(title=text)
     if cls is None and CLASS_PATH.fullmatch(name):
         cls = import_subclass(name, Explainer)
         name = cls.__name__
@@ -285,7 +281,7 @@ def parse_method(
 
 
 def learned_explainer(
-    source: str, chunk_size: int | None = None, options: list[str] | dict[str, Any] | None = None
+    source: str, options: list[str] | dict[str, Any] | None = None
 ) -> NamedExplainer:
     """Return the maps of a trained run, named after its method, with these settings changed."""
     # These import Lightning, which only a trained method needs.
@@ -301,7 +297,7 @@ def learned_explainer(
     given = {
         name: value for name, value in changes.items() if (name, value) != ("classifier", None)
     }
-    learned = Learned(source, settings=given, chunk_size=chunk_size or Learned.chunk_size)
+    learned = Learned(source, settings=given)
     return NamedExplainer(type(learned.method).__name__.lower(), source, learned)
 
 

@@ -14,10 +14,9 @@ from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.framing import framed
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.options import typed_options
-from lightning_xai.evaluation.pairing import check_model
+from lightning_xai.evaluation.pairing import check_model, framed
 from lightning_xai.evaluation.registry import Entry, build_explainers, default_name, read_entries
 from lightning_xai.experiments.configs import as_json, as_list
 from lightning_xai.experiments.console import ImageProgress, rank_zero_print

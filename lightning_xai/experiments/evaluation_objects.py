@@ -32,7 +32,7 @@ from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid, ImageDataModule, as_datamodule
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.framing import framed
+from lightning_xai.evaluation.pairing import framed
 from lightning_xai.evaluation.registry import (
     Entry,
     Given,

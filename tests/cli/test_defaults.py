@@ -9,7 +9,6 @@ import pytest
 from lightning.pytorch import Trainer
 
 from lightning_xai import Explainer, InputError
-from lightning_xai.cli.explain import parse_options
 from lightning_xai.data import Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.protocol import describe
@@ -36,12 +35,11 @@ class Frugal(Explainer):
 
 
 def test_every_method_has_its_classs_defaults_in_both_commands():
-    chunk_size = parse_options(["a.png", "--out=maps"]).batch_size
     in_python = {name: cls() for name, cls in EXPLAINERS.items()} | {f"{__name__}.Frugal": Frugal()}
     in_python |= {f"var:{name}": VAR(one) for name, one in in_python.items() if one.class_specific}
     for name, expected in in_python.items():
         (evaluated,) = build_explainers([Entry(name)], seed=0).values()
-        for found in (evaluated, parse_method(name, chunk_size).explainer):
+        for found in (evaluated, parse_method(name).explainer):
             assert (type(found), vars(found)) == (type(expected), vars(expected))
 
 

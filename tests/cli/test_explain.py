@@ -195,11 +195,11 @@ def test_every_explainer_has_a_name_and_answers_to_its_class_name():
     assert set(EXPLAINERS.values()) == exported - {Explainer, explainers.VAR}
     for name, cls in EXPLAINERS.items():
         assert (
-            type(parse_method(name, 4).explainer)
-            is type(parse_method(cls.__name__, 4).explainer)
-            is cls
+            type(parse_method(name).explainer) is type(parse_method(cls.__name__).explainer) is cls
         )
-    refined = parse_method("var,sharpness=[1,10],preset=paper:gradcam,layer=layer3", 4).explainer
+    refined = parse_method(
+        "var,sharpness=[1,10],preset=paper:gradcam,layer=layer3,chunk_size=4"
+    ).explainer
     assert (list(refined.sharpness), refined.explainer.layer, refined.explainer.chunk_size) == (
         [1, 10],
         "layer3",

@@ -12,7 +12,7 @@ from lightning_xai import Classifier, InputError, load_classifier
 from lightning_xai.cli.main import main
 from lightning_xai.data import Folder, Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.framing import framed
+from lightning_xai.evaluation.pairing import framed
 from lightning_xai.explainers import Saliency
 from lightning_xai.metrics import Passes
 

@@ -86,3 +86,15 @@ def test_muon_is_adamw_for_all_but_kernels_whose_step_ignores_the_gradient_scale
     step = (0.95 * kernel - network[0].weight).flatten(1)
     direction = orthogonalized(network[0].weight.grad.flatten(1)[None])
     assert torch.allclose(step, 0.1 * 0.2 * 27**0.5 * direction, atol=1e-5)
+
+
+def test_muon_moves_kernels_of_one_shape_as_it_moves_each_alone():
+    together = [torch.nn.Parameter(torch.randn(4, 3, 3, 3)) for _ in range(3)]
+    alone = copy.deepcopy(together)
+    optimizers = [Muon(muon_groups(some), lr=0.1) for some in (together, *([w] for w in alone))]
+    for _ in range(2):
+        for scale, (ours, theirs) in enumerate(zip(together, alone, strict=True)):
+            ours.grad = theirs.grad = 100**scale * torch.randn_like(ours)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone)
