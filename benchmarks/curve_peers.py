@@ -16,7 +16,7 @@ from benchmarks.setting import Setting, UnavailableError, installed
 from benchmarks.timing import quickest
 from lightning_xai.core import derive_seed, image_generators
 from lightning_xai.metrics import Deletion, ImageMetric, Insertion
-from lightning_xai.metrics.maps import viewed
+from lightning_xai.metrics.maps import rectify_and_resize
 
 # quantus steps through channels, by a number that must divide the pixels: so a multiple of 3.
 STEPS = 12
@@ -59,7 +59,7 @@ def without_ties(images: Tensor, maps: Tensor) -> Tensor:
     for row, image, values in zip(ranks, images, maps, strict=True):
         (generator,) = image_generators(image[None], derive_seed(0, "ties"))
         shuffled = torch.randperm(size.numel(), generator=generator).to(images.device)
-        pixels = viewed(values, "keep", size).flatten()[shuffled]
+        pixels = rectify_and_resize(values, "keep", size).flatten()[shuffled]
         order = shuffled[pixels.argsort(descending=True, stable=True)]
         row[order] = torch.arange(len(row), 0, -1).to(row)
     return ranks.unflatten(1, size)

@@ -107,6 +107,9 @@ class Explainer(ABC):
         ``targets`` is (B, K) and in range. During the call, ``self.chunk_size`` is the most images
         that a pass may hold, and B is no more than that. A method may also call ``.backward()``:
         it then gets trainable weights, whose gradients are discarded.
+
+        For speed, this package's own methods share their inputs. They must not change them, not
+        even ``requires_grad``, and must use ``torch.autograd.grad``.
         """
 
     def __call__(self, model: Classifier, images: Tensor, targets: Targets = None) -> Attribution:

@@ -81,7 +81,7 @@ class ModelRunner:
         self.passes = 0
         #: How to read the network, from its trial, while it is frozen.
         self.behaviour: Behaviour | None = None
-        #: Whether images are put into batches for the user, who then cannot know their company.
+        #: Whether the library, and not the user, chooses which images share a batch.
         self.fills_batches = True
         self._halvings = 0
         self._is_frozen = self._weights_fixed = False
@@ -293,7 +293,7 @@ class ModelRunner:
         check_network(model.network)
         tensors = list(itertools.chain(model.parameters(), model.buffers()))
         if any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
-            # Half precision makes ties in maps and turns gradients by tens of degrees.
+            # Half precision makes ties in maps and changes the direction of gradients.
             model = copied(model).float()
         elif any(t.is_inference() for t in tensors):
             model = copied(model)

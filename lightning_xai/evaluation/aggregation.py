@@ -34,7 +34,7 @@ class _Mean:
 
 
 class ScoreAggregator:
-    """Adds up records, and holds only a few numbers for each. docs/evaluate.md gives the files.
+    """Adds up records, and holds only a few numbers for each. docs/runs.md lists the files.
 
     Args:
         comparison: What was scored.
@@ -94,7 +94,7 @@ class ScoreAggregator:
         self._values.extend(values.ravel().tolist())
         if "layout" in record:
             self._layouts[None].add(record["layout"])
-        for explainer, row in self.comparison.row_keys.items():
+        for explainer, row in self.comparison.explainer_keys.items():
             if f"{row}/layout" in record:
                 self._layouts[explainer].add(record[f"{row}/layout"])
                 found = zip(targets, record[f"{row}/defects"], strict=True)

@@ -21,7 +21,7 @@ from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoi
 from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Seconds
 from lightning_xai.metrics.confidence import ConfidenceChange
-from lightning_xai.metrics.perturbed import PerturbationMetric
+from lightning_xai.metrics.perturbed_forward import PerturbationMetric
 from lightning_xai.results.run import Record
 
 CONTROLS = (Random, Centre, Edges)
@@ -39,8 +39,8 @@ class Comparison:
     """The explainers and metrics of a table, each known by a key that stands for its settings.
 
     A record holds the image's ``inputs`` hash, ``label``, ``prediction`` and ``confidence``;
-    ``targets``, ``objects``, ``probability`` and ``chance`` for each target; the ``layout`` of its
-    masks; a hash of the ``group`` in which it was last scored;
+    ``targets``, ``objects``, ``probability`` and ``chance`` (the mask's share of the image) for
+    each target; the ``layout`` of its masks; a hash of the ``group`` in which it was last scored;
     ``<explainer>/map``, ``/defects`` and ``/layout``; and ``<explainer>/<metric>/values``,
     ``/curves`` and ``/points``.
 
@@ -58,10 +58,10 @@ class Comparison:
         choice: TargetChoice,
         keep_maps: bool,
     ) -> None:
-        self.rows = {name: describe(explainer) for name, explainer in explainers.items()}
+        self.explainer_specs = {name: describe(explainer) for name, explainer in explainers.items()}
         self._described = {name: describe(metric) for name, metric in metrics.items()}
-        self.row_keys = {name: row.key for name, row in self.rows.items()}
-        by_key = {self.row_keys[name]: explainer for name, explainer in explainers.items()}
+        self.explainer_keys = {name: row.key for name, row in self.explainer_specs.items()}
+        by_key = {self.explainer_keys[name]: explainer for name, explainer in explainers.items()}
         self.explainers = {name: _on_shared_base(e, by_key) for name, e in explainers.items()}
         self.metrics = dict(metrics)
         self.choice = choice
@@ -71,16 +71,16 @@ class Comparison:
     def run_at(self, speed: Speed, precision: torch.dtype, batch_size: int | None = None) -> None:
         """Note how the model runs. Fast times, and scores in bfloat16, get keys of their own."""
         self._pace, self._batch_size = "" if speed == "plain" else "-fast", batch_size
-        self.columns = dict(self._described)
+        self.metric_specs = dict(self._described)
         for name, column in self._described.items():
             if precision == torch.bfloat16 and perturbs(self.metrics[name]):
                 settings = column.settings | {"precision": "bfloat16"}
-                self.columns[name] = replace(column, settings=settings)
-        self.column_keys = {name: column.key for name, column in self.columns.items()}
+                self.metric_specs[name] = replace(column, settings=settings)
+        self.metric_keys = {name: column.key for name, column in self.metric_specs.items()}
 
     def cell(self, explainer: str, metric: str) -> str:
         """Return the key under which a record holds this pair's scores."""
-        key = f"{self.row_keys[explainer]}/{self.column_keys[metric]}"
+        key = f"{self.explainer_keys[explainer]}/{self.metric_keys[metric]}"
         if not isinstance(self.metrics[metric], Seconds):
             return key
         # The bound on a pass changes no map, and so is not in a row's key, but it does change time.
@@ -98,7 +98,7 @@ class Comparison:
             return max(min(batch_size, _SMALLEST_GROUP), batch_size // 4)
         return batch_size
 
-    def complete(
+    def score_missing(
         self, model: Classifier, group: Sequence[Batch], records: Sequence[Record]
     ) -> dict[str, Record]:
         """Return, by image id, the full records of those images in a group that lacked something.
@@ -123,7 +123,7 @@ class Comparison:
         scores = self._score(model, batches, self._missing(before), before)
         completed = {}
         for batch, arrays in zip(batches, scores, strict=True):
-            for at, member in enumerate(batch.rows):
+            for at, member in enumerate(batch.indices):
                 if (row := rows[member]) in lacking:
                     new = {key: values[at] for key, values in arrays.items()}
                     new |= {"inputs": hashes[row], **_facts(group[row], chosen[member])}
@@ -140,12 +140,12 @@ class Comparison:
         explainer, runner = self.explainers[name], ModelRunner.of(model)
         if batch.targets.shape[1] < 1 + contrasts_targets(explainer):
             return None
-        stored = [records[row].get(f"{self.row_keys[name]}/map") for row in batch.rows]
+        stored = [records[row].get(f"{self.explainer_keys[name]}/map") for row in batch.indices]
         if len(held := [one for one in stored if one is not None]) == len(stored):
             return to_device(np.stack(held), model.device)
 
-        # An image that lacks nothing is here to give the passes of an unbroken run.
-        is_resumed = held and not all(self._missing([records[row]]) for row in batch.rows)
+        # After a kill, finished images are explained again, so that the batch is the same.
+        is_resumed = held and not all(self._missing([records[row]]) for row in batch.indices)
         new = [at for at, one in enumerate(stored) if one is None or is_resumed]
         images, targets = batch.images, batch.targets
         if len(new) < len(stored):
@@ -169,12 +169,12 @@ class Comparison:
         return torch.stack([made[at] for at in range(len(stored))])
 
     def other_maps(self, model: Classifier, image: Batch, record: Record) -> list[str]:
-        """Name the rows whose stored maps of an image are far from those that they make now."""
+        """Name the explainers whose stored maps of an image are far from their maps now."""
         (chosen,), (batch,) = eval_batches(model, [image], self.choice)
         if record["targets"].tolist() != chosen.targets:
-            return []  # ``complete`` says why.
+            return []  # ``score_missing`` says why.
         names = []
-        for name, key in self.row_keys.items():
+        for name, key in self.explainer_keys.items():
             stored = record.get(f"{key}/map")
             if stored is not None and (maps := self.maps(model, batch, name, [{}])) is not None:
                 now, limit = _array(maps[0].cpu()), _ROUNDING * np.linalg.norm(stored)
@@ -215,7 +215,7 @@ class Comparison:
         # 2. Score. The results stay on the device.
         tensors: dict[tuple[EvalBatch, str], Tensor] = {}
         for (batch, name), (maps, attribution) in explained.items():
-            tensors[batch, f"{self.row_keys[name]}/map"] = maps
+            tensors[batch, f"{self.explainer_keys[name]}/map"] = maps
             for title in missing[name]:
                 scores = score(
                     self.metrics[title], model, self.explainers[name], batch, attribution
@@ -238,7 +238,7 @@ class Comparison:
         """Add each map's defect and layout, and give NaN as the score of one that is not finite."""
         stored = {key: values for key, values in arrays.items() if not key.endswith("/map")}
         for name, metrics in missing.items():
-            row, finite = self.row_keys[name], np.zeros(batch.targets.shape, bool)
+            row, finite = self.explainer_keys[name], np.zeros(batch.targets.shape, bool)
             if (maps := arrays.get(f"{row}/map")) is not None:
                 finite = np.asarray(np.isfinite(maps).all((2, 3)))
                 stored |= {f"{row}/defects": _defects(maps, finite), f"{row}/layout": _layout(maps)}
@@ -251,9 +251,11 @@ class Comparison:
 
     def _require_same_outputs(self, image: str, now: ImageTargets, record: Record) -> None:
         """Refuse to use stored scores if the model sees the image otherwise than it did."""
-        chances = now.probabilities[record["targets"].clip(max=len(now.probabilities) - 1)]
+        probabilities = now.probabilities[record["targets"].clip(max=len(now.probabilities) - 1)]
         # Wide enough for another device's rounding.
-        if not np.allclose(chances, record["probability"], rtol=0.02, atol=1e-3, equal_nan=True):
+        if not np.allclose(
+            probabilities, record["probability"], rtol=0.02, atol=1e-3, equal_nan=True
+        ):
             raise InputError(
                 f"The classifier gives {image} other probabilities than when it was scored, so it "
                 "is another classifier. Give the same one, or start a new run."
@@ -269,7 +271,7 @@ class Comparison:
 
 
 def for_objects(explainers: Mapping[str, Explainer]) -> dict[str, Explainer]:
-    """Return the rows for images in which several objects are explained."""
+    """Return the explainers for images in which several objects are explained."""
     return {name: e.for_objects() if isinstance(e, VAR) else e for name, e in explainers.items()}
 
 

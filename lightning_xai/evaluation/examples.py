@@ -58,7 +58,7 @@ class Examples:
             found = maps[name] = [None] * len(rows)
             for batch in batches:
                 if (own := comparison.maps(model, batch, name, records)) is not None:
-                    for at, values in zip(batch.rows, own.float().cpu().numpy(), strict=True):
+                    for at, values in zip(batch.indices, own.float().cpu().numpy(), strict=True):
                         found[at] = values[places[at][1]]
         pixels = torch.cat([image.images for image in group]).permute(0, 2, 3, 1) * 255
         bare = np.zeros(pixels.shape[1:3], bool)

@@ -179,13 +179,13 @@ class Evaluation(LightningModule):
 
     def test_step(self, group: list[Batch], batch_idx: int) -> None:
         """Score a group of images, and store each one's record. What is stored already is kept."""
-        images = [one.ids[0] for one in group]
-        records = [self.store.read(image) for image in images]
+        ids = [image.ids[0] for image in group]
+        records = [self.store.read(image_id) for image_id in ids]
         with frozen_eval(self.model) as ready, ModelRunner.of(ready).scope(shares=True):
-            completed = self.comparison.complete(ready, group, records)
-        for image, record in completed.items():
-            self.store.write(image, record)
-        self._seen += images
+            completed = self.comparison.score_missing(ready, group, records)
+        for image_id, record in completed.items():
+            self.store.write(image_id, record)
+        self._seen += ids
 
     def on_test_epoch_end(self) -> None:
         """Write the tables from all processes' records, and log the means."""
@@ -244,7 +244,7 @@ class Evaluation(LightningModule):
                     f"{self.run.folder} holds scores for another {name} ({before}, not {now}). "
                     "Give the same one, or another folder."
                 )
-        ours["recipe"] = theirs["recipe"]  # It stays a seed of those that it was begun with.
+        ours["recipe"] = theirs["recipe"]  # Reports go on pooling it with the same runs.
         self._has_tables = stored["data"]["digest"] is not None
 
     def _require_same_maps(self) -> None:
@@ -266,7 +266,7 @@ class Evaluation(LightningModule):
         comparison, data = self.comparison, self.selection.data
         facts = data.describe()
         explainers = {
-            name: comparison.rows[name].stored()
+            name: comparison.explainer_specs[name].stored()
             | {
                 "control": isinstance(explainer, CONTROLS),
                 "signed": explainer.signed,
@@ -276,7 +276,7 @@ class Evaluation(LightningModule):
             for name, explainer in comparison.explainers.items()
         }
         metrics = {
-            name: comparison.columns[name].stored()
+            name: comparison.metric_specs[name].stored()
             | {"higher_is_better": metric.higher_is_better}
             | {
                 key: getattr(metric, key)

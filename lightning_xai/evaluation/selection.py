@@ -18,7 +18,7 @@ class Selection:
     Args:
         data: The data module.
         split: ``test``, or ``val`` for tuning.
-        count: Score only a class-balanced subset of this size. Fewer are the start of more.
+        count: Score only a class-balanced subset of this size. It contains every smaller one.
         only_with_masks: Leave out images that have no mask.
     """
 

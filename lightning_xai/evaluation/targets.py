@@ -57,14 +57,14 @@ class EvalBatch:
     """Images with equally many targets, as the runner's own tensors on the model's device.
 
     Attributes:
-        rows: Where each image stands in its group.
+        indices: Of its images in their group.
         images: (B, 3, H, W).
         labels: (B,), or ``None`` if no one label fits.
         targets: (B, K).
         masks: (B, K, H, W), or ``None`` if these images have no masks.
     """
 
-    rows: list[int]
+    indices: list[int]
     images: Tensor
     labels: Tensor | None
     targets: Tensor
@@ -98,7 +98,7 @@ def eval_batches(
         members = [chosen[row] for row in rows]
         masks = [one.masks for one in members if one.masks is not None]
         batch = EvalBatch(
-            rows=rows,
+            indices=rows,
             images=images if len(alike) == 1 else runner.adopt(images[own(rows)]),
             labels=None if choice.several_objects else own([one.label for one in members]),
             targets=own([one.targets for one in members], torch.long),

@@ -71,7 +71,7 @@ class Scores:
     points: Tensor | None = None
 
     @classmethod
-    def under(cls, curves: Tensor) -> "Scores":
+    def from_curves(cls, curves: Tensor) -> "Scores":
         """Return the areas under (B, K, P) curves whose points are evenly spaced from 0 to 1."""
         points = torch.linspace(0, 1, curves.shape[2], device=curves.device)
         return cls(torch.trapezoid(curves, dx=1 / (len(points) - 1)), curves, points)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier
 from lightning_xai.metrics.base import Scores
-from lightning_xai.metrics.maps import Negatives, check_negatives, unit_peak, viewed
-from lightning_xai.metrics.perturbed import (
+from lightning_xai.metrics.maps import Negatives, check_negatives, rectify_and_resize, unit_peak
+from lightning_xai.metrics.perturbed_forward import (
     PerturbationMetric,
     PerturbedForward,
     Queued,
@@ -53,7 +53,7 @@ def _log_ratios(forward: PerturbedForward, negatives: Negatives) -> Queued[Tenso
     images, shape = forward.images, forward.maps.shape[:2]
 
     def submit() -> tuple[Queued[Tensor], Tensor]:
-        view = viewed(unit_peak(forward.maps), negatives, images.shape[2:])
+        view = rectify_and_resize(unit_peak(forward.maps), negatives, images.shape[2:])
         low, high = view.amin((2, 3), keepdim=True), view.amax((2, 3), keepdim=True)
         masks = torch.where(high > low, (view - low) / (high - low), view > 0).to(images)
         masked = images[:, None] * masks[:, :, None]

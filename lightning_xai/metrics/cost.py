@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, Explainer, ModelRunner
 from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
-from lightning_xai.metrics.perturbed import each_batch, joined
+from lightning_xai.metrics.perturbed_forward import each_batch, joined
 
 
 def seconds(

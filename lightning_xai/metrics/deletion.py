@@ -16,7 +16,12 @@ from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import Scores
 from lightning_xai.metrics.maps import Negatives, check_negatives
-from lightning_xai.metrics.perturbed import PerturbationMetric, PerturbedForward, Queued, measure
+from lightning_xai.metrics.perturbed_forward import (
+    PerturbationMetric,
+    PerturbedForward,
+    Queued,
+    measure,
+)
 
 DeletionProtocol: TypeAlias = Literal["aha", "rise"]
 Curve: TypeAlias = Literal["deletion", "insertion", "difference"]
@@ -90,7 +95,7 @@ def _areas(
 ) -> Tensor:
     _check(**settings)
     request = partial(probability_curves, curve=curve, **settings)
-    return Scores.under(measure(request, model, images, attribution, chunk_size)).values
+    return Scores.from_curves(measure(request, model, images, attribution, chunk_size)).values
 
 
 def _check(
@@ -149,7 +154,9 @@ class ProbabilityCurve(PerturbationMetric):
 
     def scores(self, model: Classifier, images: Tensor, attribution: Attribution) -> Scores:
         """Return the areas, with their curves over the share of pixels deleted or inserted."""
-        return Scores.under(measure(self.request, model, images, attribution, self.chunk_size))
+        return Scores.from_curves(
+            measure(self.request, model, images, attribution, self.chunk_size)
+        )
 
 
 class Deletion(ProbabilityCurve):

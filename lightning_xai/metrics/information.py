@@ -23,8 +23,8 @@ from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.maps import Negatives, check_negatives, viewed
-from lightning_xai.metrics.perturbed import PerturbedForward, Queued, measure, pixel_count
+from lightning_xai.metrics.maps import Negatives, check_negatives, rectify_and_resize
+from lightning_xai.metrics.perturbed_forward import PerturbedForward, Queued, measure, pixel_count
 
 PixelChoice: TypeAlias = Literal["rank", "quantile"]
 #: The information in each of some pictures, and their rows as ``PerturbedForward`` gives them.
@@ -102,7 +102,9 @@ def information_scores(
 
     curves = measure(request, model, images, attribution, chunk_size)
     points = torch.linspace(0, 1, _POINTS, device=curves.device)
-    return Scores(Scores.under(curves).values, curves[..., ::_STRIDE].clone(), points[::_STRIDE])
+    return Scores(
+        Scores.from_curves(curves).values, curves[..., ::_STRIDE].clone(), points[::_STRIDE]
+    )
 
 
 def _curves(
@@ -159,7 +161,7 @@ def _highest(
 ) -> Callable[[int, int], list[np.ndarray]]:
     """Return a function that gives the (H, W) mask of each share, for an image and a map."""
     if selection == "quantile":
-        views = viewed(forward.maps, negatives, forward.images.shape[2:]).cpu().numpy()
+        views = rectify_and_resize(forward.maps, negatives, forward.images.shape[2:]).cpu().numpy()
         return lambda *at: [views[at] >= np.quantile(views[at], 1 - share) for share in SHARES]
     ranks = forward.ranks(negatives, seed).cpu().numpy()
     counts = [pixel_count(Fraction(str(share)), ranks[0, 0].size) for share in SHARES]

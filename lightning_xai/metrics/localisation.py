@@ -18,9 +18,9 @@ from lightning_xai.metrics.maps import (
     Negatives,
     check_negatives,
     raw_maps,
+    rectify_and_resize,
     regions,
     unit_peak,
-    viewed,
 )
 
 Threshold: TypeAlias = Literal["zero", "mean"]
@@ -70,7 +70,7 @@ def _positive(
     check_negatives(negatives)
     maps = raw_maps(attribution)
     masks = regions(masks, maps)
-    view = viewed(unit_peak(maps), negatives, masks.shape[2:])
+    view = rectify_and_resize(unit_peak(maps), negatives, masks.shape[2:])
     if blur:
         view = gaussian_blur(view, 11, 2.0)
     region = masks.flatten(2)

@@ -51,14 +51,16 @@ def maps_to_pool(attribution: Attribution, grid: tuple[int, int]) -> Tensor:
     return maps
 
 
-def viewed(maps: Tensor, negatives: Negatives, size: tuple[int, ...] | None = None) -> Tensor:
+def rectify_and_resize(
+    maps: Tensor, negatives: Negatives, size: tuple[int, ...] | None = None
+) -> Tensor:
     """Return (..., h, w) maps with their negative values treated, then resized to (H, W).
 
     Resizing is that of ``Attribution.resized``, but in float64. In float32 its rounding would put
     the pixels of a flat region in an order that depends on their position.
 
     Example:
-        >>> viewed(torch.tensor([[-1.0, 0.3]]), "clip", (1, 4))
+        >>> rectify_and_resize(torch.tensor([[-1.0, 0.3]]), "clip", (1, 4))
         tensor([[0.0000, 0.0750, 0.2250, 0.3000]])
     """
     if negatives != "keep":

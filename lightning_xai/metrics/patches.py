@@ -20,9 +20,9 @@ from lightning_xai.metrics.maps import (
     if_finite,
     maps_to_pool,
     raw_maps,
+    rectify_and_resize,
     regions,
     unit_peak,
-    viewed,
 )
 
 PatchSize: TypeAlias = int | Literal["auto"] | None
@@ -103,7 +103,7 @@ def patch_importance(
     fits = not (maps.shape[2] % grid[0] or maps.shape[3] % grid[1])
     if not maps.numel():
         return maps.new_zeros(*maps.shape[:2], *grid).float()
-    view = viewed(unit_peak(maps), negatives, None if fits else tuple(size))
+    view = rectify_and_resize(unit_peak(maps), negatives, None if fits else tuple(size))
     return unit_peak(patch_means(view, grid).clamp(min=0)).float()
 
 

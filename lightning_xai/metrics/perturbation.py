@@ -20,7 +20,12 @@ from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.metrics.base import Scores
 from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps
-from lightning_xai.metrics.perturbed import PerturbationMetric, PerturbedForward, Queued, measure
+from lightning_xai.metrics.perturbed_forward import (
+    PerturbationMetric,
+    PerturbedForward,
+    Queued,
+    measure,
+)
 
 Reading: TypeAlias = Literal["accuracy", "probability", "kl", "nll"]
 PerturbationProtocol: TypeAlias = Literal["chefer", "diffmask"]

@@ -13,8 +13,8 @@ from torch import Tensor
 from lightning_xai.core import Attribution, Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.errors import check_choice
 from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
-from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps, viewed
-from lightning_xai.metrics.perturbed import each_batch, joined
+from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps, rectify_and_resize
+from lightning_xai.metrics.perturbed_forward import each_batch, joined
 from lightning_xai.models.cascade import cascade
 
 Similarity: TypeAlias = Literal["spearman", "pearson", "cosine"]
@@ -82,7 +82,7 @@ def randomisation_scores(
         curves = []
         for first, others in zip(original.cpu(), later, strict=True):
             maps = torch.cat([first[None], others.to(first)])
-            view = viewed(maps, negatives).where(maps.isfinite(), torch.nan)
+            view = rectify_and_resize(maps, negatives).where(maps.isfinite(), torch.nan)
             curves.append(similarities(view, similarity))
         return torch.stack(curves)
 

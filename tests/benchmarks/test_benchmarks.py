@@ -30,7 +30,7 @@ FAULTS = {
     "var": ("lightning_xai.explainers.var._refine_each", lambda maps, *_, **__: maps),
     "ig": (IntegratedGradients, "_nodes", lambda _: ([1.0], [1.0])),
     "occlusion": ("lightning_xai.explainers.perturbation.normalized_colour", lambda *_: 1.0),
-    "curves": ("lightning_xai.metrics.perturbed.pixel_count", lambda share, total: total),
+    "curves": ("lightning_xai.metrics.perturbed_forward.pixel_count", lambda share, total: total),
     "sinkhorn": ("benchmarks.training.sinkhorn", lambda logs, rounds: logs.softmax(1)),
 }
 

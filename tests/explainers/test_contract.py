@@ -14,6 +14,7 @@ from torch import nn
 
 import lightning_xai.explainers
 from lightning_xai.core import Explainer, UnsupportedModelError
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.explainers.cam import GradCAM
 from lightning_xai.explainers.gradients import InputXGradient
 from lightning_xai.explainers.var import VAR
@@ -135,6 +136,15 @@ def test_a_batch_equals_its_images_singly(name):
     for explainer, model, images, expected in cases(name):
         pairs = zip(images.split(1), TARGETS.split(1), strict=True)
         assert_same(torch.cat([explainer(model, *pair).values for pair in pairs]), expected)
+
+
+@every_explainer
+def test_the_inputs_that_it_shares_with_other_methods_are_left_alone(name):
+    model, _ = accepted(name)[0]
+    images, targets = subjects()[1].clone(), TARGETS.clone()
+    with frozen_eval(model, SIZE) as ready:
+        EXPLAINERS[name].checked_maps(ready, images, targets)
+    assert (images.requires_grad, images._version, targets._version) == (False, 0, 0)
 
 
 @every_explainer

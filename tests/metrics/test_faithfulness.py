@@ -22,7 +22,7 @@ from lightning_xai.metrics import (
     NegativePerturbation,
     PositivePerturbation,
 )
-from lightning_xai.metrics.perturbed import PerturbedForward
+from lightning_xai.metrics.perturbed_forward import PerturbedForward
 from tests.metrics.planted import convnet, maps, passes_through, spot, weighted
 
 WHITE = torch.ones(1, 3, 2, 2)

@@ -23,11 +23,12 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.metrics.base import ImageMetric
-from lightning_xai.metrics.maps import Negatives, raw_maps, viewed
+from lightning_xai.metrics.maps import Negatives, raw_maps, rectify_and_resize
 from lightning_xai.models.optimize import forward_only
 
 T = TypeVar("T")
-#: A result whose passes are in the queue. Calling it runs those that are still waiting.
+#: A result whose copies are in the queue, which runs each batch as soon as it is full. Calling it
+#: runs the rest.
 Queued: TypeAlias = Callable[[], T]
 
 
@@ -53,7 +54,7 @@ class Readings(NamedTuple):
 
 
 class PerturbedForward:
-    """A batch of images and their maps before a model.
+    """Runs a model on perturbed copies of a batch of images, as their maps direct.
 
     What it computes is kept by the runner, for other metrics of the same maps and for other maps
     of the same images. For each copy that is only a few numbers, whatever the number of classes.
@@ -143,7 +144,7 @@ class PerturbedForward:
             return to_device(torch.stack(orders), self.images.device)
 
         def rank() -> Tensor:
-            pixels = viewed(self.maps, negatives, size).flatten(2)
+            pixels = rectify_and_resize(self.maps, negatives, size).flatten(2)
             shuffled = self.once_for_images(("ties", seed), shuffle)[:, None].expand_as(pixels)
             falling = pixels.gather(2, shuffled).argsort(dim=2, descending=True, stable=True)
             places = torch.arange(size.numel(), dtype=torch.int32, device=pixels.device)
@@ -254,7 +255,10 @@ class PerturbationMetric(ImageMetric):
         """Queue the passes for one batch."""
 
     def prefetch(self, model: Classifier, images: Tensor, attribution: Attribution) -> None:
-        """Queue the passes of a later :meth:`scores`, so that they fill batches with others."""
+        """Queue the passes of a later :meth:`scores`, so that they fill batches with others.
+
+        The runner keeps what is queued, and ``scores`` finds it there.
+        """
         forward = partial(PerturbedForward, chunk_size=self.chunk_size)
         each_batch(lambda *batch: self.request(forward(*batch)), model, images, attribution)
 
