@@ -159,8 +159,8 @@ class Explanations(Mapping[str, Attribution]):
     def _panels(self, row: int, methods: Sequence[str]) -> list[Panel]:
         def described(index: Tensor) -> str:
             target = int(index)
-            name = f"class {target}" if self.class_names is None else self.class_names[target]
-            return f"{name.partition(',')[0]} ({self.probabilities[row, target]:.1%})"
+            name = _short_name(target, self.class_names)
+            return f"{name} ({self.probabilities[row, target]:.1%})"
 
         view, predicted = self._views[row], described(self.probabilities[row].argmax())
         panels = [Panel(view.picture, self.ids[row], f"predicted: {predicted}")]
@@ -172,6 +172,14 @@ class Explanations(Mapping[str, Attribution]):
                 picture = view.overlay(values, maps.signed)
                 panels.append(Panel(picture, method, caption, map_defect(values), unreliable))
         return panels
+
+
+def _short_name(target: int, names: Sequence[str] | None) -> str:
+    """Leave out the synonyms after a class's first name, unless another class starts alike."""
+    if names is None:
+        return f"class {target}"
+    firsts = [name.partition(",")[0] for name in names]
+    return firsts[target] if firsts.count(firsts[target]) == 1 else names[target]
 
 
 def _small(view: View) -> View:

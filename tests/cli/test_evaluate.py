@@ -190,6 +190,6 @@ def test_a_killed_run_resumed_on_two_processes_gives_the_scores_of_an_unbroken_o
     variables = os.environ | ONE_SLURM_TASK | {"PYTHONIOENCODING": "cp1252"}
     printed = subprocess.check_output([*COMMAND, *resume], env=variables, timeout=600)
     assert summary("killed")["hardware"].startswith("2 × ")
-    assert b" v |" in printed
+    assert b"deletion,points=5 v" in printed
     pd.testing.assert_frame_equal(scores("whole"), scores("killed"), check_exact=True)
     assert summary("whole")["metrics"] == summary("killed")["metrics"]

@@ -86,6 +86,7 @@ def _shell(example, home):
 
 
 def _config(example, page, home):
+    fetch_runs(example.text, home)
     if example.file and re.search(rf"(--config|sweep)[ =]{example.file}", page):
         return  # That command runs it.
     Path("example.yaml").write_text(example.text)
@@ -99,7 +100,6 @@ def _config(example, page, home):
         given = (
             [] if "classifier" in keys["evaluation"] else ["--evaluation.classifier", classifier]
         )
-        fetch_runs(example.text, home)
         _run(["evaluate", "--config=example.yaml", *given], home)
     else:
         _run(["fit", "--config=ia.yaml", "--config=example.yaml"], home)

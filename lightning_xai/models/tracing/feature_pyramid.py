@@ -11,9 +11,9 @@ from torch import Tensor
 from lightning_xai.core import Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.hub import create_classifier, head_parameters
-from lightning_xai.models.tracing.extents import GridExtent
 from lightning_xai.models.tracing.features import FeatureLayer, find_feature_maps, find_layer
 from lightning_xai.models.tracing.interception import captured
+from lightning_xai.models.tracing.receptive_fields import GridExtent
 
 EVIDENCE_CHANNELS = 4
 UNGATED_BACKBONE = "facebook/dinov2-small"

@@ -14,7 +14,6 @@ from lightning_xai.core import (
     near_names,
 )
 from lightning_xai.core.paths import forward_path
-from lightning_xai.models.tracing.extents import GridExtent
 from lightning_xai.models.tracing.interception import (
     Site,
     captured,
@@ -23,7 +22,7 @@ from lightning_xai.models.tracing.interception import (
     is_attention_pool,
 )
 from lightning_xai.models.tracing.layouts import Footprint, LayoutTracer
-from lightning_xai.models.tracing.receptive_fields import Layout, find_layout
+from lightning_xai.models.tracing.receptive_fields import GridExtent, Layout, find_layout
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
 _LAYERS_PER_PASS = 8

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.core.calls import tensors_in
-from lightning_xai.models.tracing import extents, receptive_fields
-from lightning_xai.models.tracing.extents import GridExtent
+from lightning_xai.models.tracing import receptive_fields as fields
+from lightning_xai.models.tracing.receptive_fields import GridExtent
 
 
 def _names(text: str) -> frozenset[str]:
@@ -72,7 +72,7 @@ class Footprint:
     boxes: Tensor
     through: int = 0
     lost_at: str | None = None
-    extent: GridExtent = extents.WHOLE
+    extent: GridExtent = fields.WHOLE
 
 
 class LayoutTracer(TorchDispatchMode):
@@ -81,7 +81,7 @@ class LayoutTracer(TorchDispatchMode):
     def __init__(self, image: Tensor) -> None:
         super().__init__()
         self.footprints = WeakIdKeyDictionary()
-        self.footprints[image] = Footprint(receptive_fields.pixel_boxes(image.shape))
+        self.footprints[image] = Footprint(fields.pixel_boxes(image.shape))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -109,12 +109,12 @@ class LayoutTracer(TorchDispatchMode):
         lost_at = next((source.lost_at for source in sources if source.lost_at), None)
         if found is None:
             found, lost_at = [], lost_at or name
-        elif lost_at and not receptive_fields.is_uniform(found[0]):
+        elif lost_at and not fields.is_uniform(found[0]):
             lost_at = None
         through = functools.reduce(operator.and_, (source.through for source in sources))
         for i, output in enumerate(outputs):
-            places = found[i] if i < len(found) else receptive_fields.no_boxes(())
-            kept = extents.cropped(extent, sources[0].boxes, places) if name in _CROPS else extent
+            places = found[i] if i < len(found) else fields.no_boxes(())
+            kept = fields.cropped(extent, sources[0].boxes, places) if name in _CROPS else extent
             self.footprints[output] = Footprint(places.expand(output.shape), through, lost_at, kept)
         if func._schema.is_mutable and outputs[0]._base is not None:
             self._write_through(outputs[0], outputs[0]._base)
@@ -136,24 +136,22 @@ class LayoutTracer(TorchDispatchMode):
         if name == "copy":
             return [self._boxes(given["src"]).expand(shape)]
         if name in _KEEP_PLACES or _is_pointwise(func, name):
-            return [receptive_fields.finest(traced[:1] if "norm" in name else traced, shape)]
+            return [fields.finest(traced[:1] if "norm" in name else traced, shape)]
         if name in _REDUCTIONS:
             axes = given.get("dim")
             axes = [axes] if isinstance(axes, int) else axes or range(inputs[0].ndim)
-            return [receptive_fields.union(traced[0], axes).reshape(shape)]
+            return [fields.union(traced[0], axes).reshape(shape)]
         if name in _PRODUCTS:
             pairs = zip(inputs[-2:], (-1, -2), strict=True)
             sides = [
-                receptive_fields.union(self._boxes(t), [axis])
-                for t, axis in pairs
-                if t in self.footprints
+                fields.union(self._boxes(t), [axis]) for t, axis in pairs if t in self.footprints
             ]
-            return [receptive_fields.finest(sides or traced, shape)]
+            return [fields.finest(sides or traced, shape)]
         # Only MPS has a kernel for a linear layer. Elsewhere it comes as a product.
         if name == "linear" or name.startswith(_FUSED_ATTENTION):
-            return [receptive_fields.union(self._boxes(inputs[0]), [-1])]
-        if all(map(receptive_fields.is_uniform, traced)):
-            return [receptive_fields.union(traced[0], range(traced[0].ndim)).reshape(())]
+            return [fields.union(self._boxes(inputs[0]), [-1])]
+        if all(map(fields.is_uniform, traced)):
+            return [fields.union(traced[0], range(traced[0].ndim)).reshape(())]
         return None
 
     def _move(self, func: Any, name: str, given: dict[str, Any]) -> Sequence[Tensor] | None:
@@ -182,7 +180,7 @@ class LayoutTracer(TorchDispatchMode):
         return (
             self.footprints[tensor].boxes
             if tensor in self.footprints
-            else receptive_fields.no_boxes(tensor.shape)
+            else fields.no_boxes(tensor.shape)
         )
 
 
@@ -196,8 +194,8 @@ def _joint_extent(sources: Sequence[Footprint]) -> GridExtent:
     if len({source.extent for source in sources}) == 1:
         return sources[0].extent
     # What is pooled, as for a gate, has no place of its own.
-    spread = [source for source in sources if not receptive_fields.is_uniform(source.boxes)]
-    return extents.merged([source.extent for source in spread or sources])
+    spread = [source for source in sources if not fields.is_uniform(source.boxes)]
+    return fields.merged([source.extent for source in spread or sources])
 
 
 def _resizes(name: str) -> bool:
@@ -209,8 +207,8 @@ def _resize(places: Tensor, extent: GridExtent, shape: torch.Size) -> tuple[Tens
     """Return the boxes and the extent after adaptive pooling or interpolation."""
     places, margins = _without_margins(places, (2, 3))
     for axis, pads in margins.items():
-        places, extent = extents.filled(places, extent, axis, pads)
-    return receptive_fields.resized(places, shape[2:]), extent
+        places, extent = fields.filled(places, extent, axis, pads)
+    return fields.resized(places, shape[2:]), extent
 
 
 def _slide(
@@ -219,7 +217,7 @@ def _slide(
     """Return the boxes and the extent after a convolution or a pooling kernel."""
     if "weight" in given:
         kernel = given["weight"].shape[2:]
-        places = receptive_fields.union(places, [1])
+        places = fields.union(places, [1])
     else:
         kernel = (list(given["kernel_size"]) * 2)[:2]
 
@@ -238,13 +236,13 @@ def _slide(
         else:
             # Its own padding widens the grid where whole steps see nothing else.
             excess = padding - (reach - 1) // 2 if padding >= reach else 0
-            places, extent = extents.filled(places, extent, axis, [pad + excess for pad in pads])
+            places, extent = fields.filled(places, extent, axis, [pad + excess for pad in pads])
             padding -= excess
-            extent = extents.trimmed(places, extent, axis, (reach - stride + 1) // 2 - padding)
+            extent = fields.trimmed(places, extent, axis, (reach - stride + 1) // 2 - padding)
             if patches and not padding:
                 left_over = (places.shape[axis] - reach) % stride
-                extent = extents.shortened(places, extent, axis, left_over)
-        places = receptive_fields.strided(places, axis, shape[axis], reach, stride, padding)
+                extent = fields.shortened(places, extent, axis, left_over)
+        places = fields.strided(places, axis, shape[axis], reach, stride, padding)
     return places, extent
 
 
@@ -254,5 +252,5 @@ def _without_margins(
     """Return the boxes without any padding that was added beforehand, and its widths."""
     margins = {}
     for axis in axes:
-        places, margins[axis] = receptive_fields.unpadded(places, axis)
+        places, margins[axis] = fields.unpadded(places, axis)
     return places, margins

@@ -13,8 +13,8 @@ from lightning_xai.core import Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.building import ClassAndMeanPool
-from lightning_xai.models.tracing.extents import GridExtent, Span
 from lightning_xai.models.tracing.features import find_layer
+from lightning_xai.models.tracing.receptive_fields import GridExtent, Span
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
 _RELATIVE = (beit.Beit, eva.Eva)

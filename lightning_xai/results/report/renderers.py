@@ -84,6 +84,7 @@ def as_html(groups: Sequence[RunGroup], left_out: Sequence[str], template: str) 
     """Fill in ``page.html``, which needs no other file, or ``notebook.html``."""
     templates = html_templates()
     templates.globals.update(text=formatting, labels=labels, pictures=pictures, version=__version__)
+    templates.globals["is_page"] = template == "page.html"
     chosen = templates.get_template(f"report/templates/{template}")
     return chosen.render(groups=groups, left_out=left_out)
 
