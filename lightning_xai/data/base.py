@@ -241,7 +241,7 @@ class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
             if before is None or not self.partition().has_same_images(before):
                 self._datasets = {}
 
-    def after(self, history: History) -> Self:
+    def for_history(self, history: History) -> Self:
         """Return this data, or a copy of it, that follows a model's history."""
         if history == self._history:
             return self

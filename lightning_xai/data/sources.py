@@ -57,7 +57,7 @@ def as_datamodule(
     data = source if isinstance(source, ImageDataModule) else TorchDataset(source)
     if split == "test":
         data = data.for_evaluation()
-    return data.framed_for(model).after(model.history)
+    return data.framed_for(model).for_history(model.history)
 
 
 class _Origin(NamedTuple):

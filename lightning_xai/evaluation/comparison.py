@@ -109,25 +109,29 @@ class Comparison:
             records: What is stored for each so far.
         """
         hashes = [_inputs_hash(*pair) for pair in zip(group, records, strict=True)]
-        chosen, batches = eval_batches(model, group, self.choice)
-        for image, targets, record in zip(group, chosen, records, strict=True):
+        whole = eval_batches(model, group, self.choice)
+        for image, targets, record in zip(group, whole[0], records, strict=True):
             if record:
                 self._require_same_outputs(image.ids[0], targets, record)
-        lacking = [row for row, record in enumerate(records) if self._missing([record])]
-        if not lacking:
-            return {}
-        rows = _with_companions(lacking, group, records)
-        if len(rows) < len(group):
-            chosen, batches = eval_batches(model, [group[row] for row in rows], self.choice)
-        before, together = [records[row] for row in rows], _group_hash(group, rows)
-        scores = self._score(model, batches, self._missing(before), before)
+        # In a run that has gained both images and metrics, some images lack more than others.
+        alike: dict[str, list[int]] = defaultdict(list)
+        for index, record in enumerate(records):
+            if missing := self._missing([record]):
+                alike[repr(missing)].append(index)
         completed = {}
-        for batch, arrays in zip(batches, scores, strict=True):
-            for at, member in enumerate(batch.indices):
-                if (row := rows[member]) in lacking:
-                    new = {key: values[at] for key, values in arrays.items()}
-                    new |= {"inputs": hashes[row], **_facts(group[row], chosen[member])}
-                    completed[group[row].ids[0]] = new | records[row] | {"group": together}
+        for lacking in alike.values():
+            members = _with_companions(lacking, group, records)
+            chosen, batches = whole
+            if len(members) < len(group):
+                chosen, batches = eval_batches(model, [group[at] for at in members], self.choice)
+            before, together = [records[at] for at in members], _group_hash(group, members)
+            scores = self._score(model, batches, self._missing(before), before)
+            for batch, arrays in zip(batches, scores, strict=True):
+                for at, member in enumerate(batch.indices):
+                    if (index := members[member]) in lacking:
+                        new = {key: values[at] for key, values in arrays.items()}
+                        new |= {"inputs": hashes[index], **_facts(group[index], chosen[member])}
+                        completed[group[index].ids[0]] = new | records[index] | {"group": together}
         return completed
 
     def maps(
@@ -144,29 +148,15 @@ class Comparison:
         if len(held := [one for one in stored if one is not None]) == len(stored):
             return to_device(np.stack(held), model.device)
 
-        # After a kill, finished images are explained again, so that the batch is the same.
-        is_resumed = held and not all(self._missing([records[row]]) for row in batch.indices)
-        new = [at for at, one in enumerate(stored) if one is None or is_resumed]
-        images, targets = batch.images, batch.targets
-        if len(new) < len(stored):
-            places = to_device(new, model.device)
-            images, targets = runner.adopt(images[places]), runner.adopt(targets[places])
-
         def explain(rows: slice) -> Tensor:
-            return explainer.checked_maps(
-                model, runner.rows(images, rows), runner.rows(targets, rows)
-            )
+            images, targets = runner.rows(batch.images, rows), runner.rows(batch.targets, rows)
+            return explainer.checked_maps(model, images, targets)
 
-        maps = torch.cat(runner.in_batches(explain, images, explainer.chunk_size))
-        if not held:
-            return maps
-        made = dict(zip(new, maps, strict=True))
-        made |= {
-            at: to_device(one, maps.device).to(maps)
-            for at, one in enumerate(stored)
-            if one is not None
-        }
-        return torch.stack([made[at] for at in range(len(stored))])
+        maps = torch.cat(runner.in_batches(explain, batch.images, explainer.chunk_size))
+        for at, one in enumerate(stored):
+            if one is not None:
+                maps[at] = to_device(one, maps.device)
+        return maps
 
     def other_maps(self, model: Classifier, image: Batch, record: Record) -> list[str]:
         """Name the explainers whose stored maps of an image are far from their maps now."""

@@ -21,7 +21,7 @@ from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects
 from lightning_xai.evaluation.examples import Examples
-from lightning_xai.evaluation.pairing import check_data, check_model, framed
+from lightning_xai.evaluation.pairing import check_data, check_model, match_preprocessing
 from lightning_xai.evaluation.protocol import classifier_identity, data_name
 from lightning_xai.evaluation.publishing import publish_comparison
 from lightning_xai.evaluation.scoring import for_images
@@ -66,7 +66,7 @@ class Evaluation(LightningModule):
         speed: As ``load_classifier`` takes it; by default the classifier's own.
         device: Where a grid's ``confidence`` pass runs, before there is a Trainer. By default,
             where the classifier is.
-        loaded: The classifier, if ``framed`` has already returned it together with ``data``.
+        loaded: The classifier, if ``match_preprocessing`` has already returned it with ``data``.
 
     Attributes:
         means: After a test, in its first process: what was logged.
@@ -118,8 +118,10 @@ class Evaluation(LightningModule):
             check_int("batch_size", batch_size)
         self.run, self.seed, self.batch_size = Run(Path(folder).expanduser()), seed, batch_size
         self.store = ImageStore(self.run.folder / "images")
-        model, data = (loaded, data) if loaded else framed(classifier, data, classifier_options)
-        data = data.after((*_histories(explainers), *model.history))
+        model, data = (
+            (loaded, data) if loaded else match_preprocessing(classifier, data, classifier_options)
+        )
+        data = data.for_history((*_histories(explainers), *model.history))
         announce(model)
         self.model = model.eval()
         self.selection = Selection(data, split, images, only_with_masks)

@@ -23,7 +23,7 @@ _MAX_SHOWN = 4
 Data = TypeVar("Data", bound=ImageDataModule)
 
 
-def framed(
+def match_preprocessing(
     classifier: str | Path | nn.Module, data: Data, options: dict[str, Any] | None
 ) -> tuple[Classifier, Data]:
     """Return a private copy of a classifier, and the data as that classifier expects it.
@@ -35,7 +35,7 @@ def framed(
     given = (data.source if isinstance(data, Grid) else data).given_view
     sized = "image_size" in given
     model = explained_classifier(classifier, data.image_size if sized else None, options)
-    data, own, assumed = data.framed_for(model).after(model.history), model.image_size, []
+    data, own, assumed = data.framed_for(model).for_history(model.history), model.image_size, []
     if own != (data.image_size, data.image_size):
         earlier = model.assumptions
         model = explained_classifier(classifier, data.image_size, options)

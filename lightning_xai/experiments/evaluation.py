@@ -92,7 +92,7 @@ class EvaluationJob:
     Attributes:
         settings: Its config.yaml. The key ``evaluation`` has the fields of :class:`Plan`.
         source: Where the model came from, which gives it its name.
-        model: The classifier, as ``framed`` returns it.
+        model: The classifier, as ``match_preprocessing`` returns it.
         data: The images that are scored, likewise.
         explainers: The table's rows, by their titles.
         metrics: Its columns, likewise.

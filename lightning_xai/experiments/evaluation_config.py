@@ -16,7 +16,7 @@ from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.options import typed_options
-from lightning_xai.evaluation.pairing import check_model, framed
+from lightning_xai.evaluation.pairing import check_model, match_preprocessing
 from lightning_xai.evaluation.registry import Entry, build_explainers, default_name, read_entries
 from lightning_xai.experiments.configs import as_json, as_list
 from lightning_xai.experiments.console import ImageProgress, rank_zero_print
@@ -113,7 +113,9 @@ class EvaluationExperiment(Experiment):
             entries = self._trained_entries(entries, self._precheck(explainers), train)
         plan.classifier = PostHoc.stage_source(plan.classifier)
         config.model, config.earlier_stage = None, {}
-        model, self.datamodule = framed(plan.classifier, self.datamodule, plan.classifier_options)
+        model, self.datamodule = match_preprocessing(
+            plan.classifier, self.datamodule, plan.classifier_options
+        )
         self.record_view()
         columns, metrics = checked_metrics(columns, plan, self.datamodule, seed)
         if has_default:
@@ -129,13 +131,19 @@ class EvaluationExperiment(Experiment):
         plan, data = self.plan, self.datamodule
         if plan.classifier and not is_config(plan.classifier):
             # Its view of the images is also that of the explainers which are trained for it.
-            data = self.datamodule = framed(plan.classifier, data, plan.classifier_options)[1]
+            data = self.datamodule = match_preprocessing(
+                plan.classifier, data, plan.classifier_options
+            )[1]
             self.record_view()
         seed = int(self.config.seed_everything)
         metrics = checked_metrics(read_entries(plan.metrics), plan, data, seed)[1]
         several = target_rule(plan.targets, data) == "objects" and data.several_objects
         return lambda untrained: check_model(
-            framed(untrained, data, None)[0], explainers, metrics, several, own_weights=False
+            match_preprocessing(untrained, data, None)[0],
+            explainers,
+            metrics,
+            several,
+            own_weights=False,
         )
 
     def _trained_entries(

@@ -32,7 +32,7 @@ from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid, ImageDataModule, as_datamodule
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.pairing import framed
+from lightning_xai.evaluation.pairing import match_preprocessing
 from lightning_xai.evaluation.registry import (
     Entry,
     Given,
@@ -136,7 +136,7 @@ def _job(
         model = explained_classifier(source, None, None)
         data = as_datamodule(images, model, plan.split)
     data.prepare_data()
-    model, data = framed(model, data, None)
+    model, data = match_preprocessing(model, data, None)
     columns, metrics = checked_metrics(columns, plan, data, seed)
     if not rows:
         rows = [Entry(default_name(model))]

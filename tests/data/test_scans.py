@@ -85,15 +85,15 @@ def test_a_model_sees_other_scans_as_it_saw_its_own(tmp_path):
     for folder, scans in {"dark": dark, "own": bright}.items():
         for name, values in scans.items():
             Image.fromarray(values).save(tmp_path / folder / name)
-    assert_shown(folder_of(tmp_path / "dark").after(history), dark, 0, 4095)
+    assert_shown(folder_of(tmp_path / "dark").for_history(history), dark, 0, 4095)
     with pytest.raises(DataError, match=r"trained on scans from 0 to 4095.*bit_depth"):
-        folder_of(tmp_path / "own").after(history).setup("test")
-    assert_shown(folder_of(tmp_path / "own", bit_depth=16).after(history), bright, 0, 65535)
+        folder_of(tmp_path / "own").for_history(history).setup("test")
+    assert_shown(folder_of(tmp_path / "own", bit_depth=16).for_history(history), bright, 0, 65535)
 
 
 def test_a_run_without_a_record_read_all_scans_as_16_bits(tmp_path):
     scans = write_scans(tmp_path, 4000)
-    assert_shown(folder_of(tmp_path).after((UnrecordedRun("old.ckpt"),)), scans, 0, 65535)
+    assert_shown(folder_of(tmp_path).for_history((UnrecordedRun("old.ckpt"),)), scans, 0, 65535)
 
 
 @pytest.mark.parametrize("channels", [(), (3,)])

@@ -84,7 +84,9 @@ def test_a_model_that_was_trained_on_a_folder_keeps_its_test_split(folder, train
     assert set(ids(data, "test")) == tested
     assert data.resolved_options["test_fraction"] == 0.1
     # As when a learned explainer, and not the classifier, was trained on it.
-    assert set(ids(as_datamodule(folder, classifier()).after(model.history), "test")) == tested
+    assert (
+        set(ids(as_datamodule(folder, classifier()).for_history(model.history), "test")) == tested
+    )
     unknown = classifier(history=(UnrecordedRun("old.ckpt"),))
     assert set(ids(as_datamodule(folder, unknown), "test")) == tested
 

@@ -171,6 +171,45 @@ def test_a_run_killed_while_it_stores_a_group_goes_on_with_the_same_passes(
     assert protocol(tmp_path / "whole") == protocol(tmp_path / "broken")
 
 
+@pytest.mark.parametrize("written", [1, 3])
+def test_a_kill_changes_no_pass_while_a_run_gains_images_and_a_metric(
+    tmp_path, monkeypatch, written
+):
+    write, score, left, scored = ImageStore.write, Comparison._score, [None] * written, []
+    wider = {"metrics": {"d": Deletion(points=6), "i": Insertion(points=6)}, "batch_size": 4}
+
+    def fragile(*arguments):
+        left.pop()
+        write(*arguments)
+
+    def watched(self, model, batches, missing, records):
+        scored.append((batches[0].images.sum((1, 2, 3)).tolist(), missing["ixg"]))
+        return score(self, model, batches, missing, records)
+
+    for name in ("whole", "broken"):
+        costly(tmp_path / name, images=2, batch_size=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageStore, "write", fragile)
+        with pytest.raises(IndexError):
+            costly(tmp_path / "broken", images=4, **wider)
+    monkeypatch.setattr(Comparison, "_score", watched)
+    whole, broken = (costly(tmp_path / name, images=4, **wider) for name in ("whole", "broken"))
+    assert [metrics for _, metrics in scored[:2]] == [["i"], ["d", "i"]]
+    assert scored[2:] == scored[written // 2 : 2]
+    pd.testing.assert_frame_equal(whole, broken, check_exact=True)
+
+
+def test_a_killed_run_can_go_on_with_another_metric(tmp_path, monkeypatch):
+    write, left = ImageStore.write, [None]
+    wider = {"metrics": {"d": Deletion(points=6), "i": Insertion(points=6)}, "batch_size": 4}
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageStore, "write", lambda *arguments: (left.pop(), write(*arguments)))
+        with pytest.raises(IndexError):
+            costly(tmp_path / "broken", count=4, batch_size=4)
+    whole, broken = (costly(tmp_path / name, count=4, **wider) for name in ("whole", "broken"))
+    pd.testing.assert_frame_equal(whole, broken, atol=1e-5)
+
+
 def test_passes_are_filled_across_images_methods_and_points(tmp_path):
     model, sizes = network(), []
     explainers = {"ixg": InputXGradient(), "cam": GradCAM()}

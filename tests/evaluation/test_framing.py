@@ -12,7 +12,7 @@ from lightning_xai import Classifier, InputError, load_classifier
 from lightning_xai.cli.main import main
 from lightning_xai.data import Folder, Grid, Synthetic
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.pairing import framed
+from lightning_xai.evaluation.pairing import match_preprocessing
 from lightning_xai.explainers import Saliency
 from lightning_xai.metrics import Passes
 
@@ -35,7 +35,7 @@ def images(tmp_path):
 def test_a_model_gets_its_own_size_crop_and_filter(images):
     own = model(2, image_size=(16, 16), crop_fraction=0.8, interpolation="bicubic")
     data = Folder(root=str(images))
-    batch = framed(own, data, None)[1].preview(1, "test")
+    batch = match_preprocessing(own, data, None)[1].preview(1, "test")
     steps = [
         transforms.CenterCrop(32),
         transforms.Resize(16, transforms.InterpolationMode.BICUBIC),
@@ -48,27 +48,27 @@ def test_a_model_gets_its_own_size_crop_and_filter(images):
 
 def test_what_the_data_is_given_holds():
     own = model(image_size=(24, 24), crop_fraction=0.8, interpolation="bicubic")
-    sized = framed(own, Synthetic(image_size=32), None)[1]
+    sized = match_preprocessing(own, Synthetic(image_size=32), None)[1]
     assert (sized.image_size, sized.crop_fraction) == (32, 0.8)
-    whole = framed(own, Synthetic(resize="squash"), None)[1]
+    whole = match_preprocessing(own, Synthetic(resize="squash"), None)[1]
     assert list(whole.view.values()) == [24, "squash", 1, "bilinear"]
 
 
 def test_each_cell_of_a_grid_has_the_models_size():
-    grids = framed(model(image_size=(24, 24)), Grid(Synthetic(test_size=8)), None)[1]
+    grids = match_preprocessing(model(image_size=(24, 24)), Grid(Synthetic(test_size=8)), None)[1]
     assert grids.preview(1, "test").images.shape == (1, 3, 48, 48)
 
 
 def test_a_model_of_oblong_images_is_not_given_squares_unasked():
     with pytest.raises(InputError, match=r"24×32.*image_size"):
-        framed(model(image_size=(24, 32)), Synthetic(), None)
+        match_preprocessing(model(image_size=(24, 32)), Synthetic(), None)
 
 
 def test_a_model_of_padded_images_is_not_given_squashed_ones_unasked():
     padded = model(image_size=(24, 24), crop_mode="border")
     with pytest.raises(InputError, match=r"padded.*resize"):
-        framed(padded, Synthetic(), None)
-    assert framed(padded, Synthetic(resize="squash"), None)[1].image_size == 24
+        match_preprocessing(padded, Synthetic(), None)
+    assert match_preprocessing(padded, Synthetic(resize="squash"), None)[1].image_size == 24
 
 
 def test_an_unknown_size_is_stored_as_an_assumption(tmp_path):

@@ -106,7 +106,9 @@ def test_the_splits_outlast_renaming_and_re_encoding(trained, images, kind):
 
 def test_new_images_join_the_splits_and_old_ones_keep_theirs(trained, images):
     _, checkpoint, splits = trained
-    data = folder_of(write_scenes(images, 8, 1, "abcd")).after(load_classifier(checkpoint).history)
+    data = folder_of(write_scenes(images, 8, 1, "abcd")).for_history(
+        load_classifier(checkpoint).history
+    )
     for split in SPLITS:
         assert splits[split] < scenes(ids(data, split))
     assert sum(len(ids(data, split)) for split in SPLITS) == 64
@@ -116,13 +118,13 @@ def test_training_images_are_taken_out_of_a_given_test_folder(trained, images, t
     _, checkpoint, splits = trained
     history = load_classifier(checkpoint, speed="plain").history
     shutil.copytree(images, tmp_path / "other" / "test")
-    data = Folder(root=tmp_path / "other").after(history)
+    data = Folder(root=tmp_path / "other").for_history(history)
     assert scenes(ids(data, "test")) == splits["test"]
     assert data.describe()["overlap"]["test"] == 24
     for name in ids(data, "test"):
         (tmp_path / "other" / name).unlink()
     with pytest.raises(DataError, match="all 24 are training or validation images of the model"):
-        Folder(root=tmp_path / "other").after(history).setup("test")
+        Folder(root=tmp_path / "other").for_history(history).setup("test")
 
 
 @pytest.mark.parametrize("stage", [EA, PA])
@@ -135,7 +137,9 @@ def test_a_later_stage_keeps_the_splits_of_the_first(trained, images, tmp_path, 
     assert {split: scenes(ids(data, split)) for split in SPLITS} == splits
     fitting.save_checkpoint(tmp_path / "later.ckpt")
     history = load_classifier(tmp_path / "later.ckpt").history
-    assert scenes(ids(folder_of(images, split_seed=5).after(history), "test")) == splits["test"]
+    assert (
+        scenes(ids(folder_of(images, split_seed=5).for_history(history), "test")) == splits["test"]
+    )
 
 
 @pytest.mark.parametrize("way", ["path", "loaded", "grid", "explainer"])
@@ -191,15 +195,15 @@ def released(trained, images, tmp_path):
 
 def test_a_released_run_is_tested_on_its_own_test_images_less_the_copies(released, images):
     history, clean = released
-    assert scenes(ids(folder_of(images, split_seed=3).after(history), "test")) == clean
+    assert scenes(ids(folder_of(images, split_seed=3).for_history(history), "test")) == clean
 
 
 def test_a_released_run_needs_its_files_as_they_were_somewhere(released, images, tmp_path):
     history, clean = released
     rename(other := shutil.copytree(images, tmp_path / "other"))
-    assert scenes(ids(folder_of(other).after(history), "test")) == clean
+    assert scenes(ids(folder_of(other).for_history(history), "test")) == clean
     rename(images)
     with pytest.raises(DataError, match=r"may have been trained on\. Restore the files"):
-        folder_of(other).after(history).setup("test")
+        folder_of(other).for_history(history).setup("test")
     write_scenes(tmp_path / "new" / "test", 2, 1, "abcd")
-    assert len(ids(Folder(root=tmp_path / "new").after(history), "test")) == 8
+    assert len(ids(Folder(root=tmp_path / "new").for_history(history), "test")) == 8

@@ -109,13 +109,13 @@ class Grid(ImageDataModule):
         """Return grids of the source as it is used only to evaluate."""
         return self._over(self.source.for_evaluation())
 
-    def after(self, history: History) -> Self:
+    def for_history(self, history: History) -> Self:
         """Return grids of the source as it is after a model's history."""
-        return self._over(self.source.after(history))
+        return self._over(self.source.for_history(history))
 
     def follow(self, history: History) -> None:
         """Make the grids of the source's images as a model's history leaves them."""
-        source = self.source.after(history)
+        source = self.source.for_history(history)
         if source is not self.source:
             if not source.partition().has_same_images(self.source.partition()):
                 self._confident = None
