@@ -19,10 +19,11 @@ from lightning_xai.core.checks import (
     check_classifier,
     check_images,
     explaining_size_errors,
+    first_line,
 )
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
-from lightning_xai.core.hardware import to_device
+from lightning_xai.core.hardware import is_out_of_memory, to_device
 from lightning_xai.core.runner import ModelRunner, frozen_eval
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
@@ -152,7 +153,7 @@ class Explainer(ABC):
     def checked_maps(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return :meth:`attribute`'s maps of one batch, detached and known to be (B, K, h, w)."""
         maps = self.cached_maps(
-            model, images, targets, lambda: self._attribute(model, images, targets)
+            model, images, targets, lambda: self.run(self.attribute, model, images, targets)
         )
         if maps.ndim == 4 and maps.shape[1] == 1 and not self.class_specific:
             maps = maps.expand(-1, targets.shape[1], -1, -1)
@@ -176,7 +177,7 @@ class Explainer(ABC):
         return type(self).__module__.startswith("lightning_xai.")
 
     @contextmanager
-    def attributing(self, model: Classifier, images: Tensor) -> Iterator[None]:
+    def _attributing(self, model: Classifier, images: Tensor) -> Iterator[None]:
         """Give :meth:`attribute` its context, in which ``chunk_size`` is the bound in force."""
         runner, own = ModelRunner.of(model), self.chunk_size
         self.chunk_size = runner.batch_size_for(images, own)
@@ -186,26 +187,42 @@ class Explainer(ABC):
         finally:
             self.chunk_size = own
 
-    def _attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+    def run(
+        self,
+        formula: Callable[[Classifier, Tensor, Tensor], Tensor],
+        model: Classifier,
+        images: Tensor,
+        targets: Tensor,
+    ) -> Tensor:
+        """Call :meth:`attribute`, or a method like it, on the terms that it states."""
         if self.is_built_in:
-            with self.attributing(model, images):
-                return self.attribute(model, images, targets).detach()
+            with self._attributing(model, images):
+                return formula(model, images, targets).detach()
 
         def explain(rows: slice) -> Tensor:
-            def run() -> Tensor:
-                return self.attribute(model, images[rows].detach().clone(), targets[rows].clone())
+            def on_copies() -> Tensor:
+                return formula(model, images[rows].detach().clone(), targets[rows].clone())
 
-            with self.attributing(model, images):
-                return with_backward(self, model, run).detach()
+            with self._attributing(model, images):
+                return with_backward(self, model, on_copies).detach()
 
         runner = ModelRunner.of(model)
         if len(images) == 1 or not runner.fills_batches:
             return explain(slice(None))
         together = cache(lambda: explain(slice(None)))
-        # The result holds on to the explainer, so that its id cannot go to another.
-        key = _keeps_images_apart, id(self)
-        if runner.once(key, lambda: (_keeps_images_apart(self, together(), explain), self))[0]:
+        # A batch with one class for all images cannot show that each gets its own.
+        other = int((targets != targets[:1]).any(1).int().argmax())
+        tried = sorted({0, other, len(images) - 1})
+
+        def verdict() -> tuple[bool, Explainer]:
+            # It holds on to the explainer, so that its id cannot go to another.
+            return _keeps_images_apart(self, together, explain, tried), self
+
+        mixing: set[int] = runner.once(_keeps_images_apart, set)
+        key = _keeps_images_apart, id(self), formula.__name__, other > 0
+        if id(self) not in mixing and runner.once(key, verdict)[0]:
             return together()
+        mixing.add(id(self))
         return torch.cat([explain(slice(at, at + 1)) for at in range(len(images))])
 
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:
@@ -235,20 +252,32 @@ def class_count(model: Classifier, images: Tensor) -> int:
 
 
 def _keeps_images_apart(
-    explainer: Explainer, together: Tensor, explain: Callable[[slice], Tensor]
+    explainer: Explainer,
+    together: Callable[[], Tensor],
+    explain: Callable[[slice], Tensor],
+    tried: list[int],
 ) -> bool:
-    """Return whether the first and the last image of a batch get the same maps alone."""
-    for rows in (slice(0, 1), slice(-1, None)):
-        alone, beside = explain(rows).nan_to_num(), together[rows].nan_to_num()
-        if alone.shape != beside.shape or (alone - beside).norm() > _ROUNDING * alone.norm():
-            logging.getLogger(__name__).warning(
-                "%s gives an image other maps in a batch than alone, so it gets one image at a "
-                "time. That is slower. To mend it, treat each image on its own in attribute, and "
-                "seed any randomness by the image.",
-                type(explainer).__name__,
-            )
-            return False
-    return True
+    """Return whether these images of a batch get the same maps alone, and warn if they do not."""
+    alone = [explain(slice(at, at + 1)).nan_to_num() for at in tried]
+    fault = "gives an image other maps in a batch than alone"
+    try:
+        beside = (together()[at : at + 1].nan_to_num() for at in tried)
+        if all(
+            one.shape == other.shape and (one - other).norm() <= _ROUNDING * one.norm()
+            for one, other in zip(alone, beside, strict=True)
+        ):
+            return True
+    except Exception as error:  # A user's code may raise anything.
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise
+        fault = f"fails on a batch ({first_line(error)})"
+    logging.getLogger(__name__).warning(
+        "%s %s, so it gets one image at a time. That is slower. To mend it, treat each image on "
+        "its own in attribute, and seed any randomness by the image.",
+        type(explainer).__name__,
+        fault,
+    )
+    return False
 
 
 def _sized_for(model: Classifier, images: Tensor) -> Classifier:

@@ -238,7 +238,7 @@ class ModelRunner:
 
     @contextmanager
     def nested(self, trusted: bool) -> Iterator[None]:
-        """Mark an explainer's formula. The explainers and metrics that it calls keep no results.
+        """Mark a formula. The explainers and metrics that it calls keep no results.
 
         Args:
             trusted: Whether it is known to leave the weights alone. Some noisy methods change them

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_xai.core import Attribution, Classifier, Explainer, InputError
+from lightning_xai.core import Attribution, Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.evaluation.targets import EvalBatch
 from lightning_xai.metrics.base import VOCABULARY, ImageMetric, Scores
 from lightning_xai.metrics.patches import PatchMetric
@@ -77,10 +77,12 @@ def score(
     inputs = {name: given[name] for name in taken}
     if isinstance(metric, ImageMetric) and metric.scores.__module__.startswith("lightning_xai."):
         return metric.scores(**inputs)
-    parts = [
-        _of_one_image(metric, {name: _copy(value, row) for name, value in inputs.items()}, count)
-        for row, count in enumerate(map(len, batch.targets))
-    ]
+    # It may change the model for a while, so it reuses nothing that the runner holds.
+    with ModelRunner.of(model).nested(trusted=False):
+        parts = [
+            _of_one_image(metric, {k: _copy(value, row) for k, value in inputs.items()}, count)
+            for row, count in enumerate(map(len, batch.targets))
+        ]
     curves = [part.curves for part in parts if part.curves is not None]
     values = torch.cat([part.values for part in parts])
     return Scores(values, torch.cat(curves) if len(curves) == len(parts) else None, parts[0].points)

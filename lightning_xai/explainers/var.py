@@ -337,8 +337,7 @@ class VAR(Explainer):
             base = copy.copy(base)
             base.chunk_size = self.chunk_size
         if _PRESETS[self.preset].by_channel and isinstance(base, ChannelExplainer):
-            with base.attributing(model, images):
-                return base.attribute_channels(model, images, classes).detach()
+            return base.run(base.attribute_channels, model, images, classes)
         maps = base.checked_maps(model, images, classes)
         if base.is_built_in and not isinstance(base, VAR):
             # Its map of a class does not depend on the other targets, so these serve its own row.

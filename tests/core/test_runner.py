@@ -13,6 +13,7 @@ from lightning_xai.core.batching import PassQueue
 from lightning_xai.core.hardware import default_batch_size
 from lightning_xai.core.sharing import sharing
 from lightning_xai.explainers import RISE, VAR, InputXGradient, IntegratedGradients, Occlusion
+from lightning_xai.explainers.gradients import ChannelExplainer
 from lightning_xai.metrics import AverageDrop, Deletion, NegativePerturbation
 from tests.explainers.subjects import pass_sizes
 from tests.metrics.planted import convnet
@@ -171,8 +172,42 @@ def test_a_users_method_gets_batches_only_if_it_keeps_their_images_apart(brighte
         for _ in range(2):
             runner.clear()
             assert torch.equal(mixing(model, images, 0).values, apart(model, images, 0).values)
-    assert apart.sizes == [4, 1, 1, 4]
+    assert apart.sizes == [1, 1, 4, 4]
     assert mixing.sizes[-8:] == [1] * 8
     assert [text.split()[:5] for text in caplog.messages] == [
         ["Brightness", "gives", "an", "image", "other"]
     ]
+
+
+class FirstTarget(Explainer):
+    def attribute(self, model, images, targets):
+        return images[:, [int(targets[0, 0])]]
+
+
+class OnlyTarget(Explainer):
+    def attribute(self, model, images, targets):
+        return images[:, [targets.item()]]
+
+
+@pytest.mark.parametrize("kind", [FirstTarget, OnlyTarget])
+def test_a_users_method_for_one_image_gives_each_image_its_own_class(kind, caplog):
+    model, images, explainer = convnet(), torch.rand(4, 3, 8, 8), kind()
+    with ModelRunner(model):
+        for targets in ([1, 1, 1, 1], [1, 1, 2, 1]):
+            found = explainer(model, images, targets).values[:, 0]
+            assert torch.equal(found, images[range(4), targets])
+    assert len(caplog.messages) == 1
+
+
+def test_a_users_method_inside_var_cannot_change_what_other_methods_see():
+    class InPlace(ChannelExplainer):
+        def attribute_channels(self, model, images, targets):
+            return images.sub_(0.5)[:, None] * (1 + targets[..., None, None, None])
+
+    model, images = convnet(), torch.rand(3, 3, 8, 8)
+    expected = InputXGradient()(model, images, 0).values
+    with ModelRunner(model) as runner:
+        shared = runner.adopt(images.clone())
+        VAR(InPlace(), preset="code", threshold=0)(model, shared, 0)
+        assert torch.equal(shared, images)
+        assert torch.equal(InputXGradient()(model, shared, 0).values, expected)

@@ -236,6 +236,19 @@ def test_a_users_metric_that_mixes_images_scores_each_alone(tmp_path):
     assert cell(tmp_path, "ixg", "relative").value.tolist() == [1] * 5
 
 
+def test_a_users_metric_that_changes_the_weights_for_a_while_gets_no_stale_map(tmp_path):
+    class Ratio(ImageMetric):
+        def scores(self, model, images, attribution, explainer):
+            head = [m for m in model.modules() if isinstance(m, nn.Linear)][-1]
+            head.weight.data *= 2
+            doubled = explainer(model, images, attribution.targets).values
+            head.weight.data /= 2
+            return Scores(doubled.norm(dim=(2, 3)) / attribution.values.norm(dim=(2, 3)))
+
+    evaluate(tmp_path, {"ixg": InputXGradient()}, {"ratio": Ratio()})
+    assert cell(tmp_path, "ixg", "ratio").value.tolist() == pytest.approx([2] * 5, rel=1e-4)
+
+
 def test_only_what_is_missing_is_computed(tmp_path):
     evaluate(tmp_path, {"a": Channel()}, {"mass": Mass()})
     assert CALLS.count(("map", 1)) == 5 + ALONE
