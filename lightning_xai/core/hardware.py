@@ -16,7 +16,7 @@ Speed: TypeAlias = Literal["plain", "exact", "fastest"]
 
 _AMPERE = 8
 # On a CPU core, the feature maps of more pixels than these fall out of the cache.
-_PIXELS_PER_CORE = 4 * 224 * 224
+_PIXELS_PER_CORE = 8 * 224 * 224
 _MOST_CORES = 4
 # A backward pass through ResNet-50 or ViT-B needs about half of this, for each pixel of an image.
 _BYTES_PER_PIXEL = 4096
