@@ -175,6 +175,7 @@ def evaluate(
         >>> list(results.table.index), list(results.table.columns)
         (['gradcam', 'random', 'centre'], ['deletion'])
     """
+    from lightning_xai.core.files import optional_folder
     from lightning_xai.experiments.evaluation import Plan
     from lightning_xai.experiments.evaluation_objects import evaluate_objects
 
@@ -192,7 +193,7 @@ def evaluate(
         explainers,
         metrics,
         plan,
-        out=None if out is None else Path(out).expanduser(),
+        out=optional_folder("out", out),
         seed=seed,
         speed=speed,
         hardware={"accelerator": accelerator, "devices": devices},

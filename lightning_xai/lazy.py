@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,8 @@ def lazy_exports(name: str) -> tuple[Callable[[str], Any], Callable[[], list[str
 
     def get(export: str) -> Any:
         if export not in modules:
+            if not export.startswith("_") and find_spec(f"{name}.{export}"):  # As in lx.metrics.
+                return import_module(f"{name}.{export}")
             raise AttributeError(f"module {name!r} has no attribute {export!r}")
         value = getattr(import_module(modules[export]), export)
         setattr(package, export, value)

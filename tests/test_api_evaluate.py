@@ -351,6 +351,57 @@ def test_a_script_runs_once_on_two_devices_and_gets_the_scores_of_one(model):
     pd.testing.assert_frame_equal(scores("."), alone, check_exact=True)
 
 
+def test_a_script_without_a_main_guard_is_refused_and_does_not_hang():
+    Path("script.py").write_text(SCRIPT.replace('__name__ == "__main__"', "True"))
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, "script.py"]
+    done = subprocess.run(command, env=variables, capture_output=True, timeout=300)
+    assert done.stdout.count(b"The script runs.") == 1
+    assert b"Put its line 7 under if __name__" in done.stderr
+
+
+def test_results_inside_the_data_are_not_taken_for_images(model, photos):
+    expected = lx.evaluate(model, photos, out=Path(photos, "run"), **QUICK).scores
+    for out in ("maps", "ant/maps"):
+        explained = lx.explain(model, photos, "ixg", out=Path(photos, out), progress=False)
+        assert len(explained.ids) == expected.id.nunique()
+    pd.testing.assert_frame_equal(lx.evaluate(model, photos, **QUICK).scores, expected)
+
+
+def test_a_report_never_replaces_that_of_another_run(model):
+    first, _ = (lx.evaluate(model, tensors(), out=name, **QUICK) for name in "ab")
+    assert first.report("a") == Path("a/report.html")
+    with pytest.raises(lx.InputError, match="another run's folder"):
+        first.report("b")
+
+
+class AsArray(Explainer):
+    def attribute(self, model, images, targets):
+        return images[:, :1].numpy()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"images": 0.5}, "number of images"),
+        ({"images": "photos"}, "the images themselves are the data"),
+        ({"out": True}, "path of a folder"),
+        ({"metrics": lx.metrics.deletion}, "deletion is a function"),
+        ({"explainers": AsArray()}, "returned a ndarray"),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_explained(model, options, message):
+    with pytest.raises(lx.InputError, match=message):
+        lx.evaluate(model, tensors(), **QUICK | options)
+
+
+def test_a_path_in_the_wrong_place_is_explained(model, photos):
+    with pytest.raises(lx.InputError, match="is one image"):
+        lx.evaluate(model, next(Path(photos, "ant").iterdir()), **QUICK)
+    with pytest.raises(lx.InputError, match=r"Give Folder\(root="):
+        Folder(str(photos))
+
+
 def as_a_rank(**options):
     results = lx.evaluate(small_model(), tensors(5), accelerator="cpu", **options, **QUICK)
     results.scores.to_parquet(f"rank-{os.environ['RANK']}.parquet")

@@ -201,7 +201,13 @@ class Explainer(ABC):
 
         def explain(rows: slice) -> Tensor:
             def on_copies() -> Tensor:
-                return formula(model, images[rows].detach().clone(), targets[rows].clone())
+                maps = formula(model, images[rows].detach().clone(), targets[rows].clone())
+                if not isinstance(maps, Tensor):
+                    raise InputError(
+                        f"{type(self).__name__}.attribute returned a {type(maps).__name__}. It "
+                        "must return a (B, K, h, w) tensor, such as torch.as_tensor makes."
+                    )
+                return maps
 
             with self._attributing(model, images):
                 return with_backward(self, model, on_copies).detach()

@@ -22,6 +22,13 @@ def is_config(source: object) -> bool:
     return isinstance(source, str | Path) and str(source).lower().endswith(CONFIG_SUFFIXES)
 
 
+def optional_folder(name: str, value: object) -> Path | None:
+    """Return an argument that names a folder as a path, or ``None`` if it is that."""
+    if not isinstance(value, str | os.PathLike | None):
+        raise InputError(f"{name} is {value!r}. Give the path of a folder.")
+    return None if value is None else Path(value).expanduser()
+
+
 def read_text(
     path: Path, encodings: tuple[str, ...] = UNICODE, error: type[InputError] = InputError
 ) -> str:

@@ -13,7 +13,7 @@ from lightning_xai.core.errors import DataError, near_names
 from lightning_xai.core.files import read_text
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.download import Archive, download, has_content
-from lightning_xai.data.image_files import find_images, is_clutter
+from lightning_xai.data.image_files import dataset_images, is_clutter
 from lightning_xai.data.images import stored_shape
 from lightning_xai.data.mtimes import file_stamps, last_change
 from lightning_xai.data.sample import Boxes, Sample
@@ -213,7 +213,7 @@ def subfolders(folder: Path) -> dict[str, Path]:
 def images_by_class(folder: Path) -> dict[str, list[Path]]:
     """Group the images below a folder by its subfolder that holds them, refusing loose ones."""
     classes: dict[str, list[Path]] = {}
-    for image in find_images(folder) if folder.is_dir() else ():
+    for image in dataset_images(folder) if folder.is_dir() else ():
         name, *rest = image.parts[len(folder.parts) :]
         if not rest:
             raise DataError(

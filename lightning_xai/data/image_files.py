@@ -35,6 +35,8 @@ _UNREADABLE = {
     for suffix in suffixes.split()
 }
 _SUFFIXES = (*sorted(_READABLE), *_UNREADABLE)
+#: A folder with these files is one of our runs, whose pictures are figures.
+_RUN_FILES = frozenset({"config.yaml", "start.json"})
 _DICOM_MARK, _DICOM_OFFSET = b"DICM", 128
 #: Threads take turns with images of more pixels than this, which bounds their memory.
 _LARGE_PIXELS = 50_000_000
@@ -65,8 +67,21 @@ def is_readable_name(name: str) -> bool:
 
 
 def find_images(folder: str | Path) -> list[Path]:
-    """Return the image files in and below a folder, sorted, leaving out hidden ones."""
+    """Return the image files in and below a folder, sorted, leaving out hidden ones and runs."""
     return list(_walk(Path(folder), frozenset()))
+
+
+def dataset_images(folder: str | Path) -> list[Path]:
+    """As :func:`find_images`, but without the overlays that ``explain`` has written there."""
+    paths = find_images(folder)
+    indexed = {one for one in {path.parent for path in paths} if (one / "index.jsonl").is_file()}
+
+    def is_overlay(path: Path) -> bool:
+        # Its name has the method after the image's, and its raw map lies beside it.
+        raw = path.with_name(f"{path.stem.removesuffix('.depths')}.npy")
+        return path.suffix == ".png" and "." in path.stem and raw.is_file()
+
+    return [path for path in paths if path.parent not in indexed or not is_overlay(path)]
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -77,6 +92,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from None
+    if {entry.name for entry in entries} >= _RUN_FILES:
+        return
     for entry in entries:
         if is_clutter(entry.name):
             continue

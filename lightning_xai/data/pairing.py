@@ -122,7 +122,8 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
             synonyms = [part for output in outputs for part in _synonyms(output)]
             raise InputError(
                 f"The data's class {name!r} is not among the model's {len(outputs)} classes, "
-                f"which start with {outputs[0]!r}.{near_names(name, synonyms)} {_REMEDY}"
+                f"which start with {outputs[0]!r}.{near_names(name, synonyms)} If the model "
+                f"has it under another name, rename its folder or label. Otherwise: {_REMEDY}"
             )
         if len(found) > 1:
             choices = " or ".join(f"{index} ({outputs[index]!r})" for index in found)

@@ -113,7 +113,7 @@ def _by_score(scores: ScoreAggregator, shown: list[int]) -> tuple[str, list[int]
     means = table.mean(axis=1).drop(shown)
     rising = comparison.metrics[metric].higher_is_better is not False
     ranked = means.dropna().sort_values(ascending=rising, kind="stable").index.tolist()
-    worst = min(_WORST, (2 * len(ranked) + 2) // 3)
+    worst = min(_WORST, (len(ranked) + 1) // 2)
     rest = ranked[worst:] if ranked else means.index.tolist()
     places = np.linspace(len(rest) - 1, 0, min(_TYPICAL, len(rest)), endpoint=False)[::-1]
     return (

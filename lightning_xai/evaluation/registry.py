@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import nn
@@ -137,6 +138,11 @@ class Entry:
                 ((name, value),) = item.items()
                 if isinstance(value, str | Path | Explainer | nn.Module):
                     return replace(cls.read(value), name=str(name))
+            case FunctionType():
+                raise InputError(
+                    f"{item.__name__} is a function. Give a name as a text, such as 'gradcam' or "
+                    "'deletion', or an object of an Explainer or of a metric's class."
+                )
             case type():
                 raise InputError(f"{item.__name__} is a class. Give an object: {item.__name__}().")
         raise InputError(

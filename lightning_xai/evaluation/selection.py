@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Literal
 
-from lightning_xai.core import Batch, DataError, require_positive
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core import Batch, DataError
+from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, start_worker
 from lightning_xai.data.splits import balanced_order
@@ -29,8 +30,9 @@ class Selection:
 
     def __post_init__(self) -> None:
         check_choice("split", self.split, ("test", "val"))
-        if self.count is not None:
-            require_positive(images=self.count)
+        is_count = isinstance(self.count, Integral) and self.count > 0
+        wanted = "the number of images to score, above 0; the images themselves are the data"
+        require_valid(("images", self.count, self.count is None or is_count, wanted))
 
     @property
     def dataset(self) -> ImageDataset:

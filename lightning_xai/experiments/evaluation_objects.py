@@ -1,5 +1,6 @@
 """An evaluation from Python's objects, which leaves the caller's process as it was."""
 
+import ast
 import inspect
 import json
 import os
@@ -86,7 +87,7 @@ def evaluate_objects(
         is_launched = options["strategy"] == "ddp"
         if out is None and is_launched:
             raise InputError("Under torchrun or SLURM, give all ranks one folder as out.")
-        run = Run(out or Path(stack.enter_context(TemporaryDirectory()), "run"))
+        run = Run(out or Path(stack.enter_context(TemporaryDirectory("-unsaved")), "run"))
         resumed, writes = run.config.is_file(), bare.is_global_zero
         if writes and not resumed:
             require_unused(run.folder, "Give another folder as out.")
@@ -246,7 +247,29 @@ def _on_devices(given: dict[str, Any]) -> tuple[dict[str, Any], Trainer]:
     elif bare.num_devices > 1:
         # Plain DDP would run the caller's whole script again for each further device.
         options["strategy"] = "ddp_notebook" if hasattr(sys, "ps1") else "ddp_spawn"
+        if options["strategy"] == "ddp_spawn":
+            _require_main_guard()
     return options, bare
+
+
+def _require_main_guard() -> None:
+    """Refuse a script whose spawned processes would make this call too. Python would then hang."""
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    frames = [
+        one for one in inspect.stack(0) if (one.filename, one.function) == (script, "<module>")
+    ]
+    # A package's __main__.py is not run again.
+    if not frames or not Path(script).is_file() or Path(script).name == "__main__.py":
+        return
+    tests = (
+        node for node in ast.walk(ast.parse(Path(script).read_bytes())) if type(node) is ast.If
+    )
+    guards = (node for node in tests if "__name__" in ast.unparse(node.test))
+    if not any(node.lineno <= frames[-1].lineno <= (node.end_lineno or 0) for node in guards):
+        raise InputError(
+            f"With several devices, each process runs {script} again. Put its line "
+            f'{frames[-1].lineno} under if __name__ == "__main__":, below your own classes.'
+        )
 
 
 @contextmanager

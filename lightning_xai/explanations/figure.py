@@ -27,8 +27,15 @@ _LABEL: dict[str, Any] = {"color": "white", "bbox": {"color": "#b3261e", "pad": 
 class PanelFigure(Figure):
     """A notebook shows a cell's result and then all open figures, so this one closes when shown."""
 
-    def _repr_png_(self) -> bytes:
+    def _ipython_display_(self) -> None:
+        # IPython would prefer its own formatter of figures to a _repr_png_.
+        from IPython.display import display_png
+
+        display_png(self.as_png(), raw=True)
         pyplot.close(self)
+
+    def as_png(self) -> bytes:
+        """Return the bytes of a PNG file."""
         stream = io.BytesIO()
         self.savefig(stream, format="png", dpi=100)
         return stream.getvalue()

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from lightning_xai.core import Attribution, DataError, Explainer, InputError, ModelRunner
 from lightning_xai.core.checks import check_classes, explaining_size_errors
 from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
@@ -76,7 +77,7 @@ class Job:
             check_int("batch_size", batch_size)
         if bit_depth not in (None, *range(1, 33)):
             raise InputError(f"bit_depth is {bit_depth!r}. Give 1 to 32.")
-        self.out = None if out is None else Path(out).expanduser()
+        self.out = optional_folder("out", out)
         if self.out is not None and self.out.is_file():
             raise InputError(f"{self.out} is a file. Give a folder for the results.")
         self.crop, self.top, self.overwrite = resize == "crop", top, overwrite

@@ -106,7 +106,7 @@ class Explanations(Mapping[str, Attribution]):
         pyplot.show()
 
     def _repr_png_(self) -> bytes:
-        return self._figure(None, (), in_pyplot=False)._repr_png_()
+        return self._figure(None, (), in_pyplot=False).as_png()
 
     def _figure(self, images: ImageChoice, methods: Any, in_pyplot: bool) -> "PanelFigure":
         # matplotlib is slow to import, and making maps does not need it.

@@ -16,27 +16,28 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shown(folder):
-    """What each cell displays as its value, by the cell's last line."""
+    """What each cell displays, by the cell's last line."""
     notebook = nbformat.read(TUTORIAL, as_version=4)
     (parameters,) = (
         cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())
     )
     parameters.source += "\ntraining_images = scored_images = 8"
+    notebook.cells.append(nbformat.v4.new_code_cell("explanations.plot()"))
     NotebookClient(notebook, timeout=600).execute(cwd=str(folder))
     return {
-        cell.source.splitlines()[-1]: output.data
+        cell.source.splitlines()[-1]: [one.data for one in cell.get("outputs", ()) if "data" in one]
         for cell in notebook.cells
-        for output in cell.get("outputs", ())
-        if output.output_type == "execute_result"
     }
 
 
-def test_explanations_show_themselves_as_a_picture(shown):
-    assert shown["explanations"]["image/png"].startswith("iVBORw0KGgo")
+@pytest.mark.parametrize("line", ["explanations", "explanations.plot()"])
+def test_explanations_show_themselves_as_one_picture(shown, line):
+    (picture,) = shown[line]
+    assert picture["image/png"].startswith("iVBORw0KGgo")
 
 
 def test_results_show_themselves_as_a_table(shown):
-    table = shown["results"]["text/html"]
+    table = shown["results"][-1]["text/html"]
     assert "<table" in table
     for name in ("gradcam", "var:ig,steps=16", "random", "centre"):
         assert name in table

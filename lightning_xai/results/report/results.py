@@ -9,11 +9,13 @@ from typing import Self
 
 import pandas as pd
 
+from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results.report import renderers
 from lightning_xai.results.report.evaluations import group_evaluations
 from lightning_xai.results.report.runs import EvaluationRun, FinishedRun, TrainingRun, read_runs
 from lightning_xai.results.report.training import group_trainings
+from lightning_xai.results.run import Run
 
 FolderPath = str | os.PathLike[str]
 
@@ -75,10 +77,12 @@ class Results:
             folder: Where the files go. An earlier report there is replaced, and nothing else.
 
         Raises:
-            InputError: If another file has one of those names.
+            InputError: If another file has one of those names, or the folder is another run's.
         """
         out = Path(folder).expanduser()
         renderers.require_free(out)
+        if Run(out).summary.is_file() and out.resolve() not in map(Path.resolve, self.runs):
+            raise InputError(f"{out} is another run's folder. Put the report in another folder.")
         for name, text in renderers.as_files(self._groups, self.left_out).items():
             with atomic_write(out / name) as stream:
                 stream.write(text.encode(errors="replace"))  # A folder's name need not be Unicode.

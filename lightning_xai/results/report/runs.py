@@ -361,7 +361,9 @@ def _read(folder: Path) -> FinishedRun:
 def _summary_of_module(run: Run) -> dict[str, Any]:
     """Return a summary for the folder of a bare ``Evaluation``, which writes none."""
     if run.config.exists() or run.start.exists() or not run.protocol.exists():
-        raise UnusableRunError("it is unfinished (no summary.json); finish it with --resume")
+        raise UnusableRunError(
+            "it is unfinished (no summary.json); finish it with --resume, or repeat the Python call"
+        )
     with checking(run.protocol) as path:
         if read_json(path)["data"]["digest"] is None:
             raise UnusableRunError("it is unfinished; run Trainer.test on its Evaluation again")

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.datasets.folder.stated_splits import shared_folders, split_in
 from lightning_xai.data.disk import compose_accents
-from lightning_xai.data.image_files import find_images
+from lightning_xai.data.image_files import dataset_images
 from lightning_xai.data.splits import Split
 
 
@@ -28,7 +28,7 @@ class ImageLookup:
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[tuple[str, ...], Path]]]:
         index = defaultdict(list)
-        for path in find_images(self.folder):
+        for path in dataset_images(self.folder):
             if self.masks not in path.parents:
                 *folders, name = map(compose_accents, path.parts[len(self.folder.parts) :])
                 for key in {name, name.rpartition(".")[0] or name}:
@@ -94,7 +94,7 @@ class ImageLookup:
 def match_masks(ids: list[str], folder: Path) -> dict[str, Path]:
     """Pair each image with the mask whose path matches the most of the end of its own."""
     masks: dict[tuple[str, ...], Path] = {}
-    for path in find_images(folder):
+    for path in dataset_images(folder):
         key = _stem_parts(compose_accents(path.relative_to(folder).as_posix()))
         if masks.setdefault(key, path) != path:
             raise DataError(f"{masks[key]} and {path} are masks for one image. Remove one.")

@@ -21,7 +21,7 @@ from lightning_xai.data.datasets.folder.stated_splits import (
 )
 from lightning_xai.data.datasets.folder.table import is_one_column, quote_names, read_table
 from lightning_xai.data.disk import compose_accents, images_by_class, subfolders
-from lightning_xai.data.image_files import find_images, is_clutter, is_image_name
+from lightning_xai.data.image_files import dataset_images, is_clutter, is_image_name
 from lightning_xai.data.splits import SPLIT_NAMES, Split
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -265,7 +265,7 @@ class FolderReader:
                 "images have no labels. Sort each into class folders, or give a table of labels "
                 "with --data.labels."
             )
-        others = [one for one in inner if parts and one not in parts and find_images(one)]
+        others = [one for one in inner if parts and one not in parts and dataset_images(one)]
         for other in others:
             self.warn(f"{other} is not named train, val or test, so its images are not used.")
         unused = [one for one in others if names & subfolders(one).keys()]

@@ -24,6 +24,7 @@ from lightning_xai.data.datasets.folder.stated_splits import (
 )
 from lightning_xai.data.datasets.folder.table import as_value
 from lightning_xai.data.disk import DiskDataModule
+from lightning_xai.data.image_files import is_image_name
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import are_numbers, is_unnamed, require_one_order
 from lightning_xai.data.sample import Sample
@@ -74,6 +75,8 @@ class Folder(DiskDataModule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
+        if labels is not None and Path(labels).expanduser().is_dir():
+            raise InputError(f"labels is a folder, and not a CSV. Give Folder(root={labels!r}).")
         self.test_fraction = test_fraction
         test_fraction = 0.1 if test_fraction is None else test_fraction
         if not 0 < test_fraction < 1 - self.held_out["val"]:
@@ -105,7 +108,12 @@ class Folder(DiskDataModule):
         if not self.root.exists():
             raise DataError(
                 f"{self.root.absolute()} does not exist. Give your images' folder, or a CSV that "
-                "lists them, with --data.root."
+                "lists them (in a command, as --data.root)."
+            )
+        if self.root.is_file() and is_image_name(self.root.name):
+            raise DataError(
+                f"{self.root} is one image. Give a folder of labelled images, or a CSV that lists "
+                "them. To explain one image, use explain."
             )
         return self.root.parent if self.root.is_file() else self.root
 
@@ -197,8 +205,8 @@ class Folder(DiskDataModule):
                 remedy = f"name the columns of {unread[0].name} with --data.path_column and "
                 remedy += "--data.label_column"
             raise DataError(
-                f"{table or self.folder} has {found}. Give --data.root a folder that holds a "
-                f"folder for each of two or more classes, or {remedy}."
+                f"{table or self.folder} has {found}. Give a folder (in a command, as --data.root) "
+                f"that holds a folder for each of two or more classes, or {remedy}."
             )
         return inventory
 
