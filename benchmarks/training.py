@@ -24,7 +24,7 @@ from lightning_xai.explainers import GradCAM
 from lightning_xai.methods import AHA, IA, Method
 from lightning_xai.methods.aha.sorting import gumbel_noise, sinkhorn
 from lightning_xai.methods.importance.networks import EmbeddingNetwork
-from lightning_xai.methods.importance.residual import Conv3x3, ResidualBlock, Trunk
+from lightning_xai.methods.importance.residual import Conv3x3, Trunk
 from lightning_xai.methods.optimizers import Muon, muon_groups
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -98,8 +98,6 @@ class DefaultLayout(EmbeddingNetwork):
                 module.__class__ = nn.Conv2d
             elif isinstance(module, Trunk):
                 module.__class__ = nn.Sequential
-            elif isinstance(module, ResidualBlock):
-                module.shortcut = nn.Sequential(module.shortcut)
         self.to(memory_format=torch.contiguous_format)
 
     def importance(self, inputs: Tensor) -> Tensor:

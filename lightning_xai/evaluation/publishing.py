@@ -23,7 +23,7 @@ def wandb_loggers(trainer: Trainer) -> list[WandbLogger]:
 def publish_picture(trainer: Trainer, run: Run, key: str, name: str, picture: Image.Image) -> None:
     """Save ``figures/<name>.png``, and log the picture to W&B under ``key``."""
     with atomic_write(run.figures / f"{name}.png") as stream:
-        picture.save(stream, "png")
+        picture.save(stream, "png", compress_level=2)
     for logger in wandb_loggers(trainer):
         logger.log_image(key, [picture], step=trainer.global_step, caption=[name])
 

@@ -1,7 +1,6 @@
 """Optimisers and schedules for supervised training."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,48 +20,40 @@ class Muon(torch.optim.AdamW):
         """Take one step."""
         loss = None if closure is None else closure()
         held = []
-        for group in self.param_groups:
-            alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
-            for weight in group["params"] if group.get("orthogonal") else ():
-                if weight.grad is not None:
-                    alike[weight.shape].append(weight)
-                    held.append((weight, weight.grad))
-            for weights in alike.values():
-                self._orthogonal_step(weights, group)
-        for weight, _ in held:
-            weight.grad = None  # AdamW passes over it.
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in group["params"] if group.get("orthogonal") else ():
+                    if weight.grad is not None:
+                        self._orthogonal_step(weight, weight.grad, group)
+                        held.append((weight, weight.grad))
+                        weight.grad = None  # AdamW passes over it.
         super().step()
         for weight, gradient in held:
             weight.grad = gradient
         return loss
 
-    @torch.no_grad()
-    def _orthogonal_step(self, weights: list[Any], group: dict[str, Any]) -> None:
-        """Update kernels of one shape together, since each alone is too small to fill a device."""
-        beta, directions = group["betas"][0], []
-        for weight in weights:
-            if not (state := self.state[weight]):
-                # AdamW expects a step in every state that it loads.
-                state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
-            momentum = state["momentum"].lerp_(weight.grad, 1 - beta)
-            directions.append(weight.grad.lerp(momentum, beta).flatten(1))
-        updates = orthogonalized(torch.stack(directions))
-        size = 0.2 * math.sqrt(max(updates.shape[1:]))
-        for weight, update in zip(weights, updates, strict=True):
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * size)
+    def _orthogonal_step(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state, beta = self.state[weight], group["betas"][0]
+        if not state:
+            # AdamW expects a step in every state that it loads.
+            state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
+        momentum = state["momentum"].lerp_(gradient, 1 - beta)
+        update = orthogonalized(gradient.lerp(momentum, beta).flatten(1))
+        size = 0.2 * math.sqrt(max(update.shape))
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * size)
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """Return (N, m, n) matrices with singular values near 1, by Newton-Schulz iteration."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
-    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """Return the matrix with its singular values moved near 1, by Newton-Schulz iteration."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalized(matrix.T).T
+    matrix = matrix / (matrix.norm() + 1e-7)
     for _ in range(4):
-        gram = matrices @ matrices.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
-    return matrices
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+    return matrix
 
 
 def muon_groups(parameters: Iterable[nn.Parameter]) -> list[dict[str, Any]]:

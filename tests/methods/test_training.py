@@ -68,7 +68,7 @@ def test_images_without_a_mask_count_for_accuracy_but_not_for_mask_metrics():
 def test_orthogonalising_keeps_singular_vectors_and_evens_out_their_values(shape):
     matrix = 50 * torch.randn(shape)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    core = left.T @ orthogonalized(matrix[None])[0] @ right.T
+    core = left.T @ orthogonalized(matrix) @ right.T
     assert torch.allclose(core, core.diag().diag(), atol=1e-3)
     assert ((core.diag() > 0.6) & (core.diag() < 1.25)).all()
 
@@ -84,17 +84,5 @@ def test_muon_is_adamw_for_all_but_kernels_whose_step_ignores_the_gradient_scale
     torch.optim.AdamW(muon_groups(twin.parameters()), lr=0.1, weight_decay=0.5).step()
     assert changed(state(twin), network) == {"0.weight"}
     step = (0.95 * kernel - network[0].weight).flatten(1)
-    direction = orthogonalized(network[0].weight.grad.flatten(1)[None])
+    direction = orthogonalized(network[0].weight.grad.flatten(1))
     assert torch.allclose(step, 0.1 * 0.2 * 27**0.5 * direction, atol=1e-5)
-
-
-def test_muon_moves_kernels_of_one_shape_as_it_moves_each_alone():
-    together = [torch.nn.Parameter(torch.randn(4, 3, 3, 3)) for _ in range(3)]
-    alone = copy.deepcopy(together)
-    optimizers = [Muon(muon_groups(some), lr=0.1) for some in (together, *([w] for w in alone))]
-    for _ in range(2):
-        for scale, (ours, theirs) in enumerate(zip(together, alone, strict=True)):
-            ours.grad = theirs.grad = 100**scale * torch.randn_like(ours)
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(together, alone)

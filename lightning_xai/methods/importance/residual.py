@@ -66,14 +66,7 @@ class ResidualBlock(nn.Module):
 
     def after_pool(self, features: Tensor) -> Tensor:
         """Return the output for features that are already pooled."""
-        return self.activation(self.branch(features) + self._shortcut(features))
-
-    def _shortcut(self, features: Tensor) -> Tensor:
-        if self.training and features.is_cpu and isinstance(self.shortcut, nn.Conv2d):
-            # On such small maps, a matrix product takes a third of the convolution's time.
-            weight = self.shortcut.weight.flatten(1)
-            return F.linear(features.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2)
-        return self.shortcut(features)
+        return self.activation(self.branch(features) + self.shortcut(features))
 
 
 class Trunk(nn.Sequential):
