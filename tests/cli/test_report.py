@@ -30,7 +30,7 @@ def test_real_training_runs_are_reported_and_damaged_ones_named(run, capsys):
     assert others == [
         "lightning_xai: left out: runs/without-maps.npz: maps.npz is missing.",
         "lightning_xai: left out: runs/without-summary.json: it is unfinished (no summary.json); "
-        "finish it with --resume.",
+        "finish it with --resume, or repeat the Python call.",
     ]
 
     table = pd.read_csv("out/table.csv").set_index(["method", "metric"])
