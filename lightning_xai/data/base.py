@@ -1,45 +1,25 @@
-"""What all data modules share: options, splits, transforms and loaders."""
+"""What all data modules share: options, transforms and loaders."""
 
 import copy
-import logging
 import os
-import sys
-from abc import ABC, abstractmethod
-from contextlib import suppress
+from abc import abstractmethod
 from typing import Any, ClassVar, Self, get_args
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_xai.core import Batch, Classifier, DataError, InputError, require_positive
 from lightning_xai.core.errors import check_choice, near_names, require_valid
-from lightning_xai.core.history import History, SeenImages, UnrecordedRun
-from lightning_xai.data.bit_depth import scaling_for
-from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
-from lightning_xai.data.partition import (
-    Partition,
-    follow_seen_splits,
-    is_trained_on,
-    limit_rows,
-    make_splits,
-    rebuild_splits,
-    seen_ranks,
-    with_run,
-)
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import SPLITS, Split, Splits, balanced_order
+from lightning_xai.data.splitting import SplitDataModule
 from lightning_xai.data.transforms import (
     EvaluationTransform,
     Interpolation,
     Resize,
     TrainingTransform,
 )
-
-logger = logging.getLogger(__name__)
 
 _STAGE_SPLITS: dict[str | None, tuple[Split, ...]] = {
     "fit": SPLITS,
@@ -63,7 +43,7 @@ class _KeepsConstructorCall:
         return made
 
 
-class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
+class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     """Labelled images as square batches in [0, 1], with masks where they are known.
 
     A subclass gives :attr:`class_names` and :meth:`list_samples`.
@@ -95,7 +75,6 @@ class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
     """
 
     default_image_size: ClassVar[int] = 224
-    default_val_fraction: ClassVar[float] = 0.1
     #: The splits that it has. A benchmark has no ``train``.
     splits: ClassVar[tuple[Split, ...]] = SPLITS
     #: Whether an image holds several objects, each of which is to be explained.
@@ -131,18 +110,7 @@ class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
             ("bit_depth", bit_depth, bit_depth in (None, *range(1, 33)), "1 to 32, or null"),
         )
-        super().__init__()
-        self.limit = limit
-        self.split_seed = split_seed
-        self.bit_depth = bit_depth
-        self._history: History = ()
-        self._known_history: History = ()
-        self._catalogue: Catalogue | None = None
-        self._partition: Partition | None = None
-        self._datasets: dict[Split, ImageDataset] = {}
-        self._whole_unless_trained_on = False
-        self._warned: set[str] = set()
-        self.held_out: dict[Split, float] = {"val": val_fraction}
+        super().__init__(limit, val_fraction, split_seed, bit_depth)
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.cache = cache
@@ -218,53 +186,6 @@ class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
         """
         outputs = with_names(model, self.image_size).class_names or ()
         return [(index,) for index in match_classes(self.class_names, outputs)]
-
-    def catalogue(self) -> Catalogue:
-        """Return the listed images, with their hashes."""
-        if self._catalogue is None:
-            self._catalogue = Catalogue(self._usable_samples())
-        return self._catalogue
-
-    def partition(self) -> Partition:
-        """Return which of the listed images are in each split."""
-        if self._partition is None:
-            self._partition = self._make_partition()
-        return self._partition
-
-    def follow(self, history: History) -> None:
-        """Keep a model's training images out of the other splits, and read scans as it did.
-
-        A method calls this with its ``model.history`` before a trainer runs it on this data.
-        """
-        if history != self._history:
-            before, self._history, self._partition = self._partition, history, None
-            if before is None or not self.partition().has_same_images(before):
-                self._datasets = {}
-
-    def for_history(self, history: History) -> Self:
-        """Return this data, or a copy of it, that follows a model's history."""
-        if history == self._history:
-            return self
-        later = copy.copy(self)
-        later.follow(history)
-        return later
-
-    def history_after_training(self) -> History:
-        """Return the history that this data follows, with its own splits added."""
-        partition = self.partition()  # It recovers the splits of runs that stored none.
-        return with_run(self._known_history, partition)
-
-    def rebuild(self, run: UnrecordedRun) -> SeenImages | None:
-        """Return the splits of a run that stored none, if it was trained on this very listing."""
-        if run.dataset == type(self).__name__:
-            shares: dict[Split, float] = {**self.held_out, "val": self.default_val_fraction}
-            with suppress(TypeError, ValueError):  # The run's options come from a file.
-                return rebuild_splits(run, self.catalogue(), shares, self._variant())
-        return None
-
-    def last_modified(self) -> float | None:
-        """Return when a file of the data was last changed, or ``None`` if it has no files."""
-        return self.catalogue().last_modified
 
     def setup(self, stage: str | None = None) -> None:
         """List the images, once, and refuse splits that are too small for the stage."""
@@ -366,6 +287,9 @@ class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
         """Return each test image once."""
         return self._loader("test")
 
+    def _usable_samples(self) -> Splits:
+        return self.list_samples()
+
     def _set_view(
         self, image_size: int, resize: Resize, crop_fraction: float, interpolation: Interpolation
     ) -> None:
@@ -419,104 +343,3 @@ class ImageDataModule(LightningDataModule, _KeepsConstructorCall, ABC):
             # Starting a loader draws a number, which must not come from the model's stream.
             generator=torch.Generator().manual_seed(seed),
         )
-
-    def _variant(self) -> str:
-        """Name a choice of regions, so that the hash of the ids tells it from the others."""
-        return ""
-
-    def _usable_samples(self) -> Splits:
-        return self.list_samples()
-
-    def _check_splits(self, splits: Splits) -> None:
-        """Let a subclass refuse the three splits, once drawn and before ``limit`` applies."""
-
-    def _list_anew(self) -> None:
-        """Forget the splits, once something has changed what :meth:`list_samples` gives."""
-        self._catalogue = None
-        self._partition = None
-        self._datasets = {}
-
-    def _make_partition(self) -> Partition:
-        catalogue, name = self.catalogue(), type(self).__name__
-        self._known_history = tuple(map(self._recover, self._history))
-        runs = [run for run in self._known_history if isinstance(run, SeenImages)]
-        seen = seen_ranks(catalogue, runs)
-        is_whole = self._whole_unless_trained_on and not is_trained_on(self._known_history, seen)
-        if is_whole:
-            rows: Rows = {"train": np.arange(0), "val": np.arange(0), "test": np.arange(len(seen))}
-            overlap: dict[Split, int] = {"val": 0, "test": 0}
-        else:
-            rows, overlap = make_splits(catalogue, self.held_out, self.split_seed)
-        for split, count in overlap.items():
-            if count and len(rows[split]):
-                self._warn(
-                    f"Leaving out {count:,} of {name}'s {split} images, which "
-                    f"{self._overlap_cause(split)}."
-                )
-        self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
-        earlier = {split: seen[rows[split]] < SPLITS.index(split) for split in SPLITS[1:]}
-        leaks = {split: int(marks.sum()) for split, marks in earlier.items() if marks.any()}
-        if leaks or (self._whole_unless_trained_on and not is_whole):
-            drawn = [] if is_whole else [s for s in self.held_out if s not in catalogue.given]
-            rows = follow_seen_splits(rows, seen, drawn)
-        if leaks:
-            overlap |= {split: overlap[split] + count for split, count in leaks.items()}
-            self._warn(
-                f"The model was trained or validated on "
-                f"{' and '.join(f'{n:,} {split}' for split, n in leaks.items())} images of "
-                f"{name}, or on copies of them. Following its own splits leaves "
-                f"{len(rows['val']):,} val and {len(rows['test']):,} test images."
-            )
-        rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
-        scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
-        return Partition(catalogue, rows, overlap, scaling, self._variant(), is_whole)
-
-    def _recover(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
-        """Make a run's splits again: from this listing, or from the folder that it names."""
-        if isinstance(run, SeenImages):
-            return run
-        found = self.rebuild(run)
-        # Only this package's own classes, so that a run's config imports nothing.
-        package = sys.modules["lightning_xai.data"]
-        kind: Any = getattr(package, run.dataset) if run.dataset in package.__all__ else None
-        is_ours = isinstance(kind, type) and issubclass(kind, ImageDataModule)
-        if found is None and is_ours and "root" in run.options:
-            with suppress(TypeError, ValueError, OSError):
-                found = kind(**run.options | {"download": False}).rebuild(run)
-        return found or run
-
-    def _require_known(self, split: Split) -> None:
-        """Refuse to hold out images that a run without a record may have been trained on."""
-        catalogue, name = self.partition().catalogue, type(self).__name__
-        if split == "train" or catalogue.last_modified is None:
-            return
-        is_held_out = split in self.held_out and np.size(catalogue.given.get("train", ()))
-        for run in self._known_history:
-            if isinstance(run, SeenImages) or (run.dataset and "root" not in run.options):
-                continue
-            if run.dataset == name and is_held_out:
-                raise DataError(
-                    f"{run.name} stored only the names of its images, and no folder at hand has "
-                    f"those names and labels, so these {split} images may have been trained on. "
-                    "Restore the files as they were, or train it again. To score images that it "
-                    "has never seen, give a folder that holds only test/."
-                )
-            self._warn_of_unknown(run)
-
-    def _warn_of_unknown(self, run: UnrecordedRun) -> None:
-        known = f"The images that {run.name} was trained on are not known"
-        self._warn(f"{known}, so these are assumed to be others.")
-
-    def _overlap_cause(self, split: Split) -> str:
-        earlier = "training" if split == "val" else "training or validation"
-        pair = self.catalogue().overlapping_pair(split)
-        example = f" ({pair[0]} is a copy of {pair[1]})" if pair else ""
-        whose = " of the model" if self._history and not pair else ""
-        return f"are {earlier} images{whose}, or copies of them{example}"
-
-    def _warn(self, message: str) -> None:
-        """Say something once, in the first process."""
-        first = self.trainer.is_global_zero if self.trainer else not vars(rank_zero_only)["rank"]
-        if first and message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message)
