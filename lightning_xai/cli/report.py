@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
+from lightning_xai.core.errors import counted
 from lightning_xai.results.report import write_report
-from lightning_xai.results.report.labels import counted
 
 
 def report(args: list[str]) -> int:

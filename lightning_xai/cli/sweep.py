@@ -9,6 +9,7 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.cli.report import report
 from lightning_xai.core import InputError, require_positive
+from lightning_xai.core.errors import counted
 from lightning_xai.experiments.configs import PACKAGED_SWEEPS, find_sweep, packaged_names
 from lightning_xai.experiments.sweeps.running import (
     default_folder,
@@ -22,7 +23,6 @@ from lightning_xai.experiments.sweeps.running import (
 )
 from lightning_xai.experiments.sweeps.trials import SweepFile
 from lightning_xai.experiments.trainer import launched_outside
-from lightning_xai.results.report.labels import counted
 
 
 def sweep(args: list[str]) -> int:

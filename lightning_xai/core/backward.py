@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.freezing import HOOK_TABLES
 from lightning_xai.core.runner import ModelRunner, require_gradient
 
 # How torch says that a backward pass, a hook or retain_grad() has found no graph.
 _NO_GRAPH = re.compile(r"does(n't| not) require grad|requires_grad=False")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def with_backward(explainer: object, model: Classifier, attribute: Callable[[], Tensor]) -> Tensor:
@@ -23,7 +23,7 @@ def with_backward(explainer: object, model: Classifier, attribute: Callable[[], 
     needs_graph: set[type] = ModelRunner.of(model).memoize(with_backward, set)
     if type(explainer) not in needs_graph:
         state = dict(vars(explainer))
-        tables = [getattr(module, name) for module in model.modules() for name in _HOOKS]
+        tables = [getattr(module, name) for module in model.modules() for name in HOOK_TABLES]
         hooks = [set(table) for table in tables]
         try:
             with _weights_set(model, trainable=False):

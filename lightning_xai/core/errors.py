@@ -34,6 +34,11 @@ def near_names(name: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(repr(by_key[key]) for key in close)}?" if close else ""
 
 
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as ``1 image`` or ``2,000 images``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Refuse a value that is not among the choices."""
     if value not in choices:

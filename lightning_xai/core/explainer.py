@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TypeAlias
 
 import torch
@@ -24,6 +24,7 @@ from lightning_xai.core.checks import (
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.hardware import is_out_of_memory, to_device
+from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.core.runner import ModelRunner, frozen_eval
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
@@ -168,8 +169,7 @@ class Explainer(ABC):
         self, model: Classifier, images: Tensor, targets: Tensor, make: Callable[[], Tensor]
     ) -> Tensor:
         """Return the maps that the runner holds for these inputs, after ``make()`` if need be."""
-        # The result holds on to the explainer, so that its id cannot go to another.
-        return ModelRunner.of(model).cached(id(self), [images, targets], lambda: (make(), self))[0]
+        return ModelRunner.of(model).cached(ByIdentity(self), [images, targets], make)
 
     @property
     def is_built_in(self) -> bool:
@@ -219,16 +219,12 @@ class Explainer(ABC):
         # A batch with one class for all images cannot show that each gets its own.
         other = int((targets != targets[:1]).any(1).int().argmax())
         tried = sorted({0, other, len(images) - 1})
-
-        def verdict() -> tuple[bool, Explainer]:
-            # It holds on to the explainer, so that its id cannot go to another.
-            return _keeps_images_apart(self, together, explain, tried), self
-
-        mixing: set[int] = runner.once(_keeps_images_apart, set)
-        key = _keeps_images_apart, id(self), formula.__name__, other > 0
-        if id(self) not in mixing and runner.once(key, verdict)[0]:
+        verdict = partial(_keeps_images_apart, self, together, explain, tried)
+        mixing: set[ByIdentity] = runner.once(_keeps_images_apart, set)
+        key = _keeps_images_apart, ByIdentity(self), formula.__name__, other > 0
+        if ByIdentity(self) not in mixing and runner.once(key, verdict):
             return together()
-        mixing.add(id(self))
+        mixing.add(ByIdentity(self))
         return torch.cat([explain(slice(at, at + 1)) for at in range(len(images))])
 
     def _targets(self, model: Classifier, images: Tensor, targets: Targets) -> Tensor:

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 Network = TypeVar("Network", bound=nn.Module)
 
+#: The attributes in which a module keeps its hooks.
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Those of timm and torchvision. When they are on, some containers are never called as modules.
 _SWITCHES = ("grad_checkpointing", "memory_efficient")
 

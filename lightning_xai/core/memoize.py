@@ -22,6 +22,25 @@ _TRAINING = ("lightning", "pytorch_lightning", "lightning_xai", "torchmetrics", 
 _MAX_DEPTH, _MAX_LENGTH = 8, 256
 
 
+class ByIdentity:
+    """A key for one very object. It holds on to the object, so that its id cannot go to another.
+
+    Example:
+        >>> one = []
+        >>> len({ByIdentity(one), ByIdentity(one), ByIdentity([])})
+        2
+    """
+
+    def __init__(self, held: object) -> None:
+        self.held = held
+
+    def __hash__(self) -> int:
+        return id(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByIdentity) and other.held is self.held
+
+
 class NetworkFacts:
     """What has been found out about a network. It is forgotten when the network's switches change.
 

@@ -21,8 +21,10 @@ from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoi
 from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Seconds
 from lightning_xai.metrics.confidence import ConfidenceChange
+from lightning_xai.metrics.maps import finite_or_zero
 from lightning_xai.metrics.perturbed_forward import PerturbationMetric
 from lightning_xai.results.run import Record
+from lightning_xai.viz.overlays import map_defect
 
 CONTROLS = (Random, Centre, Edges)
 #: Why a map shows nothing. A record holds the position in this list.
@@ -231,7 +233,7 @@ class Comparison:
             row, finite = self.explainer_keys[name], np.zeros(batch.targets.shape, bool)
             if (maps := arrays.get(f"{row}/map")) is not None:
                 finite = np.asarray(np.isfinite(maps).all((2, 3)))
-                stored |= {f"{row}/defects": _defects(maps, finite), f"{row}/layout": _layout(maps)}
+                stored |= {f"{row}/defects": _defects(maps), f"{row}/layout": _layout(maps)}
                 if self.keep_maps and not isinstance(self.explainers[name], CONTROLS):
                     stored[f"{row}/map"] = maps
             for key in (f"{self.cell(name, metric)}/values" for metric in metrics):
@@ -326,15 +328,14 @@ def _facts(image: Batch, chosen: ImageTargets) -> Record:
 
 def _finite(model: Classifier, explainer: Explainer, maps: Tensor, targets: Tensor) -> Attribution:
     """Return the maps as metrics get them: with zeros in place of a map that is not finite."""
-    values = maps.where(maps.isfinite().all(dim=(2, 3), keepdim=True), 0)
+    values = finite_or_zero(maps)
     noise = isinstance(explainer, Random) and explainer.grid == "metric"
     return Attribution(ModelRunner.of(model).adopt(values), targets, explainer.signed, noise=noise)
 
 
-def _defects(maps: np.ndarray, finite: np.ndarray) -> np.ndarray:
+def _defects(maps: np.ndarray) -> np.ndarray:
     """Return the position in ``DEFECTS`` of each of (B, K, h, w) maps."""
-    constant = maps.min((2, 3)) == maps.max((2, 3))
-    return np.select([~finite, ~maps.any((2, 3)), constant], [1, 2, 3]).astype(np.int64)
+    return np.array([[DEFECTS.index(map_defect(one)) for one in row] for row in maps], np.int64)
 
 
 def _layout(maps: np.ndarray) -> np.ndarray:

@@ -33,7 +33,6 @@ _SELF_DESCRIBED = ("target", "class", "caveat")
 _RESULT_NAME = re.compile(r".+\.(?:var[:-])*([a-z_][\w+-]*?)(?:-\d+)?(?:\.\d+)?")
 # Leaves room for the method and the target within the 255 bytes of a file name.
 _MAX_STEM_BYTES = 180
-_THUMBNAIL = (440, 440)
 
 
 class Output:
@@ -128,9 +127,10 @@ class Output:
         """Add an image to the page, with its top classes' names and probabilities and its maps."""
         shown = []
         for panel in panels:
-            size = panel.picture.size if panel.wide else _THUMBNAIL
-            shown.append(panel._asdict() | {"picture": embedded(panel.picture, size)})
-        self._append("section", name, embedded(picture, _THUMBNAIL), top, shown)
+            drawn = panel.picture
+            url = embedded(drawn, drawn.size) if panel.wide else embedded(drawn)
+            shown.append(panel._asdict() | {"picture": url})
+        self._append("section", name, embedded(picture), top, shown)
 
     def _append(self, macro: str, *values: object) -> None:
         if self._begun:

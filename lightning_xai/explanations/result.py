@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_xai.core import Attribution, DataError, InputError, near_names
+from lightning_xai.core.errors import counted
 from lightning_xai.explanations.images import Panel, View
 from lightning_xai.explanations.job import ExplainedImage, Job, any_class
 from lightning_xai.viz.overlays import map_defect
@@ -80,8 +81,8 @@ class Explanations(Mapping[str, Attribution]):
 
     def __repr__(self) -> str:
         methods = ", ".join(f"{m} (unreliable)" if m in self.caveats else m for m in self)
-        skipped = f"; {_counted(len(self.skipped), 'file')} skipped" if self.skipped else ""
-        return f"<Explanations of {_counted(len(self.ids), 'image')} by {methods}{skipped}>"
+        skipped = f"; {counted(len(self.skipped), 'file')} skipped" if self.skipped else ""
+        return f"<Explanations of {counted(len(self.ids), 'image')} by {methods}{skipped}>"
 
     def plot(self, images: ImageChoice = None, methods: str | Sequence[str] = ()) -> "PanelFigure":
         """Draw each image with its predicted class, and beside it each map with its target.
@@ -132,7 +133,7 @@ class Explanations(Mapping[str, Attribution]):
             notes.append(f"{len(rows)} of {len(self.ids):,} images. Next: plot({following}).")
         warnings = [f"{name}: {self.caveats[name]}" for name in names if name in self.caveats]
         if self.skipped:
-            warnings.append(f"{_counted(len(self.skipped), 'file')} skipped. {self.skipped[0]}")
+            warnings.append(f"{counted(len(self.skipped), 'file')} skipped. {self.skipped[0]}")
         return draw([self._panels(row, names) for row in rows], notes, warnings, in_pyplot)
 
     def _rows(self, images: Any) -> list[int]:
@@ -196,7 +197,3 @@ def _small(view: View) -> View:
 def _joined(parts: list[Attribution]) -> Attribution:
     values, targets = [part.values for part in parts], [part.targets for part in parts]
     return replace(parts[0], values=torch.cat(values), targets=torch.cat(targets))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, Explainer, ModelRunner
+from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
 from lightning_xai.metrics.perturbed_forward import each_batch, joined
 
@@ -36,11 +37,10 @@ def _costs(
                 explainer.checked_maps(ready, runner.adopt(image), runner.adopt(classes))
             return cost.seconds, cost.passes
 
-        def measure() -> tuple[Tensor, Explainer]:
-            # The result holds on to the explainer, so that its id cannot go to another.
-            return torch.tensor(list(map(alone, images.split(1), targets.split(1)))), explainer
+        def measure() -> Tensor:
+            return torch.tensor(list(map(alone, images.split(1), targets.split(1))))
 
-        costs, _ = runner.cached((_costs, id(explainer)), [images, targets], measure)
+        costs = runner.cached((_costs, ByIdentity(explainer)), [images, targets], measure)
         return costs[:, None].expand(-1, targets.shape[1], -1)
 
     return joined(each_batch(batch, model, images, attribution), attribution)

@@ -16,6 +16,7 @@ from lightning_xai.core.references import gaussian_blur
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.maps import (
     Negatives,
+    are_finite,
     check_negatives,
     raw_maps,
     rectify_and_resize,
@@ -74,7 +75,7 @@ def _positive(
     if blur:
         view = gaussian_blur(view, 11, 2.0)
     region = masks.flatten(2)
-    return view.clamp(min=0).flatten(2), region, region.any(2) & maps.isfinite().flatten(2).all(2)
+    return view.clamp(min=0).flatten(2), region, region.any(2) & are_finite(maps)
 
 
 def _found(

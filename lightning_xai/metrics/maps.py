@@ -79,9 +79,19 @@ def unit_peak(maps: Tensor) -> Tensor:
     return maps / peak.where(peak > 0, 1)
 
 
+def are_finite(maps: Tensor) -> Tensor:
+    """Return, for (B, K, h, w) maps, whether each is free of NaN and infinity."""
+    return maps.isfinite().flatten(2).all(2)
+
+
+def finite_or_zero(maps: Tensor) -> Tensor:
+    """Return (B, K, h, w) maps, with zeros in place of each that is not finite."""
+    return maps.where(are_finite(maps)[..., None, None], 0)
+
+
 def if_finite(scores: Tensor, maps: Tensor) -> Tensor:
     """Return the (B, K) scores, with NaN for each map that holds a NaN or an infinity."""
-    return scores.where(maps.isfinite().flatten(2).all(2), torch.nan)
+    return scores.where(are_finite(maps), torch.nan)
 
 
 def regions(masks: Tensor, maps: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from lightning_xai.core.errors import check_int
 from lightning_xai.metrics.base import ImageMean, ImageMetric, Scores, unit_values
 from lightning_xai.metrics.maps import (
     Negatives,
+    are_finite,
     check_negatives,
     if_finite,
     maps_to_pool,
@@ -127,7 +128,7 @@ def _beside_masks(
             f"A {rows}×{columns} map does not divide {height}×{width} masks into whole patches. "
             "Give a patch_size, or resize the map with attribution.resized."
         )
-    applies = maps.isfinite().flatten(2).all(2)
+    applies = are_finite(maps)
     if _side(patch_size):
         applies = applies & masks.flatten(2).any(2)
     return importance, patch_means(masks.float(), (rows, columns)), applies

@@ -23,7 +23,13 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.metrics.base import ImageMetric
-from lightning_xai.metrics.maps import Negatives, raw_maps, rectify_and_resize
+from lightning_xai.metrics.maps import (
+    Negatives,
+    are_finite,
+    finite_or_zero,
+    raw_maps,
+    rectify_and_resize,
+)
 from lightning_xai.models.optimize import forward_only
 
 T = TypeVar("T")
@@ -311,7 +317,7 @@ def each_batch(
 def joined(parts: list[Tensor], attribution: Attribution) -> Tensor:
     """Join batches of (B, K, P) values, in float32 beside the maps. A flawed map gets NaN."""
     maps = raw_maps(attribution)
-    finite = maps.isfinite().flatten(2).all(2, keepdim=True)
+    finite = are_finite(maps)[..., None]
     return to_device(torch.cat(parts).float(), maps.device).where(finite, torch.nan)
 
 
@@ -326,7 +332,7 @@ def pixel_count(share: Fraction, total: int) -> int:
 
 
 def _distinct(maps: Tensor) -> Tensor:
-    maps = maps.where(maps.isfinite().all(dim=(2, 3), keepdim=True), 0)
+    maps = finite_or_zero(maps)
     return maps[:, :1] if maps.shape[1] > 1 and (maps == maps[:, :1]).all() else maps
 
 

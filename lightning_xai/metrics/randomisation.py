@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.errors import check_choice
+from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
 from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps, rectify_and_resize
 from lightning_xai.metrics.perturbed_forward import each_batch, joined
@@ -67,11 +68,10 @@ def randomisation_scores(
         return Scores(torch.full_like(raw_maps(attribution)[..., 0, 0], torch.nan))
 
     def batch(ready: Classifier, images: Tensor, original: Tensor, targets: Tensor) -> Tensor:
-        # The result holds on to the explainer, so that its id cannot go to another.
-        later, _ = ModelRunner.of(ready).cached(
-            (randomisation, id(explainer), seed),
+        later = ModelRunner.of(ready).cached(
+            (randomisation, ByIdentity(explainer), seed),
             [images, targets],
-            lambda: (_stage_maps(ready, images, targets, explainer, seed), explainer),
+            lambda: _stage_maps(ready, images, targets, explainer, seed),
         )
         if later.shape[3:] != original.shape[2:]:
             raise InputError(

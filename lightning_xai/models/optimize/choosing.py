@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.freezing import align_gradient
+from lightning_xai.core.freezing import HOOK_TABLES, align_gradient
 from lightning_xai.core.hardware import full_float32, has_bfloat16, prefers_channels_last
 from lightning_xai.core.paths import attribute_hash, forward_path, runs_own_code
 from lightning_xai.core.runner import ModelRunner
@@ -17,7 +17,6 @@ from lightning_xai.models.optimize.fusing import Fusion
 from lightning_xai.models.optimize.post_ops import GraphNetwork, post_op_graph
 from lightning_xai.models.tracing.interception import Site
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Of the largest logit. Float32's rounding comes to about a hundredth of this.
 _TOLERANCE = 1e-4
 _BFLOAT16_TOLERANCE = 0.25
@@ -137,13 +136,15 @@ def _is_opaque(model: Classifier, bfloat16: bool) -> bool:
     if not bfloat16 and sum(isinstance(module, nn.Conv2d) for module in modules) < 2:
         return True
     everywhere = vars(torch.nn.modules.module)
-    return any(everywhere[f"_global{hooks}"] for hooks in _HOOKS) or any(
+    return any(everywhere[f"_global{hooks}"] for hooks in HOOK_TABLES) or any(
         isinstance(module, torch.jit.ScriptModule)
         or module.training
         or "forward" in vars(module)
         or module._compiled_call_impl is not None
         or any(
-            hook is not align_gradient for kind in _HOOKS for hook in getattr(module, kind).values()
+            hook is not align_gradient
+            for kind in HOOK_TABLES
+            for hook in getattr(module, kind).values()
         )
         for module in modules
     )

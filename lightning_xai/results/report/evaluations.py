@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from lightning_xai.core.errors import counted
 from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.labels import (
     canonical,
-    counted,
     differing,
     distinct_names,
     flattened,

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_xai.results.report.labels import counted, listed
+from lightning_xai.core.errors import counted
+from lightning_xai.results.report.labels import listed
 from lightning_xai.results.report.statistics import FEWEST_FOR_INTERVAL, RESAMPLES
 from lightning_xai.results.report.tables import Column, Row, ScoreTable
 

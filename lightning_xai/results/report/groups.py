@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_xai.results.report.labels import counted
+from lightning_xai.core.errors import counted
 from lightning_xai.results.report.runs import FinishedRun
 from lightning_xai.results.report.tables import ScoreTable
 from lightning_xai.viz.charts import Chart

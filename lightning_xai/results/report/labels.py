@@ -70,11 +70,6 @@ def without_needless(
     return [*(plain if len(set(map(canonical, plain))) == len(plain) else all_settings)]
 
 
-def counted(number: int, noun: str) -> str:
-    """Return a number with its noun, such as ``1 image`` or ``2,000 images``."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def listed(words: Sequence[str]) -> str:
     """Return ``a, b and c``."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

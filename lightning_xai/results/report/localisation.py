@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
-from lightning_xai.results.report.labels import counted
+from lightning_xai.core.errors import counted
 from lightning_xai.results.report.statistics import (
     ALPHA,
     Estimate,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results.report.labels import counted
+from lightning_xai.core.errors import counted
 from lightning_xai.results.report.statistics import (
     ALPHA,
     Estimate,

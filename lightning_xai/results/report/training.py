@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_xai.core.errors import counted
 from lightning_xai.results.lineage import TRAINED_WITH, lineage
 from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.labels import (
     Settings,
     canonical,
-    counted,
     differing,
     distinct_names,
     format_settings,
