@@ -14,6 +14,7 @@ from lightning_xai.core.errors import (
 from lightning_xai.core.explainer import Explainer, Targets
 from lightning_xai.core.runner import ModelRunner
 from lightning_xai.core.seeding import derive_seed, image_generators
+from lightning_xai.core.tasks import Task
 
 __all__ = [
     "Attribution",
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "ModelRunner",
     "Targets",
+    "Task",
     "UnsupportedModelError",
     "derive_seed",
     "image_generators",

@@ -9,8 +9,9 @@ class Batch(NamedTuple):
     """Images with their truth.
 
     Attributes:
-        images: (B, 3, H, W) floats in [0, 1], not normalised.
-        labels: (B,) class indices.
+        images: (B, channels, H, W) floats in [0, 1], not normalised.
+        labels: (B,) class indices. For multi-label data they are (B, C) floats that are 0 or 1, and
+            for regression (B, C) floats.
         ids: A name for each image that is stable across runs and machines.
         objects: (B, K) class of each region, or -1 where an image has no such region.
         masks: (B, K, H, W) booleans, true inside each region. ``None``, as is ``objects``, when

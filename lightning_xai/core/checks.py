@@ -41,15 +41,6 @@ def check_network(network: nn.Module) -> None:
             raise exported()
 
 
-def check_stated_tasks(network: nn.Module, outputs: int) -> None:
-    """Refuse a network that is, or holds, a Hugging Face model of another task."""
-    for module in network.modules():
-        # A backbone's config says nothing of the head that a user has put on it.
-        if "ForImageClassification" in type(module).__name__ or module is network:
-            stated = getattr(getattr(module, "config", None), "problem_type", None)
-            check_task({"problem_type": stated}, f"This {type(module).__name__}", outputs)
-
-
 def check_task(config: Mapping[str, object], name: str, outputs: int) -> None:
     """Refuse a model whose settings say that it does not choose one class for each image.
 
@@ -95,13 +86,14 @@ def check_classes(name: str, indices: Tensor, classes: int) -> None:
         )
 
 
-def check_images(images: Tensor, name: str = "images") -> None:
-    """Refuse anything but (B, 3, H, W) floats in [0, 1], calling it ``name``."""
+def check_images(images: Tensor, name: str = "images", channels: int = 3) -> None:
+    """Refuse anything but (B, channels, H, W) floats in [0, 1], calling it ``name``."""
+    form = f"(B, {channels}, H, W)"
     if not isinstance(images, Tensor):
-        raise InputError(f"Got a {type(images).__name__} as {name}. Give a (B, 3, H, W) tensor.")
-    if images.ndim != 4 or images.shape[1] != 3 or images.numel() == 0:
+        raise InputError(f"Got a {type(images).__name__} as {name}. Give a {form} tensor.")
+    if images.ndim != 4 or images.shape[1] != channels or images.numel() == 0:
         raise InputError(
-            f"Got {name} of shape {tuple(images.shape)}. Give (B, 3, H, W); for a single image, "
+            f"Got {name} of shape {tuple(images.shape)}. Give {form}; for a single image, "
             "pass image[None]."
         )
     if not images.is_floating_point():

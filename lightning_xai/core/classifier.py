@@ -14,17 +14,19 @@ from lightning_xai.core.errors import InputError, UnsupportedModelError, check_c
 from lightning_xai.core.hardware import Speed
 from lightning_xai.core.history import History
 from lightning_xai.core.memoize import NetworkFacts
+from lightning_xai.core.tasks import TASKS, Task, log_probabilities, predictions
 
 
 class Classifier(nn.Module):
     """Maps images in [0, 1] to logits, so that any dataset pairs with any model.
 
-    A network with a single logit z is a binary classifier. It is presented as the two classes
-    (−z/2, z/2), whose softmax is (1 − sigmoid(z), sigmoid(z)), so that either can be explained.
+    A multiclass network with a single logit z is a binary classifier. It is presented as the two
+    classes (−z/2, z/2), whose softmax is (1 − sigmoid(z), sigmoid(z)), so that either can be
+    explained.
 
     Args:
         network: Maps normalised images to logits. It is held, not copied.
-        mean: Subtracted from each channel.
+        mean: Subtracted from each channel. The network takes as many channels as this has numbers.
         std: Divides each channel.
         image_size: The (H, W) that the network was trained on, if known.
         class_names: A name for each class, if known.
@@ -35,6 +37,9 @@ class Classifier(nn.Module):
             side and pads the other.
         speed: How explainers and metrics may run the network: ``"plain"``, ``"exact"`` or
             ``"fastest"``. Calling the classifier always runs the network as it is.
+        task: ``"multiclass"`` if the outputs compete in a softmax, ``"multilabel"`` if each has its
+            own sigmoid, or ``"regression"`` if they are quantities. If it is not given, a final
+            sigmoid or the labels of an evaluation decide. Otherwise it is multiclass.
 
     Example:
         >>> network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
@@ -68,24 +73,28 @@ class Classifier(nn.Module):
         interpolation: str = "bilinear",
         crop_mode: str = "center",
         speed: Speed = "exact",
+        task: Task | None = None,
     ) -> None:
         super().__init__()
-        if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
+        if len(mean) != len(std) or not len(std) or min(std) <= 0:
             raise InputError(
-                f"Got mean {list(mean)} and std {list(std)}. Give three numbers for each, for "
-                "pixels in [0, 1], with std above 0."
+                f"Got mean {list(mean)} and std {list(std)}. Give both with one number for each "
+                "channel, for pixels in [0, 1], with std above 0."
             )
         if crop_mode not in ("center", "squash", "border"):
             raise InputError(f"crop_mode is {crop_mode!r}. Give 'center', 'squash' or 'border'.")
+        check_choice("task", task, (*TASKS, None))
         self.network = network
+        #: The task that the user, the model's config or its training gave, if any did.
+        self.stated_task = task
         self.image_size = image_size
         self.class_names = None if class_names is None else tuple(class_names)
         self.crop_fraction = crop_fraction
         self.interpolation = interpolation
         self.crop_mode = crop_mode
         self.speed = speed
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, 3, 1, 1))
-        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, 3, 1, 1))
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1))
         self.training = network.training
 
     @property
@@ -97,6 +106,16 @@ class Classifier(nn.Module):
     def speed(self, speed: Speed) -> None:
         check_choice("speed", speed, get_args(Speed))
         self._speed = speed
+
+    @property
+    def task(self) -> Task:
+        """What the outputs stand for."""
+        return self.stated_task or "multiclass"
+
+    @property
+    def channels(self) -> int:
+        """How many channels its images have."""
+        return self.mean.shape[1]
 
     @property
     def device(self) -> torch.device:
@@ -130,7 +149,7 @@ class Classifier(nn.Module):
             self.runner.passes += images
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
+        """Return (B, C) logits for (B, channels, H, W) images in [0, 1]."""
         return self.logits(self.normalize(images))
 
     def normalize(self, images: Tensor) -> Tensor:
@@ -142,10 +161,18 @@ class Classifier(nn.Module):
         self.count_passes(len(inputs))
         return self.as_logits(self.network(inputs.to(self.dtype)), len(inputs))
 
+    def predictions(self, logits: Tensor) -> Tensor:
+        """Return the probabilities of (B, C) logits. A regression's outputs stay as they are."""
+        return predictions(logits, self.task)
+
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        """Return the logarithms of the probabilities of (B, C) logits. A regression has none."""
+        return log_probabilities(logits, self.task)
+
     def as_logits(self, output: Tensor, count: int | None = None) -> Tensor:
-        """Return (B, C) logits, with C at least 2, from the output for ``count`` images."""
+        """Return (B, C) logits from the output for ``count`` images."""
         output = output_rows(output, count)
-        if output.shape[1] == 1:
+        if output.shape[1] == 1 and self.task == "multiclass":
             output = torch.cat([-output / 2, output / 2], dim=1)
         if self.class_names is not None and output.shape[1] != len(self.class_names):
             raise InputError(

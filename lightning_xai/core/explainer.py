@@ -26,6 +26,7 @@ from lightning_xai.core.errors import InputError, require_positive
 from lightning_xai.core.hardware import is_out_of_memory, to_device
 from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.core.runner import ModelRunner, frozen_eval
+from lightning_xai.core.tasks import TASKS, require_task
 
 Targets: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
 
@@ -48,6 +49,7 @@ class Explainer(ABC):
         class_specific: Whether the map depends on the target.
         signed: Whether the map can be negative.
         own_network: Whether it explains a network that it holds, and not the model of the call.
+        tasks: The tasks for which its maps have a meaning. Other models are refused.
 
     Example:
         >>> class Brightness(Explainer):
@@ -65,6 +67,7 @@ class Explainer(ABC):
     class_specific = True
     signed = True
     own_network = False
+    tasks = TASKS
 
     def __post_init__(self) -> None:
         if self.chunk_size is not None:
@@ -88,6 +91,11 @@ class Explainer(ABC):
 
         ``model.image_size`` is the size of the images to be explained, or ``None`` if unknown.
         """
+
+    def require_fit(self, model: Classifier) -> None:
+        """Refuse a model of a task that is not among :attr:`tasks`, and then :meth:`check` it."""
+        require_task(model.task, self.tasks, type(self).__name__, "Choose another method.")
+        self.check(model)
 
     def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> "Explainer":
         """Return this method with all that it would choose by the model's prediction held fixed.
@@ -119,7 +127,7 @@ class Explainer(ABC):
 
         Args:
             model: From ``load_classifier``.
-            images: (B, 3, H, W) floats in [0, 1].
+            images: (B, channels, H, W) floats in [0, 1].
             targets: ``None`` for each image's predicted class, one class for all, (B,) or (B, K).
 
         Returns:
@@ -127,9 +135,9 @@ class Explainer(ABC):
         """
         check_classifier(model)
         if not ModelRunner.of(model).owns(images):
-            check_images(images)
+            check_images(images, channels=model.channels)
         with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
-            self.check(_sized_for(ready, images))
+            self.require_fit(_sized_for(ready, images))
             given = None if targets is None else self._targets(ready, images, targets)
             runner = ModelRunner.of(ready)
 

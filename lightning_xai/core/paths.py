@@ -59,7 +59,7 @@ def attribute_hash(network: nn.Module) -> int:
 
 @torch.no_grad()
 def _watched(model: Classifier, size: Sequence[int]) -> int:
-    image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
+    image = torch.rand(1, model.channels, *size, generator=torch.Generator().manual_seed(0))
     inputs = model.normalize(image.to(model.device, model.dtype))
     # A failure is part of the path. The real pass reports it, if it fails too.
     with suppress(Exception), (recorder := _Recorder(model.network)):

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import (
     FAILURES,
-    check_stated_tasks,
     explain_failure,
     first_line,
     quantised,
@@ -91,7 +90,13 @@ class _Trial:
     def __init__(self, model: Classifier, size: Sequence[int]) -> None:
         self.model, self.network = model, model.network
         coarse, fine = (
-            torch.rand(2, 3, *grid, generator=torch.Generator().manual_seed(seed), device="cpu")
+            torch.rand(
+                2,
+                model.channels,
+                *grid,
+                generator=torch.Generator().manual_seed(seed),
+                device="cpu",
+            )
             for seed, grid in enumerate([(4, 4), size])
         )
         images = (2 * F.interpolate(coarse, tuple(size), mode="bilinear") + fine) / 3
@@ -114,7 +119,6 @@ class _Trial:
     def _behaviour(self) -> Behaviour:
         states = _random_states(self.model.device)
         bright, self.first = self._first_pass()
-        check_stated_tasks(self.network, bright.shape[1])
         layers: dict[str, int] = {}
         dim, flow = self._followed(self.dim, self.first, layers)
         origin = flow.origin(dim) or Origin()
@@ -123,7 +127,7 @@ class _Trial:
         self._require_steady(outputs, drew=states != _random_states(self.model.device))
         refuse_probabilities(outputs, origin, flow, partial(self._pushed, origin))
         log_softmax = are_log_probabilities(outputs, origin) and self._can_skip(dim, origin, flow)
-        found = partial(Behaviour, log_softmax, classes=max(outputs.shape[1], 2))
+        found = partial(Behaviour, log_softmax, classes=self.model.as_logits(outputs).shape[1])
         if not dim.requires_grad:
             return found(full_gradient=False)
         if origin.cut and self._cut_matters(outputs):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, get_args
 
 import torch
 
-from lightning_xai.core import Batch, Classifier, DataError, InputError, require_positive
+from lightning_xai.core import Batch, Classifier, DataError, InputError, Task, require_positive
 from lightning_xai.core.errors import check_choice, near_names, require_valid
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
@@ -77,6 +77,11 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     default_image_size: ClassVar[int] = 224
     #: The splits that it has. A benchmark has no ``train``.
     splits: ClassVar[tuple[Split, ...]] = SPLITS
+    #: What the labels are. For ``multilabel`` and ``regression``, each is a row of numbers, with
+    #: one for each of the ``class_names``.
+    task: Task = "multiclass"
+    #: How many channels the images of a batch have.
+    channels: int = 3
     #: Whether an image holds several objects, each of which is to be explained.
     several_objects: bool = False
     #: Objects to which the model gives a lower probability are not worth explaining.

@@ -134,7 +134,8 @@ class ImageDataset(Dataset[Item]):
         ids = tuple(item.id for item in items)
         if not self.mask_count:
             return Batch(images, labels, ids)
-        classes = [item.objects or (item.label,) for item in items]
+        # The one mask of an image with a row of labels belongs to no class of its own.
+        classes = [item.objects or (item.label if labels.ndim == 1 else 0,) for item in items]
         objects = np.full((len(items), max(map(len, classes))), -1, np.int64)
         masks = np.zeros((*objects.shape, *images.shape[2:]), bool)
         for row, (item, own) in enumerate(zip(items, classes, strict=True)):

@@ -114,7 +114,7 @@ def check_model(
                 continue
             where = title
             try:
-                explainer.check(ready)
+                explainer.require_fit(ready)
                 for name, metric in metrics.items():
                     where = f"{name} on {title}"
                     if isinstance(metric, ImageMetric):

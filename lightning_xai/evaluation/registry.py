@@ -329,7 +329,7 @@ def require_fit(method: NamedExplainer, model: Classifier) -> None:
 def _refusal(explainer: Explainer, model: Classifier) -> str | None:
     try:
         with frozen_eval(model) as ready:
-            explainer.check(ready)
+            explainer.require_fit(ready)
     except UnsupportedModelError as error:
         return str(error)
     return None

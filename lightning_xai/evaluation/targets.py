@@ -87,7 +87,7 @@ def eval_batches(
 
     images = own(torch.cat([one.images for one in group]), model.dtype)
     logits = runner.in_batches(lambda rows: plain_logits(model, runner.rows(images, rows)), images)
-    probabilities = torch.cat(logits).softmax(1).cpu().numpy()
+    probabilities = model.predictions(torch.cat(logits)).cpu().numpy()
     chosen = [select_targets(*pair, choice) for pair in zip(group, probabilities, strict=True)]
 
     alike: dict[tuple[int, bool], list[int]] = defaultdict(list)

@@ -188,7 +188,7 @@ class VAR(Explainer):
             if has_one_logit(ready, inputs):
                 raise self._same_maps()
 
-        self.explainer.check(model)
+        self.explainer.require_fit(model)
         if isinstance(self.explainer, Saliency) and model.image_size is not None:
             trial_pass(model, refuse_one_logit)
 

@@ -171,7 +171,7 @@ class Job:
             chosen = logits.argmax(1, keepdim=True) if self.targets is None else targets
             for (title, maps), on_host in zip(found.items(), values, strict=True):
                 found[title] = replace(maps, values=on_host, targets=chosen)
-            probabilities = logits.float().softmax(1)
+            probabilities = model.predictions(logits.float())
             return [
                 ExplainedImage(view, probabilities[i], {t: a[i : i + 1] for t, a in found.items()})
                 for i, view in enumerate(views[rows])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_xai.core import Classifier, InputError
+from lightning_xai.core import Classifier, InputError, Task
 from lightning_xai.core.files import is_config
 from lightning_xai.core.freezing import copied
 from lightning_xai.core.hardware import Speed
@@ -33,6 +33,8 @@ def load_classifier(
     image_size: int | tuple[int, int] | None = None,
     speed: Speed | None = None,
     use_ema: bool | None = None,
+    task: Task | None = None,
+    prompt: str | None = None,
 ) -> Classifier:
     """Return a classifier with its preprocessing and class names, ready to be explained.
 
@@ -52,6 +54,9 @@ def load_classifier(
             rearranged copy, whose results differ by rounding alone. ``"fastest"`` also scores
             perturbed images in bfloat16, if the hardware has it. ``"plain"`` does neither.
         use_ema: Whether to take a file's EMA weights. By default, wherever timm would.
+        task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. By default, what the model's
+            config says.
+        prompt: For a zero-shot model, the text in which ``{}`` stands for each class's name.
 
     Example:
         >>> import timm
@@ -67,6 +72,8 @@ def load_classifier(
         image_size=image_size,
         speed=speed,
         use_ema=use_ema,
+        task=task,
+        prompt=prompt,
     )
     announce(model)
     return model
@@ -97,7 +104,7 @@ def explained_classifier(
     source: str | Path | nn.Module, image_size: int | None, options: dict[str, Any] | None
 ) -> Classifier:
     """Return a private copy of a classifier, for images of this size if one is given."""
-    allowed = ("architecture", "class_names", "mean", "std", "use_ema")
+    allowed = ("architecture", "class_names", "mean", "std", "use_ema", "task", "prompt")
     for name in options or {}:
         if name not in allowed:
             raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(allowed)}.")

@@ -298,7 +298,7 @@ def each_batch(
     check_classifier(model)
     runner = ModelRunner.of(model)
     if not runner.owns(images):
-        check_images(images)
+        check_images(images, channels=model.channels)
     maps, targets = raw_maps(attribution, images), attribution.targets
     with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
         runner = ModelRunner.of(ready)

@@ -93,7 +93,9 @@ def probe_logits(model: Classifier, size: tuple[int, int]) -> list[float]:
 
     Pooling, activations and the number of heads are not weights.
     """
-    phases = torch.arange(3 * size[0] * size[1], dtype=torch.float64).view(1, 3, *size)
+    phases = torch.arange(model.channels * size[0] * size[1], dtype=torch.float64).view(
+        1, -1, *size
+    )
     with frozen_eval(model) as ready, torch.no_grad():
         image = ((phases**1.5 / 997).sin() / 2 + 0.5).to(ready.dtype).to(ready.device)
         return ready(image)[0, :_PROBED_CLASSES].tolist()

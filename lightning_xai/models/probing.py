@@ -20,7 +20,7 @@ def trial_pass(model: Classifier, forward: Callable[[Classifier, Tensor], object
     the first real pass.
     """
     with frozen_eval(model) as ready:
-        size = (1, 3, *(ready.image_size or _FALLBACK_SIZE))
+        size = (1, ready.channels, *(ready.image_size or _FALLBACK_SIZE))
         blank = torch.zeros(size, dtype=ready.dtype, device=ready.device, requires_grad=True)
         if ready.image_size:
             with explaining_size_errors(ready, blank):
@@ -37,7 +37,7 @@ def trial_pass(model: Classifier, forward: Callable[[Classifier, Tensor], object
 def count_classes(model: Classifier, size: Sequence[int]) -> int:
     """Return how many logits a blank image of (H, W) gets. A size that does not fit is refused."""
     with frozen_eval(model, size) as ready, torch.no_grad():
-        blank = torch.zeros(1, 3, *size, dtype=ready.dtype, device=ready.device)
+        blank = torch.zeros(1, ready.channels, *size, dtype=ready.dtype, device=ready.device)
         with explaining_size_errors(ready, blank):
             return ready(blank).shape[1]
 

@@ -43,7 +43,7 @@ def test_the_wrong_number_of_names_is_refused():
 
 @pytest.mark.parametrize("settings", [{"mean": (0.5,)}, {"std": (1, 0, 1)}])
 def test_bad_statistics_are_refused(settings):
-    with pytest.raises(InputError, match="three numbers"):
+    with pytest.raises(InputError, match="one number for each"):
         Classifier(nn.Identity(), **settings)
 
 

@@ -214,7 +214,7 @@ class Grid(ImageDataModule):
                 batch = view.batch(chunk)
                 images = batch.images.to(ready.device, ready.dtype)
                 with explaining_size_errors(ready, images):
-                    chances, predictions = ready(images).softmax(1).max(1)
+                    chances, predictions = ready.predictions(ready(images)).max(1)
                 rows = zip(chunk, batch.labels, predictions.tolist(), chances.tolist(), strict=True)
                 kept += [
                     at

@@ -2,37 +2,35 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 from torch.export import ExportedProgram
 
-from lightning_xai.core import Classifier, InputError, UnsupportedModelError
-from lightning_xai.core.checks import check_task, exported
+from lightning_xai.core import Classifier, InputError, Task
+from lightning_xai.core.checks import exported
 from lightning_xai.core.hardware import Speed
-from lightning_xai.models.loading import huggingface
 from lightning_xai.models.loading.building import (
-    PREPROCESSING,
     LoadedNetwork,
     as_size,
-    preprocessing,
 )
 from lightning_xai.models.loading.class_names import (
     ClassNames,
     published_class_names,
     read_class_names,
 )
-from lightning_xai.models.loading.hub import Repository, find_published
+from lightning_xai.models.loading.pretrained import (
+    class_count,
+    load_pretrained,
+    timm_module,
+    transformers_module,
+)
 from lightning_xai.models.loading.weights import load_weights_file
 
 _FILE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth", ".safetensors", ".tar")
-# Processors with these do more to the colours than a mean and a std can.
-_OTHER_COLOURS = ("do_flip_channel_order", "include_top", "rescale_offset")
 _UNSTATED = "since a module does not state it"
 # An assumption is known by its subject.
 _SUBJECTS = {
@@ -63,6 +61,8 @@ def load_network(
     image_size: int | tuple[int, int] | None = None,
     speed: Speed | None = None,
     use_ema: bool | None = None,
+    task: Task | None = None,
+    prompt: str | None = None,
 ) -> Classifier:
     """Return a classifier from any source but our own runs, as ``load_classifier`` describes.
 
@@ -79,6 +79,7 @@ def load_network(
         "image_size": size,
         "class_names": names,
         "speed": speed,
+        "task": task,
     }
     given = {name: value for name, value in given.items() if value is not None}
     if isinstance(source, ExportedProgram):
@@ -102,14 +103,15 @@ def load_network(
     elif is_file:
         found = load_weights_file(source, architecture, size, use_ema)
     else:
-        found = _from_name(source, size)
-    count = _class_count(found.network)
+        found = load_pretrained(source, size, names, prompt)
+    count = class_count(found.network)
     if count and (published := published_class_names(found.config, count)):
         found.settings["class_names"] = published
         if not found.config.get("label_names"):
             found.assumed["class_names"] = f"ImageNet's, since the head has {count:,} outputs"
-    if names is not None and count and len(names) != max(count, 2):
-        outputs = f"{count} classes" if count > 1 else "one logit, for two classes, negative first"
+    binary = count == 1 and (found.settings | given).get("task") in (None, "multiclass")
+    if names is not None and count and len(names) != (2 if binary else count):
+        outputs = "one logit, for two classes, negative first" if binary else f"{count} classes"
         raise InputError(
             f"The network has {outputs}, but {len(names)} class names were given. Give one name "
             "for each class, in the order of the outputs."
@@ -124,18 +126,6 @@ def load_network(
     return model
 
 
-def _from_name(source: str | Path, size: tuple[int, int] | None) -> LoadedNetwork:
-    published = find_published(source)
-    settings = preprocessing(published.config)
-    network = published.build(published.options, None, size or settings["image_size"]).eval()
-    count = _class_count(network) or 2
-    check_task(published.saved, published.name, count)
-    config = published.config
-    if published.repository is None:  # timm's registry knows what its own weights were trained on.
-        config = {"label_names": published_class_names(config, count)}
-    return LoadedNetwork(network, settings, dict(published.assumed), config=config)
-
-
 def _from_module(module: nn.Module, given: Collection[str]) -> LoadedNetwork:
     """Return a module with its library's preprocessing, which its training may not have followed.
 
@@ -145,12 +135,13 @@ def _from_module(module: nn.Module, given: Collection[str]) -> LoadedNetwork:
         kept = ("image_size", "class_names", "crop_fraction", "interpolation", "crop_mode", "speed")
         settings = {name: getattr(module, name) for name in kept}
         settings |= {name: getattr(module, name).flatten().tolist() for name in ("mean", "std")}
+        settings["task"] = module.stated_task
         return LoadedNetwork(module.network, settings, notes=module.assumptions)
     if isinstance(config := getattr(module, "pretrained_cfg", None), dict):
-        return _timm_module(module, config)
+        return timm_module(module, config)
     origin = str(getattr(module.forward, "__module__", ""))
     if origin.startswith("transformers.") and hasattr(module, "config"):
-        return _transformers_module(module, normalised="mean" in given and "std" in given)
+        return transformers_module(module, normalised="mean" in given and "std" in given)
     if origin.startswith("torchvision.models."):
         settings = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
         if isinstance(side := getattr(module, "image_size", None), int):
@@ -162,75 +153,12 @@ def _from_module(module: nn.Module, given: Collection[str]) -> LoadedNetwork:
     return LoadedNetwork(module, {}, dict.fromkeys(("mean", "std", "crop"), _UNSTATED))
 
 
-def _timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
-    if _class_count(module) == 0:
-        raise UnsupportedModelError(
-            f"This {type(module).__name__} has no classifier, so it has no prediction to "
-            "explain. Pass the whole model, with its head."
-        )
-    inputs = timm.models.get_model_input_config(module)
-    settings = preprocessing(config | {"input_size": inputs["input_size"]})
-    assumed = dict.fromkeys(PREPROCESSING, "as in the module's pretrained_cfg")
-    if inputs["fixed_input_size"]:
-        del assumed["image_size"]
-    return LoadedNetwork(module, settings, assumed, config=config)
-
-
-def _transformers_module(module: Any, normalised: bool) -> LoadedNetwork:
-    config, processor = module.config.to_dict(), _processor(module.config.name_or_path)
-    if not normalised and (other := next(filter(processor.get, _OTHER_COLOURS), None)):
-        raise UnsupportedModelError(
-            f"The image processor of this {type(module).__name__} has {other}, which a mean and "
-            "a std cannot express. Wrap the model in a module that takes RGB pixels in [0, 1] "
-            "and prepares them itself."
-        )
-    settings = preprocessing(huggingface.convert_preprocessing(config, processor))
-    reason = f"as in {module.config.name_or_path}" if processor else "as is usual for its type"
-    assumed = dict.fromkeys(PREPROCESSING, reason)
-    if not (processor or config.get("image_size")):
-        del settings["image_size"], assumed["image_size"]
-    names, head = huggingface.convert_labels(config), getattr(module, "classifier", None)
-    if names and isinstance(head, nn.Module) and len(names) == _width(head) > 1:
-        settings["class_names"] = names
-    return LoadedNetwork(module, settings, assumed)
-
-
-def _processor(name: str) -> dict[str, Any]:
-    """Return the preprocessor_config.json in the place from which a model was loaded, if any."""
-    is_local = bool(name) and Path(name).is_dir()
-    with suppress(ValueError):
-        # A folder that is gone can look like an id, and must not be sent to the Hub.
-        if is_local or huggingface_hub.try_to_load_from_cache(name, "config.json"):
-            return Repository(name, is_local).json("preprocessor_config.json") or {}
-    return {}
-
-
 def _unwrapped(module: nn.Module) -> nn.Module:
     """Return the network inside any ``DataParallel`` and ``torch.compile``."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
     return module if compiled is None else _unwrapped(compiled)
-
-
-def _class_count(network: Any) -> int | None:
-    """Return the size of a timm network's head. ``num_classes`` is stale once it is replaced."""
-    if not hasattr(network, "pretrained_cfg"):
-        return None
-    if not hasattr(network, "get_classifier"):
-        return 0 if hasattr(network, "feature_info") else None
-    try:
-        head = network.get_classifier()
-    except (AttributeError, TypeError):
-        # It looks inside a head that has been replaced by one of another shape.
-        replacement = getattr(network, "head", None)
-        return 0 if isinstance(replacement, nn.Identity) else None
-    return _width(head[0] if isinstance(head, tuple | list) else head)
-
-
-def _width(head: nn.Module) -> int:
-    parameters = list(head.parameters())
-    return len(parameters[-1]) if parameters else 0
 
 
 def _is_file(source: str | Path, architecture: str | None) -> bool:
@@ -249,10 +177,10 @@ def _per_channel(name: str, values: Any) -> list[float] | None:
         numbers = [float(value) for value in values]
     except (TypeError, ValueError):
         numbers = []
-    if len(numbers) != 3 or not all(abs(number) <= 1 for number in numbers):
+    if not numbers or not all(abs(number) <= 1 for number in numbers):
         raise InputError(
-            f"{name} is {values!r}. Give three numbers, for pixels in [0, 1]: divide values for "
-            "pixels in [0, 255] by 255."
+            f"{name} is {values!r}. Give one number for each channel, for pixels in [0, 1]: "
+            "divide values for pixels in [0, 255] by 255."
         )
     return numbers
 

@@ -106,7 +106,7 @@ def _as_graph(model: Classifier, fused: Classifier, size: Sequence[int]) -> Clas
         return fused
 
     def trace() -> fx.Graph | None:
-        images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
+        images = torch.rand(2, model.channels, *size, generator=torch.Generator().manual_seed(0))
         try:
             if (graph := post_op_graph(fused.network)) is None:
                 return None
@@ -153,7 +153,7 @@ def _is_opaque(model: Classifier, bfloat16: bool) -> bool:
 @torch.no_grad()
 @full_float32()
 def _first_to_agree(model: Classifier, size: Sequence[int], bfloat16: bool) -> Fusion | None:
-    images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(2, model.channels, *size, generator=torch.Generator().manual_seed(0))
     before = attribute_hash(model.network)
     try:
         # One image may take another path, and some reshapes fail only for several.

@@ -80,7 +80,7 @@ class FeaturePyramid:
     def __init__(self, model: Classifier, size: tuple[int, int], headless: bool = False) -> None:
         with frozen_eval(model) as ready:
             last = find_layer(ready, size)
-            image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
+            image = torch.rand(1, model.channels, *size, generator=torch.Generator().manual_seed(0))
             layers, unavoidable, _ = find_feature_maps(ready, image.to(ready.device, ready.dtype))
         if headless:
             last = unavoidable[-1]

@@ -92,7 +92,7 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
     check_layer(model, name)
 
     def search() -> FeatureLayer:
-        image = torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
+        image = torch.rand(1, model.channels, *size, generator=torch.Generator().manual_seed(0))
         image = image.to(model.device, model.dtype)
         return _choose(model, image) if name is None else _named(model, image, name)
 

@@ -210,7 +210,9 @@ def blank_embedding(vit: ViT) -> Tensor:
     """Return the (D,) bare embedding of a patch in the colour of the model's mean."""
     embedding = vit.network.patch_embed
     size = embedding.img_size or embedding.patch_size
-    inputs = torch.zeros(1, 3, *size, dtype=vit.model.dtype, device=vit.model.device)
+    inputs = torch.zeros(
+        1, vit.model.channels, *size, dtype=vit.model.dtype, device=vit.model.device
+    )
     return embedding(inputs).flatten(0, -2).mean(0)
 
 
