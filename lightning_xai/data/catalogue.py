@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -38,7 +39,7 @@ class Catalogue:
     Attributes:
         given: The rows of each split that is listed.
         ids: Each row's id, as bytes.
-        labels: Each row's label.
+        labels: Each row's label: (N,) class indices, or (N, C) floats.
         files: The absolute path of each row's image, as bytes. It is null if that is no file.
         images: Each image's ``HASHES``.
         extents: Of the images that have more than 8 bits.
@@ -53,14 +54,19 @@ class Catalogue:
         self.given = {
             split: start + np.arange(len(listed[split])) for split, start in self._starts.items()
         }
+        # An empty split does not know the type of the labels.
         columns = pa.concat_tables(
             part.to_columns() if isinstance(part, SampleTable) else to_columns(part)
-            for part in parts
+            for part in list(filter(len, parts)) or parts
         )
         self.ids, self.files, self._boxes = (
             columns[name].combine_chunks() for name in ("id", "file", "boxes")
         )
-        self.labels = columns["label"].to_numpy()
+        labels = columns["label"]
+        if pa.types.is_fixed_size_list(labels.type):
+            self.labels = pc.list_flatten(labels).to_numpy().reshape(len(labels), -1)
+        else:
+            self.labels = labels.to_numpy()
         loose = {
             start + at: sample
             for start, part in zip(self._starts.values(), parts, strict=True)
@@ -75,6 +81,7 @@ class Catalogue:
         self._masks, masks_changed = _hash_masks(loose, len(self))
         self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
         self._objects = {row: sample.objects for row, sample in loose.items() if sample.objects}
+        self._named_groups = {row: one.group for row, one in loose.items() if one.group is not None}
         scans = self.images[self.images["deep"]]
         self.extents = [Extent(*row) for row in scans[["low", "high", "is_float"]].tolist()]
 
@@ -98,12 +105,30 @@ class Catalogue:
         """Return the ids and labels of these rows, which is much faster than making samples."""
         ids = self.ids.take(rows).to_numpy(zero_copy_only=False)
         names = (one.decode(errors="surrogateescape") for one in ids)
-        return list(map(Annotation, names, self.labels[rows].tolist()))
+        labels = self.labels[rows].tolist()
+        return list(map(Annotation, names, map(tuple, labels) if self.labels.ndim > 1 else labels))
 
     @cached_property
     def groups(self) -> np.ndarray:
         """A number for each row, which is the same for an image and all its copies."""
         return self.memoize("groups", lambda: {"all": self._find_groups()})["all"]
+
+    @cached_property
+    def split_groups(self) -> np.ndarray:
+        """A number for each row, which its copies share, and so do the samples of its ``group``."""
+        if not self._named_groups:
+            return self.groups
+        firsts: dict[str, int] = {}
+        pairs = [(row, firsts.setdefault(name, row)) for row, name in self._named_groups.items()]
+        return _components(self.groups[np.array(pairs)], len(self))[self.groups]
+
+    def shared_groups(self, rows: Rows) -> list[str]:
+        """Return the samples' groups that have images in more than one of these splits."""
+        if not self._named_groups:
+            return []
+        splits = (set(map(self._named_groups.get, own.tolist())) for own in rows.values())
+        counts = Counter(name for names in splits for name in names)
+        return sorted(name for name, count in counts.items() if name is not None and count > 1)
 
     def overlapping_pair(self, split: Split) -> tuple[str, str] | None:
         """Return the ids of an image in a listed split, and of its copy in an earlier one."""
@@ -156,7 +181,8 @@ class Catalogue:
     @cached_property
     def _listing(self) -> int:
         ids = b"\0".join(self.ids.to_numpy(zero_copy_only=False))
-        return hash_of(ids, ascii(self._starts).encode(), self.labels, self.images["hash"])
+        places = ascii([self._starts, self._named_groups]).encode()
+        return hash_of(ids, places, self.labels, self.images["hash"])
 
     def _hash_images(
         self, paths: list[bytes], loose: dict[int, Sample]

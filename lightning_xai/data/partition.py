@@ -57,16 +57,21 @@ class Partition:
 
 
 def make_splits(
-    catalogue: Catalogue, shares: Mapping[Split, float], seed: int
+    catalogue: Catalogue, shares: Mapping[Split, float], seed: int, by_group: bool = True
 ) -> tuple[Rows, dict[Split, int]]:
-    """Return the splits before any limit, and how many images ``val`` and ``test`` have lost."""
+    """Return the splits before any limit, and how many images ``val`` and ``test`` have lost.
+
+    Copies always stay together, and with ``by_group`` so do the samples of one ``group``.
+    """
     groups, given = catalogue.groups, catalogue.given
     # An image stays only in the first split that has it, or a copy of it.
     first = _group_ranks(groups, _row_ranks(given, len(groups)))
     rows = {split: own[first[own] == SPLITS.index(split)] for split, own in given.items()}
     overlap = {split: len(given.get(split, ())) - len(rows.get(split, ())) for split in SPLITS[1:]}
+    together = catalogue.split_groups if by_group else groups
     rows |= catalogue.memoize(
-        ("held out", shares, seed), lambda: hold_out_missing(catalogue, given, shares, seed, groups)
+        ("held out", shares, seed, by_group),
+        lambda: hold_out_missing(catalogue, given, shares, seed, together),
     )
     return {split: rows.get(split, np.arange(0)) for split in SPLITS}, overlap
 
@@ -79,6 +84,14 @@ def follow_seen_splits(rows: Rows, seen: np.ndarray, held_out: list[Split]) -> R
     ranks = np.where(movable & np.isin(seen, free), seen, ranks)
     ranks = np.where(seen < ranks, np.where(movable, 0, UNSEEN), ranks)
     return {split: np.flatnonzero(ranks == rank) for rank, split in enumerate(SPLITS)}
+
+
+def with_groups(catalogue: Catalogue, seen: np.ndarray, drawn: Iterable[np.ndarray]) -> np.ndarray:
+    """Let the new images in drawn splits count as seen where the rest of their group was."""
+    least, seen = _group_ranks(catalogue.split_groups, seen), seen.copy()
+    for rows in drawn:
+        seen[rows] = np.where(seen[rows] == UNSEEN, least[rows], seen[rows])
+    return seen
 
 
 def hold_out_missing(

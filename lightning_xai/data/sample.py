@@ -17,6 +17,8 @@ from lightning_xai.data.images import ColourProfiles, Frame, decode_image, read_
 from lightning_xai.data.transforms import resize_mask
 
 PixelSource = Path | np.ndarray | Callable[[], np.ndarray]
+#: The index of a class, or a number for each label or regression target.
+Label = int | tuple[float, ...]
 
 _BOXES = pa.list_(pa.list_(pa.float64(), 4))
 # Names are bytes, because a file's name need not be valid text.
@@ -75,19 +77,27 @@ class Sample:
 
     Attributes:
         id: A name that is unique in the dataset, and the same on every machine.
-        label: The class index.
+        label: The class index. For multi-label data, a 1 or a 0 for each class; for a regression,
+            the value of each target. Such a row is kept as a tuple of floats.
         image: A file, (H, W, 3) uint8 pixels, or a callable that returns them.
         mask: Where the object is, if known: a file, an (H, W) array that is not zero inside,
             a callable that returns one, or boxes.
         objects: For an image of several objects, their different classes. The mask is then
             (H, W, K), with a layer for each.
+        group: Such as a patient. Splits that are drawn keep the images of one group together.
     """
 
     id: str
-    label: int
+    label: Label
     image: PixelSource
     mask: PixelSource | Boxes | None = None
     objects: tuple[int, ...] = ()
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        row: Any = self.label
+        if isinstance(row, tuple | list) or getattr(row, "ndim", 0) == 1:
+            object.__setattr__(self, "label", tuple(map(float, row)))
 
     def read(
         self,
@@ -133,13 +143,17 @@ def to_columns(samples: Sequence[Sample], folder: Path | None = None) -> pa.Tabl
     """Tabulate ids, labels, files and boxes. Paths start from ``folder``, or are absolute."""
     start = len(bytes(folder.absolute() / "x")) - 1 if folder else 0
     images = [sample.image for sample in samples]
+    labels = [one.label if isinstance(one.label, tuple) else int(one.label) for one in samples]
+    schema = _SCHEMA
+    if labels and isinstance(labels[0], tuple):
+        schema = schema.set(1, pa.field("label", pa.list_(pa.float64(), len(labels[0]))))
     columns = {
         "id": [str(sample.id).encode(errors="surrogateescape") for sample in samples],
-        "label": [int(sample.label) for sample in samples],
+        "label": labels,
         "file": [bytes(i.absolute())[start:] if isinstance(i, Path) else None for i in images],
         "boxes": [one.mask.corners if isinstance(one.mask, Boxes) else None for one in samples],
     }
-    return pa.table(columns, _SCHEMA)
+    return pa.table(columns, schema)
 
 
 @dataclass(frozen=True, eq=False)

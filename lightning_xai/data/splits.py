@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lightning_xai.core.seeding import derive_seed
-from lightning_xai.data.sample import Sample
+from lightning_xai.data.sample import Label, Sample
+from lightning_xai.data.strata import Strata, balanced, held_out, strata_of
 
 Split = Literal["train", "val", "test"]
 Splits = Mapping[Split, Sequence[Sample]]
@@ -29,7 +30,7 @@ class Annotation(NamedTuple):
     """All that choosing needs to know of a sample."""
 
     id: str
-    label: int
+    label: Label
 
 
 def stratified_split(
@@ -40,7 +41,8 @@ def stratified_split(
 ) -> np.ndarray:
     """Hold out a fraction of the samples, rounded up, in proportion from each class.
 
-    Each class keeps its last image, unless no class has more than one.
+    Each class keeps its last image, unless no class has more than one. Rows of labels are held
+    out in proportion from each label, and a regression's from each tenth of its values.
 
     Args:
         samples: What is divided.
@@ -57,7 +59,13 @@ def stratified_split(
         if group not in first or sample.id < first[group].id:
             first[group] = sample
     names = list(first)
+    room = math.ceil(round(fraction * len(samples), 6))
     # The words in derived seeds decide the splits of stored runs, and must never change.
+    if _has_rows(samples):
+        names.sort(key=lambda group: derive_seed(seed, "carve", first[group].id))
+        turns = {group: turn for turn, group in enumerate(names)}
+        numbers = [turns[group] for group in groups]
+        return np.isin(numbers, list(held_out(_strata(samples), numbers, room)))
     classes = _shuffled_classes(list(first.values()), derive_seed(seed, "carve"))
     spare = 1 if len(classes) < len(names) else 0
     queue = [
@@ -66,7 +74,7 @@ def stratified_split(
         for place, index in enumerate(members[: len(members) - spare])
     ]
     queue.sort(key=lambda entry: entry[0])
-    held, room = set(), math.ceil(round(fraction * len(samples), 6))
+    held = set()
     for _, group in queue:
         if sizes[group] < 2 * room:
             held.add(group)
@@ -77,7 +85,14 @@ def stratified_split(
 
 
 def balanced_order(samples: Sequence[Sample | Annotation], seed: int) -> list[int]:
-    """Order the samples' indices so that every prefix is as class-balanced as it can be."""
+    """Order the samples' indices so that every prefix is as class-balanced as it can be.
+
+    For a regression, every prefix is spread over the range of each target.
+    """
+    if _has_rows(samples):
+        keys = [derive_seed(seed, "spread", sample.id) for sample in samples]
+        order = sorted(range(len(samples)), key=keys.__getitem__)
+        return [order[at] for at in balanced(_strata([samples[at] for at in order]))]
     classes = _shuffled_classes(samples, derive_seed(seed, "spread"))
     queue = [entry for members in classes for entry in enumerate(members)]
     return [index for _, index in sorted(queue, key=lambda entry: entry[0])]
@@ -91,7 +106,7 @@ def mixed_groups(samples: Sequence[Sample], size: int, seed: int) -> list[list[i
     while (possible := int(np.minimum(counts, total).sum()) // size) < total:
         total = possible
     order = sorted(range(len(samples)), key=lambda at: derive_seed(seed, "deal", samples[at].id))
-    places: dict[int, list[int]] = defaultdict(list)
+    places: dict[Label, list[int]] = defaultdict(list)
     wanted = total * size
     for place, index in enumerate(order):
         if wanted and len(queue := places[samples[index].label]) < total:
@@ -112,9 +127,17 @@ def mixed_groups(samples: Sequence[Sample], size: int, seed: int) -> list[list[i
     return groups
 
 
+def _has_rows(samples: Sequence[Sample | Annotation]) -> bool:
+    return len(samples) > 0 and isinstance(samples[0].label, tuple)
+
+
+def _strata(samples: Sequence[Sample | Annotation]) -> Strata:
+    return strata_of(np.array([sample.label for sample in samples]))
+
+
 def _shuffled_classes(samples: Sequence[Sample | Annotation], seed: int) -> list[list[int]]:
     """Group indices by class. The classes, and the members of each, come in a seeded order."""
     classes = defaultdict(list)
     for index in sorted(range(len(samples)), key=lambda at: derive_seed(seed, samples[at].id)):
         classes[samples[index].label].append(index)
-    return [classes[label] for label in sorted(classes, key=lambda at: derive_seed(seed, at))]
+    return [classes[label] for label in sorted(classes, key=lambda at: derive_seed(seed, str(at)))]

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -11,8 +12,9 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_xai.core.errors import DataError
+from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.core.history import History, SeenImages, UnrecordedRun
+from lightning_xai.core.tasks import TASK_WORDS, Task
 from lightning_xai.data.bit_depth import scaling_for
 from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.loading import ImageDataset
@@ -24,8 +26,10 @@ from lightning_xai.data.partition import (
     make_splits,
     rebuild_splits,
     seen_ranks,
+    with_groups,
     with_run,
 )
+from lightning_xai.data.sample import SampleTable
 from lightning_xai.data.splits import SPLITS, Split, Splits
 
 logger = logging.getLogger(__name__)
@@ -35,6 +39,7 @@ class SplitDataModule(LightningDataModule, ABC):
     """Decides which listed images are in each split. ``ImageDataModule`` describes the options."""
 
     default_val_fraction: ClassVar[float] = 0.1
+    task: Task = "multiclass"
 
     def __init__(
         self, limit: int | None, val_fraction: float, split_seed: int, bit_depth: int | None
@@ -52,10 +57,35 @@ class SplitDataModule(LightningDataModule, ABC):
         self._warned: set[str] = set()
         self.held_out: dict[Split, float] = {"val": val_fraction}
 
+    @property
+    @abstractmethod
+    def class_names(self) -> list[str]:
+        """The name of each label. Known before ``setup``."""
+
+    def for_task(self, task: Task | None) -> Self:
+        """Return this data, or a copy whose labels are read as a model of this task needs them.
+
+        A single-label dataset that is built in stays so for a multi-label model.
+
+        Args:
+            task: The model's ``stated_task``. With ``None``, the labels stay as they are.
+
+        Raises:
+            InputError: The labels have no meaning for that task.
+        """
+        if task in (None, self.task) or (task, self.task) == ("multilabel", "multiclass"):
+            return self
+        assert task is not None
+        raise InputError(
+            f"The model is a {TASK_WORDS[task]} one, and the labels of {type(self).__name__} are "
+            f"for a {TASK_WORDS[self.task]} model. Give data of the model's kind or, if the model "
+            f"is a {TASK_WORDS[self.task]} one, load it with task={self.task!r}."
+        )
+
     def catalogue(self) -> Catalogue:
         """Return the listed images, with their hashes."""
         if self._catalogue is None:
-            self._catalogue = Catalogue(self._usable_samples())
+            self._catalogue = Catalogue(self._checked(self._usable_samples()))
         return self._catalogue
 
     def partition(self) -> Partition:
@@ -107,6 +137,31 @@ class SplitDataModule(LightningDataModule, ABC):
     def _usable_samples(self) -> Splits:
         """List the samples of each official split that can be read."""
 
+    def _checked(self, listed: Splits) -> Splits:
+        """Refuse labels that are not of the data's task."""
+        parts = (part for part in listed.values() if not isinstance(part, SampleTable))
+        count = 0 if self.task == "multiclass" else len(self.class_names)
+        for sample in (sample for part in parts for sample in part):
+            label = sample.label
+            if not isinstance(label, tuple):
+                is_right = self.task == "multiclass"
+            elif self.task == "multilabel":
+                is_right = len(label) == count and {*label} <= {0, 1}
+            else:
+                is_right = len(label) == count > 0 and all(map(math.isfinite, label))
+            if not is_right:
+                wanted = {
+                    "multiclass": "the index of its class, or set the class's task to 'multilabel' "
+                    "or 'regression'",
+                    "multilabel": f"a tuple with a 1 or a 0 for each of the {count} class_names",
+                    "regression": f"a tuple of one finite number for each of {count} class_names",
+                }
+                raise DataError(
+                    f"{sample.id} has the label {label!r:.80}, and the task of "
+                    f"{type(self).__name__} is {self.task}. Give {wanted[self.task]}."
+                )
+        return listed
+
     def _check_splits(self, splits: Splits) -> None:
         """Let a subclass refuse the three splits, once drawn and before ``limit`` applies."""
 
@@ -122,11 +177,13 @@ class SplitDataModule(LightningDataModule, ABC):
         runs = [run for run in self._known_history if isinstance(run, SeenImages)]
         seen = seen_ranks(catalogue, runs)
         is_whole = self._whole_unless_trained_on and not is_trained_on(self._known_history, seen)
+        # A run that stored no record took no notice of groups, and keeps the splits that it had.
+        by_group = self._known_history == self._history
         if is_whole:
             rows: Rows = {"train": np.arange(0), "val": np.arange(0), "test": np.arange(len(seen))}
             overlap: dict[Split, int] = {"val": 0, "test": 0}
         else:
-            rows, overlap = make_splits(catalogue, self.held_out, self.split_seed)
+            rows, overlap = make_splits(catalogue, self.held_out, self.split_seed, by_group)
         for split, count in overlap.items():
             if count and len(rows[split]):
                 self._warn(
@@ -134,10 +191,12 @@ class SplitDataModule(LightningDataModule, ABC):
                     f"{self._overlap_cause(split)}."
                 )
         self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
+        drawn = [] if is_whole else [s for s in self.held_out if s not in catalogue.given]
+        if drawn and runs and by_group:
+            seen = with_groups(catalogue, seen, (rows[split] for split in ("train", *drawn)))
         earlier = {split: seen[rows[split]] < SPLITS.index(split) for split in SPLITS[1:]}
         leaks = {split: int(marks.sum()) for split, marks in earlier.items() if marks.any()}
         if leaks or (self._whole_unless_trained_on and not is_whole):
-            drawn = [] if is_whole else [s for s in self.held_out if s not in catalogue.given]
             rows = follow_seen_splits(rows, seen, drawn)
         if leaks:
             overlap |= {split: overlap[split] + count for split, count in leaks.items()}
@@ -148,6 +207,12 @@ class SplitDataModule(LightningDataModule, ABC):
                 f"{len(rows['val']):,} val and {len(rows['test']):,} test images."
             )
         rows = limit_rows(catalogue, rows, self.limit, self.split_seed)
+        if shared := catalogue.shared_groups(rows):
+            self._warn(
+                f"{len(shared):,} patients or groups of {name}, such as {shared[0]!r}, have images "
+                "in more than one split, since the files or the model's training put them there. "
+                "Scores on held-out images may be too high."
+            )
         scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
         return Partition(catalogue, rows, overlap, scaling, self._variant(), is_whole)
 
