@@ -17,6 +17,7 @@ from lightning_xai.core.seeding import derive_seed, hash_tensors
 from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.scoring import perturbs, score
+from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoice, eval_batches
 from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Seconds
@@ -51,6 +52,7 @@ class Comparison:
         metrics: By their names in the table.
         choice: How each image's targets are chosen.
         keep_maps: Whether records hold the maps.
+        selection: The images, to which saved maps are matched.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Comparison:
         metrics: Mapping[str, Metric],
         choice: TargetChoice,
         keep_maps: bool,
+        selection: Selection | None = None,
     ) -> None:
         self.explainer_specs = {name: describe(explainer) for name, explainer in explainers.items()}
         self._described = {name: describe(metric) for name, metric in metrics.items()}
