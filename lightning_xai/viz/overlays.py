@@ -14,9 +14,19 @@ _OUTLINE = (0, 255, 255)
 _FRAME = (230, 30, 30)
 
 
+def as_rgb(images: Tensor) -> Tensor:
+    """Return (..., C, H, W) floats as (..., 3, H, W), for display.
+
+    Three channels are red, green and blue. Any other number is shown as its mean, in grey.
+    """
+    if images.shape[-3] == 3:
+        return images
+    return images.mean(-3, keepdim=True).repeat_interleave(3, -3)
+
+
 def as_picture(image: Tensor) -> Image.Image:
-    """Return (3, H, W) floats in [0, 1] as an RGB picture."""
-    pixels = (image.detach().float().cpu().clamp(0, 1) * 255).round().byte()
+    """Return (C, H, W) floats in [0, 1] as an RGB picture. See :func:`as_rgb`."""
+    pixels = (as_rgb(image.detach().float().cpu()).clamp(0, 1) * 255).round().byte()
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 

@@ -59,7 +59,7 @@ def importance_sheet(images: Tensor, importance: Tensor, masks: Tensor | None) -
     """Show images above their importance, on a fixed scale from 0 to 1, and their true masks.
 
     Args:
-        images: (B, 3, H, W) in [0, 1].
+        images: (B, C, H, W) in [0, 1].
         importance: (B, h, w) in [0, 1].
         masks: (B, H, W), if known.
     """
@@ -78,7 +78,7 @@ def depth_sheet(images: Tensor, maps: Tensor) -> Image.Image:
     A caption names the last state that the mask has seen, and the share of patches above 0.5.
 
     Args:
-        images: (B, 3, H, W) in [0, 1].
+        images: (B, C, H, W) in [0, 1].
         maps: (B, L + 2, h, w) in [0, 1], as ``DiffMask.depth_maps`` returns them.
     """
     names = ["patch", "position", *(f"block {block}" for block in range(1, maps.shape[1] - 1))]
