@@ -45,7 +45,8 @@ class Comparison:
     ``targets``, ``objects``, ``probability`` and ``chance`` (the mask's share of the image) for
     each target; the ``layout`` of its masks; a hash of the ``group`` in which it was last scored;
     ``<explainer>/map``, ``/defects`` and ``/layout``; and ``<explainer>/<metric>/values``,
-    ``/curves`` and ``/points``.
+    ``/curves`` and ``/points``. With multi-label and regression data, it also holds all the
+    model's probabilities or values, as ``outputs``.
 
     Args:
         explainers: By their names in the table.
@@ -322,6 +323,8 @@ def _facts(image: Batch, chosen: ImageTargets) -> Record:
         "probability": probabilities[targets].astype(np.float32),
         "chance": np.full(len(targets), np.nan, np.float32),
     }
+    if image.labels.ndim == 2:
+        facts["outputs"] = probabilities.astype(np.float32)
     if chosen.masks is not None:
         masks = chosen.masks.float()
         facts["chance"] = _array(masks.mean((1, 2)))

@@ -98,6 +98,8 @@ def classifier_identity(
         inputs = [model.mean.flatten().tolist(), model.std.flatten().tolist()]
         outputs = None if choice.rule == "predicted" else choice.outputs
         recipe = config_hash([recipe or weights, structure, inputs, outputs])
+    if model.task != "multiclass":
+        recipe = config_hash([recipe, model.task])
     name = _classifier_name(source)
     return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}
 

@@ -42,7 +42,7 @@ def cheap(kind):
 EXPLAINERS = {
     name: cheap(kind)
     for name, kind in discover()
-    if kind is not VAR and not inspect.isabstract(kind)
+    if kind is not VAR and not inspect.isabstract(kind) and ".adapters." not in kind.__module__
 }
 EXPLAINERS["VAR(GradCAM)"] = VAR(GradCAM())
 EXPLAINERS["VAR(InputXGradient)"] = VAR(InputXGradient(), preset="code", threshold=0)

@@ -310,7 +310,9 @@ class Captum(LibraryMethod):
         inner = {}
         if name == "NoiseTunnel":
             given["attribution_method"] = self.library_class(given["attribution_method"])(view)
-            inner = taken_by(given["attribution_method"].attribute, {**bounds, "target": given["target"]})
+            inner = taken_by(
+                given["attribution_method"].attribute, {**bounds, "target": given["target"]}
+            )
         method = cls(**taken_by(cls.__init__, given))
         start = inputs.clone().requires_grad_(self.needs_image_gradient)
         return method.attribute(start, **taken_by(method.attribute, given), **inner).detach()
@@ -325,7 +327,9 @@ class Captum(LibraryMethod):
     ) -> Tensor:
         """Return DeepLift's scores against one baseline, if they account for the logit."""
         settings = {**settings, "baselines": baseline}
-        scores = self._call("LayerDeepLift" if layer else "DeepLift", model, layer, inputs, settings)
+        scores = self._call(
+            "LayerDeepLift" if layer else "DeepLift", model, layer, inputs, settings
+        )
         with torch.no_grad():
             logits = model.logits(torch.cat([inputs, baseline]))[:, settings["target"]].double()
         change, total = float(logits[0] - logits[1]), float(scores.double().sum())
@@ -358,7 +362,9 @@ class Captum(LibraryMethod):
         else:
             is_colour = all(isinstance(item, int | float) and 0 <= item <= 1 for item in items)
             wanted = f"a grey level or a colour in [0, 1], or names from {', '.join(REFERENCES)}"
-            require_valid(("baselines", given, is_colour and len(items) in (1, model.channels), wanted))
+            require_valid(
+                ("baselines", given, is_colour and len(items) in (1, model.channels), wanted)
+            )
             pool = [image.new_tensor(items).view(1, -1, 1, 1)]
         if len(pool) > 1 and not self.name.endswith(("GradientShap", "DeepLiftShap")):
             raise InputError(

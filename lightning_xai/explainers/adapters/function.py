@@ -130,7 +130,9 @@ def function_name(function: Callable[..., Any]) -> str:
 def _failing_line(error: Exception) -> str | None:
     """Return the last line of the user's own that an error passed, if the function raised it."""
     frames = traceback.extract_tb(error.__traceback__)
-    calls = [at for at, one in enumerate(frames) if (one.filename, one.name) == (__file__, "attribute")]
+    calls = [
+        at for at, one in enumerate(frames) if (one.filename, one.name) == (__file__, "attribute")
+    ]
     inside = frames[calls[0] + 1 :] if calls else []
     if not inside or inside[0].filename == __file__:
         return None

@@ -133,7 +133,9 @@ class LibraryMethod(Explainer):
 
     def library_class(self, name: str | None = None) -> Any:
         """Return this method's class in the library, or another that it has."""
-        found = getattr(import_extra(self.module, self.distribution, self.title), name or self.name, None)
+        found = getattr(
+            import_extra(self.module, self.distribution, self.title), name or self.name, None
+        )
         if found is None:
             raise InputError(
                 f"{self.distribution} {self.version} has no {name or self.name}. Run: pip install "
@@ -152,7 +154,9 @@ class LibraryMethod(Explainer):
             noise = torch.rand(blank.shape, generator=torch.Generator().manual_seed(0)).to(blank)
             key = (LibraryMethod, repr(self), *blank.shape)
             first = torch.zeros(1, 1, dtype=torch.long)
-            ModelRunner.of(ready).memoize(key, lambda: len(self.run(self.attribute, ready, noise, first)))
+            ModelRunner.of(ready).memoize(
+                key, lambda: len(self.run(self.attribute, ready, noise, first))
+            )
 
         if self.reads_layer:
             check_layer(model, self.layer)

@@ -134,7 +134,9 @@ class _Router(CallMode):
         name = operation_name(func).partition(".")[0].strip("_")
         if self._rule is None or not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        traced = [at for at, one in enumerate(args) if isinstance(one, Tensor) and one.requires_grad]
+        traced = [
+            at for at, one in enumerate(args) if isinstance(one, Tensor) and one.requires_grad
+        ]
         if not traced:
             return func(*args, **kwargs)
         try:
