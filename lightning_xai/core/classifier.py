@@ -56,6 +56,8 @@ class Classifier(nn.Module):
     announced: frozenset[str] = frozenset()
     #: Whether it knows images as our data modules resize them, and not as timm does.
     trained_here: bool = False
+    #: Whether a centre crop with an odd margin starts at margin // 2, as in transformers.
+    floors_crop: bool = False
     #: The images that it was trained on here, which are kept out of its tests.
     history: History = ()
     #: The ``ModelRunner`` whose ``with`` block is open, if any.

@@ -124,11 +124,11 @@ def done():
 def _tiny_published_models(monkeypatch):
     """Stand a small network with random weights in for each large one, if timm knows its name."""
 
-    def build(published, options, num_classes, size):
+    def build(published, options, num_classes, size, channels=3):
         count = 1000 if num_classes is None else num_classes
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            return build_network(published.architecture, options, count, size)
+            return build_network(published.architecture, options, count, size, channels=channels)
 
     def find(source):
         if source in ON_THE_HUB:
@@ -139,7 +139,7 @@ def _tiny_published_models(monkeypatch):
         return found
 
     monkeypatch.setattr(PublishedModel, "build", build)
-    for module in ("hub", "sources"):
+    for module in ("hub", "pretrained"):
         monkeypatch.setattr(f"lightning_xai.models.loading.{module}.find_published", find)
 
 

@@ -32,6 +32,16 @@ def save(folder, kind=VIT, processor=None, shard="1GB", **settings):
     return reference.eval()
 
 
+def download_from(folder, version=None):
+    def download(name, filename, revision):
+        assert (name, revision) == ("owner/vit", version)
+        if not (folder / filename).exists():
+            raise errors.EntryNotFoundError(filename)
+        return folder / filename
+
+    return download
+
+
 def normalised(images):
     return (images - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
 
@@ -106,13 +116,7 @@ def test_an_id_fetches_files_by_name_and_falls_back_to_a_bin_file(tmp_path, monk
     torch.save(safetensors.torch.load_file(weights), tmp_path / "pytorch_model.bin")
     weights.unlink()
 
-    def download(name, filename, revision):
-        assert (name, revision) == ("owner/vit", "v2")
-        if not (tmp_path / filename).exists():
-            raise errors.EntryNotFoundError(filename)
-        return tmp_path / filename
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_from(tmp_path, "v2"))
     assert_same_logits(load_network("owner/vit@v2"), reference)
 
 
@@ -129,8 +133,7 @@ def test_a_failed_download_is_explained(monkeypatch, error):
 @pytest.mark.parametrize(
     ("change", "kind", "message"),
     [
-        ({"model_type": "swin"}, UnsupportedModelError, "type 'swin'"),
-        ({"hidden_act": "laplace"}, UnsupportedModelError, "'laplace'"),
+        ({"model_type": "bert"}, UnsupportedModelError, "type 'bert'"),
         ({"num_hidden_layers": 3}, CheckpointError, "Missing: blocks.2"),
         ({"hidden_size": "wide"}, CheckpointError, "malformed"),
     ],
@@ -172,28 +175,9 @@ def test_a_module_has_the_processor_and_the_names_that_it_was_loaded_with(tmp_pa
 def test_only_a_module_that_came_from_the_hub_looks_for_its_processor_there(tmp_path, monkeypatch):
     reference, cached = save(tmp_path), {"owner/vit": str(tmp_path / "config.json")}
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, _: cached.get(name))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **__: tmp_path / file)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_from(tmp_path))
     for reference.config.name_or_path, std in ("owner/vit", STD), ("gone/folder", [0.5] * 3):
         assert load_network(reference).std.flatten().tolist() == pytest.approx(std)
-
-
-def test_a_module_whose_processor_swaps_channels_is_refused(tmp_path):
-    reference = save(tmp_path, processor={"do_flip_channel_order": True})
-    with pytest.raises(UnsupportedModelError, match=r"do_flip_channel_order.*Wrap"):
-        load_network(type(reference).from_pretrained(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("stated", "task"), [("multi_label_classification", "multi-label"), ("regression",) * 2]
-)
-def test_another_task_is_refused_but_can_be_fine_tuned(tmp_path, stated, task):
-    reference = save(tmp_path, problem_type=stated)
-    with pytest.raises(UnsupportedModelError, match=f"is a {task} model"):
-        load_network(tmp_path)
-    for module in reference, torch.nn.Sequential(reference):
-        with pytest.raises(UnsupportedModelError, match=f"is a {task} model"):
-            Saliency()(load_network(module), torch.rand(1, 3, 32, 32))
-    create_classifier(str(tmp_path), num_classes=3, image_size=32, pretrained=True)
 
 
 def test_one_label_of_a_multi_label_model_is_scored_by_its_sigmoid(tmp_path):

@@ -192,14 +192,13 @@ def test_the_preprocessing_that_timms_script_was_given_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("stated", [{"task": "multilabel"}, {"multi_label": True}])
-def test_a_checkpoint_or_a_folder_that_states_another_task_is_refused(tmp_path, stated):
+def test_a_checkpoint_or_a_folder_that_states_a_task_has_it(tmp_path, stated):
     network = trained()
     torch.save({"state_dict": network.state_dict(), "hyper_parameters": stated}, tmp_path / "a.pt")
     timm.models._hub.save_for_hf(network, tmp_path, stated, safe_serialization=True)
-    with pytest.raises(UnsupportedModelError, match="multi-label"):
-        load_network(tmp_path / "a.pt", architecture=NAME)
-    with pytest.raises(UnsupportedModelError, match="multi-label"):
-        load_network(tmp_path)
+    assert load_network(tmp_path / "a.pt", architecture=NAME).stated_task == "multilabel"
+    assert load_network(tmp_path).stated_task == "multilabel"
+    assert load_network(tmp_path, task="regression").task == "regression"
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:TypedStorage")

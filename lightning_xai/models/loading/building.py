@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import InputError, near_names
+from lightning_xai.core.tasks import Task, task_in_config
 
 CLASS_AND_MEAN = "token+avg"
 """A ``global_pool`` of our own for ViTs: the class token beside the mean patch, as in DINOv2."""
@@ -20,7 +21,7 @@ CLASS_AND_MEAN = "token+avg"
 #: The settings that say how a model's images are prepared.
 PREPROCESSING = ("mean", "std", "image_size", "crop")
 
-# These reach files or the network, or make something other than a classifier of RGB images.
+# These reach files or the network, make something other than a classifier, or have a setting.
 _RESERVED = re.compile(
     r"pretrained(?!_window_sizes).*|checkpoint_path|cache_dir|model_.*|variant|kwargs_filter|pruned"
     r"|features_only|feature_.*|scriptable|exportable|no_jit|device|dtype|in_chans|num_classes"
@@ -39,6 +40,8 @@ class LoadedNetwork:
         assumed: For each setting that the source does not state, why it has its value.
         notes: Sentences on anything else that was assumed.
         config: A timm ``pretrained_cfg`` whose class names may be the network's.
+        channels: How many channels its images have, if the source proves it.
+        floors_crop: As ``Classifier.floors_crop``.
     """
 
     network: nn.Module
@@ -46,6 +49,8 @@ class LoadedNetwork:
     assumed: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     config: dict[str, Any] = field(default_factory=dict)
+    channels: int | None = None
+    floors_crop: bool = False
 
 
 class ClassAndMeanPool(nn.Module):
@@ -85,6 +90,7 @@ def build_network(
     num_classes: int,
     image_size: tuple[int, int],
     weights: Mapping[str, Any] | None = None,
+    channels: int = 3,
 ) -> nn.Module:
     """Build a timm network, in training mode, and prove that it takes images of this size.
 
@@ -96,11 +102,15 @@ def build_network(
         image_size: (H, W).
         weights: A ``pretrained_cfg`` that says where weights are. Without one, the weights are
             random and nothing is read or downloaded.
+        channels: Of the images. timm adapts a pretrained first layer: it sums its filters for one
+            channel, and repeats them for several.
     """
     check_options(options)
     usual = tuple(registered_config(architecture)["input_size"][-2:])
     arguments = _size_arguments(architecture, image_size) | dict(options, num_classes=num_classes)
     wanted = f"images of {image_size[0]}×{image_size[1]}"
+    if channels != 3:
+        arguments["in_chans"], wanted = channels, f"{channels}-channel {wanted}"
     if options:
         wanted += f" with the options {dict(options)}"
     try:
@@ -111,30 +121,100 @@ def build_network(
     unlisted = sorted(options.keys() - _option_names(network))
     if unlisted and _attempt(architecture, arguments | {"no_such_option": 0}) is not None:
         raise InputError(_unknown_option(architecture, unlisted[0], network))
-    if options or image_size != usual:
+    if options or image_size != usual or channels != 3:
         try:
             with torch.no_grad():
-                network.eval()(torch.zeros(1, 3, *image_size))
+                network.eval()(torch.zeros(1, channels, *image_size))
         except Exception as error:
             raise InputError(
                 f"{architecture} cannot take {wanted}: {first_line(error)} Its usual size is "
                 f"{usual[-1]}; a size must be a multiple of any patch or window, and large enough "
                 "for every stage."
             ) from error
+    stored = (weights or {}).get("input_size", [channels])[0]
+    if channels not in (1, stored) and _first_layer_width(network) != channels:
+        # timm would give such a layer random weights.
+        raise InputError(
+            f"The pretrained first layer of {architecture} cannot be adapted to {channels} "
+            "channels. Choose another architecture, or use random weights."
+        )
     return network.train()
 
 
-def preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
+def preprocessing(config: Mapping[str, Any], channels: int = 3) -> dict[str, Any]:
     """Return ``Classifier``'s preprocessing arguments from a ``pretrained_cfg``."""
     config = timm.models.PretrainedCfg().to_dict() | dict(config)
     return {
-        "mean": config["mean"],
-        "std": config["std"],
+        "mean": for_channels(config["mean"], channels),
+        "std": for_channels(config["std"], channels),
         "image_size": tuple(config["input_size"][-2:]),
         "crop_fraction": config["crop_pct"],
         "interpolation": config["interpolation"],
         "crop_mode": config["crop_mode"] or "center",
     }
+
+
+def for_channels(values: Sequence[float], channels: int) -> Sequence[float]:
+    """Return a mean or a std for other channels, in the way that timm adapts a first layer.
+
+    Example:
+        >>> for_channels((0.25, 0.5, 0.75), 1), for_channels((0.25, 0.5, 0.75), 4)
+        ((0.5,), (0.25, 0.5, 0.75, 0.25))
+    """
+    if len(values) == channels:
+        return values
+    if channels == 1:
+        return (round(sum(values) / len(values), 6),)
+    return tuple(values[index % len(values)] for index in range(channels))
+
+
+def assumed_colours(config: Mapping[str, Any], channels: int, source: str) -> dict[str, str]:
+    """Return why the mean and std have their values, if a config has them for other channels."""
+    counts = {name: len(config.get(name) or "rgb") for name in ("mean", "std")}
+    how = "the average of" if channels == 1 else "a repetition of"
+    return {
+        name: f"{how} the {count} values for {source}, since the network takes {channels}"
+        for name, count in counts.items()
+        if count not in (1, channels)
+    }
+
+
+def input_channels(network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> int:
+    """Return the channels that a timm network takes, or that it would take with these weights.
+
+    The first layer decides, since users replace it and leave the network's own record stale.
+    """
+    stated = int(timm.models.get_model_input_config(network)["input_size"][0])
+    own = _first_layer_width(network)
+    if weights is not None:
+        stored = _first_layer_width(network, weights)
+        return max(1, stated * stored // own) if own and stored else stated
+    # TResNet folds blocks of pixels into channels before its first layer.
+    folds = any(type(module).__name__ == "SpaceToDepth" for module in network.modules())
+    return own if own and not folds else stated
+
+
+def _first_layer_width(network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> int:
+    names = timm.models.get_model_input_config(network)["first_conv"] or ""
+    key = f"{names if isinstance(names, str) else names[0]}.weight"
+    weight = (dict(network.named_parameters()) if weights is None else weights).get(key)
+    return weight.shape[1] if weight is not None and weight.ndim == 4 else 0
+
+
+def head_width(head: nn.Module) -> int:
+    """Return the number of outputs of a head's last layer, or 0 if it has no weights."""
+    head = getattr(head, "base_layer", head)  # A LoRA layer ends in its adapter's weights.
+    parameters = list(head.parameters())
+    return len(parameters[-1]) if parameters else 0
+
+
+def task_setting(config: Mapping[str, Any], outputs: int | None) -> dict[str, Task]:
+    """Return ``Classifier``'s task argument, if a model's stored settings state one.
+
+    The single logit of a multi-label model is an ordinary binary classifier.
+    """
+    task = task_in_config(config)
+    return {} if task is None or (task == "multilabel" and outputs == 1) else {"task": task}
 
 
 def as_size(image_size: Any) -> tuple[int, int]:
@@ -166,7 +246,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         if not isinstance(name, str) or _RESERVED.fullmatch(name):
             raise InputError(
                 f"{name!r} is not allowed among an architecture's options, which only shape the "
-                "network. Remove it; the image size, classes and weights have their own settings."
+                "network. Remove it; the size, channels, classes and weights have other settings."
             )
         if not plain(value):
             raise InputError(

@@ -43,6 +43,8 @@ def read_class_names(source: ClassNames) -> list[str]:
 def published_class_names(config: Mapping[str, Any], count: int) -> list[str] | None:
     """Return the names in a ``pretrained_cfg``, if they can be those of a head of this size."""
     if labels := config.get("label_names"):
+        if all(re.fullmatch(r"LABEL_\d+", str(label)) for label in labels):
+            return None  # transformers' placeholders.
         descriptions = config.get("label_descriptions") or {}
         names = [str(descriptions.get(label, label)) for label in labels]
         return names if len(names) == count > 1 else None

@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import huggingface_hub
 import timm
+import torch
 from huggingface_hub import errors
 from torch import Tensor, nn
 
@@ -21,15 +22,18 @@ from lightning_xai.models.loading.building import (
     as_size,
     build_network,
     check_options,
+    input_channels,
     preprocessing,
     registered_config,
 )
 from lightning_xai.models.loading.weights import load_strictly, read_tensor_file
 
+ADAPTER_CONFIG = "adapter_config.json"
 # All that is taken from a published pretrained_cfg: other keys could point at any file or URL.
 _PREPROCESSING = ("mean", "std", "input_size", "crop_pct", "crop_mode", "interpolation")
 _LABELS = ("label_names", "label_descriptions")
 _DESCRIPTIVE = (*_PREPROCESSING, *_LABELS, "num_classes")
+_STEM = "patch_embed.proj.weight"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -65,7 +69,7 @@ class Repository:
 
     def json(self, filename: str) -> dict[str, Any] | None:
         """Return a JSON object, or None if there is no such file."""
-        if (path := self._fetch(filename)) is None:
+        if (path := self.fetch(filename)) is None:
             return None
         try:
             content = json.loads(path.read_bytes())
@@ -75,21 +79,33 @@ class Repository:
             raise CheckpointError(f"{path} is not a readable JSON object. Save or fetch it again.")
         return content
 
-    def weights(self) -> dict[str, Tensor]:
-        """Return the weights, from one file or from shards."""
-        for filename in _WEIGHTS:
-            if path := self._fetch(filename):
+    def config(self) -> dict[str, Any]:
+        """Return config.json, which every whole model has."""
+        if (config := self.json("config.json")) is None:
+            raise self.lacks("config.json")
+        return config
+
+    def processor(self) -> dict[str, Any]:
+        """Return the settings of the image processor, which are empty if there is none."""
+        nested = (self.json("processor_config.json") or {}).get("image_processor")
+        return nested if isinstance(nested, dict) else self.json("preprocessor_config.json") or {}
+
+    def weights(self, filenames: Sequence[str] = _WEIGHTS) -> dict[str, Tensor]:
+        """Return the weights in the first of these files that exists, whole or in shards."""
+        for filename in filenames:
+            if path := self.fetch(filename):
                 return _tensors(path)
             if index := self.json(f"{filename}.index.json"):
                 weights: dict[str, Tensor] = {}
                 for shard in sorted(set(index["weight_map"].values())):
-                    if (path := self._fetch(Path(shard).name)) is None:
+                    if (path := self.fetch(Path(shard).name)) is None:
                         raise self.lacks(shard)
                     weights |= _tensors(path)
                 return weights
-        raise self.lacks(" or ".join(_WEIGHTS))
+        raise self.lacks(" or ".join(filenames))
 
-    def _fetch(self, filename: str) -> Path | None:
+    def fetch(self, filename: str) -> Path | None:
+        """Return a file's local path, or None if there is no such file."""
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
@@ -119,6 +135,22 @@ class Repository:
             f"{self.name} has no {what}. Give a model saved by save_pretrained or by timm, or a "
             "weights file together with its architecture."
         )
+
+
+class NotTimmError(UnsupportedModelError):
+    """A model that only transformers can build. It can be explained, but not trained here."""
+
+    repository: Repository
+
+
+def _not_timm(repository: Repository, cause: str) -> NotTimmError:
+    error = NotTimmError(
+        f"{repository.name} {cause}. It can be explained and evaluated, but training takes only "
+        "timm's architectures, and Hugging Face's ViT and DINOv2 for RGB. Give a timm name, such "
+        "as 'resnet50.a1_in1k'."
+    )
+    error.repository = repository
+    return error
 
 
 def _tensors(path: Path) -> dict[str, Tensor]:
@@ -154,26 +186,42 @@ class PublishedModel:
         return self.repository.name if self.repository else self.architecture
 
     def build(
-        self, options: Mapping[str, Any], num_classes: int | None, size: tuple[int, int]
+        self,
+        options: Mapping[str, Any],
+        num_classes: int | None,
+        size: tuple[int, int],
+        channels: int | None = None,
     ) -> nn.Module:
-        """Return the pretrained network: with its own head, or else one for ``num_classes``."""
+        """Return the pretrained network, with its own head and channels unless others are given."""
         network: Any
         if self.repository is None or "architecture" in self.saved:
             count = num_classes or self.config.get("num_classes") or self._refuse_backbone()
-            stored = {"state_dict": self.repository.weights()} if self.repository else {}
-            network = build_network(self.architecture, options, count, size, self.config | stored)
+            config = self.config | (self._stored(self.repository) if self.repository else {})
+            channels = channels or config["input_size"][0]
+            network = build_network(self.architecture, options, count, size, config, channels)
             network.pretrained_cfg.pop("state_dict", None)
             return network
         state = huggingface.convert_weights(self.repository.weights(), self.saved, size)
         head = state.get("head.weight")
         count = num_classes or (self._refuse_backbone() if head is None else len(head))
-        network = build_network(self.architecture, options, count, size)
+        network = build_network(self.architecture, options, count, size, channels=channels or 3)
+        if channels and (stem := state.get(_STEM)) is not None:
+            state[_STEM] = timm.models.adapt_input_conv(channels, stem)
         if num_classes and (head is None or head.shape != network.head.weight.shape):
             state |= network.head.state_dict(prefix="head.")
         load_strictly(network, state, self.name, "its config.json", "Check it and any options.")
         # The bare network must not claim the preprocessing of timm's own weights.
         network.pretrained_cfg.update(self.config, num_classes=0)
         return network
+
+    def _stored(self, repository: Repository) -> dict[str, Any]:
+        """Return a timm model's weights and their input size, whose saved channels can be stale."""
+        # transformers keeps a timm model under this name.
+        state = {key.removeprefix("timm_model."): v for key, v in repository.weights().items()}
+        with torch.device("meta"):
+            outline = timm.create_model(self.architecture)
+        sides = self.config["input_size"][-2:]
+        return {"state_dict": state, "input_size": (input_channels(outline, state), *sides)}
 
     def _refuse_backbone(self) -> int:
         raise UnsupportedModelError(
@@ -192,8 +240,9 @@ def find_published(source: str | Path) -> PublishedModel:
         if bare and (timm.is_model(name) or not (name and Path(source).is_dir())):
             return PublishedModel(name, registered_config(name))
     repository = Repository.locate(source)
-    if (config := repository.json("config.json")) is None:
-        raise repository.lacks("config.json")
+    if repository.fetch(ADAPTER_CONFIG):
+        raise _not_timm(repository, "is an adapter")
+    config = repository.config()
     try:
         if "architecture" in config:
             return _timm_model(repository, config)
@@ -215,8 +264,7 @@ def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel
     config["num_classes"] = options.pop("num_classes", config["num_classes"])
     if "img_size" in options:
         config["input_size"] = (3, *as_size(options.pop("img_size")))
-    if options.get("in_chans") == 3:
-        del options["in_chans"]
+    options.pop("in_chans", None)  # The weights say it.
     config |= {"custom_load": False, "label_offset": described.get("label_offset") or 0}
     keys = {"mean": "mean", "std": "std", "image_size": "input_size", "crop": "crop_pct"}
     unstated = [name for name, key in keys.items() if key not in described]
@@ -225,8 +273,10 @@ def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel
 
 
 def _transformers_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
-    architecture, options = huggingface.convert_config(saved, repository.name)
-    processor = repository.json("preprocessor_config.json") or {}
+    processor = repository.processor()
+    if cause := huggingface.obstacle(saved, processor):
+        raise _not_timm(repository, cause)
+    architecture, options = huggingface.convert_config(saved)
     config = huggingface.convert_preprocessing(saved, processor)
     config["label_names"] = huggingface.convert_labels(saved)
     stated = {
@@ -259,6 +309,7 @@ def create_classifier(
     image_size: int,
     pretrained: bool = False,
     options: dict[str, Any] | None = None,
+    channels: int = 3,
 ) -> tuple[Classifier, Blueprint]:
     """Return a classifier in training mode, and its blueprint.
 
@@ -268,6 +319,8 @@ def create_classifier(
         image_size: The side of the images, in pixels.
         pretrained: Whether to start from the published weights.
         options: Plain values for timm's constructor, such as ``depth`` or ``drop_path_rate``.
+        channels: Of the images. A pretrained first layer is adapted to them, and so are the mean
+            and std: averaged for one channel, and repeated for several.
 
     Example:
         >>> model, blueprint = create_classifier(
@@ -277,15 +330,16 @@ def create_classifier(
         Blueprint(architecture='vit_tiny_patch16_224', options={'depth': 1})
     """
     check_int("num_classes", num_classes)
+    check_int("channels", channels)
     size = as_size(image_size)
     check_options(options or {})
     published = find_published(architecture)
     blueprint = Blueprint(published.architecture, published.options | dict(options or {}))
     if pretrained:
-        network = published.build(blueprint.options, num_classes, size)
+        network = published.build(blueprint.options, num_classes, size, channels)
     else:
-        network = build_network(blueprint.architecture, blueprint.options, num_classes, size)
-    settings: dict[str, Any] = preprocessing(published.config) | {"image_size": size}
+        network = build_network(*blueprint, num_classes, size, channels=channels)
+    settings: dict[str, Any] = preprocessing(published.config, channels) | {"image_size": size}
     return Classifier(network, **settings), blueprint
 
 

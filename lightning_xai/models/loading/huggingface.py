@@ -10,7 +10,6 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
-from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.models.loading.building import CLASS_AND_MEAN, as_size
 
 _ACTIVATIONS = {
@@ -23,7 +22,10 @@ _ACTIVATIONS = {
     "swish": "silu",
 }
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By Pillow's numbers.
-_SQUASHED = ("vit", "swin", "swinv2", "beit", "deit")
+_SQUASHED = ("vit", "swin", "swinv2", "beit", "deit", "siglip")
+# Their saved settings say all that they do. Any other processor has to be run.
+_PLAIN_PROCESSORS = ("", "ViT", "Bit", "DeiT", "Beit", "CLIP", "Siglip", "ConvNext")
+_OTHER_STEPS = ("do_flip_channel_order", "include_top", "rescale_offset", "do_pad")
 _RENAMES = (
     (r"^(vit|dinov2)\.", ""),
     (r"^embeddings\.cls_token", "cls_token"),
@@ -44,20 +46,41 @@ _RENAMES = (
 _UNUSED = ("pooler.", "embeddings.mask_token", "decoder.")
 
 
-def convert_config(config: Mapping[str, Any], name: str) -> tuple[str, dict[str, Any]]:
+def obstacle(config: Mapping[str, Any], processor: Mapping[str, Any]) -> str | None:
+    """Return what keeps a model from becoming a timm ViT, if anything does."""
+    if (kind := config.get("model_type")) not in ("vit", "dinov2"):
+        return f"is a model of type {kind!r}"
+    if (activation := config.get("hidden_act", "gelu")) not in _ACTIVATIONS:
+        return f"has the activation {activation!r}"
+    if (channels := config.get("num_channels", 3)) != 3:
+        return f"takes {channels}-channel images"
+    if (family := processor_family(processor)) not in _PLAIN_PROCESSORS:
+        return f"has the image processor of {family}"
+    if step := next(filter(processor.get, _OTHER_STEPS), None):
+        return f"has an image processor with {step}"
+    return None
+
+
+def processor_family(processor: Mapping[str, Any]) -> str:
+    """Return whose processor these settings are for, or "" if they do not say.
+
+    Example:
+        >>> processor_family({"feature_extractor_type": "ConvNextFeatureExtractor"})
+        'ConvNext'
+    """
+    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or ""
+    return re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(kind))
+
+
+def crop_fraction(crop: int, resized: int) -> float:
+    """Return the fraction from which timm finds the resized side again, to the pixel."""
+    fraction = min(1.0, crop / resized)
+    return math.nextafter(fraction, 0) if crop / fraction < resized else fraction
+
+
+def convert_config(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Return the timm architecture and options that compute what this config.json describes."""
-    kind = config.get("model_type")
-    if kind not in ("vit", "dinov2"):
-        raise UnsupportedModelError(
-            f"{name} is a model of type {kind!r}; only 'vit' and 'dinov2' are converted. Use its "
-            "timm version, or load it with transformers and pass the module, with mean and std."
-        )
-    activation, channels = config.get("hidden_act", "gelu"), config.get("num_channels", 3)
-    if activation not in _ACTIVATIONS or channels != 3:
-        raise UnsupportedModelError(
-            f"{name} has {channels} input channels and the activation {activation!r}. Only RGB "
-            f"models that use {', '.join(_ACTIVATIONS)} are converted; pass the module instead."
-        )
+    kind, activation = config["model_type"], config.get("hidden_act", "gelu")
     width = config.get("hidden_size", 768)
     options = {
         "patch_size": config.get("patch_size", 16 if kind == "vit" else 14),
@@ -111,14 +134,11 @@ def convert_preprocessing(
         # ConvNeXt's processor, which ResNets share, takes large images whole.
         squashes = min(crop) >= 384
         resize = crop if squashes else as_size(int(min(crop) / processor["crop_pct"]))
-    fraction = min(1.0, min(crop) / min(resize))
-    if min(crop) / fraction < min(resize):  # timm's floor of this must not lose a pixel.
-        fraction = math.nextafter(fraction, 0)
     return {
         "mean": per_channel(mean),
         "std": per_channel(std),
         "input_size": (3, *(trained if is_vit else crop)),
-        "crop_pct": fraction,
+        "crop_pct": crop_fraction(min(crop), min(resize)),
         "crop_mode": "squash" if squashes else "center",
         "interpolation": _FILTERS[processor.get("resample", 2 if is_vit else 3)],
     }

@@ -1,96 +1,157 @@
 """Models that timm or Hugging Face publish, by name or as modules, with their preprocessing."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import timm
+import torch
 from torch import nn
 
-from lightning_xai.core import UnsupportedModelError
-from lightning_xai.core.checks import check_task
-from lightning_xai.models.loading import huggingface
+from lightning_xai.core import Classifier, InputError, Task, UnsupportedModelError
+from lightning_xai.core.checks import FAILURES
+from lightning_xai.core.classifier import output_rows
+from lightning_xai.core.runner import frozen_eval
+from lightning_xai.core.tasks import task_in_config
+from lightning_xai.models.loading.adapters import load_adapter, merge_adapters
 from lightning_xai.models.loading.building import (
     PREPROCESSING,
     LoadedNetwork,
+    as_size,
+    assumed_colours,
+    head_width,
+    input_channels,
     preprocessing,
+    task_setting,
 )
-from lightning_xai.models.loading.class_names import (
-    published_class_names,
-)
-from lightning_xai.models.loading.hub import Repository, find_published
+from lightning_xai.models.loading.class_names import published_class_names
+from lightning_xai.models.loading.hub import ADAPTER_CONFIG, NotTimmError, find_published
+from lightning_xai.models.loading.transformers_models import load_transformers, transformers_module
+from lightning_xai.models.loading.zero_shot import Prompt, ZeroShot, check_zero_shot
 
-# Processors with these do more to the colours than a mean and a std can.
-_OTHER_COLOURS = ("do_flip_channel_order", "include_top", "rescale_offset")
+__all__ = [
+    "check_zero_shot",
+    "class_count",
+    "load_pretrained",
+    "merge_adapters",
+    "nested_task",
+    "published_module",
+    "timm_module",
+    "transformers_module",
+]
 
 
 def load_pretrained(
     source: str | Path,
     size: tuple[int, int] | None,
     class_names: Sequence[str] | None = None,
-    prompt: str | None = None,
+    prompt: Prompt | None = None,
 ) -> LoadedNetwork:
     """Return the network of a timm name, or of a Hugging Face id or folder."""
-    published = find_published(source)
-    settings = preprocessing(published.config)
-    network = published.build(published.options, None, size or settings["image_size"]).eval()
-    count = class_count(network) or 2
-    check_task(published.saved, published.name, count)
-    config = published.config
-    if published.repository is None:  # timm's registry knows what its own weights were trained on.
-        config = {"label_names": published_class_names(config, count)}
-    return LoadedNetwork(network, settings, dict(published.assumed), config=config)
+    try:
+        published = find_published(source)
+    except NotTimmError as other:
+        repository = other.repository
+    else:
+        usual = preprocessing(published.config)["image_size"]
+        network = published.build(published.options, None, size or usual).eval()
+        count, channels = class_count(network) or 2, input_channels(network)
+        config, stated = published.config, published.saved
+        settings = preprocessing(config, channels)
+        assumed = published.assumed | assumed_colours(config, channels, published.name)
+        if published.repository is None:  # timm's registry knows what its weights were trained on.
+            config = {"label_names": published_class_names(config, count)}
+            stated = {"task": "multiclass"}
+        settings |= task_setting(stated.get("pretrained_cfg", {}) | stated, count)
+        if count == 1 and settings.get("task") == "regression" and config.get("label_names"):
+            settings["class_names"] = config["label_names"][:1]
+        floors = published.repository is not None and "architecture" not in published.saved
+        return LoadedNetwork(network, settings, assumed, (), config, channels, floors)
+    load = load_adapter if repository.fetch(ADAPTER_CONFIG) else load_transformers
+    return load(repository, class_names, prompt)
+
+
+def published_module(
+    module: Any, given: Mapping[str, Any], prompt: Prompt | None = None
+) -> LoadedNetwork | None:
+    """Return a module of timm or transformers with its library's settings, and None for others.
+
+    Args:
+        module: It is not altered.
+        given: The ``Classifier`` arguments that the user gave.
+        prompt: For a zero-shot model.
+    """
+    if isinstance(module, ZeroShot):
+        raise InputError(
+            "This is the bare network of a zero-shot classifier, which does not hold its "
+            "preprocessing. Pass the classifier itself."
+        )
+    if isinstance(config := getattr(module, "pretrained_cfg", None), dict):
+        return timm_module(module, config)
+    origin = str(getattr(module.forward, "__module__", ""))
+    if not (origin.startswith("transformers.") and hasattr(module, "config")):
+        return None
+    if hasattr(module, "timm_model"):
+        saved = module.config.to_dict()
+        config = module.timm_model.pretrained_cfg | (saved.get("pretrained_cfg") or {})
+        config |= {key: saved.get(key) for key in ("label_names", "problem_type")}
+        return timm_module(module.timm_model, config)
+    normalised = "mean" in given and "std" in given
+    return transformers_module(module, normalised, given.get("class_names"), prompt)
 
 
 def timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
     """Return a timm module with the preprocessing of its ``pretrained_cfg``."""
-    if class_count(module) == 0:
+    if (count := class_count(module)) == 0:
         raise UnsupportedModelError(
             f"This {type(module).__name__} has no classifier, so it has no prediction to "
             "explain. Pass the whole model, with its head."
         )
-    inputs = timm.models.get_model_input_config(module)
-    settings = preprocessing(config | {"input_size": inputs["input_size"]})
+    inputs, channels = timm.models.get_model_input_config(module), input_channels(module)
+    settings = preprocessing(config | {"input_size": inputs["input_size"]}, channels)
     assumed = dict.fromkeys(PREPROCESSING, "as in the module's pretrained_cfg")
+    assumed |= assumed_colours(config, channels, "the module's pretrained_cfg")
     if inputs["fixed_input_size"]:
         del assumed["image_size"]
-    return LoadedNetwork(module, settings, assumed, config=config)
+    return LoadedNetwork(module, settings | task_setting(config, count), assumed, config=config)
 
 
-def transformers_module(module: Any, normalised: bool) -> LoadedNetwork:
-    """Return a transformers module with the preprocessing of the place that it came from."""
-    config, processor = module.config.to_dict(), _processor(module.config.name_or_path)
-    if not normalised and (other := next(filter(processor.get, _OTHER_COLOURS), None)):
-        raise UnsupportedModelError(
-            f"The image processor of this {type(module).__name__} has {other}, which a mean and "
-            "a std cannot express. Wrap the model in a module that takes RGB pixels in [0, 1] "
-            "and prepares them itself."
-        )
-    settings = preprocessing(huggingface.convert_preprocessing(config, processor))
-    reason = f"as in {module.config.name_or_path}" if processor else "as is usual for its type"
-    assumed = dict.fromkeys(PREPROCESSING, reason)
-    if not (processor or config.get("image_size")):
-        del settings["image_size"], assumed["image_size"]
-    names, head = huggingface.convert_labels(config), getattr(module, "classifier", None)
-    if names and isinstance(head, nn.Module) and len(names) == _width(head) > 1:
-        settings["class_names"] = names
-    return LoadedNetwork(module, settings, assumed)
+def nested_task(model: Classifier) -> Task | None:
+    """Return the task of a multi-label or regression model inside a user's own module.
+
+    A module that picks out a single label's logit is a binary classifier, and has no such task.
+    """
+    for module in model.network.modules():
+        config: Any = getattr(getattr(module, "vision_model", module), "config", None)
+        if isinstance(module, ZeroShot):
+            task: Task | None = module.task
+        # A backbone's config says nothing of the head that a user has put on it.
+        elif "ForImageClassification" in type(module).__name__ or module is model.network:
+            stated = getattr(getattr(module, "config", None), "problem_type", None)
+            task = task_in_config({"problem_type": stated})
+        else:
+            continue
+        if task == "regression":
+            return task
+        if task == "multilabel":
+            size = model.image_size or as_size(getattr(config, "image_size", None) or 224)
+            return None if _has_one_output(model, size) else task
+    return None
 
 
-def _processor(name: str) -> dict[str, Any]:
-    """Return the preprocessor_config.json in the place from which a model was loaded, if any."""
-    is_local = bool(name) and Path(name).is_dir()
-    with suppress(ValueError):
-        # A folder that is gone can look like an id, and must not be sent to the Hub.
-        if is_local or huggingface_hub.try_to_load_from_cache(name, "config.json"):
-            return Repository(name, is_local).json("preprocessor_config.json") or {}
-    return {}
+def _has_one_output(model: Classifier, size: tuple[int, int]) -> bool:
+    images = torch.zeros(2, model.channels, *size, device=model.device, dtype=model.dtype)
+    try:
+        with frozen_eval(model) as ready, torch.no_grad():
+            return output_rows(ready.network(images), 2).shape[1] == 1
+    except (*FAILURES, InputError, TypeError):
+        return False  # The model's own trial says what is wrong.
 
 
 def class_count(network: Any) -> int | None:
     """Return the size of a timm network's head. ``num_classes`` is stale once it is replaced."""
+    if isinstance(network, ZeroShot):
+        return len(network.class_names)
     if not hasattr(network, "pretrained_cfg"):
         return None
     if not hasattr(network, "get_classifier"):
@@ -101,9 +162,4 @@ def class_count(network: Any) -> int | None:
         # It looks inside a head that has been replaced by one of another shape.
         replacement = getattr(network, "head", None)
         return 0 if isinstance(replacement, nn.Identity) else None
-    return _width(head[0] if isinstance(head, tuple | list) else head)
-
-
-def _width(head: nn.Module) -> int:
-    parameters = list(head.parameters())
-    return len(parameters[-1]) if parameters else 0
+    return head_width(head[0] if isinstance(head, tuple | list) else head)

@@ -16,15 +16,19 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.core.checks import check_task, quantised
+from lightning_xai.core.checks import quantised
 from lightning_xai.core.errors import CheckpointError, InputError
 from lightning_xai.models.loading.building import (
     PREPROCESSING,
     LoadedNetwork,
     as_size,
+    assumed_colours,
     build_network,
+    for_channels,
+    input_channels,
     preprocessing,
     registered_config,
+    task_setting,
 )
 
 #: The key under which our own checkpoints hold their settings.
@@ -91,7 +95,8 @@ def load_weights_file(
 ) -> LoadedNetwork:
     """Return a timm architecture with a file's weights, and its preprocessing.
 
-    The number of classes comes from the weights, and so does a ViT's image size if none is given.
+    The numbers of classes and channels come from the weights, and so does a ViT's image size if
+    none is given.
     """
     content = read_tensor_file(path)
     if architecture is None:
@@ -106,25 +111,25 @@ def load_weights_file(
     if any(value.is_quantized or key.endswith(".zero_point") for key, value in saved.items()):
         raise quantised()
     arguments = _training_arguments(content)
-    stated = _timm_preprocessing(arguments)
     with torch.device("meta"):
         outline = timm.create_model(architecture, num_classes=_MARKER)
     expected = outline.state_dict()
     prefix = _prefix(saved, expected, path)
     state = {key.removeprefix(prefix): v for key, v in saved.items() if key.startswith(prefix)}
     others = {key: value for key, value in saved.items() if not key.startswith(prefix)}
+    channels = input_channels(outline, state)
+    stated = _timm_preprocessing(arguments, channels)
     if prefix.endswith("network."):  # A Classifier keeps its mean and std beside its network.
         for name in ("mean", "std"):
             key = prefix.removesuffix("network.") + name
-            if key in others and others[key].shape == (1, 3, 1, 1):
+            if key in others and others[key].shape == (1, channels, 1, 1):
                 stated[name] = others.pop(key).flatten().tolist()
     heads = [key for key, value in expected.items() if value.shape[:1] == (_MARKER,)]
     count = next((len(state[key]) for key in heads if key in state and state[key].ndim), 2)
-    check_task(arguments, str(path), count)
     if size := size or _trained_size(outline, state):
         stated["image_size"] = size
-    settings = preprocessing(config) | stated
-    network = build_network(architecture, {}, count, settings["image_size"])
+    settings = preprocessing(config, channels) | stated | task_setting(arguments, count)
+    network = build_network(architecture, {}, count, settings["image_size"], channels=channels)
     remedy = (
         "Check the architecture and image_size; for a network with changed layers, build it "
         "yourself, load its weights and pass the module."
@@ -133,12 +138,14 @@ def load_weights_file(
     load_strictly(network, state, str(path), architecture, remedy)
     if extra := [k for k, v in others.items() if v.ndim and not _TRAINING_ONLY.search(f"{k}.")]:
         raise CheckpointError(
-            f"{path} holds {architecture} under {prefix!r}, but also {_some(extra)}, which may be "
+            f"{path} holds {architecture} under {prefix!r}, but also {some(extra)}, which may be "
             "part of the prediction. Build the whole model, load its weights and pass the module."
         )
     known = {"crop" if name == "crop_fraction" else name for name in stated}
-    assumed = {name: f"as for {architecture}" for name in PREPROCESSING if name not in known}
-    return LoadedNetwork(network.eval(), settings, assumed, notes, config)
+    reasons = dict.fromkeys(PREPROCESSING, f"as for {architecture}")
+    reasons |= assumed_colours(config, channels, architecture)
+    assumed = {name: reason for name, reason in reasons.items() if name not in known}
+    return LoadedNetwork(network.eval(), settings, assumed, notes, config, channels)
 
 
 def load_strictly(
@@ -158,7 +165,7 @@ def load_strictly(
             if key in own and value.shape != own[key].shape
         ],
     }
-    if lines := [f"  {kind}: {_some(keys)}.\n" for kind, keys in problems.items() if keys]:
+    if lines := [f"  {kind}: {some(keys)}.\n" for kind, keys in problems.items() if keys]:
         raise CheckpointError(
             f"The weights in {source} do not fit {target}.\n{''.join(lines)}{remedy}"
         )
@@ -203,7 +210,7 @@ def _training_arguments(content: Any) -> dict[str, Any]:
     return {}
 
 
-def _timm_preprocessing(arguments: dict[str, Any]) -> dict[str, Any]:
+def _timm_preprocessing(arguments: dict[str, Any], channels: int) -> dict[str, Any]:
     """Return the preprocessing that timm's train.py was given. Other scripts mean other things."""
     if not {"mean", "std", "img_size", "input_size", "crop_pct"} <= arguments.keys():
         return {}
@@ -214,14 +221,14 @@ def _timm_preprocessing(arguments: dict[str, Any]) -> dict[str, Any]:
         "interpolation": arguments.get("interpolation"),
     }
     for name in ("mean", "std"):  # One value stands for all channels.
-        stated[name] = arguments[name] and (list(arguments[name]) * 3)[:3]
+        stated[name] = arguments[name] and list(for_channels(arguments[name], channels))
     return {name: value for name, value in stated.items() if value}
 
 
 def _state_dict(content: Any, path: str | Path) -> dict[str, Tensor]:
     found = _tensor_maps(content)
     if len(found) != 1:
-        what = f"several sets of weights ({_some(list(found))})" if found else "no named weights"
+        what = f"several sets of weights ({some(list(found))})" if found else "no named weights"
         raise CheckpointError(
             f"{path} holds {what}. Save one, with torch.save(model.state_dict(), path)."
         )
@@ -262,7 +269,7 @@ def _prefix(saved: Collection[str], expected: Collection[str], path: str | Path)
     best = [prefix for prefix in best if not _TRAINING_ONLY.search(prefix)] or best
     if len(best) > 1:
         raise CheckpointError(
-            f"{path} holds several such networks, under {_some([repr(p) for p in best])}. "
+            f"{path} holds several such networks, under {some([repr(p) for p in best])}. "
             "Save the one to explain, with torch.save(network.state_dict(), path)."
         )
     return best[0]
@@ -284,7 +291,8 @@ def _trained_size(outline: Any, state: Mapping[str, Tensor]) -> tuple[int, int] 
     return (pixels, pixels) if side**2 == cells else None
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
+    """Return the first few names, and a count of the others."""
     return "; ".join(names[:3]) + (f"; and {len(names) - 3} more" if len(names) > 3 else "")
 
 
