@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.errors import InputError, UnsupportedModelError, counted
 
 # Resampling can carry a pixel slightly past 0 or 1; normalised images go much further.
 _PIXEL_TOLERANCE = 0.01
 # torch and timm have no exception type for an input of the wrong size.
 _ABOUT_SIZE = re.compile("size|shape|height|width|divisible", re.IGNORECASE)
-_ABOUT_CHANNELS = re.compile(r"to have \d+ channels, but got 3 channels")
+_ABOUT_CHANNELS = re.compile(r"to have (\d+) channels, but got \d+ channels")
 FAILURES = (AssertionError, RuntimeError, ValueError)
 _QUANTISED = re.compile(r"torch\.ao\.nn\.(intrinsic\.|sparse\.)?quantized\.(?!.*functional)")
 _OTHER_TASKS = {"multi-label": r"multi.?label(.classification)?", "regression": "regression"}
@@ -32,13 +32,8 @@ def check_classifier(model: Classifier) -> None:
 
 def check_network(network: nn.Module) -> None:
     """Refuse the kinds of network that can be told without running them."""
-    for module in network.modules():
-        if _QUANTISED.match(type(module).__module__):
-            raise quantised()
-        if isinstance(module, torch.export.UnflattenedModule) or (
-            isinstance(module, torch.fx.GraphModule) and "eval" in vars(module)
-        ):
-            raise exported()
+    if any(_QUANTISED.match(type(module).__module__) for module in network.modules()):
+        raise quantised()
 
 
 def check_task(config: Mapping[str, object], name: str, outputs: int) -> None:
@@ -126,13 +121,15 @@ def explain_failure(model: Classifier, pair: Tensor, error: Exception) -> None:
     if _needs_more(network, error):
         raise UnsupportedModelError(
             "The network needs a second input beside the images. Wrap it in a module whose "
-            f"forward takes only the images, and supplies the rest. It says: {first_line(error)}"
+            "forward takes only the images and holds the rest fixed, as in: return "
+            f"self.network(images, self.ages.expand(len(images), -1)). It says: {first_line(error)}"
         ) from error
     if any(parameter.ndim == 5 for parameter in network.parameters()):
         raise UnsupportedModelError(
             "The network has 3D convolutions, for volumes or videos, and only 2D images are "
-            "supported. Give a network that takes (B, 3, H, W), or wrap this one in a module that "
-            "makes its input from such an image."
+            "supported. Wrap it in a module that takes the slices as channels, as in: return "
+            "self.network(images[:, None]). Give a mean and a std for each slice. A map then "
+            "covers all slices together."
         ) from error
     if isinstance(error, InputError) or not isinstance(error, (*FAILURES, IndexError)):
         return
@@ -166,11 +163,13 @@ def _blame_images(model: Classifier, inputs: Tensor) -> None:
     height, width = inputs.shape[-2:]
     if (complaint := _complaint(model, inputs)) is None:
         return
-    if _ABOUT_CHANNELS.search(complaint) or _complaint(model, inputs[:, :1]) is None:
+    stated = _ABOUT_CHANNELS.search(complaint)
+    if stated or _complaint(model, inputs[:, :1]) is None:
+        channels = int(stated[1]) if stated else 1
         raise UnsupportedModelError(
-            "The network does not take three channels, and only RGB images are supported. If "
-            "it takes one, pass nn.Sequential(torchvision.transforms.Grayscale(), network), "
-            "with its mean and std each repeated three times."
+            f"The network takes images of {counted(channels, 'channel')}, but its mean and std are "
+            f"for {model.channels}. Give both with one number for each channel, as in "
+            f"mean={[0.0] * channels}, std={[1.0] * channels} for pixels in [0, 1]."
         ) from None
     if tuple(model.image_size or ()) != (height, width) and _ABOUT_SIZE.search(complaint):
         size = "×".join(map(str, model.image_size or ())) or "the size it was trained on"

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from lightning_xai.core.errors import InputError, UnsupportedModelError, check_choice, near_names
 from lightning_xai.core.hardware import Speed
 from lightning_xai.core.history import History
+from lightning_xai.core.logits import Activation, FinalActivation, output_rows, select_logits
 from lightning_xai.core.memoize import NetworkFacts
-from lightning_xai.core.tasks import TASKS, Task, log_probabilities, predictions
+from lightning_xai.core.tasks import TASK_WORDS, TASKS, Task, log_probabilities, predictions
 
 
 class Classifier(nn.Module):
@@ -22,7 +23,7 @@ class Classifier(nn.Module):
 
     A multiclass network with a single logit z is a binary classifier. It is presented as the two
     classes (−z/2, z/2), whose softmax is (1 − sigmoid(z), sigmoid(z)), so that either can be
-    explained.
+    explained. A final sigmoid or softmax is taken off, unless the task is regression.
 
     Args:
         network: Maps normalised images to logits. It is held, not copied.
@@ -36,7 +37,7 @@ class Classifier(nn.Module):
             and fits the short side, ``"squash"`` stretches it, and ``"border"`` fits the long
             side and pads the other.
         speed: How explainers and metrics may run the network: ``"plain"``, ``"exact"`` or
-            ``"fastest"``. Calling the classifier always runs the network as it is.
+            ``"fastest"``. Calling the classifier always runs the network's own layers.
         task: ``"multiclass"`` if the outputs compete in a softmax, ``"multilabel"`` if each has its
             own sigmoid, or ``"regression"`` if they are quantities. If it is not given, a final
             sigmoid or the labels of an evaluation decide. Otherwise it is multiclass.
@@ -63,6 +64,8 @@ class Classifier(nn.Module):
     #: The ``ModelRunner`` whose ``with`` block is open, if any.
     runner: Any = None
     _facts: NetworkFacts | None = None
+    # Until a pass has shown otherwise.
+    _may_give_probabilities: bool = True
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class Classifier(nn.Module):
             raise InputError(f"crop_mode is {crop_mode!r}. Give 'center', 'squash' or 'border'.")
         check_choice("task", task, (*TASKS, None))
         self.network = network
-        #: The task that the user, the model's config or its training gave, if any did.
+        #: The task that the user, the model's config, its training or its last layer states.
         self.stated_task = task
         self.image_size = image_size
         self.class_names = None if class_names is None else tuple(class_names)
@@ -161,7 +164,42 @@ class Classifier(nn.Module):
     def logits(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits for inputs that are already normalised."""
         self.count_passes(len(inputs))
-        return self.as_logits(self.network(inputs.to(self.dtype)), len(inputs))
+        inputs = inputs.to(self.dtype)
+        if not self._looks_for_activation():
+            return self.as_logits(self.network(inputs), len(inputs))
+        final = FinalActivation()
+        with final.taken_off(self.network):
+            output = self.select_logits(self.network(inputs), len(inputs))
+        self.note_activation(final.after(output), output_rows(output, len(inputs)).shape[1])
+        return self.as_logits(output, len(inputs))
+
+    def _looks_for_activation(self) -> bool:
+        # After its trial, a runner takes the activation off for every caller of the network.
+        tried = self.runner is not None and self.runner.behaviour is not None
+        known = tried or self.trained_here or self.stated_task == "regression"
+        return self._may_give_probabilities and not known and not torch.compiler.is_compiling()
+
+    def note_activation(self, activation: Activation | None, outputs: int) -> None:
+        """Take the task from the activation in which the network ends, or refuse a conflict."""
+        self._may_give_probabilities = activation is not None
+        if activation is None or outputs == 1:
+            return
+        task: Task = "multilabel" if activation == "sigmoid" else "multiclass"
+        if self.stated_task not in (None, task):
+            raise UnsupportedModelError(
+                f"The network ends in a {activation} over {outputs} outputs, as a "
+                f"{TASK_WORDS[task]} model does, but its task is {self.stated_task!r}. Give "
+                f"task={task!r}, or take the {activation} out of the network."
+            )
+        self.stated_task = task
+
+    def select_logits(self, output: Any, count: int | None = None) -> Any:
+        """Return the part of the network's output for ``count`` images that holds the logits."""
+        return select_logits(output, count, len(self.class_names or ()) or None)
+
+    def output_rows(self, output: Any, count: int | None = None) -> Tensor:
+        """Return that part as (B, outputs). A binary classifier's has one column."""
+        return output_rows(self.select_logits(output, count), count)
 
     def predictions(self, logits: Tensor) -> Tensor:
         """Return the probabilities of (B, C) logits. A regression's outputs stay as they are."""
@@ -173,7 +211,7 @@ class Classifier(nn.Module):
 
     def as_logits(self, output: Tensor, count: int | None = None) -> Tensor:
         """Return (B, C) logits from the output for ``count`` images."""
-        output = output_rows(output, count)
+        output = self.output_rows(output, count)
         if output.shape[1] == 1 and self.task == "multiclass":
             output = torch.cat([-output / 2, output / 2], dim=1)
         if self.class_names is not None and output.shape[1] != len(self.class_names):
@@ -220,28 +258,6 @@ class Classifier(nn.Module):
     def _first_weight(self) -> Tensor:
         tensors = itertools.chain(self.network.parameters(), self.network.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), self.mean)
-
-
-def output_rows(output: object, count: int | None = None) -> Tensor:
-    """Return a network's output as (B, outputs), with the axes that a ``squeeze()`` took away.
-
-    Example:
-        >>> output_rows(torch.zeros(4), 1).shape, output_rows(torch.zeros(4), 4).shape
-        (torch.Size([1, 4]), torch.Size([4, 1]))
-    """
-    output = getattr(output, "logits", output)
-    found = type(output).__name__
-    if isinstance(output, Tensor):
-        found = f"{str(output.dtype).removeprefix('torch.')} of shape {tuple(output.shape)}"
-        if output.ndim < 2:
-            output = output.reshape((1, -1) if count == 1 else (-1, 1))
-        if output.ndim == 2 and output.is_floating_point() and count in (None, len(output)):
-            return output
-    images = "" if count is None else f" for a batch of {count}"
-    raise UnsupportedModelError(
-        f"The network returns {found}{images}, not logits of shape (B, classes). Wrap it in a "
-        "module that returns only the logits."
-    )
 
 
 def synset_lookup() -> Callable[[str], str]:

@@ -103,10 +103,11 @@ def without_log_softmax(network: nn.Module) -> ExitStack:
 
 def _probabilities(step: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"The network ends in a {step}, so it returns probabilities, and explanations need "
-        f"logits. Remove the {step}: replace its module by nn.Identity(), or return its input "
-        "from forward. The weights need no change. An ensemble may return the logarithm of its "
-        "mean probabilities."
+        f"The network returns probabilities from a {step} that cannot be taken off, and "
+        f"explanations need logits. Remove the {step}: replace its module by nn.Identity(), or "
+        "return its input from forward. The weights need no change. An ensemble may return the "
+        "logarithm of its mean probabilities. If the outputs are quantities, give "
+        "task='regression'."
     )
 
 

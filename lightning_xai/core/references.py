@@ -8,27 +8,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError
+from lightning_xai.core.errors import InputError, counted
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.seeding import derive_seed, image_generators
 
 Reference: TypeAlias = Literal["black", "imagenet_mean", "model_mean", "blur", "rise_blur", "noise"]
 REFERENCES: tuple[Reference, ...] = get_args(Reference)
-Colour: TypeAlias = float | tuple[float, float, float] | None
+Colour: TypeAlias = float | tuple[float, ...] | None
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 
 
 def reference_images(model: Classifier, images: Tensor, kind: Reference, seed: int = 0) -> Tensor:
-    """Return a reference for each image: (B, 3, H, W) in [0, 1], like the images.
+    """Return a reference for each image: (B, channels, H, W) in [0, 1], like the images.
 
     Args:
         model: Gives the mean colour. It is not run.
-        images: (B, 3, H, W) in [0, 1], of any size.
+        images: (B, channels, H, W) in [0, 1], of any size.
         kind: One of
 
             - ``"black"``.
-            - ``"imagenet_mean"``: the colour (0.485, 0.456, 0.406), whatever the model.
+            - ``"imagenet_mean"``: the colour (0.485, 0.456, 0.406), whatever the model. Images
+              that are not RGB get its grey level, 0.449.
             - ``"model_mean"``: the colour that the model normalises to 0.
             - ``"blur"``: AHA's Gaussian, 37×37 with σ = 37, reflected at the borders.
             - ``"rise_blur"``: RISE's Gaussian, 11×11 with σ = 5, which sees the model's mean
@@ -45,8 +46,9 @@ def reference_images(model: Classifier, images: Tensor, kind: Reference, seed: i
         case "black":
             return torch.zeros_like(images)
         case "imagenet_mean":
-            colour = to_device(_IMAGENET_MEAN, images.device, images.dtype)
-            return torch.zeros_like(images) + colour.view(3, 1, 1)
+            levels = _IMAGENET_MEAN if images.shape[1] == 3 else (sum(_IMAGENET_MEAN) / 3,)
+            colour = to_device(levels, images.device, images.dtype)
+            return torch.zeros_like(images) + colour.view(-1, 1, 1)
         case "model_mean":
             return torch.zeros_like(images) + model.mean.to(images)
         case "blur":
@@ -63,11 +65,11 @@ def reference_images(model: Classifier, images: Tensor, kind: Reference, seed: i
 
 
 def check_colour(colour: Colour) -> None:
-    """Refuse anything but ``None``, a grey level or (r, g, b), in [0, 1]."""
+    """Refuse anything but ``None``, a grey level or a level for each channel, in [0, 1]."""
     if colour is None:
         return
-    parts = colour if isinstance(colour, tuple | list) else (colour,) * 3
-    if len(parts) != 3 or not all(isinstance(p, int | float) and 0 <= p <= 1 for p in parts):
+    parts = colour if isinstance(colour, tuple | list) else (colour,)
+    if not parts or not all(isinstance(p, int | float) and 0 <= p <= 1 for p in parts):
         raise InputError(
             f"baseline is {colour!r}. Give a grey level or (r, g, b) in [0, 1], or None for the "
             "model's mean colour."
@@ -75,7 +77,12 @@ def check_colour(colour: Colour) -> None:
 
 
 def normalized_colour(model: Classifier, colour: Colour) -> Tensor:
-    """Return a colour as a (1, 3, 1, 1) network input. ``None`` is the mean, which gives zeros."""
+    """Return a colour as a (1, channels, 1, 1) input. ``None`` is the mean, which gives 0."""
+    if isinstance(colour, tuple | list) and len(colour) != model.channels:
+        raise InputError(
+            f"baseline is {colour!r}, and the model takes {counted(model.channels, 'channel')}. "
+            "Give one grey level, or a level for each channel."
+        )
     pixel = to_device(model.mean if colour is None else colour, model.device, model.dtype)
     return model.normalize(pixel.view(1, -1, 1, 1))
 

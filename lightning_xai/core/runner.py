@@ -16,6 +16,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError, check_int
 from lightning_xai.core.freezing import copied, frozen
 from lightning_xai.core.hardware import clock, default_batch_size, full_float32, is_out_of_memory
+from lightning_xai.core.logits import FinalActivation
 from lightning_xai.core.outputs import without_log_softmax
 from lightning_xai.core.trial import Behaviour, behaviour_of
 
@@ -284,6 +285,8 @@ class ModelRunner:
                     # So that a user's own explainer is refused too.
                     hook = nn.Module.register_forward_pre_hook(network, _refuse_gradient)
                     stack.enter_context(hook)
+                if found.activation:
+                    stack.enter_context(FinalActivation().taken_off(network))
                 if found.log_softmax:
                     stack.enter_context(without_log_softmax(network))
             yield
@@ -317,6 +320,10 @@ def frozen_eval(model: Classifier, size: Sequence[int] | None = None) -> Iterato
         _eager(),
         runner._frozen(size or model.image_size),
     ):
+        if found := runner.behaviour:
+            activation = "softmax" if found.log_softmax else found.activation
+            for one in (model, runner.source, runner.model):
+                one.note_activation(activation, found.outputs)
         yield runner.model if model is runner.source else model
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias, get_args
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,8 @@ Task: TypeAlias = Literal["multiclass", "multilabel", "regression"]
 TASKS: tuple[Task, ...] = get_args(Task)
 #: The tasks whose outputs are logits, and so give probabilities.
 CLASSIFICATION: tuple[Task, ...] = ("multiclass", "multilabel")
+#: The probability from which a multi-label model predicts a label.
+THRESHOLD = 0.5
 #: Each task as a sentence names it.
 TASK_WORDS: Mapping[Task, str] = {
     "multiclass": "single-label",
@@ -30,7 +33,6 @@ def predictions(outputs: Tensor, task: Task) -> Tensor:
     """Return what (B, C) outputs predict: a softmax, separate sigmoids, or the values themselves.
 
     Example:
-        >>> import torch
         >>> [predictions(torch.zeros(1, 4), task)[0, 0].item() for task in TASKS]
         [0.25, 0.5, 0.0]
     """
@@ -43,6 +45,15 @@ def log_probabilities(logits: Tensor, task: Task) -> Tensor:
     """Return the logarithms of :func:`predictions`, which stay exact where those round to 0."""
     require_task(task, CLASSIFICATION, "A probability")
     return logits.log_softmax(1) if task == "multiclass" else F.logsigmoid(logits)
+
+
+def divergence(first: Tensor, second: Tensor, task: Task) -> Tensor:
+    """Return the (B,) KL(first ‖ second) of two sets of logits, in nats, summed over labels."""
+    if task == "multilabel":
+        first, second = (torch.cat([logits, -logits], 1) for logits in (first, second))
+    first, second = log_probabilities(first, task), log_probabilities(second, task)
+    probabilities = first.exp()
+    return (probabilities * (first - second)).where(probabilities != 0, 0).sum(1).clamp(min=0)
 
 
 def require_task(task: Task, allowed: Collection[Task], subject: str, remedy: str = "") -> None:

@@ -18,9 +18,10 @@ from lightning_xai.core.checks import (
     first_line,
     quantised,
 )
-from lightning_xai.core.classifier import Classifier, output_rows
+from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.dataflow import STEPS, Dataflow, Origin, alternating
 from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.logits import Activation, FinalActivation
 from lightning_xai.core.outputs import (
     are_log_probabilities,
     log_probabilities,
@@ -40,13 +41,17 @@ class Behaviour:
         log_softmax: Whether it ends in a log-softmax, which is to be skipped.
         full_gradient: Whether the gradient at the image accounts for the whole prediction.
         cut_layers: The modules whose output gets only a part of its gradient.
-        classes: How many logits a classifier makes of its output.
+        outputs: How many numbers it gives for an image.
+        classes: How many logits a classifier makes of those.
+        activation: The final sigmoid or softmax, which is to be taken off.
     """
 
     log_softmax: bool = False
     full_gradient: bool = True
     cut_layers: frozenset[str] = frozenset()
+    outputs: int = 0
     classes: int = 0
+    activation: Activation | None = None
 
 
 def behaviour_of(model: Classifier, size: Sequence[int], original: Classifier) -> Behaviour:
@@ -61,14 +66,14 @@ def behaviour_of(model: Classifier, size: Sequence[int], original: Classifier) -
 
     Raises:
         InputError: If it cannot take these images, is random, mixes the images of a batch, or
-            returns anything but logits or log-probabilities.
+            hides its logits.
     """
 
     def verdicts() -> dict[Hashable, Behaviour]:
         with _random_state_kept(model.device), torch.jit.optimized_execution(False):
             return {stamp: _Trial(model, size).run()}
 
-    stamp = _stamp(original.network)
+    stamp = _stamp(original.network), model.task
     known = original.facts.memoize(Behaviour, verdicts)
     if stamp not in known:
         known.clear()
@@ -104,11 +109,14 @@ class _Trial:
         self.pair = model.normalize(images.to(model.device, model.dtype))
         self.dim, self.bright = self.pair.split(1)
         self.differentiable = True
+        self.final = FinalActivation()
+        self.activation: Activation | None = None
 
     def run(self) -> Behaviour:
         buffers = [(buffer, buffer.clone()) for buffer in self.network.buffers()]
         try:
-            return self._behaviour()
+            with ExitStack() as hooks:
+                return self._behaviour(hooks)
         except BaseException:
             # A norm that ignores eval mode has taken these images into its statistics.
             for buffer, before in buffers:
@@ -116,18 +124,26 @@ class _Trial:
                     buffer.data.copy_(before)
             raise
 
-    def _behaviour(self) -> Behaviour:
-        states = _random_states(self.model.device)
+    def _behaviour(self, hooks: ExitStack) -> Behaviour:
+        states, classifies = _random_states(self.model.device), self.model.task != "regression"
+        if classifies:
+            hooks.enter_context(self.final.taken_off(self.network))
         bright, self.first = self._first_pass()
+        if (activation := self.activation) is None:
+            hooks.close()
         layers: dict[str, int] = {}
         dim, flow = self._followed(self.dim, self.first, layers)
         origin = flow.origin(dim) or Origin()
         outputs = torch.cat([dim, bright]).detach()
         self.masked = _masked(outputs)
         self._require_steady(outputs, drew=states != _random_states(self.model.device))
-        refuse_probabilities(outputs, origin, flow, partial(self._pushed, origin))
-        log_softmax = are_log_probabilities(outputs, origin) and self._can_skip(dim, origin, flow)
-        found = partial(Behaviour, log_softmax, classes=self.model.as_logits(outputs).shape[1])
+        log_softmax = False
+        if classifies:
+            refuse_probabilities(outputs, origin, flow, partial(self._pushed, origin))
+            are_logarithms = are_log_probabilities(outputs, origin)
+            log_softmax = are_logarithms and self._can_skip(dim, origin, flow)
+        counts = {"outputs": outputs.shape[1], "classes": self.model.as_logits(outputs).shape[1]}
+        found = partial(Behaviour, log_softmax, activation=activation, **counts)
         if not dim.requires_grad:
             return found(full_gradient=False)
         if origin.cut and self._cut_matters(outputs):
@@ -158,7 +174,7 @@ class _Trial:
 
     def _plain(self, inputs: Tensor) -> Tensor:
         with torch.no_grad():
-            return output_rows(self.network(inputs.clone()), len(inputs))
+            return self.model.output_rows(self.network(inputs.clone()), len(inputs))
 
     def _followed(
         self,
@@ -177,8 +193,10 @@ class _Trial:
                     stack.enter_context(nn.Module.register_forward_hook(module, hook))
             with flow:
                 output = self.network(inputs)
+        output = self.model.select_logits(output, 1)
+        self.activation = self.final.after(output)
         self.model.as_logits(output, 1)
-        return output_rows(output, 1), flow
+        return self.model.output_rows(output, 1), flow
 
     def _pushed(self, origin: Origin, push: float) -> Tensor:
         inputs = self.dim + push * alternating(self.dim) if 0 in origin.layers else self.dim
@@ -244,7 +262,7 @@ class _Trial:
     def _is_flat(self) -> bool:
         """Return whether both images' gradients are all zero, as after ``round()``."""
         inputs = self.pair.clone().requires_grad_()
-        output = output_rows(self.network(inputs.clone()), len(inputs))
+        output = self.model.output_rows(self.network(inputs.clone()), len(inputs))
         (gradient,) = torch.autograd.grad(output, inputs, alternating(output), allow_unused=True)
         return gradient is None or not gradient.any()
 

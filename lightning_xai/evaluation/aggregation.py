@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_xai.evaluation.comparison import DEFECTS, LAYOUT, Comparison
+from lightning_xai.evaluation.predictions import Predictions, RowPredictions
 from lightning_xai.results import Run
 from lightning_xai.results.escaping import as_text
 from lightning_xai.results.run import Record, printable
@@ -46,8 +47,8 @@ class ScoreAggregator:
         self, comparison: Comparison, class_names: Sequence[str], output_name: Callable[[int], str]
     ) -> None:
         self.comparison = comparison
-        self.class_names = class_names
-        self.output_name = output_name
+        kind = Predictions if comparison.choice.data_task == "multiclass" else RowPredictions
+        self.predictions = kind(comparison.choice, class_names, output_name)
         self.cells = {
             (explainer, metric): comparison.cell(explainer, metric)
             for explainer in comparison.explainers
@@ -59,11 +60,9 @@ class ScoreAggregator:
         )
         #: The image's id and the target's column in its record, for each row of :meth:`values`.
         self.places: list[tuple[str, int]] = []
-        self.correct = 0
-        #: The model's confidence in each wrong prediction, by the image's id.
-        self.mistakes: dict[str, float] = {}
+        #: For each image, the row of the target that the model is most wrong about.
+        self.most_wrong: dict[str, int] = {}
         self._values = array("d")
-        self._predictions: list[tuple[Any, ...]] = []
         self._targets: list[tuple[Any, ...]] = []
         self._defects: list[tuple[Any, ...]] = []
         self._layouts: dict[str | None, _Mean] = defaultdict(_Mean)
@@ -72,24 +71,15 @@ class ScoreAggregator:
     def add(self, image: str, record: Record) -> None:
         """Take in one image. The order of images must not depend on how the work was split."""
         name, targets = printable(image), record["targets"].tolist()
-        label, prediction = int(record["label"][0]), int(record["prediction"][0])
         self.inputs.update(name.encode() + record["inputs"].tobytes())
-        confidence, choice = record["confidence"][0], self.comparison.choice
-        correct = prediction in choice.outputs[label]
-        self.correct += correct
-        if not (correct or choice.several_objects):
-            self.mistakes[image] = float(confidence)
-        judged = ("", "") if choice.several_objects else (self._label(label), int(correct))
-        self._predictions.append(
-            (name, label, prediction, self._named(prediction), confidence, *judged)
-        )
-        facts = zip(
-            targets, record["objects"], record["probability"], record["chance"], strict=True
-        )
-        for column, (target, owner, probability, chance) in enumerate(facts):
+        self.predictions.add(image, record)
+        labels = self.predictions.label_names(record)
+        facts = zip(targets, labels, record["probability"], record["chance"], strict=True)
+        if targets:
+            self.most_wrong[image] = len(self.places) + self.predictions.most_wrong(record)
+        for column, (target, *others) in enumerate(facts):
             self.places.append((image, column))
-            names = self._named(target), self._label(owner)
-            self._targets.append((name, target, *names, probability, chance))
+            self._targets.append((name, target, self.predictions.output_name(target), *others))
         values = np.stack([record[f"{cell}/values"] for cell in self.cells.values()], axis=1)
         self._values.extend(values.ravel().tolist())
         if "layout" in record:
@@ -129,16 +119,14 @@ class ScoreAggregator:
         columns = ["id", "target", "target_name", "label_name", "probability", "chance"]
         targets = pd.DataFrame(self._targets, columns=columns)
         run.write_pieces("scores.parquet", self._scores(targets))
-        columns = ["id", "label", "prediction", "prediction_name", "probability"]
-        columns += ["label_name", "correct"]
         tables = {
             "targets.parquet": targets,
             "defects.parquet": pd.DataFrame(
                 self._defects, columns=["id", "explainer", "target", "defect"]
             ),
-            "predictions.csv": pd.DataFrame(self._predictions, columns=columns).map(as_text),
             "score_curves.csv": self.curves().map(as_text),
         }
+        tables |= {name: one.map(as_text) for name, one in self.predictions.tables().items()}
         for name, table in tables.items():
             run.write_table(name, table)
 
@@ -159,9 +147,3 @@ class ScoreAggregator:
                 "metric": np.tile(metrics, len(piece)),
                 "value": self._grid()[start : start + step].ravel(),
             }
-
-    def _named(self, output: int) -> str:
-        return printable(self.output_name(output))
-
-    def _label(self, label: int) -> str:
-        return printable(self.class_names[label])

@@ -18,6 +18,7 @@ from lightning_xai.metrics import InsertionMinusDeletion, RegionAttribution
 from lightning_xai.results import Run
 from lightning_xai.results.run import ImageStore, printable
 from lightning_xai.viz import contact_sheet, overlay
+from lightning_xai.viz.overlays import as_picture
 from lightning_xai.viz.sheets import marked, with_caveats
 
 _MISTAKES = 12
@@ -60,13 +61,13 @@ class Examples:
                 if (own := comparison.maps(model, batch, name, records)) is not None:
                     for at, values in zip(batch.indices, own.float().cpu().numpy(), strict=True):
                         found[at] = values[places[at][1]]
-        pixels = torch.cat([image.images for image in group]).permute(0, 2, 3, 1) * 255
+        pixels = np.stack([as_picture(image.images[0]) for image in group])
         bare = np.zeros(pixels.shape[1:3], bool)
         shown = [(one, column) for one, (_, column) in zip(chosen, places, strict=True)]
         arrays = {
             "ids": np.array([printable(image) for image, _ in places]),
             "targets": np.array([one.targets[column] for one, column in shown]),
-            "images": pixels.round().byte().contiguous().numpy(),
+            "images": pixels,
             "masks": np.stack([bare if one.masks is None else one.masks[at] for one, at in shown]),
             "explainers": np.array(list(maps)),
             **{f"maps_{at}": _stacked(found) for at, found in enumerate(maps.values())},
@@ -99,8 +100,9 @@ class Examples:
 
 def _confident_mistakes(scores: ScoreAggregator) -> list[int]:
     """Return a row of each of the images on which the model is most sure, and wrong."""
-    rows = {image: row for row, (image, _) in enumerate(scores.places) if image in scores.mistakes}
-    return [rows[image] for image in heapq.nlargest(_MISTAKES, rows, scores.mistakes.__getitem__)]
+    mistakes, rows = scores.predictions.mistakes, scores.most_wrong
+    shown = heapq.nlargest(_MISTAKES, filter(mistakes.__contains__, rows), mistakes.__getitem__)
+    return [rows[image] for image in shown]
 
 
 def _by_score(scores: ScoreAggregator, shown: list[int]) -> tuple[str, list[int], int]:

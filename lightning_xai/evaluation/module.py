@@ -10,7 +10,15 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_xai.core import Batch, Classifier, DataError, Explainer, InputError, ModelRunner
+from lightning_xai.core import (
+    Batch,
+    Classifier,
+    DataError,
+    Explainer,
+    InputError,
+    ModelRunner,
+    Task,
+)
 from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.hardware import Speed, default_batch_size
 from lightning_xai.core.history import History
@@ -53,7 +61,8 @@ class Evaluation(LightningModule):
             from ``attribution``, ``masks``, ``model``, ``images``, ``labels`` and ``explainer``.
         folder: Where the results go.
         targets: What is explained: the ``predicted`` class, the ``label``, or all ``objects``. By
-            default the objects where an image has several, and otherwise the prediction.
+            default the objects where an image has several, and otherwise the prediction. In
+            multi-label data, that is every label with a probability of 0.5, or else the likeliest.
         split: ``test``, or ``val`` for tuning.
         images: Score only a fixed, class-balanced subset of this size.
         only_with_masks: Leave out images that have no mask.
@@ -133,11 +142,12 @@ class Evaluation(LightningModule):
         has_pass = isinstance(data, Grid) and data.confidence is not None
         outputs = data.pair_with(self.model.to(device) if device and has_pass else self.model)
         self.model.to(home)
-        check_data(metrics, data, self.selection.has_masks, rule)
+        objects = data.several_objects, data.min_probability
+        choice = TargetChoice(rule, outputs, *objects, data.task, self.model.task)
+        check_data(metrics, data, self.selection.has_masks, rule, choice.has_labels)
         several = rule == "objects" and data.several_objects
         explainers = for_objects(explainers) if several else explainers
         check_model(self.model, explainers, metrics, several)
-        choice = TargetChoice(rule, outputs, data.several_objects, data.min_probability)
         self.comparison = Comparison(explainers, metrics, choice, keep_maps)
         self.identity = classifier_identity(classifier, classifier_options, self.model, choice)
         self._has_tables = self._has_tf32_scores = False
@@ -210,6 +220,11 @@ class Evaluation(LightningModule):
                     "write to one shared folder."
                 )
             scores.add(image, record)
+        if not scores.places and data.task == "multilabel":
+            raise DataError(
+                f"None of the {len(images)} images has a label, so nothing is explained. Set "
+                "targets to predicted, or score more images."
+            )
         if not scores.places:
             raise DataError(
                 f"None of the {len(images)} images holds an object that the model has a class for "
@@ -228,8 +243,7 @@ class Evaluation(LightningModule):
         self._has_tables = True
         means = {"/".join(cell): mean for cell, mean in values.mean().items()}
         means["images"] = len(images)
-        if not data.several_objects:
-            means["accuracy"] = scores.correct / len(images)
+        means |= scores.predictions.means()
         return {f"{self.selection.split}/{name}": float(mean) for name, mean in means.items()}
 
     def _continue(self, stored: dict[str, Any]) -> None:
@@ -239,6 +253,7 @@ class Evaluation(LightningModule):
         for name, before, now in (
             ("classifier", theirs["weights"], ours["weights"]),
             ("classifier with the same weights", theirs["structure"], ours["structure"]),
+            ("task", theirs.get("task", "multiclass"), self.model.task),
             ("choice of targets", stored["targets"], self.comparison.choice.rule),
         ):
             if before != now:
@@ -280,11 +295,7 @@ class Evaluation(LightningModule):
         metrics = {
             name: comparison.metric_specs[name].stored()
             | {"higher_is_better": metric.higher_is_better}
-            | {
-                key: getattr(metric, key)
-                for key in ("description", "curve_axes")
-                if isinstance(metric, ImageMean)
-            }
+            | _wording(metric, self.model.task)
             for name, metric in comparison.metrics.items()
         }
         protocol = {
@@ -292,9 +303,11 @@ class Evaluation(LightningModule):
             "speed": self.model.speed,
             "precision": str(scoring_type(self.model)).removeprefix("torch."),
             "targets": comparison.choice.rule,
-            "classifier": self.identity | {"assumptions": list(self.model.assumptions)},
+            "classifier": self.identity
+            | {"assumptions": list(self.model.assumptions), "task": self.model.task},
             "data": {
                 "name": data_name(data),
+                "task": data.task,
                 "split": self.selection.split,
                 "images": images,
                 **data.view,
@@ -321,6 +334,12 @@ def with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, E
         if not isinstance(table.setdefault(name, control), type(control)):
             raise InputError(f"{name} is the name of a control. Give your explainer another.")
     return table
+
+
+def _wording(metric: Metric, task: Task) -> dict[str, Any]:
+    if not isinstance(metric, ImageMean):
+        return {}
+    return dict(zip(("description", "curve_axes"), metric.wording(task), strict=True))
 
 
 def _histories(explainers: Mapping[str, Explainer]) -> History:

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.runner import frozen_eval
+from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.targets import TargetRule
@@ -35,10 +36,11 @@ def match_preprocessing(
     given = (data.source if isinstance(data, Grid) else data).given_view
     sized = "image_size" in given
     model = explained_classifier(classifier, data.image_size if sized else None, options)
+    model, data = match_task(model, data)
     data, own, assumed = data.framed_for(model).for_history(model.history), model.image_size, []
     if own != (data.image_size, data.image_size):
         earlier = model.assumptions
-        model = explained_classifier(classifier, data.image_size, options)
+        model, data = match_task(explained_classifier(classifier, data.image_size, options), data)
         # A size that was only assumed is not known any better for being passed on.
         assumed += [text for text in earlier if text not in model.assumptions]
     if own is None:
@@ -57,17 +59,40 @@ def match_preprocessing(
     return model, data
 
 
+def match_task(model: Classifier, data: Data) -> tuple[Classifier, Data]:
+    """Give a private model that states no task that of the labels, and refuse two that conflict."""
+    if model.stated_task is None and data.task != "multiclass":
+        model.stated_task = data.task
+        model.assumptions += (
+            f"The model is assumed to be a {TASK_WORDS[data.task]} model, as the labels are. If it "
+            "is not, give task.",
+        )
+    if (model.task == "regression") != (data.task == "regression"):
+        raise InputError(
+            f"The model is a {TASK_WORDS[model.task]} model, but the labels are for "
+            f"{TASK_WORDS[data.task]} models. Give task to the one that is read wrongly: to "
+            "load_classifier or classifier_options, or to the data."
+        )
+    return model, data
+
+
 def contrasts_targets(explainer: Explainer) -> bool:
     """Return whether an explainer needs two or more targets in an image."""
     return isinstance(explainer, VAR) and explainer.classes == "given"
 
 
 def check_data(
-    metrics: Mapping[str, Metric], data: ImageDataModule, has_masks: bool, rule: TargetRule
+    metrics: Mapping[str, Metric],
+    data: ImageDataModule,
+    has_masks: bool,
+    rule: TargetRule,
+    has_labels: bool = True,
 ) -> None:
     """Refuse metrics and targets for which the images lack masks or labels."""
     name, problems = type(data).__name__, []
-    if rule == "objects" and not has_masks:
+    if rule == "objects" and data.task != "multiclass":
+        problems.append(f"The labels of {name} have no regions of their own. Set targets to label.")
+    elif rule == "objects" and not has_masks:
         problems.append(f"{name} has no masks here, so no objects. Set targets to label.")
     if rule == "label" and data.several_objects:
         problems.append(f"An image of {name} has several labels. Set targets to objects.")
@@ -83,7 +108,7 @@ def check_data(
                 f"{title} needs the target's own region, and an image of {name} has several. Set "
                 "targets to objects."
             )
-        if needed.get("labels") and data.several_objects:
+        if needed.get("labels") and (data.several_objects or not has_labels):
             problems.append(
                 f"{title} needs one label for each image, and those of {name} have several. Leave "
                 "it out."
@@ -104,6 +129,12 @@ def check_model(
     """
     problems = []
     with frozen_eval(model) as ready:
+        for name, metric in metrics.items():
+            try:
+                if isinstance(metric, ImageMetric):
+                    metric.check_task(ready.task)
+            except InputError as error:
+                problems.append(f"{name}: {error}")
         for title, explainer in explainers.items():
             if contrasts_targets(explainer) and not several_targets:
                 problems.append(

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.core import Batch, Classifier, ModelRunner
+from lightning_xai.core import Batch, Classifier, ModelRunner, Task
 from lightning_xai.core.explainer import plain_logits
 from lightning_xai.core.hardware import to_device
+from lightning_xai.core.tasks import THRESHOLD
 
 TargetRule = Literal["predicted", "label", "objects"]
 
@@ -21,16 +22,26 @@ class TargetChoice:
     """How the targets of an image are chosen.
 
     Attributes:
-        rule: The model's top class, the label, or every object that has a mask.
+        rule: The model's top class, the label, or every object that has a mask. In multi-label data
+            it is every predicted label, or every true one. Of a regression, all that has a label.
         outputs: For each of the data's classes, the outputs that stand for it.
         several_objects: Whether an image has several objects, and so no one label.
         min_probability: Objects that the model finds less likely are left out.
+        data_task: What the labels are.
+        model_task: What the outputs are.
     """
 
     rule: TargetRule
     outputs: list[tuple[int, ...]]
     several_objects: bool
     min_probability: float
+    data_task: Task = "multiclass"
+    model_task: Task = "multiclass"
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the labels can say if a prediction is right."""
+        return not self.several_objects and self.data_task in ("multiclass", self.model_task)
 
 
 @dataclass(frozen=True)
@@ -38,15 +49,17 @@ class ImageTargets:
     """What is explained in one image. It is on the host.
 
     Attributes:
-        probabilities: (C,) of the model's outputs.
-        label: As one of those outputs; ``None`` if no one label fits.
+        probabilities: (C,) of the model's outputs, or a regression's values.
+        label: As one of those outputs, or a row with NaN for those that the data lacks; ``None``
+            if no one label fits.
         targets: The K outputs to explain, in rising order. K may be 0.
-        objects: For each target, the data's class of the object that it is scored against.
+        objects: For each target, the data's class of the object that it is scored against. For a
+            row of labels it is the target's column, or −1.
         masks: (K, H, W), or ``None`` if the image has no mask.
     """
 
     probabilities: np.ndarray
-    label: int | None
+    label: int | list[float] | None
     targets: list[int]
     objects: list[int]
     masks: Tensor | None
@@ -58,8 +71,8 @@ class EvalBatch:
 
     Attributes:
         indices: Of its images in their group.
-        images: (B, 3, H, W).
-        labels: (B,), or ``None`` if no one label fits.
+        images: (B, channels, H, W).
+        labels: (B,) or (B, C), or ``None`` if no one label fits.
         targets: (B, K).
         masks: (B, K, H, W), or ``None`` if these images have no masks.
     """
@@ -100,7 +113,7 @@ def eval_batches(
         batch = EvalBatch(
             indices=rows,
             images=images if len(alike) == 1 else runner.adopt(images[own(rows)]),
-            labels=None if choice.several_objects else own([one.label for one in members]),
+            labels=own([one.label for one in members]) if choice.has_labels else None,
             targets=own([one.targets for one in members], torch.long),
             masks=own(torch.stack(masks)) if masks else None,
         )
@@ -110,6 +123,8 @@ def eval_batches(
 
 def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice) -> ImageTargets:
     """Return the targets of a batch of one image, to which the model gives (C,) probabilities."""
+    if choice.data_task != "multiclass":
+        return _targets_of_row(image, probabilities, choice)
 
     def likeliest(label: int) -> int:
         return max(choice.outputs[label], key=lambda output: probabilities[output])
@@ -139,3 +154,21 @@ def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice
         objects=[chosen[target][0] for target in targets],
         masks=masks,
     )
+
+
+def _targets_of_row(image: Batch, outputs: np.ndarray, choice: TargetChoice) -> ImageTargets:
+    """Return the targets of an image whose label is a row. Its one mask serves all of them."""
+    columns = {output: column for column, found in enumerate(choice.outputs) for output in found}
+    row = image.labels[0].tolist()
+    labels = [row[columns[at]] if at in columns else np.nan for at in range(len(outputs))]
+    if choice.data_task == "regression":
+        targets = sorted(columns)
+    elif choice.rule == "label":
+        targets = [output for output, label in enumerate(labels) if label == 1]
+    else:
+        targets = np.flatnonzero(outputs >= THRESHOLD).tolist() or [int(outputs.argmax())]
+    masks = None
+    if targets and image.masks is not None and image.masks.any():
+        masks = image.masks[0].any(0).expand(len(targets), -1, -1)
+    objects = [columns.get(target, -1) for target in targets]
+    return ImageTargets(outputs, labels if choice.has_labels else None, targets, objects, masks)

@@ -26,7 +26,7 @@ from lightning_xai.models.optimize import optimize
 
 
 def input_gradients(forward: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
-    """Return the (B, K, 3, H, W) gradients of the targets' logits, from one ``forward`` pass."""
+    """Return the (B, K, C, H, W) gradients of the targets' logits, from one ``forward`` pass."""
     inputs = inputs.detach().requires_grad_()
     # The copy lets a network start with an in-place operation.
     logits = forward(inputs.clone())
@@ -50,7 +50,7 @@ def clean_gradients(model: Classifier, images: Tensor, targets: Tensor) -> Tenso
 
 
 def _gradients_at(fused: Classifier, points: Tensor, targets: Tensor) -> Tensor:
-    """Return (n, B, K, 3, H, W) gradients at (n, B, 3, H, W) points, from one pass."""
+    """Return (n, B, K, C, H, W) gradients at (n, B, C, H, W) points, from one pass."""
     gradients = input_gradients(fused.logits, points.flatten(0, 1), targets.repeat(len(points), 1))
     return gradients.unflatten(0, points.shape[:2])
 
@@ -65,7 +65,7 @@ class ChannelExplainer(Explainer):
 
     @abstractmethod
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return (B, K, 3, H, W) scores, under the same terms as :meth:`attribute`."""
+        """Return (B, K, C, H, W) scores, under the same terms as :meth:`attribute`."""
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, H, W) maps."""
@@ -179,16 +179,19 @@ class GradientSHAP(ChannelExplainer):
         if not self.noise >= 0:
             raise InputError(f"noise is {self.noise}. Give a standard deviation of 0 or more.")
         if self.baselines is not None:
-            check_images(self.baselines, "baselines")
+            # Their channels are checked against the model's, later.
+            stacked = isinstance(self.baselines, Tensor) and self.baselines.ndim == 4
+            check_images(self.baselines, "baselines", self.baselines.shape[1] if stacked else 3)
 
     def attribute_channels(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return the mean over the draws."""
         inputs = model.normalize(images)
         pool = model.mean if self.baselines is None else self.baselines.detach()
-        if pool.shape[-2:] not in ((1, 1), inputs.shape[-2:]):
+        if pool.shape[1:] not in ((model.channels, 1, 1), inputs.shape[1:]):
             raise InputError(
-                f"Got baselines of shape {tuple(pool.shape)} for images of size "
-                f"{tuple(inputs.shape[-2:])}. Give them that size, or (N, 3, 1, 1) for colours."
+                f"Got baselines of shape {tuple(pool.shape)} for images of shape "
+                f"{tuple(inputs.shape[1:])}. Give them that size and those channels, or "
+                f"(N, {model.channels}, 1, 1) for colours."
             )
         fused, generators = optimize(model, images.shape[2:]), image_generators(images, self.seed)
         alphas = torch.stack([torch.rand(self.samples, generator=one) for one in generators], 1)

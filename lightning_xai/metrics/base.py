@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_xai.core import Attribution, Classifier, Explainer, InputError
+from lightning_xai.core import Attribution, Classifier, Explainer, InputError, Task
+from lightning_xai.core.tasks import TASKS, require_task
 
 #: The names of the arguments that a metric may take.
 VOCABULARY = ("attribution", "masks", "model", "images", "labels", "explainer")
@@ -34,26 +35,35 @@ class ImageMean(Metric):
     is_differentiable = False
     full_state_update = False
 
+    units: Tensor
     total: Tensor
     count: Tensor
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        # Whole units are kept apart, since a regression's scores can be large enough to overflow.
+        self.add_state("units", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
         # A MetricCollection takes metrics whose states agree after one batch for the same metric.
         self.add_state("serial", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
 
+    def wording(self, task: Task) -> tuple[str, tuple[str, str]]:
+        """Return the ``description`` and the ``curve_axes`` that hold for a model of this task."""
+        return self.description, self.curve_axes
+
     def add(self, scores: Tensor) -> None:
         """Count each finite score once."""
         scores = scores.detach().float().to(self.total.device)
         finite = scores.isfinite()
-        self.total += (scores.where(finite, 0) * _STEPS_PER_UNIT).round().long().sum()
+        whole = (known := scores.where(finite, 0)).trunc()
+        self.units += whole.long().sum()
+        self.total += ((known - whole) * _STEPS_PER_UNIT).round().long().sum()
         self.count += finite.sum()
 
     def compute(self) -> Tensor:
         """Return the mean."""
-        return self.total / self.count / _STEPS_PER_UNIT
+        return self.units / self.count + self.total / self.count / _STEPS_PER_UNIT
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +93,9 @@ class ImageMetric(ImageMean):
     A subclass writes :meth:`scores`, declares ``higher_is_better``, and keeps each setting in an
     attribute of its argument's name, from which the protocol is stored.
 
+    Attributes:
+        tasks: The tasks for which its score has a meaning. Other models are refused.
+
     Example:
         >>> class Peak(ImageMetric):
         ...     higher_is_better = True
@@ -93,6 +106,8 @@ class ImageMetric(ImageMean):
         tensor(1.)
     """
 
+    tasks: ClassVar[tuple[Task, ...]] = TASKS
+
     @abstractmethod
     def scores(self, *args: Any, **inputs: Any) -> Scores:
         """Score a batch, taking arguments by the names in ``VOCABULARY``."""
@@ -101,6 +116,14 @@ class ImageMetric(ImageMean):
     def required(self) -> tuple[str, ...]:
         """The optional arguments of :meth:`scores` that these settings cannot do without."""
         return ()
+
+    @classmethod
+    def check_task(cls, task: Task) -> None:
+        """Refuse a task that is not among :attr:`tasks`."""
+        remedy = (
+            "Deletion and insertion follow a regression's value." if task == "regression" else ""
+        )
+        require_task(task, cls.tasks, cls.__name__, remedy)
 
     def check(self, model: Classifier, explainer: Explainer) -> None:
         """Raise ``InputError`` if the score would be meaningless for this pairing."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier
+from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.metrics.base import Scores
 from lightning_xai.metrics.maps import Negatives, check_negatives, rectify_and_resize, unit_peak
 from lightning_xai.metrics.perturbed_forward import (
@@ -50,6 +51,7 @@ def average_increase(
 def _log_ratios(forward: PerturbedForward, negatives: Negatives) -> Queued[Tensor]:
     """Queue (B, K, 1) values of log(O / Y), which is sound where both probabilities round to 0."""
     check_negatives(negatives)
+    ConfidenceChange.check_task(forward.model.task)
     images, shape = forward.images, forward.maps.shape[:2]
 
     def submit() -> tuple[Queued[Tensor], Tensor]:
@@ -82,6 +84,8 @@ class ConfidenceChange(PerturbationMetric):
             pixels, and ``"abs"`` takes magnitudes.
         chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
     """
+
+    tasks = CLASSIFICATION
 
     def __init__(
         self, negatives: Negatives = "keep", chunk_size: int | None = None, **options: Any

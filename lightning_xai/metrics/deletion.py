@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier
+from lightning_xai.core import Attribution, Classifier, Task
 from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.unused import refuse_unused
@@ -77,6 +77,8 @@ def probability_curves(
     def probabilities(inserted: bool) -> Queued[Tensor]:
         blank = reference or (preset.insertion if inserted else preset.deletion)
         readings = forward.blends(shares, inserted, blank, negatives, seed)
+        if forward.model.task == "regression":
+            return lambda: readings().log_probability
         return lambda: readings().log_probability.exp()
 
     if curve != "difference":
@@ -118,6 +120,8 @@ def _check(
 class ProbabilityCurve(PerturbationMetric):
     """The area under a curve of the target's probability, over shares of pixels from 0 to 1.
 
+    For a regression, the curve is of the predicted value, and the area is in that value's unit.
+
     Args:
         protocol: ``"aha"`` has 21 points and ImageNet's mean colour as the reference. ``"rise"``
             has 225 points, deletes to the model's mean colour and inserts onto a blur.
@@ -146,6 +150,15 @@ class ProbabilityCurve(PerturbationMetric):
         self.protocol, self.reference = protocol, reference
         self.points = points or _PRESETS[protocol].points
         self.negatives, self.seed = negatives, seed
+
+    def wording(self, task: Task) -> tuple[str, tuple[str, str]]:
+        """Speak of a regression's value in place of a class's probability."""
+        text, (across, up) = super().wording(task)
+        if task != "regression":
+            return text, (across, up)
+        text = text.replace("class’s mean probability", "mean predicted value")
+        up = up.replace("probability of the class", "predicted value")
+        return text.replace("do for the class", "raise the value"), (across, up)
 
     def request(self, forward: PerturbedForward) -> Queued[Tensor]:
         """Queue the curves of one batch."""

@@ -21,6 +21,7 @@ from torch import Tensor
 from lightning_xai.core import Attribution, Classifier, InputError, derive_seed, image_generators
 from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.hardware import to_device
+from lightning_xai.core.tasks import CLASSIFICATION, THRESHOLD
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.maps import Negatives, check_negatives, rectify_and_resize
@@ -40,7 +41,7 @@ def interpolated(image: np.ndarray, kept: np.ndarray, all_vertices: bool = False
     """Fill all but the kept pixels and the corners linearly, over a Delaunay triangulation.
 
     Args:
-        image: (H, W, 3) bytes.
+        image: (H, W, channels) bytes.
         kept: (H, W) booleans.
         all_vertices: Whether to triangulate every kept pixel, as the authors do. Only those next
             to a gap matter, and leaving out the others is several times faster. But where four
@@ -59,7 +60,9 @@ def interpolated(image: np.ndarray, kept: np.ndarray, all_vertices: bool = False
 
 
 def information(image: np.ndarray) -> int:
-    """Return the length in bytes of an (H, W, 3) image as lossless WebP."""
+    """Return the length in bytes of an RGB image as lossless WebP, or of each other channel."""
+    if image.ndim == 3 and image.shape[2] != 3:
+        return sum(map(information, np.moveaxis(image, 2, 0)))
     stream = io.BytesIO()
     Image.fromarray(image).save(stream, format="webp", lossless=True, quality=100)
     return stream.tell()
@@ -116,6 +119,7 @@ def _curves(
     seed: int,
 ) -> Tensor:
     """Return the (B, K, P) curves of one batch."""
+    InformationCurve.check_task(forward.model.task)
     images = forward.host_images()
     targets = forward.once_for_images("targets", forward.targets.tolist)
     if min(images.shape[2:]) < 2:
@@ -125,6 +129,8 @@ def _curves(
         )
 
     def score(rows: np.ndarray, image: int, column: int) -> np.ndarray:
+        if accuracy and forward.model.task == "multilabel":
+            return (np.exp(rows[:, column]) >= THRESHOLD).astype(float)
         if accuracy:
             return (rows[:, -2] == targets[image][column]).astype(float)
         return np.exp(rows[:, column]).astype(float)
@@ -175,19 +181,22 @@ def _reveal(
     images = forward.images
     originals = (forward.host_images().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
     owners = [image for image, masks in wanted for _ in masks]
+    masks = np.stack([mask for _, masks in wanted for mask in masks])
     fill = partial(interpolated, all_vertices=all_vertices)
     # Triangulating and compressing take longer than most models, and both release the GIL.
     # SciPy calls BLAS for each triangle, whose threads would spend most of that time waiting.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        masks = (mask for _, masks in wanted for mask in masks)
         pictures = np.stack(list(pool.map(fill, (originals[at] for at in owners), masks)))
         lengths = np.array(list(pool.map(information, pictures)))
 
     def make(rows: slice) -> Tensor:
         pixels = to_device(pictures[rows], images.device)
-        return pixels.permute(0, 3, 1, 2).contiguous().to(images.dtype) / 255
+        filled = pixels.permute(0, 3, 1, 2).contiguous().to(images.dtype) / 255
+        # The revealed pixels of a scan keep all their bits.
+        return images[indices[rows]].where(to_device(masks[rows, None], images.device), filled)
 
-    rows = forward.submit(to_device(owners, images.device), make)().cpu().numpy()
+    indices = to_device(owners, images.device)
+    rows = forward.submit(indices, make)().cpu().numpy()
     return list(zip(np.split(lengths, len(wanted)), np.split(rows, len(wanted)), strict=True))
 
 
@@ -212,9 +221,9 @@ class InformationCurve(ImageMetric):
     """The area under a score, over the information in an image that is revealed best pixels first.
 
     Both axes run from 0, for the image interpolated from a random 1% of its pixels, to 1, for the
-    whole image in 8 bits. The score is its running maximum. An image is skipped if the blurred
-    version has no less information or no lower score. Areas are averaged over images; the paper
-    takes the median of SIC's curves.
+    whole image. Information is measured in 8 bits. The score is its running maximum. An image is
+    skipped if the blurred version has no less information or no lower score. Areas are averaged
+    over images; the paper takes the median of SIC's curves.
 
     Args:
         min_score: An image whose own score is lower is skipped. It is for SIC: AIC always skips
@@ -229,6 +238,7 @@ class InformationCurve(ImageMetric):
     """
 
     higher_is_better = True
+    tasks = CLASSIFICATION
     _accuracy: ClassVar[bool]
 
     def __init__(
@@ -252,7 +262,10 @@ class InformationCurve(ImageMetric):
 
 
 class AIC(InformationCurve):
-    """The accuracy information curve, whose score is whether the target is the top class."""
+    """The accuracy information curve, whose score is whether the target is the top class.
+
+    For a multi-label model, it is whether the target has a probability of 0.5 or more.
+    """
 
     description = "How soon the class comes top as a blurred image is sharpened, top pixels first."
     curve_axes = ("share of information restored", "accuracy")

@@ -18,6 +18,7 @@ from lightning_xai.core.explainer import class_count
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.runner import frozen_eval
+from lightning_xai.core.tasks import CLASSIFICATION, THRESHOLD
 from lightning_xai.metrics.base import Scores
 from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps
 from lightning_xai.metrics.perturbed_forward import (
@@ -82,14 +83,21 @@ def perturbation_scores(
     _check(reading, protocol, reference, negatives)
     if reading == "accuracy":
         _check_labels(labels, len(raw_maps(attribution)))
-    request = partial(_readings, highest_first, reading, protocol, reference, negatives, seed)
+    by_label = reading == "accuracy" and labels is not None and labels.ndim == 2
+    read = "probability" if by_label else reading
+    request = partial(_readings, highest_first, read, protocol, reference, negatives, seed)
     curves = measure(request, model, images, attribution, chunk_size)
     if reading == "accuracy" and labels is not None:
         if not ModelRunner.of(model).owns(labels):
             with frozen_eval(model, images.shape[2:]) as ready:
-                check_classes("Label", labels, class_count(ready, images))
-        right = curves == to_device(labels, curves.device)[:, None, None]
-        curves = right.float().where(~curves.isnan(), torch.nan)
+                _check_fit(labels, ready, class_count(ready, images))
+        truth = to_device(labels, curves.device)
+        if by_label:
+            present = truth.gather(1, attribution.targets.to(truth.device))[..., None]
+            right = ((curves >= THRESHOLD) == present).float().where(~present.isnan(), torch.nan)
+        else:
+            right = (curves == truth[:, None, None]).float()
+        curves = right.where(~curves.isnan(), torch.nan)
     shares, _, scale = _PRESETS[protocol]
     points = to_device([float(share) for share in shares], curves.device, curves.dtype)
     return Scores(torch.trapezoid(curves, dx=float(scale * shares[1])), curves, points)
@@ -105,6 +113,7 @@ def _readings(
     forward: PerturbedForward,
 ) -> Queued[Tensor]:
     """Queue the (B, K, P) readings. For accuracy they are the top classes."""
+    Perturbation.check_task(forward.model.task)
     preset = _PRESETS[protocol]
     shares = preset.shares if highest_first else [1 - share for share in preset.shares]
     blank = reference or preset.reference
@@ -139,9 +148,10 @@ class Perturbation(PerturbationMetric):
         reading: What is read from each perturbed image.
 
             - ``"accuracy"``: whether the top class is the image's label, whichever class the map
-              explains. Only this reading needs ``labels``.
+              explains. With (B, C) labels of a multi-label model, whether the target is rightly
+              found present or absent, at a probability of 0.5. Only this reading needs ``labels``.
             - ``"probability"``: of the target. DiffMask's code calls it accuracy.
-            - ``"kl"``: KL(clean ‖ perturbed) over all classes, in nats.
+            - ``"kl"``: KL(clean ‖ perturbed) in nats, over all classes or summed over all labels.
             - ``"nll"``: −log of the target's probability. DiffMask's code calls it KL.
         protocol: ``"chefer"`` blackens 0, 10 … 90% of the pixels and gives 100 times the area. If
             accuracy stayed at 80% throughout, the score would be 72. ``"diffmask"`` fills with
@@ -153,6 +163,7 @@ class Perturbation(PerturbationMetric):
         chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
     """
 
+    tasks = CLASSIFICATION
     _highest_first: ClassVar[bool]
 
     def __init__(
@@ -231,9 +242,24 @@ class NegativePerturbation(Perturbation):
 
 
 def _check_labels(labels: Tensor | None, count: int) -> None:
-    if not isinstance(labels, Tensor) or labels.shape != (count,) or labels.is_floating_point():
+    if not (
+        isinstance(labels, Tensor)
+        and labels.ndim == (2 if labels.is_floating_point() else 1)
+        and len(labels) == count
+    ):
         found = f"{labels.dtype} {tuple(labels.shape)}" if isinstance(labels, Tensor) else labels
         raise InputError(
-            f"Got {found} as labels. Accuracy needs a tensor of class indices of shape ({count},). "
-            "Without labels, use reading='probability'."
+            f"Got {found} as labels. Accuracy needs a tensor of class indices of shape ({count},), "
+            f"or floats of shape ({count}, C) for a multi-label model. Without labels, use "
+            "reading='probability'."
+        )
+
+
+def _check_fit(labels: Tensor, model: Classifier, classes: int) -> None:
+    if labels.ndim == 1:
+        check_classes("Label", labels, classes)
+    elif model.task != "multilabel" or labels.shape[1] != classes:
+        raise InputError(
+            f"Got rows of {labels.shape[1]} labels for a {model.task} model of {classes} classes. "
+            "Give one class index for each image, or a multi-label model with an output for each."
         )

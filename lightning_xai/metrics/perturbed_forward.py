@@ -22,6 +22,7 @@ from lightning_xai.core.explainer import class_count
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.runner import frozen_eval
+from lightning_xai.core.tasks import divergence
 from lightning_xai.metrics.base import ImageMetric
 from lightning_xai.metrics.maps import (
     Negatives,
@@ -42,9 +43,9 @@ class Readings(NamedTuple):
     """What the model says of P altered copies for each image and target. Each is (B, K, P).
 
     Attributes:
-        log_probability: Of the target.
+        log_probability: Of the target. A regression has its predicted value here.
         top_class: As a float, which is NaN if the model's output is.
-        divergence: KL(clean ‖ altered) over all classes, in nats.
+        divergence: KL(clean ‖ altered) in nats: over all classes, or summed over separate labels.
     """
 
     log_probability: Tensor
@@ -67,7 +68,7 @@ class PerturbedForward:
 
     Args:
         model: As ``frozen_eval`` yields it.
-        images: (B, 3, H, W). This and the next two are the runner's own tensors.
+        images: (B, channels, H, W). This and the next two are the runner's own tensors.
         maps: (B, K, h, w).
         targets: (B, K).
         chunk_size: A tighter bound on each pass than the runner's.
@@ -121,10 +122,10 @@ class PerturbedForward:
         Returns:
             (N, K + 2) rows: each target's log-probability, the top class, and the divergence.
         """
-        clean, targets = self._clean_log_probabilities(), self.targets
+        clean, targets = self._clean_logits(), self.targets
 
         def read(logits: Tensor, rows: slice) -> Tensor:
-            return _rows(logits.log_softmax(1), clean[owners[rows]], targets[owners[rows]])
+            return _rows(self.model, logits, clean[owners[rows]], targets[owners[rows]])
 
         return self._queue.submit(len(owners), make, read)
 
@@ -134,8 +135,10 @@ class PerturbedForward:
 
     def clean(self) -> Tensor:
         """Return the (B, K + 2) rows of the images themselves."""
-        logs = self._clean_log_probabilities()
-        return self.once_for_images("clean rows", lambda: _rows(logs, logs, self.targets))
+        logits = self._clean_logits()
+        return self.once_for_images(
+            "clean rows", lambda: _rows(self.model, logits, logits, self.targets)
+        )
 
     def ranks(self, negatives: Negatives, seed: int) -> Tensor:
         """Return each pixel's (B, M, H, W) place by falling value in its map, counted from 0.
@@ -218,15 +221,15 @@ class PerturbedForward:
         key = (PassQueue, *self.images.shape[2:], limit)
         return runner.cached(key, [], lambda: PassQueue(runner, self._forward, self.images, limit))
 
-    def _clean_log_probabilities(self) -> Tensor:
+    def _clean_logits(self) -> Tensor:
         def run() -> Tensor:
             parts = self._runner.in_batches(
                 lambda rows: self._forward(self.images[rows]), self.images, self._chunk_size
             )
-            return torch.cat(parts).log_softmax(1)
+            return torch.cat(parts)
 
         return self.once_for_images(
-            "clean", lambda: self._runner.cached(Tensor.log_softmax, [self.images], run)
+            "clean", lambda: self._runner.cached(forward_only, [self.images], run)
         )
 
     def _whole(self, pictures: Tensor) -> Queued[Tensor]:
@@ -336,13 +339,15 @@ def _distinct(maps: Tensor) -> Tensor:
     return maps[:, :1] if maps.shape[1] > 1 and (maps == maps[:, :1]).all() else maps
 
 
-def _rows(logs: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
-    """Return (N, K + 2) rows from (N, C) log-probabilities of copies and of their images."""
-    probabilities = clean.exp()
-    divergence = (probabilities * (clean - logs)).where(probabilities != 0, 0).sum(1).clamp(min=0)
-    highest, top = logs.max(1)
-    top_class = top.to(logs.dtype).where(~highest.isnan(), torch.nan)
-    return torch.cat([logs.gather(1, targets), top_class[:, None], divergence[:, None]], 1)
+def _rows(model: Classifier, logits: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
+    """Return (N, K + 2) rows from the (N, C) logits of copies and of their images."""
+    read = logits if model.task == "regression" else model.log_probabilities(logits)
+    highest, top = (read if model.task == "multiclass" else logits).max(1)
+    top_class = top.to(logits.dtype).where(~highest.isnan(), torch.nan)
+    gap = torch.full_like(highest, torch.nan)
+    if model.task != "regression":
+        gap = divergence(clean, logits, model.task)
+    return torch.cat([read.gather(1, targets), top_class[:, None], gap[:, None]], 1)
 
 
 def _for_each_map(queued: Queued[Tensor], maps: int) -> Tensor:

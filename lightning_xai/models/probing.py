@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.checks import explaining_size_errors
-from lightning_xai.core.classifier import Classifier, output_rows
+from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError
 from lightning_xai.core.runner import frozen_eval
 
@@ -44,4 +44,4 @@ def count_classes(model: Classifier, size: Sequence[int]) -> int:
 
 def has_one_logit(model: Classifier, inputs: Tensor) -> bool:
     """Return whether the network gives a single output for each of these inputs."""
-    return output_rows(model.network(inputs), len(inputs)).shape[1] == 1
+    return model.output_rows(model.network(inputs), len(inputs)).shape[1] == 1

@@ -21,11 +21,8 @@ def ending_in(function, classes):
 @pytest.mark.parametrize(
     ("function", "classes"),
     [
-        (nn.Sigmoid(), 1),
-        (lambda z: z.sigmoid_().squeeze(1), 1),
         (lambda z: torch.cat([1 - z.sigmoid(), z.sigmoid()], 1), 1),
-        (torch.sigmoid, 4),
-        (nn.Softmax(1), 4),
+        (lambda z: z.sigmoid().mul_(0.9), 4),
         (lambda z: F.softmax(z, 1)[:, 1], 2),
         (lambda z: (z.softmax(1) + (2 * z).softmax(1)) / 2, 4),
         (lambda z: z.log_softmax(1).exp(), 4),

@@ -251,11 +251,9 @@ def volumetric(channels):
         (lambda: volumetric(1), "3D convolutions"),
         (lambda: volumetric(3), "3D convolutions"),
         (lambda: torch.ao.quantization.quantize_dynamic(Net()), "quantised.*float model"),
-        (lambda: torch.export.export(Net(), (torch.rand(2, 3, 12, 12),)).module(), "exported from"),
         (lambda: Net(lambda net, x: net.usual(x.view(1, 3, 12, 12))), "not a batch of two"),
         (lambda: Net(lambda net, x: net.usual(x).squeeze().log_softmax(1)), "but not one image"),
         (lambda: Net(lambda net, x: net.usual(x).argmax(1)), "int64.*not logits"),
-        (lambda: Net(config=SimpleNamespace(problem_type="regression")), "regression model"),
     ],
 )
 def test_another_kind_of_network_is_refused_with_its_remedy(images, build, remedy):

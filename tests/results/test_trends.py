@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_xai.results.report.runs import read_runs
+from lightning_xai.results.report.reading import read_runs
 from lightning_xai.results.report.training import group_trainings
 from tests.results.fake_runs import scored, trained
 

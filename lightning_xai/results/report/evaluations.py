@@ -4,7 +4,6 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from lightning_xai.results.report.labels import (
     without_needless,
 )
 from lightning_xai.results.report.localisation import Localisation
+from lightning_xai.results.report.mistakes import judged_classifiers, mean_accuracy, verdict_on
 from lightning_xai.results.report.runs import EvaluationRun, ProtocolEntry
 from lightning_xai.results.report.statistics import UNIT, SeedScores, over_seeds
 from lightning_xai.results.report.tables import TIME, Column, Row, ScoreTable, pooled_caveat
@@ -32,9 +32,16 @@ _MUST_AGREE = {
     "classifier_hash": "classifier",
 }
 _TARGETS = {
-    "predicted": "the predicted class",
-    "label": "the true class",
-    "objects": "the class of each object",
+    "multiclass": {
+        "predicted": "the predicted class",
+        "label": "the true class",
+        "objects": "the class of each object",
+    },
+    "multilabel": {
+        "predicted": "each predicted label, or else the likeliest",
+        "label": "each true label",
+    },
+    "regression": dict.fromkeys(("predicted", "label"), "each predicted value"),
 }
 _AREA = {True: "A higher curve is better.", False: "A lower curve is better.", None: ""}
 _GAINS = (
@@ -83,9 +90,9 @@ class EvaluationGroup(RunGroup):
         explainers: What each row is.
         metrics: What each column is.
         seeds: By column and row, the seeds of each cell.
-        classifiers: A run for each set of weights, if each image has one right class.
-        accuracy: Their mean.
-        mistakes: A sentence that counts their wrong predictions.
+        classifiers: A run for each set of weights, if its predictions can be judged.
+        accuracy: Their mean, if each image has one right class.
+        mistakes: A sentence on how well they predict.
         localisation: Where the attribution falls.
         summary: The mistakes and the verdict on that, in one line.
     """
@@ -101,10 +108,12 @@ class EvaluationGroup(RunGroup):
             for column, cells in self.seeds.items()
         }
         images, split, rule = (runs[0].settings[name] for name in ("images", "split", "targets"))
-        about = f"{counted(images, f'{split} image')}, explained for {_TARGETS.get(rule, rule)}."
+        explained = _TARGETS.get(runs[0].task, {}).get(rule, rule)
+        about = f"{counted(images, f'{split} image')}, explained for {explained}."
         self.table = ScoreTable(title, about + apart, images, rows, measured)
         self.derived, self.charts = self._gains(), [*self._charts()]
-        self._count_mistakes()
+        self.classifiers = judged_classifiers(runs)
+        self.accuracy, self.mistakes = mean_accuracy(self.classifiers), verdict_on(self.classifiers)
         self.localisation = self._localise()
         verdict = self.localisation.verdict
         self.summary = f"{self.mistakes} {verdict.headline if verdict else ''}".strip()
@@ -153,18 +162,6 @@ class EvaluationGroup(RunGroup):
             if None in caveats[key].values()
         ]
         return [*rows.values()]
-
-    def _count_mistakes(self) -> None:
-        by_weights: dict[str, EvaluationRun] = {}
-        for run in sorted(self.runs, key=lambda run: run.mistakes is None):
-            if run.accuracy is not None:
-                by_weights.setdefault(run.weights, run)
-        self.classifiers, images = [*by_weights.values()], self.table.images
-        accuracies = [run.accuracy or 0 for run in self.classifiers]
-        self.accuracy = fmean(accuracies) if accuracies else None
-        counts = listed([f"{round((1 - accuracy) * images):,}" for accuracy in accuracies])
-        who = "The model is" if len(accuracies) == 1 else f"The {len(accuracies)} models are"
-        self.mistakes = f"{who} wrong on {counts} of {counted(images, 'image')}." if counts else ""
 
     def _localise(self) -> Localisation:
         targets = pd.concat([run.targets for run in self.runs]).groupby(level=UNIT).first()

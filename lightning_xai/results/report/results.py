@@ -13,8 +13,10 @@ from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results.report import renderers
 from lightning_xai.results.report.evaluations import group_evaluations
-from lightning_xai.results.report.runs import EvaluationRun, FinishedRun, TrainingRun, read_runs
+from lightning_xai.results.report.reading import read_runs
+from lightning_xai.results.report.runs import EvaluationRun, FinishedRun
 from lightning_xai.results.report.training import group_trainings
+from lightning_xai.results.report.training_runs import TrainingRun
 from lightning_xai.results.run import Run
 
 FolderPath = str | os.PathLike[str]

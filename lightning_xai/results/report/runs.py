@@ -1,55 +1,36 @@
-"""Finished runs, read into memory and checked. docs/runs.md describes their files."""
+"""Finished evaluations, read into memory and checked. docs/runs.md describes their files."""
 
 import itertools
-import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_xai.core import InputError
 from lightning_xai.results import migrations
 from lightning_xai.results.report.files import (
-    UnusableRunError,
     checking,
-    find_runs,
     read_frame,
     read_json,
-    read_settings,
     require,
     require_mean,
 )
-from lightning_xai.results.report.statistics import UNIT, SeedScores
+from lightning_xai.results.report.statistics import UNIT
 from lightning_xai.results.run import Run
 
 CONTROLS = ("random", "centre")
-THRESHOLD_CURVES = tuple(
-    f"{kind}_{side}"
-    for side in ("unimportant", "important")
-    for kind in ("accuracy_without", "masked")
-)
-
 _SCORES = {"id": str, "explainer": str, "target": int, "metric": str, "value": float}
-_PREDICTIONS = {"id": str, "label": int, "prediction": int}
-_NAMED_PREDICTIONS = _PREDICTIONS | {"prediction_name": str, "probability": float}
+PREDICTIONS = {"id": str, "label": int, "prediction": int}
+_NAMED_PREDICTIONS = PREDICTIONS | {"prediction_name": str, "probability": float}
 _TARGET_NAMES = {"id": str, "target": int, "target_name": str, "label_name": str}
 _TARGETS = _TARGET_NAMES | {"probability": float, "chance": float}
 _CURVES = {"explainer": str, "metric": str, "point": float, "value": float, "count": int}
 _DEFECTS = {"id": str, "explainer": str, "target": int, "defect": str}
-_OTHER_RUN = "it does not match the run's other files"
-_REASONS_SHOWN = 6
-
-_WITH_MAPS = ("predictions.csv", "scores.parquet", "maps.npz")
-# What a test of each method always writes. Of other methods, the report reads what is there.
-_WRITTEN = {
-    "Classification": ("predictions.csv",),
-    "BCos": ("predictions.csv",),
-    "IA": (*_WITH_MAPS, "curves.csv"),
-    "EA": (*_WITH_MAPS, "curves.csv"),
-    "PA": _WITH_MAPS,
+_PERFORMANCE = {
+    "multilabel": ("positives", "auroc", "sensitivity", "specificity"),
+    "regression": ("mae", "rmse", "r2"),
 }
+_OTHER_RUN = "it does not match the run's other files"
 
 
 class ProtocolEntry:
@@ -160,8 +141,11 @@ class EvaluationRun(FinishedRun):
         scores: The same rows, and a column for each explainer and metric.
         defects: A row for each map that shows nothing.
         curves: The mean curves, by explainer and metric.
+        task: What its labels are.
+        model_task: What the model's outputs are.
         accuracy: The classifier's on these images, if each has one right class.
-        mistakes: The wrong predictions by id, the most confident first, if the run can tell.
+        performance: For multi-label and regression data, the model's scores on each column.
+        mistakes: The wrong predictions by id, the worst first, if the run can tell.
         examples: The pictures.
     """
 
@@ -173,7 +157,12 @@ class EvaluationRun(FinishedRun):
         with checking(folder / "protocol.json") as path:
             self._read_protocol(path)
         self.settings |= {k: v for k, v in config.items() if k.startswith("data.")}
-        self.accuracy = means.get("accuracy")
+        self.accuracy = means.get("accuracy") if self.task == "multiclass" else None
+        self.performance: pd.DataFrame | None = None
+        if self.task != "multiclass" and self.task == self.model_task:
+            with checking(folder / "performance.csv") as path:
+                columns = {"name": str} | dict.fromkeys(_PERFORMANCE[self.task], float)
+                self.performance = read_frame(path, columns).set_index("name")
 
         with checking(folder / "predictions.csv") as path:
             predictions = read_frame(path, _NAMED_PREDICTIONS)
@@ -214,6 +203,9 @@ class EvaluationRun(FinishedRun):
         self.metrics = {name: ProtocolEntry(name, described(one)) for name, one in metrics}
         classifier, self.data, self.seed = (protocol[k] for k in ("classifier", "data", "seed"))
         self.weights = str(classifier["weights"])
+        self.task, self.model_task = (
+            str(one.get("task", "multiclass")) for one in (self.data, classifier)
+        )
         self.assumptions = [str(text) for text in classifier.get("assumptions") or ()]
         # Runs from before the fast path record neither their speed nor their precision.
         self.speed = str(protocol.get("speed", "plain"))
@@ -231,6 +223,12 @@ class EvaluationRun(FinishedRun):
         }
 
     def _find_mistakes(self, path: Path, predictions: pd.DataFrame) -> pd.DataFrame | None:
+        if self.performance is not None:
+            rows = predictions.join(
+                read_frame(path, {"label_name": str, "correct": float, "error": float})
+            )
+            wrong = rows[rows["correct"] != 1].set_index("id")
+            return wrong.sort_values("error", ascending=False, kind="stable")
         if self.accuracy is None:  # An image with several objects has no one right class.
             return None
         if "correct" in pd.read_csv(path, nrows=0):
@@ -245,149 +243,6 @@ class EvaluationRun(FinishedRun):
         return (
             rows[wrong].set_index("id").sort_values("probability", ascending=False, kind="stable")
         )
-
-
-class TrainingRun(FinishedRun):
-    """A run of ``fit``, ``test`` or ``validate``.
-
-    Attributes:
-        command: What wrote it.
-        method: Its class, without the module.
-        split: ``test``, or ``val`` if it was not tested.
-        images: How many images that split has; 0 if unknown.
-        data_hash: Of its data's ids, labels and contents.
-        measured: By control, or ``None`` for the method itself, and then by metric.
-        curves: The threshold curves.
-        maps: The ids of the images, and their (N, h, w) maps.
-        caveat: Why its weights cannot be trusted, if they cannot.
-    """
-
-    def __init__(self, folder: Path, summary: dict[str, Any], config: dict[str, Any]) -> None:
-        with checking(folder / "summary.json"):
-            super().__init__(folder, summary)
-            self.command, self.method = summary["command"], summary["method"].rpartition(".")[2]
-            self.split, self.measured = _means(summary["metrics"])
-            self.images = int(self.data.get(self.split, {}).get("images", 0))
-        self.settings = config
-        self.data_hash = f"{self.data.get('digest')}{config.get('data.contents', '')}"
-        self.caveat = migrations.caveat_of_run(Run(folder), summary)
-        self.curves: pd.DataFrame | None = None
-        self.maps: tuple[list[str], np.ndarray] | None = None
-        readers = {
-            "predictions.csv": self._add_accuracy,
-            "scores.parquet": self._add_scores,
-            "curves.csv": self._add_curves,
-            "maps.npz": self._add_maps,
-        }
-        for name, read in readers.items() if self.split == "test" else ():
-            if name in _WRITTEN.get(self.method, ()) or (folder / name).exists():
-                with checking(folder / name) as path:
-                    read(path)
-
-    def _add_accuracy(self, path: Path) -> None:
-        rows = read_frame(path, _PREDICTIONS)
-        right = rows["label"] == rows["prediction"]
-        self._replace_mean(None, "accuracy", rows.assign(value=right.astype(float)))
-        self.images = len(rows)
-
-    def _add_scores(self, path: Path) -> None:
-        for (name, metric), rows in self._read_scores(path).groupby(["explainer", "metric"]):
-            self._replace_mean(name if name in CONTROLS else None, metric, rows)
-
-    def _replace_mean(self, control: str | None, metric: str, rows: pd.DataFrame) -> None:
-        """Put each image's score in place of the summary's mean, with which they must agree."""
-        if metric in self.measured.get(control, ()):
-            # Methods predict different classes, so they are paired by image alone.
-            found = SeedScores.of(rows.assign(model="", target=0).set_index(UNIT)["value"])
-            require_mean(metric, found.mean, self.measured[control][metric].mean)
-            require(rows["id"].is_unique, "it lists an image twice")
-            self.measured[control][metric] = found
-
-    def _add_curves(self, path: Path) -> None:
-        frame = read_frame(path, dict.fromkeys(["threshold", *THRESHOLD_CURVES], float))
-        shares = frame.to_numpy()
-        require(shares.size and ((shares >= 0) & (shares <= 1)).all(), "it does not hold shares")
-        require(frame["threshold"].is_unique, "it lists a threshold twice")
-        self.curves = frame.set_index("threshold")
-        accuracy = self.measured[None].get("accuracy")
-        if accuracy and self.images and 0 in self.curves.index:
-            # Nothing is removed at t = 0. That is a second pass, in which a near tie may turn.
-            gap = abs(self.curves["accuracy_without_unimportant"][0] - accuracy.mean)
-            require(gap <= 1 / self.images + 1e-3, "its accuracy is not that in summary.json")
-
-    def _add_maps(self, path: Path) -> None:
-        with path.open("rb") as stream, np.load(stream) as stored:
-            ids, values = self.maps = stored["ids"].tolist(), stored["values"][:, 0]
-        require(values.ndim == 3 and len(ids) == len(values), "it has the wrong shapes")
-
-
-def read_runs(folders: Sequence[Path]) -> tuple[list[FinishedRun], list[str]]:
-    """Return the usable runs in or below these folders, each once, and a line for each other."""
-    found: dict[Path, Path] = {}
-    left_out = []
-    for folder in folders:
-        if not folder.is_dir():
-            problem = "is a file" if folder.exists() else "does not exist"
-            raise InputError(f"{folder} {problem}. Give a run's folder, or a folder of runs.")
-        inside = find_runs(folder)
-        if not inside:
-            left_out.append(f"{folder}: it holds no runs.")
-        for run in inside:
-            found.setdefault(run.resolve(), run)
-    runs = []
-    for folder in found.values():
-        try:
-            runs.append(_read(folder))
-        except UnusableRunError as reason:
-            left_out.append(f"{folder}: {reason}.")
-    if not runs:
-        lines = left_out[:_REASONS_SHOWN]
-        if len(left_out) > len(lines):
-            lines.append(f"And {len(left_out) - len(lines)} more.")
-        headline = "There is no run to report on. Give finished runs of evaluate, fit or test."
-        raise InputError("\n  ".join([headline, *lines]))
-    return runs, left_out
-
-
-def _read(folder: Path) -> FinishedRun:
-    with checking(Run(folder).summary) as path:
-        if not path.exists():
-            return EvaluationRun(folder, _summary_of_module(Run(folder)), {})
-        summary = read_json(path)
-        kind = EvaluationRun if summary["command"] == "evaluate" else TrainingRun
-    return kind(folder, summary, read_settings(folder))
-
-
-def _summary_of_module(run: Run) -> dict[str, Any]:
-    """Return a summary for the folder of a bare ``Evaluation``, which writes none."""
-    if run.config.exists() or run.start.exists() or not run.protocol.exists():
-        raise UnusableRunError(
-            "it is unfinished (no summary.json); finish it with --resume, or repeat the Python call"
-        )
-    with checking(run.protocol) as path:
-        if read_json(path)["data"]["digest"] is None:
-            raise UnusableRunError("it is unfinished; run Trainer.test on its Evaluation again")
-    with checking(run.folder / "predictions.csv") as path:
-        correct = pd.read_csv(path).get("correct")
-        judged = correct is not None and correct.notna().all()
-        means = {"test/accuracy": correct.mean()} if judged else {}
-    return {"hardware": "unrecorded hardware", "metrics": means}
-
-
-def _means(metrics: dict[str, Any]) -> tuple[str, dict[str | None, dict[str, SeedScores]]]:
-    """Return the test metrics, or else those of validation, by control and name."""
-    for split in ("test", "val"):
-        means: dict[str | None, dict[str, SeedScores]] = {}
-        for key, value in metrics.items():
-            name = key.removeprefix(f"{split}/")
-            if name != key and name != "images_with_masks":
-                control, _, rest = name.partition("/")
-                who, name = (control, rest) if control in CONTROLS and rest else (None, name)
-                mean = math.nan if value is None else float(value)
-                means.setdefault(who, {})[name] = SeedScores(mean)
-        if None in means:
-            return split, means
-    raise UnusableRunError("it has no test or validation metrics")
 
 
 def described(entry: dict[str, Any]) -> dict[str, Any]:

@@ -20,9 +20,10 @@ from lightning_xai.results.report.labels import (
     listed,
     without_needless,
 )
-from lightning_xai.results.report.runs import CONTROLS, THRESHOLD_CURVES, TrainingRun, described
+from lightning_xai.results.report.runs import CONTROLS, described
 from lightning_xai.results.report.statistics import UNIT, SeedScores, seed_interval
 from lightning_xai.results.report.tables import Cell, Column, Row, ScoreTable, pooled_caveat
+from lightning_xai.results.report.training_runs import THRESHOLD_CURVES, TrainingRun
 from lightning_xai.results.run import Run
 from lightning_xai.viz.charts import Chart, Line
 from lightning_xai.viz.sheets import marked
