@@ -129,7 +129,11 @@ class _Trial:
         if classifies:
             hooks.enter_context(self.final.taken_off(self.network))
         bright, self.first = self._first_pass()
-        if (activation := self.activation) is None:
+        if (activation := self.activation) and not self._is_taken_off():
+            activation = None
+            hooks.close()
+            bright, self.first = self._first_pass()
+        elif not activation:
             hooks.close()
         layers: dict[str, int] = {}
         dim, flow = self._followed(self.dim, self.first, layers)
@@ -171,6 +175,12 @@ class _Trial:
         if "quantized" in flow.operations:
             raise quantised()
         return output.detach(), flow
+
+    def _is_taken_off(self) -> bool:
+        """Inside TorchScript, an activation is in sight only while its data flow is followed."""
+        with torch.no_grad():
+            output = self.model.select_logits(self.network(self.bright.clone()), 1)
+        return self.final.after(output) is not None
 
     def _plain(self, inputs: Tensor) -> Tensor:
         with torch.no_grad():

@@ -45,9 +45,9 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
     model.count_passes(len(inputs))
     with _Rules(inputs) as rules:
         output = model.network(inputs)
-    output = getattr(output, "logits", output)
+    output = model.select_logits(output, len(inputs))
     logits = model.as_logits(output, len(inputs))
-    rules.require_seen(output)
+    rules.require_rules(output)
     if oriented and rules.pools_scores:
         # Pooling goes by magnitude, so a place that scores far below 0 would get much relevance.
         raise UnsupportedModelError(
@@ -55,7 +55,7 @@ def relevance_logits(model: Classifier, inputs: Tensor, oriented: bool = False) 
             "speak against a class as evidence for it. Pool first and end in an nn.Linear with the "
             "same weights, or use GradCAM or IntegratedGradients."
         )
-    single = output.numel() == len(inputs)
+    single = logits.numel() > output.numel()
     if oriented or single:
         for shares in _last_rules(output):
             shares.oriented = True
@@ -167,13 +167,17 @@ class _Rules(CallMode):
         self._operations: dict[Any, str] = {self._image: "image"}
         self._layers: dict[Any, _Layer] = {}
         self._nonnegative: set[Any] = set()
+        # What has no rule, such as a final sigmoid, matters only if it reaches the logits.
+        self._unruled: dict[Any, str] = {}
 
     def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tracked = _tracked((args, kwargs))
         if not tracked:
             return func(*args, **kwargs)
-        self.require_seen(*tracked)
         name = operation_name(func)
+        if cause := next(filter(None, (self._unruled.get(x.grad_fn) for x in tracked)), None):
+            return self._without_rule(cause, name, func(*args, **kwargs), tracked)
+        self._require_seen(*tracked)
         sources = tensors_in((args, kwargs))
         nonnegative = name in _RECTIFIERS or (
             name in _KEEP_SIGN and all(source.grad_fn in self._nonnegative for source in sources)
@@ -185,17 +189,29 @@ class _Rules(CallMode):
         elif len(tracked) == 1 and args and tracked[0] is args[0] and _has_rule(func):
             output = self._unary(func, args[0], args[1:], kwargs)
         else:
-            output = func(*args, **kwargs)
-            # What remains is harmless only if it asks for a shape or the like.
-            if name == "setitem" or tensors_in(output):
-                _refuse(f"the operation {name!r}")
+            return self._without_rule(name, name, func(*args, **kwargs), tracked)
         for result in _tracked(output):
             self._operations.setdefault(result.grad_fn, name)
             if nonnegative:
                 self._nonnegative.add(result.grad_fn)
         return output
 
-    def require_seen(self, *tensors: Tensor) -> None:
+    def _without_rule(self, cause: str, name: str, output: Any, inputs: list[Tensor]) -> Any:
+        """Mark a result that depends on an operation with no rule, or refuse one that cannot be."""
+        results = tensors_in(output)
+        into_view = any(x is y and x._base is not None for x in inputs for y in results)
+        if name == "setitem" or into_view or not all(result.requires_grad for result in results):
+            _refuse(f"the operation {cause!r}")
+        self._unruled |= {result.grad_fn: cause for result in results}
+        return output
+
+    def require_rules(self, logits: Tensor) -> None:
+        """Refuse logits that come through an operation with no rule."""
+        if cause := self._unruled.get(logits.grad_fn):
+            _refuse(f"the operation {cause!r}")
+        self._require_seen(logits)
+
+    def _require_seen(self, *tensors: Tensor) -> None:
         """Refuse tensors that were made out of sight, as in TorchScript."""
         for tensor in tensors:
             if tensor.requires_grad and tensor.grad_fn not in self._operations:

@@ -30,7 +30,7 @@ def test_logits_are_taken_from_an_output_object():
     assert Classifier(nn.Identity()).as_logits(SimpleNamespace(logits=logits)) is logits
 
 
-@pytest.mark.parametrize("output", [torch.zeros(2, 3, 4), (torch.zeros(2, 3),)])
+@pytest.mark.parametrize("output", [torch.zeros(2, 3, 4), (torch.zeros(2, 3, 4), None)])
 def test_an_output_that_is_not_logits_is_refused(output):
     with pytest.raises(UnsupportedModelError, match="not logits"):
         Classifier(nn.Identity()).as_logits(output)

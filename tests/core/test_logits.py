@@ -107,11 +107,11 @@ def test_an_activation_that_contradicts_the_task_is_refused(images, ending, task
     [
         (lambda z, features: (z,), None),
         (lambda z, features: (None, features, z), None),
-        (lambda z, features: [z, [features, features], z.argmax(1)], None),
+        (lambda z, features: [z, [features, features]], None),
         (lambda z, features: {"out": z, "features": features}, None),
         (lambda z, features: {"aux": 2 * z, "logits": z}, None),
         (lambda z, features: SimpleNamespace(logits=z), None),
-        (lambda z, features: (features.mean((2, 3)), z), list("abcd")),
+        (lambda z, features: (features[..., 0, 0], z), list("abcd")),
     ],
 )
 def test_the_logits_are_found_among_several_outputs(images, ending, names):

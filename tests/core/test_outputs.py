@@ -68,7 +68,7 @@ def test_logits_are_accepted_even_between_0_and_1(function, classes):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")  # Deprecated, but such files are still about.
 def test_a_sigmoid_inside_torchscript_is_seen():
     network = torch.jit.script(convnet(classes=1).network.append(nn.Sigmoid()))
-    with pytest.raises(UnsupportedModelError, match="ends in a sigmoid"):
+    with pytest.raises(UnsupportedModelError, match="from a sigmoid that cannot be taken off"):
         Saliency()(Classifier(network), torch.rand(1, 3, 8, 8))
 
 

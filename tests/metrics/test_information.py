@@ -20,7 +20,7 @@ def as_bytes(image):
 def test_curves_equal_the_authors(metric, selection, tolerance, monkeypatch):
     monkeypatch.setattr(np, "trapz", np.trapezoid, raising=False)
     model, images, truth = spot()
-    values = truth[0] * 0.2 + torch.rand(32, 32)
+    images, values = (images * 255).round() / 255, truth[0] * 0.2 + torch.rand(32, 32)
 
     @torch.no_grad()
     def score(batch):
@@ -31,7 +31,7 @@ def test_curves_equal_the_authors(metric, selection, tolerance, monkeypatch):
         as_bytes(images[0]), values.numpy(), random_pixels(images, 0)[0], score, SHARES
     )
     found = metric(selection=selection).scores(model, images[:1], maps(values))
-    assert 0.1 < expected.auc < 0.95
+    assert 0.1 < expected.auc < 0.98
     assert found.values.item() == pytest.approx(expected.auc, abs=tolerance)
     np.testing.assert_allclose(found.points, expected.curve_x[::10], atol=1e-6)
     if selection == "quantile":

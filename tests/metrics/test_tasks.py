@@ -48,7 +48,9 @@ def test_multi_label_perturbation_reads_each_label_on_its_own():
     model, images = linear("multilabel", side=10)
     maps = InputXGradient()(model, images, 1)
     logits = removed_in_order(model, images, maps.values, range(0, 100, 10), 0.0)
-    kl = kl_divergence(Bernoulli(logits=logits[:, :1]), Bernoulli(logits=logits)).sum(2)
+    kl = kl_divergence(
+        Bernoulli(logits=logits[:, :1].expand_as(logits)), Bernoulli(logits=logits)
+    ).sum(2)
     found = metrics.PositivePerturbation("kl").scores(model, images, maps).curves[:, 0]
     torch.testing.assert_close(found, kl, atol=1e-5, rtol=1e-4)
 
