@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -18,7 +18,6 @@ _ABOUT_SIZE = re.compile("size|shape|height|width|divisible", re.IGNORECASE)
 _ABOUT_CHANNELS = re.compile(r"to have (\d+) channels, but got \d+ channels")
 FAILURES = (AssertionError, RuntimeError, ValueError)
 _QUANTISED = re.compile(r"torch\.ao\.nn\.(intrinsic\.|sparse\.)?quantized\.(?!.*functional)")
-_OTHER_TASKS = {"multi-label": r"multi.?label(.classification)?", "regression": "regression"}
 
 
 def check_classifier(model: Classifier) -> None:
@@ -34,25 +33,6 @@ def check_network(network: nn.Module) -> None:
     """Refuse the kinds of network that can be told without running them."""
     if any(_QUANTISED.match(type(module).__module__) for module in network.modules()):
         raise quantised()
-
-
-def check_task(config: Mapping[str, object], name: str, outputs: int) -> None:
-    """Refuse a model whose settings say that it does not choose one class for each image.
-
-    A single label's logit is a binary classifier, and passes.
-    """
-    for key in ("problem_type", "task", "multi_label", "multilabel"):
-        stated = key if config.get(key) is True else str(config.get(key))
-        for task, spellings in _OTHER_TASKS.items():
-            if re.fullmatch(spellings, stated) and (outputs > 1 or task == "regression"):
-                other = " To explain one label, pass a module that returns its logit alone."
-                raise UnsupportedModelError(
-                    f"{name} is a {task} model: its {key} is {config[key]!r}. Only models that "
-                    "choose one class for each image are supported, since scores take a softmax "
-                    f"over the outputs. If this one does, remove its {key}."
-                    + other
-                    * (task != "regression")
-                )
 
 
 def quantised() -> UnsupportedModelError:

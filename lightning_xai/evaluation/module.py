@@ -148,7 +148,7 @@ class Evaluation(LightningModule):
         several = rule == "objects" and data.several_objects
         explainers = for_objects(explainers) if several else explainers
         check_model(self.model, explainers, metrics, several)
-        self.comparison = Comparison(explainers, metrics, choice, keep_maps)
+        self.comparison = Comparison(explainers, metrics, choice, keep_maps, self.selection)
         self.identity = classifier_identity(classifier, classifier_options, self.model, choice)
         self._has_tables = self._has_tf32_scores = False
         if self.run.protocol.is_file():

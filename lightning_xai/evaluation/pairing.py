@@ -18,6 +18,7 @@ from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import explained_classifier
 from lightning_xai.metrics.base import ImageMetric
 from lightning_xai.models.loading.sources import drop_assumptions
+from lightning_xai.models.loading.zero_shot import ZeroShot
 
 _MAX_SHOWN = 4
 
@@ -61,6 +62,8 @@ def match_preprocessing(
 
 def match_task(model: Classifier, data: Data) -> tuple[Classifier, Data]:
     """Give a private model that states no task that of the labels, and refuse two that conflict."""
+    # SigLIP's sigmoids are all low, so it is judged by its top class wherever the labels allow.
+    data = data.for_task(None if isinstance(model.network, ZeroShot) else model.stated_task)
     if model.stated_task is None and data.task != "multiclass":
         model.stated_task = data.task
         model.assumptions += (

@@ -71,6 +71,7 @@ class EvalBatch:
 
     Attributes:
         indices: Of its images in their group.
+        ids: Of its images.
         images: (B, channels, H, W).
         labels: (B,) or (B, C), or ``None`` if no one label fits.
         targets: (B, K).
@@ -78,6 +79,7 @@ class EvalBatch:
     """
 
     indices: list[int]
+    ids: list[str]
     images: Tensor
     labels: Tensor | None
     targets: Tensor
@@ -112,6 +114,7 @@ def eval_batches(
         masks = [one.masks for one in members if one.masks is not None]
         batch = EvalBatch(
             indices=rows,
+            ids=[group[row].ids[0] for row in rows],
             images=images if len(alike) == 1 else runner.adopt(images[own(rows)]),
             labels=own([one.label for one in members]) if choice.has_labels else None,
             targets=own([one.targets for one in members], torch.long),
