@@ -129,7 +129,7 @@ class PytorchGradCAM(LibraryMethod):
 
 
 class _Trainable(nn.Module):
-    """Gives a view one weight. The library reads its device, and needs a gradient that has a graph."""
+    """Gives a view one weight: the library reads its device, and differentiates gradients."""
 
     def __init__(self, inner: NetworkView, like: Tensor) -> None:
         super().__init__()

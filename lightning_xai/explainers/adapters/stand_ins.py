@@ -143,7 +143,8 @@ class _Router(CallMode):
             kind = self._rule(name)
         except UnsupportedModelError:
             # Asking for a shape, say, needs no rule.
-            if any(one.requires_grad for one in tensors_in(result := func(*args, **kwargs))):
+            result = func(*args, **kwargs)
+            if any(one.requires_grad for one in tensors_in(result)):
                 raise
             return result
         if kind is None:
