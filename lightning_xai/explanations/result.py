@@ -1,9 +1,11 @@
 """What ``lx.explain`` returns: the maps of some images, and their figure."""
 
 import io
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -12,11 +14,17 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, DataError, InputError, near_names
 from lightning_xai.core.errors import counted
+from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.explanations.images import Panel, View
 from lightning_xai.explanations.job import ExplainedImage, Job, any_class
+from lightning_xai.results.headings import Captions, captions_of, headings
 from lightning_xai.viz.overlays import map_defect
+from lightning_xai.viz.paper import FigureRow, paper_figure, save_figure
+from lightning_xai.viz.sheets import marked
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from lightning_xai.explanations.figure import PanelFigure
 
 ImageChoice: TypeAlias = int | str | slice | Iterable[int | str] | None
@@ -25,6 +33,7 @@ ImageChoice: TypeAlias = int | str | slice | Iterable[int | str] | None
 _SIDE = 512
 # By default, a figure shows as many images as give it about this many pictures.
 _MAX_PANELS = 36
+_PAPER_ROWS = 6
 
 
 class Explanations(Mapping[str, Attribution]):
@@ -35,7 +44,8 @@ class Explanations(Mapping[str, Attribution]):
 
     Attributes:
         ids: For each image, its path, or ``image-N`` if it was given in memory.
-        probabilities: (B, C), the model's probability of each class.
+        probabilities: (B, C), the model's probability of each class, or a regression's values.
+        task: The model's.
         class_names: The model's, if it has any.
         boxes: For each image, the left, top, right and bottom of what its maps cover, from 0 to 1.
         skipped: A sentence for each file that could not be read. These files are not in ``ids``.
@@ -66,6 +76,7 @@ class Explanations(Mapping[str, Attribution]):
         self.boxes = [view.box for view in self._views]
         self.probabilities: Tensor = torch.stack(probabilities)
         self.class_names, self.assumptions = job.model.class_names, job.model.assumptions
+        self.task = job.model.task
         self.skipped, self.caveats = job.skipped, job.caveats
 
     def __getitem__(self, method: str) -> Attribution:
@@ -106,6 +117,47 @@ class Explanations(Mapping[str, Attribution]):
         self.plot(images, methods)
         pyplot.show()
 
+    def figure(
+        self,
+        path: str | Path | None = None,
+        images: ImageChoice = None,
+        methods: str | Sequence[str] = (),
+        *,
+        captions: Captions = None,
+        names: Mapping[str, str] | None = None,
+        width: float = 6.5,
+    ) -> "Figure":
+        """Draw a figure for a paper: a row for each image and target, and a column for each method.
+
+        It has the methods' printed names, a caption beside each row, and a colour bar. Each map is
+        scaled to its own range.
+
+        Args:
+            path: A .pdf, .png or .svg file to write.
+            images: Which to draw, by position or by id. By default, the first six.
+            methods: Which to draw, in this order. By default, all.
+            captions: A text for each row, or a dict from ids to texts. By default, the target.
+            names: What to print above any of the methods.
+            width: The most that the figure may take, in inches. Text keeps its size of 8 points.
+        """
+        chosen = self._methods(methods)
+        targets = self[chosen[0]].targets
+        rows = self._rows(slice(_PAPER_ROWS) if images is None else images)
+        places = list(itertools.product(rows, range(max(map(self._columns, chosen)))))
+        usual = [self._described(row, targets[row, column], "{}\n{}") for row, column in places]
+        texts, drawn = captions_of([self.ids[row] for row, _ in places], usual, captions), []
+        for (row, column), caption in zip(places, texts, strict=True):
+            view = self._views[row]
+            maps = (view.overlay(self[m].values[row, column], self[m].signed) for m in chosen)
+            drawn.append(FigureRow(caption, [view.picture, *maps]))
+        printed = headings(chosen, names)
+        titles = ["Image", *(marked(printed[name], self.caveats.get(name)) for name in chosen)]
+        signed = [self[name].signed for name in chosen]
+        figure = paper_figure(drawn, titles, signed, width, self.task == "regression")
+        if path is not None:
+            save_figure(figure, path)
+        return figure
+
     def _repr_png_(self) -> bytes:
         return self._figure(None, (), in_pyplot=False).as_png()
 
@@ -113,20 +165,15 @@ class Explanations(Mapping[str, Attribution]):
         # matplotlib is slow to import, and making maps does not need it.
         from lightning_xai.explanations.figure import draw
 
-        names = [methods] if isinstance(methods, str) else list(methods or self)
-        for name in names:
-            if name not in self:
-                raise InputError(
-                    f"There are no maps of {name!r}.{near_names(str(name), self)} Give any of: "
-                    f"{', '.join(self)}."
-                )
+        names = self._methods(methods)
         fitting = max(1, _MAX_PANELS // (1 + sum(map(self._columns, names))))
         rows = self._rows(slice(fitting) if images is None else images)
         notes = ["Each map has its own scale."]
         if not all(self[name].signed for name in names):
             notes.append("Dark to yellow: least to most important.")
         if any(self[name].signed for name in names):
-            notes.append("Red: for the class. Blue: against it.")
+            signs = "raises the value. Blue: lowers it" if self.task == "regression" else ""
+            notes.append(f"Red: {signs or 'for the class. Blue: against it'}.")
         notes = [" ".join(notes)]
         if images is None and len(rows) < len(self.ids):
             following = f"slice({len(rows)}, {min(2 * len(rows), len(self.ids))})"
@@ -135,6 +182,24 @@ class Explanations(Mapping[str, Attribution]):
         if self.skipped:
             warnings.append(f"{counted(len(self.skipped), 'file')} skipped. {self.skipped[0]}")
         return draw([self._panels(row, names) for row in rows], notes, warnings, in_pyplot)
+
+    def _methods(self, methods: str | Sequence[str]) -> list[str]:
+        names = [methods] if isinstance(methods, str) else list(methods or self)
+        for name in names:
+            if name not in self:
+                raise InputError(
+                    f"There are no maps of {name!r}.{near_names(str(name), self)} Give any of: "
+                    f"{', '.join(self)}."
+                )
+        return names
+
+    def _described(self, row: int, target: Tensor | int, form: str = "{} ({})") -> str:
+        """Return a target's name, and what the model predicts for it in an image."""
+        noun, number = ("output", ",.4g") if self.task == "regression" else ("class", ".1%")
+        name = (
+            _short_name(int(target), self.class_names) if self.class_names else f"{noun} {target}"
+        )
+        return form.format(name, format(self.probabilities[row, target], number))
 
     def _rows(self, images: Any) -> list[int]:
         count = len(self.ids)
@@ -158,27 +223,32 @@ class Explanations(Mapping[str, Attribution]):
         return 1 if self._any_class[method] else self[method].targets.shape[1]
 
     def _panels(self, row: int, methods: Sequence[str]) -> list[Panel]:
-        def described(index: Tensor) -> str:
-            target = int(index)
-            name = _short_name(target, self.class_names)
-            return f"{name} ({self.probabilities[row, target]:.1%})"
-
-        view, predicted = self._views[row], described(self.probabilities[row].argmax())
-        panels = [Panel(view.picture, self.ids[row], f"predicted: {predicted}")]
+        view, outputs = self._views[row], self.probabilities[row]
+        shown = [int(outputs.argmax())]
+        if self.task == "regression":
+            shown = list(range(len(outputs)))
+        elif self.task == "multilabel":
+            shown = (
+                outputs.argsort(descending=True)[: (outputs >= THRESHOLD).sum()].tolist() or shown
+            )
+        # SigLIP's likeliest class, for one, is rarely above the threshold.
+        verb = (
+            "likeliest" if self.task == "multilabel" and outputs.max() < THRESHOLD else "predicted"
+        )
+        predicted = ", ".join(self._described(row, output) for output in shown)
+        panels = [Panel(view.picture, self.ids[row], f"{verb}: {predicted}")]
         for method in methods:
             maps, unreliable = self[method], method in self.caveats
             for column in range(self._columns(method)):
                 values = maps.values[row, column]
-                caption = self._any_class[method] or described(maps.targets[row, column])
+                caption = self._any_class[method] or self._described(row, maps.targets[row, column])
                 picture = view.overlay(values, maps.signed)
                 panels.append(Panel(picture, method, caption, map_defect(values), unreliable))
         return panels
 
 
-def _short_name(target: int, names: Sequence[str] | None) -> str:
+def _short_name(target: int, names: Sequence[str]) -> str:
     """Leave out the synonyms after a class's first name, unless another class starts alike."""
-    if names is None:
-        return f"class {target}"
     firsts = [name.partition(",")[0] for name in names]
     return firsts[target] if firsts.count(firsts[target]) == 1 else names[target]
 

@@ -7,15 +7,19 @@ import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from markupsafe import Markup
 
 from lightning_xai.core import InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.results.escaping import as_text, html_templates
+from lightning_xai.results.headings import headings
 from lightning_xai.results.report import formatting, labels, pictures
 from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.runs import CONTROLS
@@ -38,6 +42,8 @@ _SIGNATURES = {
     "table.md": "<!-- Written by lightning_xai report, which replaces this file. -->",
 }
 _TOP_BYTES = 512
+# The letters in a line of a LaTeX table's heading.
+_HEADING = 14
 
 # An underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
@@ -51,20 +57,25 @@ _SYMBOLS = {
     **{"×": r"$\times$", "−": "$-$", "±": r"$\pm$", "†": r"$\dagger$", "‡": r"$\ddagger$"},
     **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "ø": r"\o{}", "ł": r"\l{}", "æ": r"\ae{}"},
     **{"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "ε": r"$\epsilon$", "σ": r"$\sigma$"},
-    "≥": r"$\geq$",
+    **{"≥": r"$\geq$", "²": "$^2$"},
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
 def as_files(groups: Sequence[RunGroup], left_out: Sequence[str]) -> dict[str, str]:
     """Return the text of each file of a report, by its name."""
-    tables = [group.table for group in groups] + [one for group in groups for one in group.derived]
+    tables = tables_of(groups)
     return {
         "report.html": as_html(groups, left_out, "page.html"),
         "table.csv": _as_csv(tables),
-        "table.tex": _as_latex(tables),
+        "table.tex": as_latex(tables, standalone=True),
         "table.md": _as_markdown(tables),
     }
+
+
+def tables_of(groups: Sequence[RunGroup]) -> list[ScoreTable]:
+    """Return each group's own table, and then those that are derived from them."""
+    return [group.table for group in groups] + [one for group in groups for one in group.derived]
 
 
 def require_free(out: Path) -> None:
@@ -149,11 +160,38 @@ def _markdown(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split())).translate(_ENTITIES)
 
 
-def _as_latex(tables: Sequence[ScoreTable]) -> str:
-    """Return a float for each table, or several for a large one. Every value is escaped."""
+def as_latex(
+    tables: Sequence[ScoreTable],
+    caption: str | None = None,
+    label: str | None = None,
+    names: Mapping[str, str] | None = None,
+    standalone: bool = False,
+) -> str:
+    """Return a float for each table, or several for a large one. Every value is escaped.
+
+    ``Results.latex`` describes the words. A ``standalone`` file also compiles by itself.
+    """
+    if label is not None and not re.fullmatch(r"[\w:.-]+", label, re.ASCII):
+        raise InputError(f"label is {label!r}. Give letters, digits and : . - _, as in 'tab:pets'.")
+    shown = [row.short_name or row.name for table in tables for row in table.rows]
+    shown += [column.name for table in tables for column in table.columns]
+    uses: Counter[str] = Counter()
+
+    def next_label(table: ScoreTable) -> Markup:
+        own = label or "-".join(["tab:", *re.findall("[a-z0-9]+", table.title.lower())])
+        uses[own := own.replace(":-", ":")] += 1
+        return Markup(own if uses[own] == 1 else f"{own}-{uses[own]}")
+
     templates = html_templates().overlay("<%", "%>", "<<", ">>", autoescape=False, finalize=_latex)
     templates.globals.update(text=formatting, product=itertools.product, split=_split)
-    return templates.get_template("report/templates/table.tex").render(tables=tables)
+    templates.globals.update(wrap=partial(textwrap.wrap, width=_HEADING, break_long_words=False))
+    return templates.get_template("report/templates/table.tex").render(
+        tables=tables,
+        caption=caption,
+        label=next_label,
+        printed=headings(dict.fromkeys(shown), names),
+        standalone=standalone,
+    )
 
 
 def _split(items: list[Any], most: int) -> list[list[Any]]:
@@ -164,6 +202,8 @@ def _split(items: list[Any], most: int) -> list[list[Any]]:
 
 def _latex(value: object) -> str:
     """Return ASCII that any LaTeX prints as this text."""
+    if isinstance(value, Markup):
+        return str(value)
     text = unicodedata.normalize("NFC", " ".join(str(value).split()))
     return "".join(map(_latex_character, text))
 

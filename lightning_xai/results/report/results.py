@@ -2,22 +2,28 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
+from lightning_xai.results.headings import Captions
 from lightning_xai.results.report import renderers
 from lightning_xai.results.report.evaluations import group_evaluations
+from lightning_xai.results.report.figures import examples_figure
 from lightning_xai.results.report.reading import read_runs
 from lightning_xai.results.report.runs import EvaluationRun, FinishedRun
 from lightning_xai.results.report.training import group_trainings
 from lightning_xai.results.report.training_runs import TrainingRun
 from lightning_xai.results.run import Run
+from lightning_xai.viz.paper import save_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FolderPath = str | os.PathLike[str]
 
@@ -40,6 +46,7 @@ class Results:
         evaluations = group_evaluations([run for run in runs if isinstance(run, EvaluationRun)])
         trainings = group_trainings([run for run in runs if isinstance(run, TrainingRun)])
         self._groups = groups = [*evaluations, *trainings]
+        self._evaluations = [group.runs[0] for group in evaluations]
         self._score_files = {str(run.folder): run.score_file for run in runs if run.score_file}
         self.runs, self.left_out = [run.folder for run in runs], list(left_out)
         self.notes = [note for group in groups for note in group.notes]
@@ -89,6 +96,53 @@ class Results:
             with atomic_write(out / name) as stream:
                 stream.write(text.encode(errors="replace"))  # A folder's name need not be Unicode.
         return out / "report.html"
+
+    def latex(
+        self,
+        caption: str | None = None,
+        label: str | None = None,
+        names: Mapping[str, str] | None = None,
+    ) -> str:
+        r"""Return the tables of table.tex, with your own words. They need booktabs and graphicx.
+
+        Args:
+            caption: Plain text in place of the title. The key to the marks follows it.
+            label: For ``\ref``, such as ``"tab:pets"``. Further tables add ``-2`` and so on.
+            names: What to print for any of the methods and metrics, by their names in ``table``.
+        """
+        return renderers.as_latex(renderers.tables_of(self._groups), caption, label, names)
+
+    def figure(
+        self,
+        path: FolderPath | None = None,
+        images: str | Sequence[str] | None = None,
+        methods: str | Sequence[str] = (),
+        *,
+        captions: Captions = None,
+        names: Mapping[str, str] | None = None,
+        width: float = 6.5,
+    ) -> "Figure":
+        """Draw some of an evaluation's examples for a paper, as ``Explanations.figure`` does.
+
+        Of several seeds, the first is drawn.
+
+        Args:
+            path: A .pdf, .png or .svg file to write.
+            images: The ids of any of the report's examples. By default, the four typical ones.
+            methods: Which to draw. By default, all but the controls.
+            captions: A text for each row, or a dict from ids to texts. By default, the target.
+            names: What to print above any of the methods.
+            width: The most that the figure may take, in inches.
+        """
+        if len(self._evaluations) != 1:
+            raise InputError(
+                f"These results have {len(self._evaluations)} tables of evaluations, and a figure "
+                "shows one. Load a single evaluation."
+            )
+        figure = examples_figure(self._evaluations[0], images, methods, captions, names, width)
+        if path is not None:
+            save_figure(figure, Path(path))
+        return figure
 
     def __repr__(self) -> str:
         tables = [renderers.as_plain_text(group.table) for group in self._groups]
