@@ -3,7 +3,7 @@
 import io
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -62,12 +62,23 @@ class Explanations(Mapping[str, Attribution]):
         (['image-0', 'image-1'], torch.Size([2, 1, 2, 2]))
     """
 
-    def __init__(self, job: Job, progress: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        progress: bool,
+        on_start: Callable[[], object] = lambda: None,
+        keep: int | None = None,
+    ) -> None:
         images: list[ExplainedImage] = []
-        job.run(progress, on_image=lambda one: images.append(one._replace(view=_small(one.view))))
+
+        def hold(image: ExplainedImage) -> None:
+            if len(images) != keep:  # The command needs only the first few, for its figure.
+                images.append(image._replace(view=_small(image.view)))
+
+        job.run(progress, on_start, hold)
         if not images:
             raise DataError(f"No image can be read. {' '.join(job.skipped[:3])}")
-        for reason in job.skipped:
+        for reason in job.skipped if keep is None else ():
             logging.getLogger(__name__).warning("Skipped: %s", reason)
         self._views, probabilities, maps = zip(*images, strict=True)
         self._maps = {title: _joined([one[title] for one in maps]) for title in maps[0]}

@@ -61,10 +61,10 @@ def paper_figure(
             )
         heights = [side * min(row.pictures[0].height / row.pictures[0].width, 1.5) for row in rows]
         captions = [_wrapped(row.caption, up) for row, up in zip(rows, heights, strict=True)]
-        margin = max(margin, _GAP + _LINE * max(map(len, captions)))
+        margin = max(margin, 2 * _GAP + _LINE * max(map(len, captions)))
     titles = [_wrapped(heading, side) for heading in headings]
     side = min(side, (width - margin) / len(headings) - _GAP)
-    wide, top = margin + len(headings) * (side + _GAP), _GAP + _LINE * max(map(len, titles))
+    wide, top = margin + len(headings) * (side + _GAP), 2 * _GAP + _LINE * max(map(len, titles))
     high = top + sum(heights) + len(rows) * _GAP + _KEY
     figure = Figure(figsize=(wide, high), facecolor="white")
 

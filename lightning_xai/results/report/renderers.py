@@ -62,13 +62,15 @@ _SYMBOLS = {
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
-def as_files(groups: Sequence[RunGroup], left_out: Sequence[str]) -> dict[str, str]:
+def as_files(
+    groups: Sequence[RunGroup], left_out: Sequence[str], caption: str | None, label: str | None
+) -> dict[str, str]:
     """Return the text of each file of a report, by its name."""
     tables = tables_of(groups)
     return {
         "report.html": as_html(groups, left_out, "page.html"),
         "table.csv": _as_csv(tables),
-        "table.tex": as_latex(tables, standalone=True),
+        "table.tex": as_latex(tables, caption, label, standalone=True),
         "table.md": _as_markdown(tables),
     }
 

@@ -79,11 +79,15 @@ class Results:
             frames = {run: frame.assign(run=run) for run, frame in frames.items()}
         return pd.concat(frames.values(), ignore_index=True)
 
-    def report(self, folder: FolderPath) -> Path:
+    def report(
+        self, folder: FolderPath, caption: str | None = None, label: str | None = None
+    ) -> Path:
         """Write report.html, table.csv, table.tex and table.md, and return the path of the page.
 
         Args:
             folder: Where the files go. An earlier report there is replaced, and nothing else.
+            caption: For table.tex, as :meth:`latex` takes it.
+            label: Likewise.
 
         Raises:
             InputError: If another file has one of those names, or the folder is another run's.
@@ -92,7 +96,7 @@ class Results:
         renderers.require_free(out)
         if Run(out).summary.is_file() and out.resolve() not in map(Path.resolve, self.runs):
             raise InputError(f"{out} is another run's folder. Put the report in another folder.")
-        for name, text in renderers.as_files(self._groups, self.left_out).items():
+        for name, text in renderers.as_files(self._groups, self.left_out, caption, label).items():
             with atomic_write(out / name) as stream:
                 stream.write(text.encode(errors="replace"))  # A folder's name need not be Unicode.
         return out / "report.html"
@@ -153,9 +157,14 @@ class Results:
         return renderers.as_html(self._groups, self.left_out, "notebook.html")
 
 
-def write_report(folders: FolderPath | Sequence[FolderPath], out: FolderPath) -> Results:
+def write_report(
+    folders: FolderPath | Sequence[FolderPath],
+    out: FolderPath,
+    caption: str | None = None,
+    label: str | None = None,
+) -> Results:
     """Read the runs in or below these folders, write their report to ``out``, and return them."""
     renderers.require_free(Path(out).expanduser())  # Before the slow part.
     results = Results.load(folders)
-    results.report(out)
+    results.report(out, caption, label)
     return results
