@@ -11,8 +11,13 @@ nav:
       - explain.md
       - evaluate.md
       - own-model.md
+      - own-vit.md
       - own-images.md
+      - labels.md
+      - other-methods.md
+      - paper.md
       - training.md
+      - callback.md
       - sweeps.md
       - clusters.md
       - extending.md
@@ -20,6 +25,7 @@ nav:
       - methods.md
       - metrics.md
       - models.md
+      - support.md
       - data.md
       - report.md
       - runs.md
