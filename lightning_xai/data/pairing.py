@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from lightning_xai.core.classifier import Classifier, plain_name, synset_lookup
 from lightning_xai.core.errors import InputError, near_names
+from lightning_xai.core.tasks import Task
 from lightning_xai.models.probing import count_classes
 
 _REMEDY = (
@@ -27,12 +28,17 @@ def imagenet_classes() -> dict[str, str]:
     return {wnid: info.label_name_to_description(wnid) for wnid in info.label_names()}
 
 
-def with_names(model: Classifier, image_size: int) -> Classifier:
-    """Return the model or, if it has no class names, a view of it that has numbers for names."""
+def with_names(model: Classifier, image_size: int, task: Task = "multiclass") -> Classifier:
+    """Return the model or, if it has no class names, a view of it that has numbers for names.
+
+    The outputs of a model that states no task are counted as the data's ``task`` needs them.
+    """
     if model.class_names is not None:
         return model
-    count = count_classes(model, model.image_size or (image_size, image_size))
     named = copy.copy(model)
+    if task != "multiclass":
+        named.stated_task = model.stated_task or task
+    count = count_classes(named, model.image_size or (image_size, image_size))
     named.class_names = _Positions(map(str, range(count)))
     return named
 
@@ -77,6 +83,12 @@ def are_numbers(names: Sequence[str]) -> bool:
     return all(name.removeprefix("-").isdecimal() for name in names)
 
 
+def sorted_names(names: Iterable[str]) -> list[str]:
+    """Sort class names: by value if they are all whole numbers."""
+    ordered = sorted(names)
+    return sorted(ordered, key=int) if are_numbers(ordered) else ordered
+
+
 def are_imagenets(names: Sequence[str]) -> bool:
     """Say whether these are ImageNet's classes in their usual order, however they are spelled."""
     if len(names) != 1000:
@@ -92,7 +104,8 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
     """Return the output for each class, by name, or by position if the outputs have only numbers.
 
     A name is found as it is, or among comma-separated synonyms, or else whatever its case and
-    underscores. A WordNet id stands for its ImageNet class.
+    underscores. A WordNet id stands for its ImageNet class. A model's only output stands for the
+    data's only label or target, whatever the two are called.
 
     Args:
         classes: The data's class names.
@@ -102,7 +115,12 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
         >>> match_classes(["sea_lion", "cat"], ["cat, true cat", "dog", "Sea lion"])
         [2, 0]
     """
-    if list(classes) == list(outputs) or (are_imagenets(classes) and are_imagenets(outputs)):
+    is_alone = len(classes) == len(outputs) == 1
+    if (
+        is_alone
+        or list(classes) == list(outputs)
+        or (are_imagenets(classes) and are_imagenets(outputs))
+    ):
         return list(range(len(classes)))
     # Outputs called 1, 2 and 10 are named after classes. Those called 0, 1 and 2 are only counted.
     counted = list(outputs) == list(map(str, range(len(outputs))))

@@ -69,9 +69,10 @@ def make_splits(
     rows = {split: own[first[own] == SPLITS.index(split)] for split, own in given.items()}
     overlap = {split: len(given.get(split, ())) - len(rows.get(split, ())) for split in SPLITS[1:]}
     together = catalogue.split_groups if by_group else groups
+    are_mixed = len(np.unique(together)) < len(np.unique(groups))
     rows |= catalogue.memoize(
         ("held out", shares, seed, by_group),
-        lambda: hold_out_missing(catalogue, given, shares, seed, together),
+        lambda: hold_out_missing(catalogue, given, shares, seed, together, are_mixed),
     )
     return {split: rows.get(split, np.arange(0)) for split in SPLITS}, overlap
 
@@ -95,7 +96,12 @@ def with_groups(catalogue: Catalogue, seen: np.ndarray, drawn: Iterable[np.ndarr
 
 
 def hold_out_missing(
-    catalogue: Catalogue, given: Rows, shares: Mapping[Split, float], seed: int, groups: np.ndarray
+    catalogue: Catalogue,
+    given: Rows,
+    shares: Mapping[Split, float],
+    seed: int,
+    groups: np.ndarray,
+    are_mixed: bool = False,
 ) -> Rows:
     """Return ``train``, and each split that is not listed, as a share of its listed length."""
     listed = given.get("train", np.arange(0))
@@ -105,7 +111,7 @@ def hold_out_missing(
             rest = rows["train"]
             fraction = share * len(listed) / max(1, len(rest))
             samples = catalogue.annotations(rest)
-            is_held = stratified_split(samples, fraction, seed, groups[rest].tolist())
+            is_held = stratified_split(samples, fraction, seed, groups[rest].tolist(), are_mixed)
             rows["train"], rows[split] = rest[~is_held], rest[is_held]
     return rows
 

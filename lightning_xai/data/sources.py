@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence, Sized
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,13 +14,16 @@ from torch.utils import data as torch_data
 
 from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.core.checks import check_classifier
+from lightning_xai.core.errors import check_choice, counted
 from lightning_xai.core.history import UnrecordedRun
+from lightning_xai.core.tasks import TASKS, Task
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.datasets.folder.module import Folder
 from lightning_xai.data.hashing import HASHES, MANY, hash_array, hash_files, hash_of
 from lightning_xai.data.image_files import is_readable_name
 from lightning_xai.data.images import as_mask, as_pixels
+from lightning_xai.data.item_labels import ItemLabels, as_numbers
 from lightning_xai.data.pairing import is_unnamed, with_names
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
@@ -78,11 +82,16 @@ class TorchDataset(ImageDataModule):
     A label is the index of one of the model's outputs. If the dataset has ``classes``, as those
     of torchvision do, it is an index into these, and the outputs are found by name.
 
+    For a multi-label model, a label is a row with a 1 or a 0 for each output, or for each of the
+    ``classes``. For a regression, it is a number or a row of them.
+
     Each item is read once on construction, and only its label and hashes are kept. Its id is its
     path in an ``ImageFolder``, and otherwise its index in the dataset that a ``Subset`` is of.
 
     Args:
         source: The dataset, or a ``DataLoader``, whose order and batch size do not matter.
+        task: By default the model's, if it states one. Otherwise rows of ones and zeros are
+            multi-label, unless all are one-hot, and numbers with fractions are a regression's.
         **options: See :class:`ImageDataModule`.
 
     Example:
@@ -93,27 +102,32 @@ class TorchDataset(ImageDataModule):
 
     splits = ("test",)
 
-    def __init__(self, source: Any, **options: Any) -> None:
+    def __init__(self, source: Any, task: Task | None = None, **options: Any) -> None:
         if isinstance(source, str):
             raise InputError(
                 f"The data was a Python object ({source}), which a config cannot make again. Pass "
                 "that object to lightning_xai.evaluate."
             )
+        check_choice("task", task, (*TASKS, None))
         dataset, indices = _dataset_and_indices(source)
         super().__init__(**{"num_workers": getattr(source, "num_workers", 0), **options})
         origins = {index: _origin(dataset, index) for index in indices}
-        self._classes = _classes([origin.dataset for origin in origins.values()])
         self._description = f"{type(dataset).__name__} of {len(indices)} images"
         # A sampler or a Subset may name one image twice.
         by_id = {origin.id: index for index, origin in origins.items()}
         self._read_all(dataset, [(by_id[name], origins[by_id[name]]) for name in sorted(by_id)])
-        highest = max(sample.label for sample in self._samples)
-        self._names = self._classes or [str(label) for label in range(highest + 1)]
-        self._require_labels_below(len(self._names), "the dataset's classes")
+        datasets = [origin.dataset for origin in origins.values()]
+        self._classes = _classes(datasets, self._labels.are_indices)
+        self._given_task, self._names = task, list[str]()
+        self._samples: list[Sample] = []
+        # Labels that leave the task in doubt wait for a model that states it.
+        if task := task or self._labels.task:
+            self._read_for(task)
 
     @property
     def class_names(self) -> list[str]:
         """The dataset's ``classes``, or else the model's."""
+        self._require_task()
         return self._names
 
     @property
@@ -121,9 +135,22 @@ class TorchDataset(ImageDataModule):
         """The view, and a few words that stand for the dataset in a stored config."""
         return super().resolved_options | {"source": self._description}
 
+    def for_task(self, task: Task | None) -> Self:
+        """Return this data, or a copy that reads its labels for a model of this task.
+
+        The indices of classes stay so for a multi-label model.
+        """
+        is_settled = task == self.task or (task == "multilabel" and self._labels.are_indices)
+        if task is None or self._given_task or (self._samples and is_settled):
+            return super().for_task(task)
+        other = copy.copy(self)
+        other._read_for(task)
+        return other
+
     def framed_for(self, model: Classifier) -> Self:
         """Return a copy for this model. Images that have its size are not cropped again."""
-        framed = copy.copy(self)
+        framed = copy.copy(self.for_task(model.stated_task))
+        framed._require_task()
         height, width = min(self._shapes)
         fits = (
             len(self._shapes) == 1 and height == width and model.image_size in (None, (width,) * 2)
@@ -132,21 +159,30 @@ class TorchDataset(ImageDataModule):
             framed.given_view = {"image_size": width, "resize": "crop", "crop_fraction": 1.0}
             framed._set_view(**self.view | framed.given_view)
         framed = ImageDataModule.framed_for(framed, model)
-        if not self._classes:
-            framed._names = list(with_names(model, framed.image_size).class_names or ())
-            self._require_labels_below(len(framed._names), "the model's outputs")
+        is_binary = model.task == "multilabel" and framed.task == "multiclass"
+        if framed._classes and not is_binary:
+            return framed
+        names = list(with_names(model, framed.image_size, framed.task).class_names or ())
+        if is_binary and len(names) == 1:
+            framed._classes = []
+            framed._read_for("multilabel")
+        if not framed._classes:
+            framed._require_outputs(len(names))
+            framed._names = names
         return framed
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair by name if both have names. Otherwise a label is the index of its output."""
-        count = len(with_names(model, self.image_size).class_names or ())
+        named = with_names(model, self.image_size, self.task)
+        count = len(named.class_names or ())
         if self._classes and not (is_unnamed(model) and count == self.num_classes):
-            return super().pair_with(model)
-        self._require_labels_below(count, "the model's outputs")
+            return super().pair_with(named)
+        self._require_outputs(count)
         return [(label,) for label in range(self.num_classes)]
 
     def list_samples(self) -> dict[Split, list[Sample]]:
         """List the items. Each is read from the dataset again when it is needed."""
+        self._require_task()
         return {"train": [], "test": self._samples}
 
     def catalogue(self) -> Catalogue:
@@ -169,11 +205,12 @@ class TorchDataset(ImageDataModule):
     def _read_all(self, dataset: Any, items: list[tuple[int, _Origin]]) -> None:
         if len(items) >= MANY:
             self._warn(f"Reading the {len(items):,} items of {type(dataset).__name__} once.")
-        self._samples: list[Sample] = []
+        self._items: list[Sample] = []
+        labels = {}
         self._shapes: set[tuple[int, ...]] = set()
         self._hashes = np.zeros(len(items), HASHES)
         for row, (index, origin) in enumerate(items):
-            pixels, label, mask = _read(dataset, index)
+            pixels, labels[origin.id], mask = _read(dataset, index)
             self._hashes[row] = hash_array(pixels)
             self._shapes.add(pixels.shape[:2])
             known = int(self._hashes["hash"][row])
@@ -181,20 +218,49 @@ class TorchDataset(ImageDataModule):
             item = LazyArray(partial(_read_again, dataset, index, known), settings)
             if row < _READ_TWICE:
                 item()
-            self._samples.append(Sample(origin.id, label, item, None if mask is None else item))
+            self._items.append(Sample(origin.id, 0, item, None if mask is None else item))
+        self._labels = ItemLabels(labels)
         self._pixel_hashes = self._hashes["hash"].copy()
         # A model knows its training images by their files, whatever a transform has cropped.
         files = {row: origin.file for row, (_, origin) in enumerate(items) if origin.file}
         self._hashes[list(files)] = hash_files(list(map(bytes, files.values())), images=True)[0]
         self._hashes["deep"] = False
 
-    def _require_labels_below(self, count: int, what: str) -> None:
-        for sample in self._samples:
-            if not 0 <= sample.label < count:
+    def _read_for(self, task: Task) -> None:
+        """Give the items their labels for a task."""
+        labels, count = self._labels.read(task), self._labels.count(task)
+        if self._classes and task == "multiclass":
+            self._labels.require_below(len(self._classes), "the dataset's classes")
+        elif self._classes and task == "regression" and self._labels.are_indices:
+            raise DataError(
+                f"The dataset's labels are indices into its classes, such as {self._classes[0]!r}, "
+                "and a regression needs values. Return each image's value as its label."
+            )
+        elif self._classes and count != len(self._classes):
+            if count > 1:
                 raise DataError(
-                    f"The item {sample.id} of the dataset has the label {sample.label}. A label is "
-                    f"an index into {what}, so give one from 0 to {count - 1}."
+                    f"The dataset has {len(self._classes)} classes, and {count} numbers in each "
+                    "label. Give it one name in classes for each number."
                 )
+            self._classes = []
+        pairs = zip(self._items, labels, strict=True)
+        self._samples = [replace(item, label=label) for item, label in pairs]
+        self.task, self._names = task, self._classes or list(map(str, range(count)))
+        self._list_anew()
+
+    def _require_task(self) -> None:
+        if not self._samples:
+            self._labels.read("multiclass")
+
+    def _require_outputs(self, count: int) -> None:
+        if self.task == "multiclass":
+            self._labels.require_below(count, "the model's outputs")
+        elif (width := self._labels.count(self.task)) != count:
+            raise DataError(
+                f"The dataset's labels have {counted(width, 'number')} each, and the model has "
+                f"{counted(count, 'output')}. Give one for each output, or name the labels in the "
+                "dataset's attribute classes."
+            )
 
 
 def _dataset_and_indices(source: Any) -> tuple[Any, list[int]]:
@@ -256,13 +322,16 @@ def _origin(dataset: Any, index: int) -> _Origin:
     return _Origin(dataset, f"{index:06d}")
 
 
-def _classes(datasets: list[Any]) -> list[str]:
+def _classes(datasets: list[Any], are_indices: bool) -> list[str]:
     """Return the names of the labels, or nothing if the datasets do not say them."""
     found = set()
     for dataset in {id(one): one for one in datasets}.values():
         classes = list(getattr(dataset, "classes", None) or ())
         relabel = getattr(dataset, "target_transform", None)
-        if relabel and any(_label(relabel(label)) != label for label in range(len(classes))):
+        indices = range(len(classes))
+        if relabel and not (
+            are_indices and all(as_numbers(relabel(at)) == (at,) for at in indices)
+        ):
             classes = []
         # torchvision's ImageNet gives a tuple of synonyms for each class.
         found.add(tuple(", ".join(one) if isinstance(one, tuple) else str(one) for one in classes))
@@ -274,7 +343,7 @@ def _classes(datasets: list[Any]) -> list[str]:
     return list(found.pop())
 
 
-def _read(dataset: Any, index: int) -> tuple[np.ndarray, int, np.ndarray | None]:
+def _read(dataset: Any, index: int) -> tuple[np.ndarray, tuple[float, ...], np.ndarray | None]:
     item, name = dataset[index], f"Item {index} of the dataset"
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
@@ -282,10 +351,11 @@ def _read(dataset: Any, index: int) -> tuple[np.ndarray, int, np.ndarray | None]
             f"{name} is a {type(item).__name__}{size}. Return (image, label) or "
             "(image, label, mask)."
         )
-    pixels, label = as_pixels(item[0], name), _label(item[1])
+    pixels, label = as_pixels(item[0], name), as_numbers(item[1])
     if label is None:
         raise DataError(
-            f"{name} has the label {item[1]!r:.80}. Give one whole number: the index of its class."
+            f"{name} has the label {item[1]!r:.80}. Give one whole number: the index of its class. "
+            "For several labels or a regression, give a row with a number for each output."
         )
     if len(item) == 2 or item[2] is None:
         return pixels, label, None
@@ -296,12 +366,6 @@ def _read(dataset: Any, index: int) -> tuple[np.ndarray, int, np.ndarray | None]
             "Resize and crop both alike."
         )
     return pixels, label, mask
-
-
-def _label(value: Any) -> int | None:
-    values = np.ravel(value.tolist() if isinstance(value, torch.Tensor) else value)
-    is_whole = len(values) == 1 and values.dtype.kind in "biuf" and float(values[0]).is_integer()
-    return int(values[0]) if is_whole else None
 
 
 def _read_again(dataset: Any, index: int, known: int) -> tuple[np.ndarray, np.ndarray | None]:

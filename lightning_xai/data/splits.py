@@ -38,6 +38,7 @@ def stratified_split(
     fraction: float,
     seed: int,
     groups: Sequence[int] | None = None,
+    are_mixed: bool = False,
 ) -> np.ndarray:
     """Hold out a fraction of the samples, rounded up, in proportion from each class.
 
@@ -49,6 +50,7 @@ def stratified_split(
         fraction: The share to hold out. With groups, it is met as nearly as they allow.
         seed: Chooses which are held out.
         groups: A number for each sample. Those that share one stay together.
+        are_mixed: Count every class in a group, as for a patient. Copies count as their first.
 
     Returns:
         For each sample, whether it is held out.
@@ -61,7 +63,7 @@ def stratified_split(
     names = list(first)
     room = math.ceil(round(fraction * len(samples), 6))
     # The words in derived seeds decide the splits of stored runs, and must never change.
-    if _has_rows(samples):
+    if _has_rows(samples) or (are_mixed and names):
         names.sort(key=lambda group: derive_seed(seed, "carve", first[group].id))
         turns = {group: turn for turn, group in enumerate(names)}
         numbers = [turns[group] for group in groups]

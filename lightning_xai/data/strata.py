@@ -1,6 +1,6 @@
-"""Stratifying samples whose labels are rows of numbers: several labels, or regression targets.
+"""Stratifying images with several labels or targets, and patients with images of several classes.
 
-A sample is in several strata at once. So the samples are dealt one by one, each to the stratum that
+Each is in several strata at once. So they are dealt one by one, each to the stratum that
 is furthest behind, as in iterative stratification (Sechidis et al., 2011).
 """
 
@@ -19,26 +19,30 @@ class Strata(NamedTuple):
     """The strata that each sample is in.
 
     Attributes:
-        marks: (N, S) booleans. The labels come first, from the rarest.
+        samples: The strata of each. The labels have the lowest numbers, from the rarest.
         labels: How many strata are labels. The rest are deciles, or hold the samples with no label.
     """
 
-    marks: np.ndarray
+    samples: list[list[int]]
     labels: int
 
 
-def strata_of(rows: np.ndarray) -> Strata:
-    """Make a stratum of each label in (N, C) rows of ones and zeros, or else of each decile."""
-    if np.isin(rows, (0, 1)).all():
-        marks = (rows == 1)[:, np.argsort(rows.sum(0), kind="stable")]
-        return Strata(np.column_stack([marks, ~marks.any(1)]), rows.shape[1])
-    below = np.column_stack([np.searchsorted(np.sort(column), column) for column in rows.T])
-    return Strata(np.hstack([10 * below // len(rows) == decile for decile in _DECILES]), 0)
+def strata_of(labels: np.ndarray) -> Strata:
+    """Make a stratum of each class in (N,) labels, and of each label or decile in (N, C) rows."""
+    if labels.ndim == 1:
+        _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        return Strata(counts.argsort(kind="stable").argsort()[classes, None].tolist(), len(counts))
+    if np.isin(labels, (0, 1)).all():
+        marks, count = labels[:, labels.sum(0).argsort(kind="stable")], labels.shape[1]
+        return Strata([np.flatnonzero(row).tolist() or [count] for row in marks], count)
+    below = np.column_stack([np.searchsorted(np.sort(column), column) for column in labels.T])
+    turns = np.argsort(_DECILES)[10 * below // len(labels)]
+    return Strata((turns * labels.shape[1] + np.arange(labels.shape[1])).tolist(), 0)
 
 
 def balanced(strata: Strata) -> list[int]:
     """Order the samples so that every prefix has the strata as equally often as it can."""
-    members = [Counter(np.flatnonzero(row).tolist()) for row in strata.marks]
+    members = list(map(Counter, strata.samples))
     return list(_deal(members, lambda count, total: count, lambda member: True))
 
 
@@ -54,8 +58,8 @@ def held_out(strata: Strata, groups: Sequence[int], room: int) -> set[int]:
     """
     sizes = np.bincount(groups).tolist()
     members = [Counter[int]() for _ in sizes]
-    for sample, stratum in np.argwhere(strata.marks).tolist():
-        members[groups[sample]][stratum] += 1
+    for group, own in zip(groups, strata.samples, strict=True):
+        members[group].update(own)
     labels = [[stratum for stratum in member if stratum < strata.labels] for member in members]
     totals = Counter(label for own in labels for label in own)
     taken, held = Counter[int](), set[int]()

@@ -3,6 +3,7 @@ import unicodedata
 import pytest
 
 from lightning_xai.core import DataError
+from lightning_xai.data.datasets.folder.label_columns import Columns
 from lightning_xai.data.datasets.folder.label_table import read_labels
 from lightning_xai.data.datasets.folder.stated_splits import from_columns
 from lightning_xai.data.datasets.folder.table import read_table
@@ -31,11 +32,10 @@ SAVED = {
 
 
 def read_label_table(file, **options):
-    table = read_labels(read_table(file), **options)
+    (table,), _ = read_labels([read_table(file)], Columns(**options), print)
     statements, _ = from_columns(table.table, table.used)
-    return list(
-        zip(*zip(*table.rows, strict=True), *(one.splits for one in statements), strict=True)
-    )
+    columns = list(zip(*table.rows, strict=True))[:3]
+    return list(zip(*columns, *(one.splits for one in statements), strict=True))
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -65,8 +65,6 @@ def test_two_columns_need_no_header(tmp_path):
         ("scan,kind\n1,cat", "no header.*scan,kind.*path_column"),
         ("id,dx,grade\n1,a,b", "'dx', 'grade'.*label_column"),
         ("id,f,m,ill\n1,0,1,a\n2,1,0,a\n3,0,1,b\n4,1,0,b", "clearly holds the labels"),
-        ("id,a,b\n1,0,1\n2,1,1", "line 3 marks 'a', 'b'.*multi-label"),
-        ("id,a,b\n1,0,1\n2,0,0", "line 3 marks none.*multi-label"),
         ("path,label\n", "lists no images"),
         ("path,label,label\na.jpg,cat,dog", "two label columns"),
         ("path,label\na.jpg,", "line 2 has no label"),
@@ -89,24 +87,6 @@ def with_labels(folder, labels):
     rows = "".join(f'{at}.jpg,"{label}"\n' for at, label in enumerate(labels))
     (folder / "a.csv").write_text(f"path,label\n{rows}")
     return folder / "a.csv"
-
-
-@pytest.mark.parametrize(
-    "labels",
-    [
-        ["No Finding", "Mass", "Mass|Nodule"],
-        ["Mass", "Edema", "Mass; Nodule"],
-        ["cat", "dog", "cat,dog"],
-        ["['cat']", "['cat', 'dog']"],
-        ["0", "16", "5", "16 0"],
-        ["healthy", "scab", "rust", "scab rust"],
-        ["a b", "a c", "a b c", "a b d", "a c d"],
-    ],
-)
-def test_joined_labels_become_classes_only_when_asked(tmp_path, labels):
-    with pytest.raises(DataError, match=r"line \d has .* joins several labels.*combined_labels"):
-        read_label_table(with_labels(tmp_path, labels))
-    assert [row[1] for row in read_label_table(tmp_path / "a.csv", combined_labels=True)] == labels
 
 
 @pytest.mark.parametrize(

@@ -377,15 +377,13 @@ def test_usual_tables_load_from_their_folder_alone(tmp_path, style):
     assert stated(tmp_path) == expected(names)
 
 
-def test_chexpert_is_refused_until_one_finding_is_chosen(tmp_path):
+def test_one_finding_of_chexpert_can_be_chosen(tmp_path):
     names = draw(tmp_path, "{split}/patient{n}/view1.jpg", ["valid"] * 4 + ["train"] * 8)
     for file, own in (("valid", range(4)), ("train", range(4, COUNT))):
         rows = [
             f"CheXpert-v1.0/{names[n]},Male,{n % 2}.0,{['1.0', '', '-1.0'][n % 3]}" for n in own
         ]
         write_lines(tmp_path / f"{file}.csv", ["Path,Sex,Edema,Fracture", *rows])
-    with pytest.raises(DataError, match=r"multi-label.*label_column"):
-        stated(tmp_path)
     splits = ["val"] * 4 + ["train"] * 8
     assert stated(tmp_path, label_column="Edema") == expected(names, splits, ["0", "1"] * 6)
 

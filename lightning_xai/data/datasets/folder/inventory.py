@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError, InputError
+from lightning_xai.core.tasks import Task
 from lightning_xai.data.datasets.folder.image_lookup import ImageLookup
-from lightning_xai.data.datasets.folder.label_table import LabelTable, may_hold_labels, read_labels
+from lightning_xai.data.datasets.folder.joined_labels import means_no_label
+from lightning_xai.data.datasets.folder.label_columns import (
+    Columns,
+    as_number,
+    label_positions,
+    may_hold_labels,
+    target_columns,
+)
+from lightning_xai.data.datasets.folder.label_table import LabelTable, read_labels
+from lightning_xai.data.datasets.folder.label_values import TableLabel
 from lightning_xai.data.datasets.folder.stated_splits import (
     Precedence,
     StatedSplits,
@@ -19,9 +29,10 @@ from lightning_xai.data.datasets.folder.stated_splits import (
     split_named,
     words_of,
 )
-from lightning_xai.data.datasets.folder.table import is_one_column, quote_names, read_table
+from lightning_xai.data.datasets.folder.table import Table, is_one_column, quote_names, read_table
 from lightning_xai.data.disk import compose_accents, images_by_class, subfolders
 from lightning_xai.data.image_files import dataset_images, is_clutter, is_image_name
+from lightning_xai.data.pairing import sorted_names
 from lightning_xai.data.splits import SPLIT_NAMES, Split
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -29,35 +40,14 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 _PART_WORDS = frozenset({"image", "images", "img", "imgs", "part", "batch", "shard", "fold"})
 
 
-class Columns(NamedTuple):
-    """The options that say how to read a table. :class:`Folder` describes them."""
-
-    path: str | None
-    label: str | None
-    split: str | None
-    mask: str | None
-    folds: dict[str, Split]
-    combined_labels: bool
-
-    def given(self) -> list[str]:
-        """Return the names of those that are set."""
-        options = {
-            "path_column": self.path,
-            "label_column": self.label,
-            "split_column": self.split,
-            "mask_column": self.mask,
-            "combined_labels": self.combined_labels,
-        }
-        return [name for name, value in options.items() if value]
-
-
 class LabelledImage(NamedTuple):
     """One labelled image."""
 
     id: str
-    label: str
+    label: TableLabel
     image: Path
     mask: Path | None = None
+    group: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,17 +59,18 @@ class Inventory:
         entries: The images, in the order of the tables' rows.
         tables: The tables that list them, if any.
         unused: Folders that look like a split, but are not named after one.
+        task: What the labels are for.
+        names: Of the numbers in a label. Single labels have them only as one-hot headings.
+        is_ordered: Whether a table or an option gave the names their order.
     """
 
     folder: Path
     entries: list[LabelledImage]
     tables: list[LabelTable] = field(default_factory=list)
     unused: list[Path] = field(default_factory=list)
-
-    @property
-    def class_order(self) -> list[str]:
-        """The order in which a table's headings name the classes, if they do."""
-        return self.tables[0].one_hot if self.tables else []
+    task: Task = "multiclass"
+    names: list[str] = field(default_factory=list)
+    is_ordered: bool = False
 
     def place(self, entry: LabelledImage) -> str:
         """Return where an image was found, which may say more than its id."""
@@ -145,7 +136,7 @@ class FolderReader:
         options = self.columns.given()
         if self.lookup.folder != self.folder:
             options.append("image_folder")
-        if options and (table := self._only_table()):
+        if (options or self.columns.task == "regression") and (table := self._only_table()):
             return self.of_table(table)
         # The splits of class folders may be in a table that has no labels.
         if options and not (self.columns.split and {*options} <= {"split_column", "path_column"}):
@@ -160,39 +151,60 @@ class FolderReader:
                 raise
             return self.of_table(table)
         table = None if are_classes else self._only_table()
-        return self.of_table(table) if table else inventory
+        return self.of_table(table) if table else self._for_task(inventory)
 
     def of_table(self, file: Path, with_siblings: bool = True) -> Inventory:
         """List by a table, and by those of the other splits if it is named after one."""
-        tables = [self._read(file)]
+        read = [read_table(file, self.columns.path)]
         for sibling in _siblings(file) if with_siblings else ():
-            if self._is_unlabelled(sibling, tables[0]):
+            if self._is_unlabelled(sibling, read[0]):
                 self.warn(f"{sibling} has no labels, so its images are not used.")
             else:
-                tables.append(self._read(sibling))
+                read.append(read_table(sibling, self.columns.path))
+        tables, found = read_labels(read, self.columns, self.warn)
         entries = [entry for one in tables for entry in self._entries(one, len(tables) == 1)]
-        labels: dict[str, str] = {}
+        labels: dict[str, TableLabel] = {}
         for entry in entries:
             if labels.setdefault(entry.id, entry.label) != entry.label:
                 raise DataError(
                     f"{entry.id} has the labels {labels[entry.id]!r} and {entry.label!r} in "
                     f"{quote_names([one.table.file.name for one in tables])}. Correct one of them."
                 )
-        return Inventory(self.folder, entries, tables)
+        return Inventory(
+            self.folder, entries, tables, [], found.task, found.names, found.is_ordered
+        )
 
-    def _read(self, file: Path) -> LabelTable:
-        given = self.columns
-        table = read_table(file, given.path)
-        return read_labels(table, given.label, given.mask, given.combined_labels)
+    def _for_task(self, inventory: Inventory) -> Inventory:
+        """Take each class folder for one of several labels, or its name for a target's value."""
+        classes = sorted_names({str(entry.label) for entry in inventory.entries})
+        rows: dict[TableLabel, TableLabel] = {}
+        if self.columns.task == "multilabel":
+            names = [name for name in classes if not means_no_label(name)]
+            rows = {own: tuple(float(name == own) for name in names) for own in classes}
+        elif self.columns.task == "regression":
+            names = ["target"]
+            for name in classes:
+                if (value := as_number(name)) is None:
+                    raise DataError(
+                        f"A regression needs a number for each image, and {self.folder} has the "
+                        f"class folder {name!r}. Give a table of the numbers with --data.labels."
+                    )
+                rows[name] = (value,)
+        else:
+            return inventory
+        entries = [entry._replace(label=rows[entry.label]) for entry in inventory.entries]
+        return replace(inventory, entries=entries, task=self.columns.task, names=names)
 
-    def _is_unlabelled(self, file: Path, labelled: LabelTable) -> bool:
+    def _is_unlabelled(self, file: Path, labelled: Table) -> bool:
         """Say whether a table is the first one without its labels, as a competition's test is."""
         try:
             table = read_table(file, self.columns.path)
         except DataError:
             return is_one_column(file)
-        known = all(map(labelled.table.positions, table.header))
-        return known and not may_hold_labels(table, self.columns.label)
+        if not all(map(labelled.positions, table.header)):
+            return False
+        headings = [labelled.header[at] for at in label_positions(labelled, self.columns)]
+        return not (may_hold_labels(table, self.columns.label) or may_hold_labels(table, headings))
 
     def _entries(self, one: LabelTable, alone: bool) -> Iterator[LabelledImage]:
         file, starts = one.table.file, [self.lookup.folder]
@@ -213,18 +225,27 @@ class FolderReader:
                     f"The mask of {row.path} in {file} would be the image itself. Write the "
                     "mask's folder in the table."
                 )
-            yield LabelledImage(name, row.label, image, masks[row.mask] if row.mask else None)
+            mask = masks[row.mask] if row.mask else None
+            yield LabelledImage(name, row.label, image, mask, row.group)
 
     def _only_table(self) -> Path | None:
         """Return the folder's one label table, or the first of a set with one for each split."""
-        files = []
+        files, numeric = [], []
         for file in files_in(self.folder, TABLE_SUFFIXES):
+            if "submission" in words_of(file.stem):
+                continue
+            if split_named(file.stem) == "train":
+                files.append(file)
+                continue
             with suppress(DataError):
-                if "submission" not in words_of(file.stem) and (
-                    split_named(file.stem) == "train"
-                    or may_hold_labels(read_table(file, self.columns.path), self.columns.label)
-                ):
+                table = read_table(file, self.columns.path)
+                if may_hold_labels(table, self.columns.label):
                     files.append(file)
+                elif not self.columns.label and target_columns(table, self.columns):
+                    numeric.append(file)
+        # Beside a table of classes, one of numbers has boxes or sizes.
+        if not files and self.columns.task in (None, "regression"):
+            files = numeric
         files.sort(
             key=lambda file: (split_named(file.stem) != "train", split_in(file.stem) != "train")
         )
@@ -258,7 +279,7 @@ class FolderReader:
             for name, images in part.items()
             for image in images
         ]
-        names = {entry.label for entry in entries}
+        names = {name for part in classes for name in part}
         if len(names) > 1 and all(map(split_named, names)):
             raise DataError(
                 f"The folders {quote_names(sorted(names))} in {self.folder} are splits, and their "

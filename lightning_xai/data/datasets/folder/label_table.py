@@ -1,33 +1,34 @@
-"""The path, the label and the mask in each row of a table."""
+"""The path, the label, the mask and the patient in each row of a dataset's tables."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, islice
 from typing import NamedTuple
 
 from lightning_xai.core.errors import DataError
-from lightning_xai.data.datasets.folder.stated_splits import speaks_of_splits, split_named
-from lightning_xai.data.datasets.folder.table import (
-    LABEL_HEADINGS,
-    OTHER_LABEL_HEADINGS,
-    Table,
-    as_flags,
-    as_path,
-    as_value,
-    is_blank,
-    quote_names,
+from lightning_xai.data.datasets.folder.label_columns import (
+    Columns,
+    group_position,
+    label_position,
+    label_positions,
+    mask_position,
 )
+from lightning_xai.data.datasets.folder.label_values import Column, LabelReader, Labels, TableLabel
+from lightning_xai.data.datasets.folder.table import Table, as_path, as_value, is_blank, quote_names
 from lightning_xai.data.image_files import is_image_name
 
-_MASK_HEADINGS = ("mask", "maskpath", "maskfile", "maskfilename", "maskname", "masks")
-_ONE_LABEL = "Only one label for each image is supported."
+# CheXpert and BIDS have no column of patients, but a folder for each.
+_PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient[-_ ]?|sub-)\d+)/", re.IGNORECASE)
 
 
 class LabelRow(NamedTuple):
     """One image of a table. Paths have forward slashes."""
 
     path: str
-    label: str
+    label: TableLabel
     mask: str | None
+    group: str | None
 
 
 @dataclass(frozen=True)
@@ -35,200 +36,133 @@ class LabelTable:
     """A table whose columns are understood.
 
     Attributes:
-        table: Its cells.
-        rows: What each row says.
+        table: The cells of the rows that are in use.
+        rows: What each of them says.
         used: The positions of the columns of paths, labels and masks.
-        one_hot: The headings in their order, if each class has a column of its own.
     """
 
     table: Table
     rows: list[LabelRow]
     used: set[int]
-    one_hot: list[str]
 
 
 def read_labels(
-    table: Table,
-    label_column: str | None = None,
-    mask_column: str | None = None,
-    combined_labels: bool = False,
-) -> LabelTable:
-    """Read one label for each image, from one column or from a column for each class.
+    tables: Sequence[Table], options: Columns, warn: Callable[[str], None]
+) -> tuple[list[LabelTable], Labels]:
+    """Read each image's label from the tables of one dataset.
 
     Raises:
         DataError: Naming the line and the cause, for anything that would take a guess.
     """
-    paths = [as_path(cell) for cell in table.filled(table.paths, "path")]
-    _refuse_stray_rows(table, paths)
-    column, one_hot = label_position(table, label_column), []
-    if column is None:
-        one_hot = _indicators(table)
-        labels, used = _one_hot_labels(table, one_hot), set(one_hot)
+    paths = [_paths(table) for table in tables]
+    chosen = [label_positions(table, options) for table in tables]
+    if len({len(own) == 1 for own in chosen}) == 1:
+        labels = LabelReader(tables, options).read(list(_columns(tables, chosen)))
     else:
-        labels, used = [as_value(cell) for cell in table.filled(column, "label")], {column}
-        _refuse_respelt_labels(table, labels)
-        if not combined_labels:
-            _refuse_joined_labels(table, labels)
-    _refuse_repeats(table, paths, labels)
-    masks: list[str | None] = [None] * len(paths)
-    found = table.positions(*_MASK_HEADINGS)
-    if mask_column or found:
-        at = table.chosen(mask_column, "mask_column") if mask_column else found[0]
-        masks = [None if is_blank(c) else as_path(c) for c in table.cells(table.only(at, "mask"))]
-        used.add(at)
-    rows = list(map(LabelRow, paths, labels, masks))
-    return LabelTable(table, rows, used | {table.paths}, [table.header[at] for at in one_hot])
-
-
-def label_position(table: Table, given: str | None) -> int | None:
-    """Return the column of labels, if a heading or an option names one."""
-    if given:
-        return table.chosen(given, "label_column")
-    if usual := table.positions(*LABEL_HEADINGS):
-        return table.only(usual[0], "label")
-    others = table.positions(*OTHER_LABEL_HEADINGS)
-    if len(others) > 1:
-        raise DataError(
-            f"The labels of {table.file} could be in any of the columns "
-            f"{quote_names([table.header[at] for at in others])}. Choose one with "
-            "--data.label_column."
+        labels = _of_unlike_tables(tables, chosen, options)
+    is_guessed = not (options.label or options.keep) and label_position(tables[0]) is None
+    if labels.task == "regression" and is_guessed:
+        warn(
+            f"Taking {quote_names(labels.names)} in {tables[0].file} for the targets of a "
+            "regression. To choose others, give --data.label_column."
         )
-    return others[0] if others else None
+    values, found = iter(labels.values), []
+    for table, own_paths, positions in zip(tables, paths, chosen, strict=True):
+        own = list(islice(values, len(table.rows)))
+        mask = mask_position(table, options)
+        masks = [cell and as_path(cell) for cell in _optional(table, mask)]
+        groups = _groups(table, own_paths, options, positions)
+        rows = [
+            LabelRow(path, label, *rest)
+            for path, label, *rest in zip(own_paths, own, masks, groups, strict=True)
+            if label is not None
+        ]
+        used = {table.paths, *positions} | (set() if mask is None else {mask})
+        found.append(LabelTable(_without_unlabelled(table, own, warn), rows, used))
+    return found, labels
 
 
-def may_hold_labels(table: Table, given: str | None) -> bool:
-    """Say whether a table has anything to read labels from, rightly or not."""
-    named = table.positions(*([given] if given else LABEL_HEADINGS + OTHER_LABEL_HEADINGS))
-    if named or given:
-        return any(not is_blank(cell) for at in named for cell in table.cells(at))
-    return len(_indicators(table)) > 1
-
-
-def _indicators(table: Table) -> list[int]:
-    """Return the columns of ones and zeros. CheXpert's also have gaps, and -1 for uncertain."""
-    columns = []
-    for at, heading in enumerate(table.header):
-        cells = [cell for cell in set(table.cells(at)) if not is_blank(cell)]
-        certain = [cell for cell in cells if as_value(cell) != "-1"]
-        if heading and at != table.paths and cells and as_flags(certain) is not None:
-            columns.append(at)
-    classes = [at for at in columns if not speaks_of_splits(table.header[at])]
-    # Among vehicles, "train" is a class: it is marked where no other is.
-    for at in set(columns) - set(classes):
-        if (
-            classes
-            and all(
-                not _is_marked(row[at]) or not any(_is_marked(row[other]) for other in classes)
-                for row in table.rows
+def _columns(tables: Sequence[Table], chosen: list[list[int]]) -> Iterator[Column]:
+    """Join the label columns of several tables, by their headings if there are several."""
+    pairs = list(zip(tables, chosen, strict=True))
+    if len(chosen[0]) == 1:
+        cells = [cell for table, own in pairs for cell in table.cells(own[0])]
+        yield Column(tables[0].header[chosen[0][0]], cells)
+        return
+    headings = [list(map(as_value, table.header)) for table in tables]
+    wanted = (names[at] for names, own in zip(headings, chosen, strict=True) for at in own)
+    for heading in dict.fromkeys(wanted):
+        cells = []
+        for table, names in zip(tables, headings, strict=True):
+            if names.count(heading) > 1:
+                raise DataError(f"{table.file} has two {heading!r} columns. Remove or rename one.")
+            cells += (
+                table.cells(names.index(heading)) if heading in names else [""] * len(table.rows)
             )
-            and any(map(_is_marked, table.cells(at)))
-        ):
-            classes.append(at)
-    return sorted(classes)
+        yield Column(heading, cells)
 
 
-def _is_marked(cell: str) -> bool:
-    return not is_blank(cell) and as_flags([cell]) != [False]
+def _of_unlike_tables(tables: Sequence[Table], chosen: list[list[int]], options: Columns) -> Labels:
+    """Read tables of which some have a column for each class, and others have one for all."""
+    each = [
+        LabelReader([table], options).read(list(_columns([table], [own])))
+        for table, own in zip(tables, chosen, strict=True)
+    ]
+    if any(one.task != "multiclass" for one in each):
+        raise DataError(
+            f"{quote_names([table.file.name for table in tables])} in {tables[0].file.parent} "
+            "have their labels in different numbers of columns. Give them the same columns."
+        )
+    return replace(each[0], values=[label for one in each for label in one.values])
 
 
-def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:
-    unclear = DataError(
-        f"{table.file} has no column that clearly holds the labels. Its columns are "
-        f"{quote_names(table.header)}. Choose one with --data.label_column or, if each class has a "
-        "column of ones and zeros, keep only those and the paths."
-    )
-    if len(columns) < 2:
-        raise unclear
-    spellings = {row[at] for row in table.rows for at in columns}
-    marks = {cell for cell in spellings if _is_marked(cell)}
-    labels = []
-    for number, row in enumerate(table.rows):
-        marked = [at for at in columns if row[at] in marks]
-        if len(marked) != 1 or as_value(row[marked[0]]) == "-1":
-            names = [table.header[at] for at in marked]
-            found = f"marks {quote_names(names)}" if len(marked) > 1 else "marks none for certain"
-            raise DataError(
-                f"{table.file} has a column for each label, and line {table.lines[number]} "
-                f"{found}: it is a multi-label table. {_ONE_LABEL} Choose one column with "
-                f"--data.label_column, such as {(names or [table.header[columns[0]]])[0]!r}, or "
-                "keep only the rows that have exactly one label."
-            )
-        labels.append(as_value(table.header[marked[0]]))
-    # The ones and zeros may be "male" and "female", beside a column of diagnoses.
-    for at in set(range(len(table.header))) - {table.paths, *columns}:
-        values = set(table.cells(at))
-        is_split = speaks_of_splits(table.header[at]) or all(map(split_named, values))
-        if 1 < len(values) <= len(labels) / 2 and not is_split:
-            raise unclear
-    return labels
+def _without_unlabelled(
+    table: Table, labels: Sequence[TableLabel | None], warn: Callable[[str], None]
+) -> Table:
+    kept = [label is not None for label in labels]
+    if all(kept):
+        return table
+    count = f"{kept.count(False):,} of the {len(kept):,} rows of {table.file}"
+    if not any(kept):
+        raise DataError(
+            f"{count} have an empty or uncertain label, so drop leaves none. Count such cells as "
+            "negative, or choose fewer columns with --data.label_column."
+        )
+    warn(f"Leaving out {count}, which have an empty or uncertain label.")
+    rows, lines = list(compress(table.rows, kept)), list(compress(table.lines, kept))
+    return replace(table, rows=rows, lines=lines)
 
 
-def _refuse_stray_rows(table: Table, paths: list[str]) -> None:
+def _optional(table: Table, column: int | None) -> list[str | None]:
+    if column is None:
+        return [None] * len(table.rows)
+    return [None if is_blank(cell) else cell for cell in table.cells(column)]
+
+
+def _groups(
+    table: Table, paths: list[str], options: Columns, labels: list[int]
+) -> list[str | None]:
+    column = group_position(table, options, labels)
+    if column is None and options.group is None:
+        return [found[1] if (found := _PATIENT_FOLDER.search(path)) else None for path in paths]
+    return [cell and as_value(cell) for cell in _optional(table, column)]
+
+
+def _paths(table: Table) -> list[str]:
+    """Return the images' paths, and refuse a row of totals or an image that is listed twice."""
+    paths = [as_path(cell) for cell in table.filled(table.paths, "path")]
     bare = [at for at, path in enumerate(paths) if not re.search(r"\.\w+$", path)]
     if bare and any(map(is_image_name, paths)):
         raise DataError(
             f"{table.where(bare[0])} has {paths[bare[0]]!r} where other lines have a file name "
             "with an extension. Complete it, or remove the row."
         )
-
-
-def _refuse_repeats(table: Table, paths: list[str], labels: list[str]) -> None:
     firsts: dict[str, int] = {}
     for at, path in enumerate(paths):
         if (first := firsts.setdefault(path, at)) != at:
-            other = f", with another label. {_ONE_LABEL}" if labels[first] != labels[at] else "."
             raise DataError(
-                f"{table.where(at)} lists {path} again, after line {table.lines[first]}{other} "
-                "Keep one row for each image, and give its folder if names repeat."
+                f"{table.where(at)} lists {path} again, after line {table.lines[first]}. Keep one "
+                "row for each image, and give its folder if names repeat. Several labels go in "
+                "one cell, as in cat|dog."
             )
-
-
-def _refuse_respelt_labels(table: Table, labels: list[str]) -> None:
-    spellings: dict[str, str] = {}
-    for at, label in enumerate(labels):
-        if (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
-            raise DataError(
-                f"{table.where(at)} has the label {label!r}, and an earlier line has {first!r}. "
-                "Spell each class one way."
-            )
-
-
-def _refuse_joined_labels(table: Table, labels: list[str]) -> None:
-    if joined := _joined(list(dict.fromkeys(labels))):
-        raise DataError(
-            f"{table.where(labels.index(joined[0]))} has {joined[0]!r}, which joins several "
-            f"labels: it is a multi-label table. {_ONE_LABEL} Keep only the rows that have one, "
-            "or make a column for the one that you want and choose it with --data.label_column. "
-            "If each combination is a class of its own, give --data.combined_labels true."
-        )
-
-
-def _joined(labels: list[str]) -> list[str]:
-    """Return the labels that join others.
-
-    Bars and lists always do. Commas and spaces also occur within names, as in "tiger cat", so
-    they count only where many labels are made of other labels.
-    """
-    if sure := [
-        one for one in labels if re.search(r"[^|]\|[^|]|^[\[({].+(,|['\"\d] ).+[])}]$", one)
-    ]:
-        return sure
-    alone = set(labels)
-    for separator, test, share in ((r"\s*[,;+/&]\s*", any, 0.1), (" ", all, 0.25)):
-        parts = {one: [part for part in re.split(separator, one) if part] for one in labels}
-        several = [one for one in labels if len(parts[one]) > 1]
-        made = [one for one in several if test(part in alone for part in parts[one])]
-        if len(made) >= share * len(labels):
-            return made
-        # Tags that never occur alone: few words make many labels, and some extend others.
-        words = {part for each in parts.values() for part in each}
-        if len(words) < len(labels):
-            sets = {frozenset(each) for each in parts.values() if len(set(each)) == len(each)}
-            longer = [
-                one
-                for one in several
-                if any(frozenset(parts[one]) - {p} in sets for p in parts[one])
-            ]
-            if len(longer) >= share * len(labels):
-                return longer
-    return []
+    return paths

@@ -1,19 +1,24 @@
 """The user's own images."""
 
 import copy
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from lightning_xai.core import Classifier, DataError, InputError
+from lightning_xai.core.errors import check_choice, require_valid
+from lightning_xai.core.history import SeenImages, UnrecordedRun
+from lightning_xai.core.tasks import TASKS, Task
 from lightning_xai.data.datasets.folder.image_lookup import ImageLookup, match_masks
 from lightning_xai.data.datasets.folder.inventory import (
     TABLE_SUFFIXES,
-    Columns,
     FolderReader,
     Inventory,
     files_in,
 )
+from lightning_xai.data.datasets.folder.label_columns import BlankLabels, Columns, UncertainLabels
+from lightning_xai.data.datasets.folder.outputs import pair_labels
 from lightning_xai.data.datasets.folder.split_files import SplitFiles
 from lightning_xai.data.datasets.folder.stated_splits import (
     OR_IGNORE,
@@ -22,11 +27,11 @@ from lightning_xai.data.datasets.folder.stated_splits import (
     from_paths,
     merge_stated_splits,
 )
-from lightning_xai.data.datasets.folder.table import as_value
+from lightning_xai.data.datasets.folder.table import as_value, quote_names
 from lightning_xai.data.disk import DiskDataModule
 from lightning_xai.data.image_files import is_image_name
 from lightning_xai.data.loading import ImageDataset
-from lightning_xai.data.pairing import are_numbers, is_unnamed, require_one_order
+from lightning_xai.data.pairing import are_numbers, sorted_names, with_names
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import Split, Splits
 
@@ -35,7 +40,9 @@ class Folder(DiskDataModule):
     """Your own images: in a folder per class, or listed in a CSV.
 
     A split that folders, columns or lists state is kept. A validation or test split that is not
-    given is held out from the training images.
+    given is held out from the training images, with each patient's images together.
+
+    A table may give each image one class, several labels, or the targets of a regression.
 
     Args:
         labels: A CSV with a column of paths and one of labels, and optionally splits and masks.
@@ -47,14 +54,23 @@ class Folder(DiskDataModule):
             By default 0.1, but ``evaluate`` then uses all of a folder that states no splits,
             unless the model was trained on it.
         path_column: The heading of the images' paths or ids, if it is not a usual one.
-        label_column: That of their labels.
+        label_column: That of their labels, or a list with one for each label or target.
         split_column: That of their splits. No other column or folder is then asked.
         mask_column: That of their masks.
         test_fold: The value in ``split_column`` that marks the test images, such as a fold.
         val_fold: The value that marks the validation images. All others are for training.
         image_folder: Where the table's images are. By default, anywhere in ``root``.
         ignore_splits: Draw new splits from all the images, whatever the files state.
-        combined_labels: Take each combination such as ``Mass|Nodule`` for a class of its own.
+        task: ``multiclass``, ``multilabel`` or ``regression``. By default, the task of the model
+            if that states one, and otherwise what the table shows: joined labels or several marks
+            in a row are multi-label, and numbers with fractions are a regression's.
+        group_column: The heading of the patients, or of other groups that drawn splits keep
+            together. By default a usual one, such as ``Patient ID``. With ``False``, none.
+        label_separator: What joins several labels in a cell, if that is not clear from the table.
+        keep_labels: Use only these of the labels or targets, in this order.
+        blank_labels: Count an empty label cell as ``negative``, or ``drop`` its row.
+        uncertain_labels: Count a -1 among ones and zeros as ``negative`` or ``positive``, or
+            ``drop`` its row.
         **options: See :class:`DiskDataModule`.
     """
 
@@ -64,14 +80,19 @@ class Folder(DiskDataModule):
         masks: str | None = None,
         test_fraction: float | None = None,
         path_column: str | None = None,
-        label_column: str | None = None,
+        label_column: str | list[str] | None = None,
         split_column: str | None = None,
         mask_column: str | None = None,
         test_fold: int | str | None = None,
         val_fold: int | str | None = None,
         image_folder: str | None = None,
         ignore_splits: bool = False,
-        combined_labels: bool = False,
+        task: Task | None = None,
+        group_column: bool | str | None = None,
+        label_separator: str | None = None,
+        keep_labels: list[str] | None = None,
+        blank_labels: BlankLabels | None = None,
+        uncertain_labels: UncertainLabels | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -98,8 +119,27 @@ class Folder(DiskDataModule):
             raise InputError(f"test_fold and val_fold are both {val_fold}. Give two folds.")
         if ignore_splits and split_column is not None:
             raise InputError("With ignore_splits, split_column would do nothing. Give only one.")
+        check_choice("task", task, (*TASKS, None))
+        check_choice("blank_labels", blank_labels, (*get_args(BlankLabels), None))
+        check_choice("uncertain_labels", uncertain_labels, (*get_args(UncertainLabels), None))
+        is_heading = isinstance(group_column, bool | str | None)
+        require_valid(
+            ("group_column", group_column, is_heading, "a heading, or false"),
+            ("label_separator", label_separator, label_separator != "", "a character, such as |"),
+        )
+        self._given_task = task
         self.columns = Columns(
-            path_column, label_column, split_column, mask_column, folds, combined_labels
+            path=path_column,
+            label=_as_names("label_column", label_column),
+            split=split_column,
+            mask=mask_column,
+            folds=folds,
+            group=None if group_column is True else group_column,
+            task=task,
+            separator=label_separator,
+            keep=_as_names("keep_labels", keep_labels),
+            blank=blank_labels,
+            uncertain=uncertain_labels,
         )
 
     @cached_property
@@ -118,40 +158,84 @@ class Folder(DiskDataModule):
         return self.root.parent if self.root.is_file() else self.root
 
     @cached_property
+    def task(self) -> Task:  # type: ignore[override]
+        """The task that was given, or else the one that the labels show. Known before ``setup``."""
+        return self.columns.task or self._inventory.task
+
+    @cached_property
     def class_names(self) -> list[str]:
-        """The classes, sorted: by value if they are all whole numbers."""
-        names = sorted({entry.label for entry in self._inventory.entries})
-        return sorted(names, key=int) if are_numbers(names) else names
+        """The classes or labels, sorted: by value if they are all whole numbers.
+
+        The columns of a multi-label table or a regression keep their order.
+        """
+        if self.task != "multiclass":
+            return self._inventory.names
+        return sorted_names({str(entry.label) for entry in self._inventory.entries})
 
     @property
     def resolved_options(self) -> dict[str, Any]:
         """The view, and ``test_fraction``, which is ``None`` if the folder is used whole."""
         is_whole = self._whole_unless_trained_on and self.partition().is_whole
         share = None if is_whole else self.held_out["test"]
-        return super().resolved_options | {"test_fraction": share}
+        options = super().resolved_options | {"test_fraction": share}
+        return options | ({"task": self.task} if self.columns.task != self._given_task else {})
+
+    def for_task(self, task: Task | None) -> Self:
+        """Return this data, or a copy that reads its labels for a model of this task."""
+        if task is None or self._given_task not in (None, task):
+            return super().for_task(task)
+        # The model's task settles a table that is in doubt by itself.
+        with suppress(DataError):
+            if self.task == task:
+                return self
+        return self._read_for(task)
+
+    def rebuild(self, run: UnrecordedRun) -> SeenImages | None:
+        """Read one class for each image, as a run that stored no splits did."""
+        single = self._read_for("multiclass") if self.task != "multiclass" else self
+        with suppress(DataError):
+            return DiskDataModule.rebuild(single, run)
+        return None
 
     def for_evaluation(self) -> Self:
         """Return data that tests on all images, unless a model's history has trained on them.
 
         That is only if neither the files nor the options ask for splits.
         """
-        stated = any(one.named for one in self._statements)
-        if stated or self.ignore_splits or self.test_fraction is not None:
+        if self.ignore_splits or self.test_fraction is not None:
             return self
+        # A table that cannot be read yet may be, once a model has stated the task.
+        with suppress(DataError):
+            if any(one.named for one in self._statements):
+                return self
         whole = copy.copy(self)
         whole._whole_unless_trained_on, whole._partition, whole._datasets = True, None, {}
         return whole
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
-        """Pair as any dataset does, unless a model without names leaves the order in doubt."""
-        outputs = super().pair_with(model)
-        # A table's labels from 0 upwards are themselves the positions of the outputs.
-        positions = self._inventory.tables and self.class_names == list(
-            map(str, range(len(outputs)))
-        )
-        if is_unnamed(model) and not positions:
-            require_one_order(self.class_names, self._inventory.class_order)
-        return outputs
+        """Pair by name or by position, unless a model without names leaves the order in doubt.
+
+        A table's whole numbers are the positions of the outputs, where nothing else can be meant.
+        """
+        named = with_names(model, self.image_size, self.task)
+        try:
+            return pair_labels(self._inventory, self.class_names, named, self._warn)
+        except InputError as error:
+            if self.task != "multiclass" or self._given_task or not self._inventory.tables:
+                raise
+            raise InputError(f"{error}{self._other_tasks(model)}") from None
+
+    def setup(self, stage: str | None = None) -> None:
+        """List the images, and say if training would have no example of some label."""
+        super().setup(stage)
+        if stage == "fit" and self.task == "multilabel":
+            counts = self.catalogue().labels[self.partition().rows["train"]].sum(0)
+            if absent := [
+                n for n, count in zip(self.class_names, counts, strict=True) if not count
+            ]:
+                self._warn(
+                    f"No training image has {quote_names(absent)}, so that cannot be learnt."
+                )
 
     def list_samples(self) -> dict[Split, list[Sample]]:
         """List the images of each split that is given."""
@@ -163,7 +247,8 @@ class Folder(DiskDataModule):
             stated = ["test"] * len(stated)
         splits: dict[Split, list[Sample]] = {"train": []}
         for entry, split in sorted(zip(entries, stated, strict=True), key=lambda one: one[0].id):
-            sample = Sample(entry.id, labels[entry.label], entry.image, masks.get(entry.id))
+            label = labels[entry.label] if isinstance(entry.label, str) else entry.label
+            sample = Sample(entry.id, label, entry.image, masks.get(entry.id), group=entry.group)
             splits.setdefault(split, []).append(sample)
         return splits
 
@@ -177,15 +262,67 @@ class Folder(DiskDataModule):
             )
         return super().dataset(split)
 
+    def _read_for(self, task: Task) -> Self:
+        other = copy.copy(self)
+        other.columns = self.columns._replace(task=task)
+        for name in ("task", "class_names", "_inventory", "_statements"):
+            vars(other).pop(name, None)
+        other._list_anew()
+        other._whole_unless_trained_on = False
+        return other.for_evaluation() if self._whole_unless_trained_on else other
+
+    def _other_tasks(self, model: Classifier) -> str:
+        """Say what else a table's single labels may be, when they do not fit a model."""
+        if model.stated_task is None:
+            other = "regression" if are_numbers(self.class_names) else "multilabel"
+            return f" If the model's task is {other}, load it with task={other!r}."
+        if self.columns.task:
+            return (
+                " The table was read with one class for each image, since the model is a "
+                "single-label one. By itself it shows another task, so check the model's."
+            )
+        return ""
+
     def _check_splits(self, splits: Splits) -> None:
+        self._require_enough_groups(splits)
+        if self.task == "multilabel" and not self._inventory.tables:
+            self._refuse_copies_in_two_folders()
+        if self.task != "multiclass":
+            return
         trained = {sample.label for sample in splits["train"]}
         unseen = {sample.label for samples in splits.values() for sample in samples} - trained
         # A folder with only a test split serves for evaluation.
         if unseen and (trained or splits["val"]):
+            name = next(name for at, name in enumerate(self.class_names) if at in unseen)
+            are_amounts = all(any(map(str.isdecimal, one)) for one in self.class_names)
+            remedy = " If the labels are amounts, give --data.task regression."
             raise DataError(
-                f"The class {self.class_names[min(unseen)]!r} in {self.folder} has too few images: "
-                "none is left for training. Add some, or check its spelling in each split."
+                f"The class {name!r} in {self.folder} has too few images: none is left for "
+                f"training. Add some, or check its spelling in each split."
+                f"{remedy if are_amounts else ''}"
             )
+
+    def _require_enough_groups(self, splits: Splits) -> None:
+        drawn = [split for split in self.held_out if split not in self.catalogue().given]
+        empty = [split for split in drawn if not splits[split]]
+        groups = {sample.group for sample in splits["train"]}
+        if empty and len(splits["train"]) > len(groups) and None not in groups:
+            raise DataError(
+                f"The images in {self.folder} are of too few patients or groups to hold out a "
+                f"{empty[0]} split of whole ones. Choose another column with --data.group_column, "
+                "or give --data.group_column false to divide them."
+            )
+
+    def _refuse_copies_in_two_folders(self) -> None:
+        catalogue, firsts = self.catalogue(), dict[int, int]()
+        for row, group in enumerate(catalogue.groups.tolist()):
+            first = firsts.setdefault(group, row)
+            if (catalogue.labels[first] != catalogue.labels[row]).any():
+                raise DataError(
+                    f"{catalogue.sample(row).id} is a copy of {catalogue.sample(first).id}, and a "
+                    "class folder gives its images one label. List each image once in a table, "
+                    "with its labels joined as in cat|dog."
+                )
 
     @cached_property
     def _lookup(self) -> ImageLookup:
@@ -198,7 +335,7 @@ class Folder(DiskDataModule):
         reader = FolderReader(self.folder, self._lookup, self.columns, self._warn)
         inventory = reader.of_table(table, not self.ignore_splits) if table else reader.of_folder()
         names = {entry.label for entry in inventory.entries}
-        if len(names) < 2:
+        if len(names) < (2 if inventory.task == "multiclass" else 1):
             found = f"only the class {names.pop()!r}" if names else "no images"
             remedy = "list paths and labels in a CSV"
             if not table and (unread := files_in(self.folder, TABLE_SUFFIXES)):
@@ -220,7 +357,7 @@ class Folder(DiskDataModule):
         chosen = self.columns.split is not None
         if not chosen or inventory.is_split_by_paths(self.columns):
             ids = [inventory.place(entry) for entry in inventory.entries]
-            stated += from_paths(ids, [entry.label for entry in inventory.entries])
+            stated += from_paths(ids, [str(entry.label) for entry in inventory.entries])
         if self.columns.split and not inventory.has_column(self.columns.split):
             stated = self._with_split_files([], doubts)
             if not stated:
@@ -282,3 +419,10 @@ class Folder(DiskDataModule):
         if absent := [mask for mask in listed.values() if not mask.is_file()]:
             self._tolerate(absent, f"the {len(listed):,} masks")
         return {name: mask for name, mask in listed.items() if mask.is_file()}
+
+
+def _as_names(option: str, given: str | list[str] | None) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else tuple(map(str, given or ()))
+    if len(set(names)) < len(names) or (given is not None and not names):
+        raise InputError(f"{option} is {given!r}. Give one or more names, each once.")
+    return names

@@ -9,11 +9,14 @@ from lightning_xai.core.errors import DataError
 from lightning_xai.data.datasets.folder.image_lookup import ImageLookup
 from lightning_xai.data.datasets.folder.inventory import (
     TABLE_SUFFIXES,
-    Columns,
     Inventory,
     files_in,
 )
-from lightning_xai.data.datasets.folder.label_table import label_position, may_hold_labels
+from lightning_xai.data.datasets.folder.label_columns import (
+    Columns,
+    label_position,
+    may_hold_labels,
+)
 from lightning_xai.data.datasets.folder.stated_splits import (
     OR_IGNORE,
     StatedSplits,
@@ -89,7 +92,7 @@ class SplitFiles:
         if not names:
             self.doubts.append(f"{file} lists no images. Fill it in, or move it away. {OR_IGNORE}")
         self._lists[file] = self._positions(file, names, split)
-        if table and file.suffix.lower() in TABLE_SUFFIXES and may_hold_labels(table, None):
+        if table and file.suffix.lower() in TABLE_SUFFIXES and may_hold_labels(table):
             self._require_same_labels(table, self._lists[file])
 
     def _read_columns(self, table: Table) -> bool:
@@ -97,7 +100,7 @@ class SplitFiles:
         used = {table.paths, *table.positions("label", "class")}
         is_named = speaks_of_splits(table.file.stem)
         # Another table of labels is another version of the user's choice.
-        if not is_named and self.inventory.tables and may_hold_labels(table, None):
+        if not is_named and self.inventory.tables and may_hold_labels(table):
             return False
         if is_named and table.header == ["path", "label"]:
             used = {table.paths}  # It may have no header, and the splits in its second column.
@@ -142,7 +145,7 @@ class SplitFiles:
                 f"{table.file} labels images that labels.csv does not list. Move it away or, if "
                 "labels.csv holds the training images, rename that to train.csv."
             )
-        if own or (column := label_position(table, None)) is None:
+        if own or (column := label_position(table)) is None:
             return
         # The table may give numbers where the folders have names.
         folders: dict[str, str] = {}
@@ -150,7 +153,7 @@ class SplitFiles:
         for row, at in enumerate(positions):
             if at is None:
                 continue
-            folder, label = self.inventory.entries[at].label, as_value(table.rows[row][column])
+            folder, label = str(self.inventory.entries[at].label), as_value(table.rows[row][column])
             if (
                 folders.setdefault(label, folder) != folder
                 or labels.setdefault(folder, label) != label

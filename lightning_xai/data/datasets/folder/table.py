@@ -61,6 +61,8 @@ class Table:
 
     def chosen(self, heading: str, option: str) -> int:
         """Return the column that an option names."""
+        if self.header.count(heading) == 1:
+            return self.header.index(heading)
         if not self.positions(heading):
             raise _no_such_column(self.file, self.header, heading, option)
         return self.only(self.positions(heading)[0], heading)
