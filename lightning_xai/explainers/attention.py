@@ -1,6 +1,8 @@
-"""Methods built on the gradient of the attention in a vision transformer's last block."""
+"""Methods built on the gradient of the attention in a vision transformer's last blocks."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -11,7 +13,7 @@ from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.runner import ModelRunner
 from lightning_xai.explainers.rollout import AttentionExplainer, gradient_rows, weighted_heads
 from lightning_xai.models.vit.adapter import ViT
-from lightning_xai.models.vit.trace import BlockTrace, Trace
+from lightning_xai.models.vit.trace import BlockTrace, PoolTrace, Trace
 
 # The paper's start blocks, among 12 and counted from 0.
 _BIDIRECTIONAL_STARTS = {"head": 3, "token": 6}
@@ -56,6 +58,56 @@ class AttentionGradCAM(AttentionExplainer):
         weights = trace.patches(gradients).mean(-1, keepdim=True) if self.pooled else gradients
         attention = trace.row(trace.blocks[-1].attention)[:, None]
         return trace.read_out((weights * attention).mean(2).relu())
+
+
+@dataclass(kw_only=True)
+class LeGrad(AttentionExplainer):
+    """LeGrad, which needs no class token.
+
+    From "LeGrad: An Explainability Method for Vision Transformers via Feature Formation
+    Sensitivity". The mean of a block's output tokens goes through the final norm and the head.
+    That logit's gradient for the block's attention is clipped at 0, and averaged over the heads,
+    the queries and the blocks. It is not multiplied by the attention.
+
+    A network that pools by attention, as SigLIP does, runs its final norm, its pooling and its
+    head on each block's tokens instead, and the gradient is that for the pooling's attention. The
+    authors' code for SigLIP also blanks the patches that an empty prompt marks. This does not, and
+    it does not stretch the map to [0, 1].
+
+    Args:
+        start_block: The first block that counts, from 0. By default the last two count.
+
+    Example:
+        >>> from timm.models import VisionTransformer
+        >>> network = VisionTransformer((16, 24), 8, global_pool="map", embed_dim=8, num_heads=2)
+        >>> LeGrad()(Classifier(network), torch.rand(1, 3, 16, 24)).values.shape
+        torch.Size([1, 1, 2, 3])
+    """
+
+    start_block: int | None = None
+
+    def check(self, model: Classifier) -> None:
+        """Require a vision transformer that has the start block, and a known pooling."""
+        vit = ViT(model, self, class_token=False)
+        vit.start_block(self.start_block)
+        vit.pools_by_attention()
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) non-negative maps."""
+        vit = ViT(model, self, class_token=False)
+        start = max(vit.depth - 2, 0) if self.start_block is None else self.start_block
+        pooled = vit.pools_by_attention()
+        trace = Trace(vit, model.normalize(images), start, gradients=not pooled)
+        # The pooling may read the patches alone, and they come last.
+        patches = slice(-math.prod(trace.grid), None)
+
+        def scores(block: BlockTrace) -> Tensor:
+            pool = PoolTrace(vit, block.output) if pooled else None
+            gradient = pool.gradient if pool else partial(trace.mean_gradient, block)
+            return torch.stack([gradient(t).relu().mean((1, 2))[:, patches] for t in targets.T], 1)
+
+        maps = torch.stack([scores(block) for block in trace.blocks]).mean(0)
+        return vit.placed(maps.unflatten(-1, trace.grid), images.shape[2:])
 
 
 def path_weights(vit: ViT, images: Tensor, targets: Tensor, steps: int, per_pass: int) -> Tensor:

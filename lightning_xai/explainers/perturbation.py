@@ -20,6 +20,7 @@ from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Colour, check_colour, normalized_colour
 from lightning_xai.core.seeding import image_generators
+from lightning_xai.core.tasks import CLASSIFICATION, TASKS, Task
 from lightning_xai.models.optimize import forward_only
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.trace import Trace
@@ -31,8 +32,13 @@ def _check_share(name: str, share: float) -> None:
     require_valid((name, share, 0 < share < 1, "a share above 0 and below 1"))
 
 
+def _tasks(centred: bool) -> tuple[Task, ...]:
+    """A quantity has no natural zero, and without centring its offset would be the whole map."""
+    return TASKS if centred else CLASSIFICATION
+
+
 def target_outputs(forward: Callable[[Tensor], Tensor], copies: Tensor, targets: Tensor) -> Tensor:
-    """Return the (n, B, K) outputs of (B, K) targets for (n, B, 3, H, W) copies, from one pass."""
+    """Return the (n, B, K) outputs of (B, K) targets for n copies of B images, from one pass."""
     outputs = forward(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])
     return outputs.gather(2, targets.expand(len(copies), -1, -1))
 
@@ -111,6 +117,7 @@ class RISE(Explainer):
 
     From "RISE: Randomized Input Sampling for Explanation of Black-box Models". One set of masks
     serves every image and class. It is made a chunk at a time, so memory does not grow with N.
+    For a regression, f is the predicted value, and the map must be centred.
 
     Args:
         masks: The number of masks, N.
@@ -132,7 +139,7 @@ class RISE(Explainer):
         super().__post_init__()
         require_positive(masks=self.masks, cells=self.cells)
         _check_share("keep_probability", self.keep_probability)
-        self.signed = self.centred
+        self.signed, self.tasks = self.centred, _tasks(self.centred)
 
     @torch.no_grad()
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
@@ -144,7 +151,7 @@ class RISE(Explainer):
         for chunk, masks in enumerate(self._masks(images, self.copies_per_pass(model, images))):
             coverage += masks.sum(0)
             copies = inputs * masks[:, None, None]
-            probabilities = target_outputs(lambda x: forward(x).softmax(1), copies, targets)
+            probabilities = target_outputs(lambda x: model.predictions(forward(x)), copies, targets)
             if self.centred and chunk == 0:
                 # Summed from 0, the floor's rounding would drown a faint map.
                 origins = probabilities[0]
@@ -183,7 +190,8 @@ class TIS(Explainer):
     a vector over the patches. k-means groups these, and each centre's highest patches are a mask.
     The model runs on each mask's tokens, with the others dropped, and a patch's score is the mean
     probability of the target over the masks that hold it, less the mean over all masks, or 0 if
-    none holds it. No class token is needed.
+    none holds it. No class token is needed. For a regression, the predicted value takes the place
+    of the probability, and the map must be centred.
 
     Args:
         masks: The number of centres. A model with fewer channels gets a mask for each channel.
@@ -202,7 +210,7 @@ class TIS(Explainer):
         super().__post_init__()
         require_positive(masks=self.masks)
         _check_share("keep", self.keep)
-        self.signed = self.centred
+        self.signed, self.tasks = self.centred, _tasks(self.centred)
 
     def check(self, model: Classifier) -> None:
         """Require a vision transformer whose tokens carry their own positions."""
@@ -210,7 +218,7 @@ class TIS(Explainer):
 
     @torch.no_grad()
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return (B, K, h, w) maps, in units of probability."""
+        """Return (B, K, h, w) maps, in the prediction's units."""
         vit = ViT(model, self, class_token=False)
         # Rounding depends on the batch's size, and k-means would turn that into other masks.
         each = zip(images, targets, image_generators(images, self.seed), strict=True)
@@ -223,7 +231,7 @@ class TIS(Explainer):
         count = max(int(self.keep * centres.shape[1]), 1)
         kept = centres.argsort(dim=1, descending=True, stable=True)[:, :count]
         by_chunk = [
-            vit.run_on_patches(trace.blocks[0].input[0], chunk).softmax(1)[:, targets]
+            vit.model.predictions(vit.run_on_patches(trace.blocks[0].input[0], chunk))[:, targets]
             for chunk in kept.split(self.copies_per_pass(vit.model, image[None]))
         ]
         probabilities = torch.cat(by_chunk)

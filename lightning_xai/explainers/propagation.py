@@ -103,7 +103,7 @@ class LRP(ChannelExplainer):
         oriented: Start from −1 where the contributions to the logit have a negative sum, so that
             positive always means for the class. If false, a map holds each pixel's share of that
             sum, as in Zennit, and a positive share of a negative sum is evidence against the
-            class. A network with one logit is always oriented.
+            class. Two classes that share one logit are always oriented.
 
     Example:
         >>> import torch, torchvision
@@ -132,7 +132,7 @@ class LibraFullGrad(Explainer):
     Attributions". The backward pass treats attention, norm denominators and activation gates as
     constants, and halves the gradient of a SwiGLU product. A patch's score is input times gradient
     at every block, plus bias times gradient wherever a bias is added to its token. No class token
-    is needed.
+    is needed. In a zero-shot classifier, the length of the image's embedding is a constant too.
     """
 
     def check(self, model: Classifier) -> None:

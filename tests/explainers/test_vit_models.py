@@ -18,6 +18,7 @@ from lightning_xai.explainers.attention import (
     AttentionGradCAM,
     AttentionGradient,
     BidirectionalAttention,
+    LeGrad,
     TransitionAttention,
 )
 from lightning_xai.explainers.perturbation import TIS
@@ -43,7 +44,7 @@ ATTENTION = [
     AttentionGradient(),
     AttentionGradCAM(),
 ]
-ALL = [*ATTENTION, TransformerLRP(), LibraFullGrad(), TIS()]
+ALL = [*ATTENTION, LeGrad(), TransformerLRP(), LibraFullGrad(), TIS()]
 
 
 class GatedAttention(layers.Attention):
@@ -151,7 +152,7 @@ def test_only_the_last_block_has_a_graph_when_only_its_gradient_is_needed(explai
     assert {index for index, has_graph in graphs if has_graph} == {2}
 
 
-@each([*ATTENTION, LibraFullGrad()])
+@each([*ATTENTION, LeGrad(), LibraFullGrad()])
 @pytest.mark.parametrize("settings", [{"kind": Beit}, {"kind": Eva}, {"kind": Eva, "qkv_fused": 0}])
 def test_beit_and_eva_equal_the_vit_with_their_weights(explainer, settings):
     model = tiny_vit(**settings, global_pool="token", init_values=1.0)
@@ -193,8 +194,7 @@ def test_a_convolutional_stem_sets_the_grid():
 
 def test_networks_without_global_attention_are_refused():
     swin = SwinTransformer(16, 4, embed_dim=8, depths=(1,), num_heads=(1,), window_size=2)
-    wrapped = nn.Sequential(tiny_vit().network, nn.Linear(5, 2))
-    for model in (tiny_cnn(), Classifier(swin), Classifier(wrapped)):
+    for model in (tiny_cnn(), Classifier(swin)):
         assert_refused(ALL, model, "global attention")
 
 
@@ -262,7 +262,7 @@ def test_propagation_refuses_layers_without_a_rule():
     assert_refused([token_wise], tiny_vit(scale_attn_norm=True), "normalises their mixture")
 
 
-@each([Rollout(), TransformerLRP(), TransitionAttention(), BidirectionalAttention()])
+@each([Rollout(), LeGrad(), TransformerLRP(), TransitionAttention(), BidirectionalAttention()])
 def test_an_impossible_start_block_is_an_error(explainer):
     assert_refused([replace(explainer, start_block=3)], tiny_vit(), "3 blocks. Give 0 to 2")
     with pytest.raises(InputError, match="start_block is -1"):

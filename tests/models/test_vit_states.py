@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_xai.models.vit.adapter import ViT
-from lightning_xai.models.vit.trace import blank_embedding, masked_logits, patch_states
+from lightning_xai.models.vit.trace import masked_logits, patch_states
 from tests.models.tiny_vits import GRID, RELATIVE, VARIANTS, frozen_vit, pictures
 
 KINDS = {
@@ -35,7 +35,7 @@ def test_masking_with_the_blank_embedding_is_fading_those_pixels_to_the_mean(vit
     masks = torch.rand(2, *GRID).double()
     pixels = F.interpolate(masks[:, None], scale_factor=4)
     faded = pixels * pictures() + (1 - pixels) * vit.model.mean
-    found = masked_logits(vit, pictures(), masks, blank_embedding(vit))
+    found = masked_logits(vit, pictures(), masks, vit.blank_embedding())
     assert torch.allclose(found, vit.model(faded))
     assert not torch.allclose(found, vit.model(pictures()), atol=1e-3)
 

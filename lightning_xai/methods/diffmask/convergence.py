@@ -11,6 +11,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_xai.core import Classifier
+
 # A mask has collapsed when it keeps, or masks, less than this share of the patches.
 _COLLAPSED = 0.01
 _TIE_BREAK = 1e-4
@@ -25,9 +27,9 @@ class MaskEffect(NamedTuple):
     """A (B,) value for each image, or their mean.
 
     Attributes:
-        kl: KL(original ‖ masked) between the class distributions, in nats.
+        kl: KL(original ‖ masked) between the class distributions, or summed over labels, in nats.
         kept: The share of the patches that is kept.
-        agreement: Whether the predicted class is unchanged.
+        agreement: Whether the predicted class, or the set of predicted labels, is unchanged.
     """
 
     kl: Tensor
@@ -35,11 +37,18 @@ class MaskEffect(NamedTuple):
     agreement: Tensor
 
 
-def mask_effect(original: Tensor, masked: Tensor, kept: Tensor) -> MaskEffect:
+def mask_effect(model: Classifier, original: Tensor, masked: Tensor, kept: Tensor) -> MaskEffect:
     """Compare the (B, C) logits without and with a mask that keeps (B, h, w) of each patch."""
-    before, after = (logits.float().log_softmax(1) for logits in (original, masked))
+    both = original.float(), masked.float()
+    if model.task == "multilabel":
+        agreement = ((original > 0) == (masked > 0)).all(1)
+        # Each label is a distribution of its own, over present and absent.
+        before, after = (model.log_probabilities(torch.cat([z, -z], 1)) for z in both)
+    else:
+        before, after = map(model.log_probabilities, both)
+        agreement = before.argmax(1) == after.argmax(1)
     kl = F.kl_div(after, before, reduction="none", log_target=True).sum(1)
-    return MaskEffect(kl, kept.float().mean((1, 2)), (before.argmax(1) == after.argmax(1)).float())
+    return MaskEffect(kl, kept.float().mean((1, 2)), agreement.float())
 
 
 class EffectByDepth(Metric):

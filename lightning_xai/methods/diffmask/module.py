@@ -18,6 +18,7 @@ from lightning_xai.core import (
     require_positive,
 )
 from lightning_xai.core.errors import check_choice, require_valid
+from lightning_xai.core.tasks import CLASSIFICATION, require_task
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.base import Outcome, history_of
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
@@ -35,7 +36,7 @@ from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.metrics import CountingFaithfulness, counting_faithfulness
 from lightning_xai.models.vit.adapter import ViT
-from lightning_xai.models.vit.trace import blank_embedding, masked_logits, patch_states
+from lightning_xai.models.vit.trace import masked_logits, patch_states
 
 Draw = Literal["image", "batch", "none"]
 Penalty = Literal["share", "log"]
@@ -51,7 +52,8 @@ class DiffMask(PostHoc):
     Masking". It minimises the expected share of patches kept, subject to KL(original ‖ masked)
     ≤ m (equations 4 and 5). Validation and test score the hard mask: a patch stays whole if its
     map is above 0.5, and is otherwise replaced. The defaults depart from the paper, whose
-    settings diverge on some seeds; ``paper/cifar10_diffmask.yaml`` has those.
+    settings diverge on some seeds; ``paper/cifar10_diffmask.yaml`` has those. For a multi-label
+    classifier, the KL is the sum of each label's own. A regression has none, and is refused.
 
     Args:
         classifier: The ViT to explain: a timm name, a Hugging Face id, a run folder, a checkpoint
@@ -135,7 +137,7 @@ class DiffMask(PostHoc):
     ) -> None:
         super().__init__(classifier, **options)
         vit = self._vit(self.model)
-        count, width = vit.depth + 2, vit.network.embed_dim
+        count, width = vit.depth + 2, vit.width
         _check(self.hparams, count)
         votes = HardConcrete(temperature, *stretch)
         if initial_masked is not None:
@@ -144,7 +146,7 @@ class DiffMask(PostHoc):
         blank = initial_masked is not None
         gates = Gates(count, width, hidden_width, scale, offset, blank, standardize)
         # Zero can lie far from every real embedding, and then any mask wrecks the prediction.
-        self.masker = Masker(gates, votes, blank_embedding(vit).to(gates.offsets))
+        self.masker = Masker(gates, votes, vit.blank_embedding().to(gates.offsets))
         self.multipliers = nn.Parameter(torch.full((count,), float(multiplier)))
         self.depth = count - 1 if depth is None else depth
         self.train_effects, self.eval_effects = EffectByDepth(count), EffectByDepth(count)
@@ -176,7 +178,7 @@ class DiffMask(PostHoc):
 
     @torch.no_grad()
     def depth_maps(self, model: Classifier, images: Tensor) -> Tensor:
-        """Return the (B, L + 2, h, w) map at each depth, for (B, 3, H, W) images in [0, 1]."""
+        """Return the (B, L + 2, h, w) map at each depth, for images in [0, 1]."""
         vit = self._vit(model)
         return vit.placed(self._maps(patch_states(vit, images).states), images.shape[2:])
 
@@ -192,7 +194,7 @@ class DiffMask(PostHoc):
         depths = self._draw_depths(len(logits))
         masks, log_kept = self.masker.sample(self.masker.gates(states), depths)
         masked = masked_logits(vit, batch.images, masks, self.masker.baseline)
-        found = mask_effect(logits, masked, log_kept.exp())
+        found = mask_effect(self.model, logits, masked, log_kept.exp())
         self.train_effects.update(found, depths)
         penalty = log_kept if self.hparams["penalty"] == "log" else found.kept
         violation = found.kl - self.hparams["margin"]
@@ -207,8 +209,9 @@ class DiffMask(PostHoc):
         for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
             kept = (maps[:, depth] > 0.5).to(maps.dtype)
             masked = masked_logits(vit, batch.images, kept, self.masker.baseline)
-            effects[depth] = mask_effect(logits, masked, kept)
-            self.eval_effects.update(effects[depth], torch.full_like(batch.labels, depth))
+            effects[depth] = mask_effect(self.model, logits, masked, kept)
+            depths = torch.full((len(logits),), depth, device=logits.device)
+            self.eval_effects.update(effects[depth], depths)
         self.require_finite(torch.stack([found.kl for found in effects.values()]).sum())
         outcome = self._outcome(vit, batch.images, logits, maps)
         assert outcome.attribution is not None
@@ -282,6 +285,7 @@ class DiffMask(PostHoc):
             super().configure_gradient_clipping(optimizer, *args, **options)
 
     def _vit(self, model: Classifier) -> ViT:
+        require_task(model.task, CLASSIFICATION, "DiffMask", "Use TIS or occlusion.")
         return ViT(model, self, class_token=False)
 
     def _start_from(self, source: str | Path) -> None:
@@ -315,7 +319,7 @@ class DiffMask(PostHoc):
     def _outcome(self, vit: ViT, images: Tensor, logits: Tensor, maps: Tensor) -> Outcome:
         values = vit.placed(maps[:, self.depth, None].float(), images.shape[2:])
         attribution = Attribution(values, logits.argmax(1, keepdim=True))
-        return Outcome(logits.float().softmax(1), attribution)
+        return Outcome(self.model.predictions(logits.float()), attribution)
 
     def _log_evaluation(self, stage: str) -> MaskEffect:
         means, faithful = self.eval_effects.take(), self.faithful.compute()

@@ -96,7 +96,7 @@ def captured(
 
     Args:
         model: Frozen.
-        images: (B, 3, H, W) in [0, 1].
+        images: (B, channels, H, W) in [0, 1].
         sites: Where tensors are kept.
         traced: Those of them at which the logits can be differentiated.
     """

@@ -10,30 +10,39 @@ from timm.models import beit, deit, eva, vision_transformer
 from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError, UnsupportedModelError
+from lightning_xai.core.hardware import to_device
 from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.building import ClassAndMeanPool
 from lightning_xai.models.tracing.features import find_layer
 from lightning_xai.models.tracing.receptive_fields import GridExtent, Span
+from lightning_xai.models.vit.layers import (
+    GATED_MLPS,
+    GATES,
+    LINEARS,
+    NORMS,
+    Affine,
+    PartsError,
+    UnitLength,
+    runs_as,
+)
+from lightning_xai.models.vit.trial import TokenGrid, assemble, first_tokens, token_grid
 
 _PLAIN = (vision_transformer.VisionTransformer, deit.VisionTransformerDistilled)
 _RELATIVE = (beit.Beit, eva.Eva)
 _BLOCKS = (vision_transformer.Block, beit.Block, eva.EvaBlock)
 _ATTENTIONS = (layers.Attention, beit.Attention, eva.EvaAttention)
 _EMBEDDINGS = (layers.PatchEmbed, layers.HybridEmbed)
-_FORWARD_METHODS = ("forward", "forward_features", "forward_head", "pool", "_pos_embed")
 _PAPER_DEPTH = 12
 
-NORMS = (nn.LayerNorm, layers.LayerNorm, layers.RmsNorm)
-# Each is x times a gate that is one half at zero.
-GATES = (nn.GELU, nn.SiLU, layers.GELU, layers.GELUTanh, layers.activations.QuickGELU)
-GATED_MLPS = (layers.GluMlp, layers.SwiGLU)
 _KNOWN_LAYERS = (
     *_BLOCKS,
     *_ATTENTIONS,
     *NORMS,
     *GATES,
     *GATED_MLPS,
+    *LINEARS,
+    UnitLength,
     ClassAndMeanPool,
     layers.AttentionPoolLatent,
     layers.DropPath,
@@ -41,31 +50,9 @@ _KNOWN_LAYERS = (
     layers.Mlp,
     nn.Dropout,
     nn.Identity,
-    nn.Linear,
     nn.ReLU,
     nn.Sequential,
 )
-
-
-def runs_as(module: nn.Module, *kinds: type[nn.Module]) -> bool:
-    """Return whether a module is of one of these kinds, with that kind's own forward pass.
-
-    Example:
-        >>> class Doubled(nn.Linear):
-        ...     def forward(self, x):
-        ...         return 2 * super().forward(x)
-        >>> runs_as(nn.Linear(1, 1), nn.Linear), runs_as(Doubled(1, 1), nn.Linear)
-        (True, False)
-    """
-    return any(
-        isinstance(module, kind)
-        and all(
-            getattr(getattr(module, name), "__func__", None) is getattr(kind, name)
-            for name in _FORWARD_METHODS
-            if hasattr(kind, name)
-        )
-        for kind in kinds
-    )
 
 
 def override(stack: ExitStack, module: nn.Module, name: str, value: bool) -> None:
@@ -81,13 +68,17 @@ class ViT:
     Tokens are the prefix (class token, distillation token, registers) and then the patches, row
     by row. Each block computes U = X + attention(norm(X)), then U + MLP(norm(U)).
 
+    timm's ViT, DeiT, BEiT and EVA run as they are. Any other network runs up to its first block,
+    and its named parts go on from there, once they have passed their trial.
+
     Args:
-        model: Holds one of timm's ViT, DeiT, BEiT or EVA networks.
+        model: Holds the network.
         method: The explainer or trained method that asks, which refusals name.
         class_token: Whether the head must read the class token.
 
     Attributes:
-        prefix: The number of tokens before the patches.
+        network: timm's network, or else the parts under the names that timm gives them.
+        embedding: The module that returns the bare patch embeddings.
         readers: The number of leading tokens that a class-token head reads: two for a distilled
             DeiT, otherwise one.
 
@@ -97,18 +88,26 @@ class ViT:
 
     def __init__(self, model: Classifier, method: object, class_token: bool = True) -> None:
         self.model = model
-        network: Any = model.network
-        self.network: Any = network
         self._method = type(method).__name__
+        network: Any = model.network
+        self._is_timm = runs_as(network, *_PLAIN, *_RELATIVE) and not hasattr(network, "vit_parts")
+        if not self._is_timm:
+            with self._refusing():
+                network = assemble(network)
+        self.network: Any = network
         self._require_known_structure()
         self.blocks: list[Any] = list(network.blocks)
-        self.prefix: int = network.num_prefix_tokens
-        self.readers = 2 if isinstance(network, deit.VisionTransformerDistilled) else 1
+        self.embedding = network.patch_embed if self._is_timm else network.parts.patch_embedding
+        self.readers = 1 if getattr(network, "head_dist", None) is None else 2
+        self._grid: TokenGrid
+        self._size: tuple[int, ...] | None = None
+        if model.image_size is not None:
+            self.fit(model.image_size)
         if class_token and network.global_pool != "token":
             self.refuse(
                 "it follows the class token's attention, so the head must read that token alone, "
-                f"but global_pool is {network.global_pool!r}",
-                "LibraFullGrad or Grad-CAM",
+                f"but its pooling is {network.global_pool!r}",
+                "LeGrad, LibraFullGrad or Grad-CAM",
             )
 
     @property
@@ -116,16 +115,36 @@ class ViT:
         """The number of blocks."""
         return len(self.blocks)
 
+    @property
+    def prefix(self) -> int:
+        """The number of tokens before the patches."""
+        return self.network.num_prefix_tokens
+
+    @property
+    def width(self) -> int:
+        """D, the size of a token."""
+        if self._is_timm:
+            return self.network.embed_dim
+        self.fit(self._own_size())
+        return self._grid.width
+
+    def fit(self, size: Sequence[int]) -> None:
+        """Get ready for images of (H, W). This may run the network, so it comes before any hook."""
+        if not self._is_timm and self._size != tuple(size):
+            with self._refusing():
+                self._grid = token_grid(self.model, size)
+            self._size, self.network.num_prefix_tokens = tuple(size), self._grid.prefix
+
     def refuse(self, reason: str, others: str = "Grad-CAM, occlusion or RISE") -> NoReturn:
         """Raise ``UnsupportedModelError`` with this reason."""
         raise UnsupportedModelError(
-            f"{self._method} cannot explain this {type(self.network).__name__}: {reason}. "
+            f"{self._method} cannot explain this {type(self.model.network).__name__}: {reason}. "
             f"Use another method, such as {others}."
         )
 
     def require_absolute_positions(self) -> None:
         """Refuse networks that can bring positions into the attention scores."""
-        if not runs_as(self.network, *_PLAIN):
+        if self._is_timm and not runs_as(self.network, *_PLAIN):
             self.refuse(
                 "it has no rule for the relative and rotary positions of BEiT and EVA",
                 "LibraFullGrad",
@@ -134,8 +153,10 @@ class ViT:
     def require_known_layers(self) -> None:
         """Refuse networks with any layer after the embedding that has no propagation rule."""
         for name, module in self.layers():
-            if not runs_as(module, *_KNOWN_LAYERS):
-                self.refuse(f"it has no rule for {name}, a {type(module).__name__}")
+            odd = module.nonlinear_source() if isinstance(module, Affine) else None
+            if odd is not None or not runs_as(module, *_KNOWN_LAYERS):
+                kind = type(module if odd is None else odd).__name__
+                self.refuse(f"it has no rule for {name}, a {kind}")
 
     def require_linear_values(self) -> None:
         """Refuse networks in which a token's value has no projection of its own."""
@@ -144,10 +165,22 @@ class ViT:
                 "it projects each token's value, and this attention normalises their mixture first",
                 "the head-wise form",
             )
+        for projection in (block.attn.proj for block in self.blocks):
+            layer = projection if isinstance(projection, Affine) else Affine(projection)
+            if (odd := layer.nonlinear_source()) is not None:
+                reason = f"it projects each token's value, and a {type(odd).__name__} is not linear"
+                self.refuse(reason, "the head-wise form")
+
+    def pools_by_attention(self) -> bool:
+        """Return whether a learned query reads the tokens. A pooling that is unknown is refused."""
+        pool = getattr(self.network, "attn_pool", None)
+        if pool is not None and not runs_as(pool, layers.AttentionPoolLatent, ClassAndMeanPool):
+            self.refuse(f"it has no rule for the pooling, a {type(pool).__name__}")
+        return isinstance(pool, layers.AttentionPoolLatent)
 
     def layers(self) -> Iterator[tuple[str, Any]]:
         """Yield the name and module of everything from the first block to the logits."""
-        for name in ("blocks", "norm", "attn_pool", "fc_norm", "head", "head_dist"):
+        for name in ("blocks", "norm", "attn_pool", "fc_norm", "neck", "head", "head_dist"):
             part = getattr(self.network, name, None)
             if part is not None:
                 found = part.named_modules(prefix=name)
@@ -177,6 +210,12 @@ class ViT:
 
     def run(self, inputs: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """Return the (B, C) logits of normalised inputs, and their patch grid (h, w)."""
+        if not self._is_timm:
+            self.fit(inputs.shape[2:])
+            tokens = first_tokens(self.model, self.network, inputs.detach())
+            output = self.network(tokens.movedim(self._grid.batch_axis, 0))
+            rows, columns = self._grid.cells.shape
+            return self.model.as_logits(output, len(inputs)), (rows, columns)
         self._require_whole_patches(*inputs.shape[-2:])
         grids = []
         with self.network.patch_embed.proj.register_forward_hook(
@@ -191,6 +230,10 @@ class ViT:
         They differ if the patches leave the last pixels out, as 14 do of 384, or if a hook or a
         new stem crops or pads the image.
         """
+        if not self._is_timm:
+            self.fit(size)
+            cells = maps.flatten(-2)[..., to_device(self._grid.cells, maps.device)]
+            return self._grid.extent.place(cells, size)
         model, embedding = self.model, self.network.patch_embed
         stock = isinstance(embedding, layers.PatchEmbed) and type(embedding.proj) is nn.Conv2d
         if stock and not runs_own_code(model):
@@ -200,6 +243,32 @@ class ViT:
             layer = find_layer(ready, size, "patch_embed")
         cells = maps.flatten(-2)[..., layer.layout.cells.to(maps.device)]
         return layer.extent.place(cells, size)
+
+    def features_last(self, embeddings: Tensor) -> Tensor:
+        """Return a view of what :attr:`embedding` returned, as (B, ..., D)."""
+        if self._is_timm:
+            return embeddings
+        return embeddings.movedim(self._grid.embedding_axes, (0, -1))
+
+    def as_embedded(self, features: Tensor) -> Tensor:
+        """Undo :meth:`features_last`."""
+        if self._is_timm:
+            return features
+        return features.movedim((0, -1), self._grid.embedding_axes).contiguous()
+
+    @torch.no_grad()
+    def blank_embedding(self) -> Tensor:
+        """Return the (D,) bare embedding of a patch in the colour of the model's mean."""
+        model, embedding = self.model, self.embedding
+        size = (embedding.img_size or embedding.patch_size) if self._is_timm else self._own_size()
+        inputs = torch.zeros(1, model.channels, *size, dtype=model.dtype, device=model.device)
+        if self._is_timm:
+            return embedding(inputs).flatten(0, -2).mean(0)
+        self.fit(size)
+        found: list[Tensor] = []
+        with embedding.register_forward_hook(lambda _m, _a, out: found.append(out.clone())):
+            first_tokens(model, self.network, inputs)
+        return self.features_last(found[0]).flatten(0, -2).mean(0)
 
     def head(self, features: Tensor) -> Tensor:
         """Return (B, C) logits for (B, N, D) tokens that have passed the final norm."""
@@ -217,15 +286,30 @@ class ViT:
         kept = torch.cat([prefix, tokens[self.prefix + patches]], dim=1)
         return self.head(self.network.norm(self.network.blocks(kept)))
 
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except PartsError as error:
+            self.refuse(str(error))
+
+    def _own_size(self) -> tuple[int, int]:
+        if self.model.image_size is None:
+            raise InputError(
+                f"{self._method} needs to know the size of the images that this "
+                f"{type(self.model.network).__name__} takes. Give image_size."
+            )
+        return self.model.image_size
+
     def _require_known_structure(self) -> None:
         network = self.network
-        if not runs_as(network, *_PLAIN, *_RELATIVE):
+        if network is None:
             self.refuse(
-                "it needs a vision transformer with global attention (timm's ViT, DeiT, BEiT or "
-                "EVA, not wrapped and with its forward pass unchanged). Convolutional networks "
-                "and windowed transformers have no such attention"
+                "it needs a vision transformer with global attention: one of timm, torchvision or "
+                "transformers with its forward pass unchanged, or one that has a vit_parts() "
+                "method. Convolutional networks and windowed transformers have no such attention"
             )
-        if not runs_as(network.patch_embed, *_EMBEDDINGS):
+        if self._is_timm and not runs_as(network.patch_embed, *_EMBEDDINGS):
             self.refuse(f"the patch grid of a {type(network.patch_embed).__name__} is unknown")
         if not network.global_pool:
             self.refuse("it returns tokens, not logits (global_pool is empty)")

@@ -8,7 +8,8 @@ import torch
 from timm import layers
 from torch import Tensor, nn
 
-from lightning_xai.models.vit.adapter import GATED_MLPS, GATES, NORMS, ViT, override
+from lightning_xai.models.vit.adapter import ViT, override
+from lightning_xai.models.vit.layers import GATED_MLPS, GATES, NORMS, UnitLength
 
 
 class LibraTrace:
@@ -21,7 +22,7 @@ class LibraTrace:
 
     Args:
         vit: A network that passes ``require_known_layers``.
-        inputs: (B, 3, H, W), normalised.
+        inputs: (B, channels, H, W), normalised.
 
     Attributes:
         logits: (B, C).
@@ -30,6 +31,7 @@ class LibraTrace:
 
     def __init__(self, vit: ViT, inputs: Tensor) -> None:
         self._input_probes: list[Tensor] = []
+        vit.fit(inputs.shape[2:])
         with vit.opened() as stack:
             _hold_constant(vit, stack)
             for block in vit.blocks:
@@ -74,6 +76,8 @@ def _hold_constant(vit: ViT, stack: ExitStack) -> None:
         override(stack, module, "inplace", False)
         if isinstance(module, NORMS):
             stack.enter_context(module.register_forward_hook(_constant_denominator))
+        elif isinstance(module, UnitLength):
+            stack.enter_context(module.register_forward_hook(_constant_length))
         elif isinstance(module, GATES):
             stack.enter_context(module.register_forward_hook(_constant_gate))
         elif isinstance(module, GATED_MLPS):
@@ -103,10 +107,16 @@ def _constant_denominator(norm: Any, args: tuple[Tensor], _output: Tensor) -> Te
     (tokens,) = args
     if isinstance(norm, nn.LayerNorm):
         tokens = tokens - tokens.mean(-1, keepdim=True)
-    tokens = tokens * (tokens.detach().square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    eps = torch.finfo(tokens.dtype).eps if norm.eps is None else norm.eps
+    tokens = tokens * (tokens.detach().square().mean(-1, keepdim=True) + eps).rsqrt()
     if norm.weight is not None:
         tokens = tokens * norm.weight
     return tokens if getattr(norm, "bias", None) is None else tokens + norm.bias
+
+
+def _constant_length(_module: nn.Module, args: tuple[Tensor], _output: Tensor) -> Tensor:
+    # A cosine ignores length, so with its true gradient the terms would sum to zero.
+    return args[0] / args[0].detach().norm(dim=-1, keepdim=True)
 
 
 def _constant_gate(_module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from timm import layers
 from torch import Tensor, nn
 
-from lightning_xai.models.vit.adapter import GATED_MLPS, ViT, runs_as
-from lightning_xai.models.vit.trace import BlockTrace, Trace
+from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.layers import GATED_MLPS, LINEARS, UnitLength, runs_as
+from lightning_xai.models.vit.trace import BlockTrace, Recording, Trace
 
 _STABILISER = 1e-9
 
@@ -18,13 +19,13 @@ def require_relevance_rules(vit: ViT) -> None:
     vit.require_absolute_positions()
     vit.require_known_layers()
     # The rules name these layers, and step over all others as if they mixed no features.
-    mixing = [*_heads(vit)]
+    mixing = [*_heads(vit), *(layer for layer in _neck(vit) if isinstance(layer, LINEARS))]
     for block in vit.blocks:
         if not runs_as(block.mlp, layers.Mlp, *GATED_MLPS):
             vit.refuse(f"it has no rule for an MLP that is a {type(block.mlp).__name__}")
         mixing += [block.attn.qkv, block.attn.proj, *_mlp_inputs(block.mlp), block.mlp.fc2]
     for name, module in vit.layers():
-        if (module in mixing) != isinstance(module, nn.Linear):
+        if (module in mixing) != isinstance(module, LINEARS):
             vit.refuse(f"it has no rule for a {type(module).__name__} as {name}")
 
 
@@ -54,31 +55,44 @@ def _heads(vit: ViT) -> list[nn.Linear]:
     return [getattr(vit.network, name) for name in ("head", "head_dist")[: vit.readers]]
 
 
+def _neck(vit: ViT) -> list[Any]:
+    return list(getattr(vit.network, "neck", ()))
+
+
 def _mlp_inputs(mlp: Any) -> list[nn.Linear]:
     return [mlp.fc1_g, mlp.fc1_x] if isinstance(mlp, layers.SwiGLU) else [mlp.fc1]
 
 
 def _through_head(trace: Trace, targets: Tensor) -> Tensor:
     """Treat the heads as one linear layer on the tokens that they read."""
-    heads = _heads(trace.vit)
-    features = torch.stack([trace.recording.inputs[head] for head in heads], dim=1)
+    heads, neck = _heads(trace.vit), _neck(trace.vit)
     weights = [trace.vit.model.as_logits(head.weight.T).T[targets] for head in heads]
+    # At a fixed length, CLIP's projection and its cosines are one linear layer too.
+    while neck and isinstance(neck[-1], (*LINEARS, UnitLength)):
+        if isinstance(layer := neck.pop(), LINEARS):
+            heads[0], weights[0] = layer, weights[0] @ layer.weight
+    features = torch.stack([trace.recording.inputs[head] for head in heads], dim=1)
     shares = (features * torch.stack(weights, dim=-2)).relu()
     relevance = shares.new_zeros(*targets.shape, *trace.blocks[-1].output.shape[1:])
-    relevance[..., : len(heads), :] = _divide(shares, shares.sum((-2, -1), keepdim=True))
+    shares = _divide(shares, shares.sum((-2, -1), keepdim=True))
+    for layer in reversed(neck):
+        if isinstance(layer, LINEARS):
+            shares = _through_linear(trace.recording, layer, shares[..., 0, :])[..., None, :]
+    relevance[..., : len(heads), :] = shares
     return relevance
 
 
 def _through_mlp(block: BlockTrace, relevance: Tensor) -> Tensor:
     mlp = block.module.mlp
-    relevance = _through_linear(block, mlp.fc2, relevance)
+    relevance = _through_linear(block.recording, mlp.fc2, relevance)
     # On an elementwise product, the product rule gives half to each factor.
     if isinstance(mlp, layers.SwiGLU):
-        gate, value = (_through_linear(block, part, relevance / 2) for part in _mlp_inputs(mlp))
+        half = relevance / 2
+        gate, value = (_through_linear(block.recording, part, half) for part in _mlp_inputs(mlp))
         return gate + value
     if isinstance(mlp, layers.GluMlp):
         relevance = torch.cat([relevance, relevance], dim=-1) / 2
-    return _through_linear(block, mlp.fc1, relevance)
+    return _through_linear(block.recording, mlp.fc1, relevance)
 
 
 def _through_attention(block: BlockTrace, relevance: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,16 +103,16 @@ def _through_attention(block: BlockTrace, relevance: Tensor) -> tuple[Tensor, Te
 
     queries, keys = block.output_of(layer.q_norm), block.output_of(layer.k_norm)
     values = by_head(block.output_of(layer.qkv).chunk(3, dim=-1)[2])
-    mixed = by_head(_through_linear(block, layer.proj, relevance))
+    mixed = by_head(_through_linear(block.recording, layer.proj, relevance))
     of_attention, of_values = _through_product(block.attention, values, mixed)
     of_queries, of_keys = _through_product(queries, keys.mT, of_attention)
     parts = [part.transpose(-3, -2).flatten(-2) for part in (of_queries, of_keys.mT, of_values)]
-    return of_attention, _through_linear(block, layer.qkv, torch.cat(parts, dim=-1))
+    return of_attention, _through_linear(block.recording, layer.qkv, torch.cat(parts, dim=-1))
 
 
-def _through_linear(block: BlockTrace, layer: nn.Linear, relevance: Tensor) -> Tensor:
+def _through_linear(recording: Recording, layer: nn.Linear, relevance: Tensor) -> Tensor:
     """Share each output's relevance among its positive contributions, ignoring the bias."""
-    inputs = block.recording.inputs[layer]
+    inputs = recording.inputs[layer]
     above, below = inputs.clamp(min=0), inputs.clamp(max=0)
     positive, negative = layer.weight.clamp(min=0), layer.weight.clamp(max=0)
     ratio = _divide(relevance, above @ positive.T + below @ negative.T)

@@ -1,15 +1,16 @@
 """Passes through a vision transformer that keep its attention and states, or replace patches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.core.calls import CallMode, operation_name
+from lightning_xai.models.vit.adapter import ViT, override
+from lightning_xai.models.vit.layers import without_bias
 
 
 class Recording:
@@ -71,7 +72,7 @@ class BlockTrace:
             values = attention.qkv(tokens).chunk(3, dim=-1)[2]
         if getattr(attention, "v_bias", None) is not None:
             values = values + attention.v_bias
-        projected = F.linear(values, attention.proj.weight)
+        projected = without_bias(attention.proj)(values)
         if hasattr(block, "ls1"):
             return block.ls1(projected)
         return projected if block.gamma_1 is None else projected * block.gamma_1
@@ -85,7 +86,7 @@ class Trace:
 
     Args:
         vit: The network.
-        inputs: (B, 3, H, W), normalised.
+        inputs: (B, channels, H, W), normalised.
         start: The first block to keep. Earlier ones run fused and without a graph.
         gradients: Whether to build a graph, from the attention of block ``start`` to the logits.
         every_layer: Whether to record each layer of the kept blocks and of the head.
@@ -105,6 +106,7 @@ class Trace:
         every_layer: bool = False,
     ) -> None:
         self.vit, self._size = vit, inputs.shape[2:]
+        vit.fit(self._size)
         self.recording = Recording()
         kept = vit.blocks[start:]
         if every_layer:
@@ -140,6 +142,13 @@ class Trace:
         mean = tokens.mean(1, keepdim=True).expand(-1, self.vit.readers, -1)
         return self._differentiate(self.vit.head(mean), targets, [block])[0]
 
+    def mean_gradient(self, block: BlockTrace, targets: Tensor) -> Tensor:
+        """As :meth:`early_gradient`, with the mean taken before the final norm, for any pooling."""
+        tokens = self.recording.outputs[block.module]
+        mean = self.vit.network.norm(tokens.mean(1, keepdim=True))
+        logits = self.vit.head(mean.expand(-1, self.vit.prefix + 1, -1))
+        return self._differentiate(logits, targets, [block])[0]
+
     def row(self, matrices: Tensor) -> Tensor:
         """Return the rows of (..., N, N) matrices that belong to the tokens the head reads."""
         return matrices[..., : self.vit.readers, :]
@@ -168,6 +177,32 @@ class Trace:
         return torch.autograd.grad(score, attention, retain_graph=True)
 
 
+class PoolTrace(CallMode):
+    """Runs the final norm, an attention pooling and the head on one block's (B, N, D) output."""
+
+    def __init__(self, vit: ViT, tokens: Tensor) -> None:
+        super().__init__()
+        pool = vit.network.attn_pool
+        self._attention: Tensor | None = None
+        features = vit.network.norm(tokens)
+        with ExitStack() as stack, self:
+            override(stack, pool, "fused_attn", False)
+            self._logits = vit.head(features)
+
+    def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Start the graph at the pooling's softmax, which no module returns."""
+        result = func(*args, **kwargs)
+        if self._attention is None and operation_name(func) == "softmax":
+            result = self._attention = result.detach().requires_grad_()
+        return result
+
+    def gradient(self, targets: Tensor) -> Tensor:
+        """Return the (B, heads, queries, n) gradient of (B,) targets' logits for the attention."""
+        assert self._attention is not None
+        score = self._logits.gather(1, targets[:, None]).sum()
+        return torch.autograd.grad(score, self._attention, retain_graph=True)[0]
+
+
 def _start_graph(_module: nn.Module, _args: tuple[Tensor, ...], attention: Tensor) -> Tensor:
     return attention.detach().requires_grad_()
 
@@ -187,33 +222,24 @@ class PatchStates(NamedTuple):
 
 @torch.no_grad()
 def patch_states(vit: ViT, images: Tensor) -> PatchStates:
-    """Run (B, 3, H, W) images in [0, 1] through the network, without a graph."""
+    """Run (B, channels, H, W) images in [0, 1] through the network, without a graph."""
+    vit.fit(images.shape[2:])
     states: list[Tensor] = []
 
     def keep_bare(_module: nn.Module, _args: object, embeddings: Tensor) -> None:
-        states.append(embeddings.flatten(1, -2))
+        # The network may add the positions in place.
+        states.append(vit.features_last(embeddings).flatten(1, -2).clone())
 
     def keep(tokens: Tensor) -> None:
         states.append(tokens[:, vit.prefix :])
 
     with ExitStack() as stack:
-        stack.enter_context(vit.network.patch_embed.register_forward_hook(keep_bare))
+        stack.enter_context(vit.embedding.register_forward_hook(keep_bare))
         stack.enter_context(vit.blocks[0].register_forward_pre_hook(lambda _, args: keep(args[0])))
         for block in vit.blocks:
             stack.enter_context(block.register_forward_hook(lambda _, __, output: keep(output)))
         logits, grid = vit.run(vit.model.normalize(images))
     return PatchStates([state.unflatten(1, grid) for state in states], logits)
-
-
-@torch.no_grad()
-def blank_embedding(vit: ViT) -> Tensor:
-    """Return the (D,) bare embedding of a patch in the colour of the model's mean."""
-    embedding = vit.network.patch_embed
-    size = embedding.img_size or embedding.patch_size
-    inputs = torch.zeros(
-        1, vit.model.channels, *size, dtype=vit.model.dtype, device=vit.model.device
-    )
-    return embedding(inputs).flatten(0, -2).mean(0)
 
 
 def masked_logits(vit: ViT, images: Tensor, masks: Tensor, baseline: Tensor) -> Tensor:
@@ -223,15 +249,17 @@ def masked_logits(vit: ViT, images: Tensor, masks: Tensor, baseline: Tensor) -> 
 
     Args:
         vit: The network.
-        images: (B, 3, H, W) in [0, 1].
+        images: (B, channels, H, W) in [0, 1].
         masks: z, as (B, h, w) in [0, 1].
         baseline: b, as (D,).
     """
 
     def replace(_module: nn.Module, _args: object, embeddings: Tensor) -> Tensor:
         # The embeddings are (B, N, D), or (B, h, w, D) in a network that takes any size.
-        kept = masks.reshape(*embeddings.shape[:-1], 1)
-        return (kept * embeddings + (1 - kept) * baseline).to(embeddings.dtype)
+        features = vit.features_last(embeddings)
+        kept = masks.reshape(*features.shape[:-1], 1)
+        return vit.as_embedded((kept * features + (1 - kept) * baseline).to(features.dtype))
 
-    with vit.network.patch_embed.register_forward_hook(replace):
+    vit.fit(images.shape[2:])
+    with vit.embedding.register_forward_hook(replace):
         return vit.run(vit.model.normalize(images))[0]
