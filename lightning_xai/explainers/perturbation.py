@@ -53,8 +53,8 @@ class Occlusion(Explainer):
     Args:
         window: The side of the square window, in pixels.
         stride: The step between windows, in pixels.
-        baseline: What fills the window: a grey level or (r, g, b) in [0, 1]. By default it is the
-            model's mean colour.
+        baseline: What fills the window: a grey level, or a level for each channel, in [0, 1]. By
+            default it is the model's mean colour.
     """
 
     window: int = 16
@@ -72,7 +72,8 @@ class Occlusion(Explainer):
             )
 
     def check(self, model: Classifier) -> None:
-        """Refuse a window that is larger than the images, if their size is known."""
+        """Refuse a baseline of other channels, and a window that is larger than the images."""
+        normalized_colour(model, self.baseline)
         if model.image_size is not None:
             self._require_fit(*model.image_size)
 

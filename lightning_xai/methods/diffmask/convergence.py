@@ -12,6 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_xai.core import Classifier
+from lightning_xai.core.tasks import THRESHOLD, divergence
 
 # A mask has collapsed when it keeps, or masks, less than this share of the patches.
 _COLLAPSED = 0.01
@@ -39,15 +40,13 @@ class MaskEffect(NamedTuple):
 
 def mask_effect(model: Classifier, original: Tensor, masked: Tensor, kept: Tensor) -> MaskEffect:
     """Compare the (B, C) logits without and with a mask that keeps (B, h, w) of each patch."""
-    both = original.float(), masked.float()
+    original, masked = original.float(), masked.float()
+    kl = divergence(original, masked, model.task)
     if model.task == "multilabel":
-        agreement = ((original > 0) == (masked > 0)).all(1)
-        # Each label is a distribution of its own, over present and absent.
-        before, after = (model.log_probabilities(torch.cat([z, -z], 1)) for z in both)
+        before, after = (model.predictions(logits) >= THRESHOLD for logits in (original, masked))
+        agreement = (before == after).all(1)
     else:
-        before, after = map(model.log_probabilities, both)
-        agreement = before.argmax(1) == after.argmax(1)
-    kl = F.kl_div(after, before, reduction="none", log_target=True).sum(1)
+        agreement = original.argmax(1) == masked.argmax(1)
     return MaskEffect(kl, kept.float().mean((1, 2)), agreement.float())
 
 

@@ -43,6 +43,7 @@ Penalty = Literal["share", "log"]
 Schedule = Literal["constant", "cosine"]
 
 _OFFSET = 8.0
+_COUNTING_CHANNELS = 3
 
 
 class DiffMask(PostHoc):
@@ -216,8 +217,10 @@ class DiffMask(PostHoc):
         outcome = self._outcome(vit, batch.images, logits, maps)
         assert outcome.attribution is not None
         self.mean_mask.update(maps[:, self.depth].float().mean((1, 2)))
-        faithful = counting_faithfulness(outcome.attribution, batch.images)[:, 0]
-        self.faithful.update(outcome.attribution, batch.images)
+        faithful = torch.full_like(effects[self.depth].kl, torch.nan)
+        if self.model.channels == _COUNTING_CHANNELS:
+            faithful = counting_faithfulness(outcome.attribution, batch.images)[:, 0]
+            self.faithful.update(outcome.attribution, batch.images)
         for name, values in (effects[self.depth]._asdict() | {"faithful": faithful}).items():
             outcome.scores["diffmask", name] = values
         return outcome
@@ -322,9 +325,9 @@ class DiffMask(PostHoc):
         return Outcome(self.model.predictions(logits.float()), attribution)
 
     def _log_evaluation(self, stage: str) -> MaskEffect:
-        means, faithful = self.eval_effects.take(), self.faithful.compute()
+        means = self.eval_effects.take()
         self._log(stage, means[self.depth]._asdict())
-        if not faithful.isnan():
+        if self.faithful.update_called and not (faithful := self.faithful.compute()).isnan():
             self._log(stage, {"faithful": faithful})
         for depth in means if self.hparams["score_depths"] else ():
             self._log(stage, means[depth]._asdict(), depth)

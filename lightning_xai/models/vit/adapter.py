@@ -9,8 +9,10 @@ from timm import layers
 from timm.models import beit, deit, eva, vision_transformer
 from torch import Tensor, nn
 
-from lightning_xai.core import Classifier, InputError, UnsupportedModelError
+from lightning_xai.core import Classifier, InputError, ModelRunner, UnsupportedModelError
 from lightning_xai.core.hardware import to_device
+from lightning_xai.core.logits import FinalActivation
+from lightning_xai.core.outputs import without_log_softmax
 from lightning_xai.core.paths import runs_own_code
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.building import ClassAndMeanPool
@@ -93,7 +95,7 @@ class ViT:
         self._is_timm = runs_as(network, *_PLAIN, *_RELATIVE) and not hasattr(network, "vit_parts")
         if not self._is_timm:
             with self._refusing():
-                network = assemble(network)
+                network = assemble(model)
         self.network: Any = network
         self._require_known_structure()
         self.blocks: list[Any] = list(network.blocks)
@@ -272,7 +274,14 @@ class ViT:
 
     def head(self, features: Tensor) -> Tensor:
         """Return (B, C) logits for (B, N, D) tokens that have passed the final norm."""
-        return self.model.as_logits(self.network.forward_head(features))
+        found = ModelRunner.of(self.model).behaviour
+        with ExitStack() as stack:
+            # The runner takes a final activation off the whole network, which is not called here.
+            if self._is_timm and found and found.activation:
+                stack.enter_context(FinalActivation().taken_off(self.network.head))
+            if self._is_timm and found and found.log_softmax:
+                stack.enter_context(without_log_softmax(self.network.head))
+            return self.model.as_logits(self.network.forward_head(features))
 
     def run_on_patches(self, tokens: Tensor, patches: Tensor) -> Tensor:
         """Return (M, C) logits with all but the prefix and some patches dropped.

@@ -12,6 +12,7 @@ from timm import layers
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from lightning_xai.core.tasks import Task
 from lightning_xai.models.vit.layers import Affine, InputRows, PartsError, runs_as
 from lightning_xai.models.vit.parts import Pool, ViTAttention, ViTBlock, ViTParts
 
@@ -33,7 +34,7 @@ class AssembledViT(nn.Module):
 
     num_prefix_tokens: int
 
-    def __init__(self, parts: ViTParts) -> None:
+    def __init__(self, parts: ViTParts, task: Task) -> None:
         super().__init__()
         self.parts = parts
         _require_module(parts.patch_embedding)
@@ -45,7 +46,7 @@ class AssembledViT(nn.Module):
         self.attn_pool = parts.pool if isinstance(parts.pool, nn.Module) else None
         self.global_pool = parts.pool if self.attn_pool is None else type(parts.pool).__name__
         steps = list(_layers(parts.head))
-        if steps and isinstance(steps[-1], _SQUASHES):
+        if steps and isinstance(steps[-1], _SQUASHES) and task != "regression":
             steps.pop()
         self.neck = nn.Sequential(*steps[:-1])
         self.head = steps[-1] if steps else nn.Identity()

@@ -46,10 +46,10 @@ class _Reached(Exception):  # noqa: N818
     """Ends a forward pass that has gone far enough."""
 
 
-def assemble(network: nn.Module) -> AssembledViT | None:
-    """Return the parts of the vision transformer that a network is or holds, put together."""
-    parts = find_parts(network)
-    return None if parts is None else AssembledViT(parts)
+def assemble(model: Classifier) -> AssembledViT | None:
+    """Return the parts of the vision transformer that a model is or holds, put together."""
+    parts = find_parts(model.network)
+    return None if parts is None else AssembledViT(parts, model.task)
 
 
 def first_tokens(model: Classifier, vit: AssembledViT, inputs: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def token_grid(model: Classifier, size: Sequence[int]) -> TokenGrid:
             generator = torch.Generator().manual_seed(0)
             image = torch.rand(1, ready.channels, *size, generator=generator)
             image = image.to(ready.device, ready.dtype)
-            vit = assemble(ready.network)
+            vit = assemble(ready)
             assert vit is not None
             with explaining_size_errors(ready, image):
                 grid = _find_grid(ready, vit, image)
