@@ -5,6 +5,7 @@ import sys
 from typing import get_args
 
 from lightning_xai.cli import COMMANDS
+from lightning_xai.cli.model_options import MODEL_HELP, add_model_options, with_numbers_joined
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import InputError
 from lightning_xai.core.hardware import Speed
@@ -12,14 +13,14 @@ from lightning_xai.evaluation.registry import EXPLAINERS
 from lightning_xai.experiments.signals import STOPPED, Stopped, stop_now, stopping
 from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.output import PAGE
-from lightning_xai.methods.class_paths import import_modules
+from lightning_xai.methods.class_paths import import_modules, trusting
 
 
 def explain(args: list[str]) -> int:
     """Run the command, and return 0, 2 if any file had to be skipped, or 143 after SIGTERM."""
     options = vars(parse_options(args))
     try:
-        with stopping(stop_now):
+        with stopping(stop_now), trusting([], modules=options["imports"]):
             import_modules(options.pop("imports"))
             job = Job(**options)
             try:
@@ -62,8 +63,7 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         "--model",
         action="append",
         default=[],
-        help="A timm name, a Hugging Face ViT, a run folder or a file of weights. By default, the "
-        "run that is given as a method.",
+        help=f"{MODEL_HELP} By default, the run that is given as a method.",
     )
     add(
         "--method",
@@ -71,8 +71,9 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         action="append",
         metavar="NAME",
         help="Repeat for several. var:NAME refines one, NAME,option=value sets an option, a run "
-        "folder gives its learned maps, and 'all' is every method that fits. By default, a good "
-        "one for the model.",
+        "folder gives its learned maps, and 'all' is every method that fits. captum:NAME, "
+        "pytorch_grad_cam:NAME, module:function and saved:FOLDER name other people's methods and "
+        "saved maps. By default, a good one for the model.",
     )
     add(
         "--target",
@@ -96,20 +97,14 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     )
     add("--top", type=int, default=3, help="How many top classes the page lists (3).")
     add("--overwrite", action="store_true", help="Replace earlier results in --out.")
-
-    add = parser.add_argument_group("your own model").add_argument
-    add("--architecture", metavar="NAME", help="The timm name of a file of weights.")
-    add("--class_names", metavar="FILE", help="One name a line, or JSON.")
-    add("--mean", type=float, nargs=3, metavar=("R", "G", "B"), help="For pixels in [0, 1].")
-    add("--std", type=float, nargs=3, metavar=("R", "G", "B"), help="For pixels in [0, 1].")
-    add("--image_size", type=_size, metavar="SIZE", help="What the model sees: 224, or 192x256.")
     add(
-        "--use_ema",
-        type=_boolean,
-        metavar="{true,false}",
-        help="Whether to take a file's EMA weights. By default, wherever timm would.",
+        "--imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="A module of your own, whose classes or functions a run names.",
     )
-    add("--imports", action="append", default=[], metavar="MODULE", help="Import this first.")
+    add_model_options(parser)
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1 or mps. By default, the best there is.")
@@ -125,7 +120,7 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         help="plain runs the network as it is, and exact (the default) a rearranged copy.",
     )
 
-    options = parser.parse_intermixed_args(args)
+    options = parser.parse_intermixed_args(with_numbers_joined(args))
     if len(set(options.model)) > 1:
         raise InputError("explain takes one --model. Call it once for each, with another --out.")
     options.model = next(iter(options.model), None)
@@ -134,16 +129,3 @@ def parse_options(args: list[str]) -> argparse.Namespace:
             "--speed fastest would do nothing, since maps are always made in float32. Leave it out."
         )
     return options
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
-    return text.lower() == "true"
-
-
-def _size(text: str) -> tuple[int, int]:
-    sides = text.lower().replace("×", "x").split("x")
-    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Give a side, or HEIGHTxWIDTH")
-    return int(sides[0]), int(sides[-1])

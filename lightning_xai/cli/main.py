@@ -30,6 +30,7 @@ examples:
   lightning_xai fit --config ia.yaml
   lightning_xai fit --config ea.yaml --config data/pets.yaml --data.root ~/data
   lightning_xai evaluate --config evaluate.yaml --evaluation.explainers+=rise
+  lightning_xai evaluate labels.csv --model my_module:load_network --out scores
   lightning_xai sweep smoke.yaml --out runs/smoke
   lightning_xai explain photos/ --model resnet50.a1_in1k --method var:gradcam --out maps
 

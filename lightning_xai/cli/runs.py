@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_xai.cli import COMMANDS
+from lightning_xai.cli.short_evaluate import USAGE, spelt_out
 from lightning_xai.data.splits import SPLITS, Split
 from lightning_xai.experiments.console import is_first_rank, quiet_lightning, rank_zero_print
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
@@ -28,14 +29,17 @@ from lightning_xai.results.report import write_report
 
 def run(name: str, args: list[str]) -> int:
     """Run one of the commands, and return 0, or the status of the signal that stopped it."""
+    description = COMMANDS[name]
+    if name == "evaluate":
+        args, description = spelt_out(args), f"{description} In short: {USAGE}"
     try:
         with guarding_imports(name, args), stopping(stop_now):
             watch_parent()
             with quiet_lightning(), lightning_refusals():
                 if name == "evaluate":
-                    _evaluate(EvaluationExperiment(name, args, description=COMMANDS[name]))
+                    _evaluate(EvaluationExperiment(name, args, description=description))
                 else:
-                    _fit_or_score(Experiment(name, args, description=COMMANDS[name]))
+                    _fit_or_score(Experiment(name, args, description=description))
     except (Stopped, SIGTERMException, RuntimeError) as error:
         # A signal to the whole job also ends the loaders' workers and the other ranks.
         if isinstance(error, RuntimeError) and not asked.is_set():
@@ -82,7 +86,8 @@ def print_metrics(metrics: Mapping[str, float | None]) -> None:
     rows: dict[str, dict[str, str]] = {}
     for name, value in metrics.items():
         split, *control, metric = name.split("/") if "/" in name else ("", name)
-        cell = "" if value is None else f"{value:.0f}" if "images" in metric else f"{value:.4f}"
+        is_count = "images" in metric and not metric.startswith(("mae_", "rmse_", "r2_"))
+        cell = "" if value is None else f"{value:.0f}" if is_count else f"{value:.4f}"
         rows.setdefault(f"{split}/{metric}".lstrip("/"), {})["/".join(control)] = cell
     controls = sorted({control for row in rows.values() for control in row} - {""})
     table = Table("metric")

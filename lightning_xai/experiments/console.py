@@ -24,7 +24,18 @@ _NOISE = (
     r".*Using `DistributedSampler` with the dataloaders",
 )
 _LOGGERS = ("lightning.pytorch", "lightning.fabric")
-_EPOCH_METRICS = ("val/accuracy", "val/loss", "val/macro_iou", "val/kl", "val/kept")
+_EPOCH_METRICS = (
+    "val/accuracy",
+    "val/auroc",
+    "val/average_precision",
+    "val/mae",
+    "val/rmse",
+    "val/r2",
+    "val/loss",
+    "val/macro_iou",
+    "val/kl",
+    "val/kept",
+)
 
 
 def is_first_rank() -> bool:

@@ -21,7 +21,8 @@ from lightning_xai.evaluation.pairing import check_data
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.registry import Entry, build_metrics
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.experiments.runs import PlannedRun, spec_of_config
+from lightning_xai.experiments.runs import NETWORK, PlannedRun, describe_change, spec_of_config
+from lightning_xai.methods.loading import hides_contents, network_hash
 from lightning_xai.results import Run
 from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.run import printable
@@ -39,11 +40,14 @@ class Plan:
     """What to compare, and on what.
 
     Args:
-        classifier: The model to explain: a timm name, a Hugging Face ViT, a run folder, a
-            checkpoint, or a config to train. By default, this config's own model.
-        classifier_options: Its architecture, class_names, mean and std, if its source lacks them.
-        explainers: Names as explain takes them (gradcam, var:gradcam, "ig,steps=32"), class
-            paths, run folders or configs to train. By default, one that fits the model.
+        classifier: The model to explain: a timm name, torchvision:NAME, a Hugging Face id,
+            package.module:function, a run folder, a file, or a config to train. By default, this
+            config's own model.
+        classifier_options: Its architecture, class_names, mean, std, image_size, task, prompt,
+            use_ema and trust_code, as load_classifier takes them.
+        explainers: Names as explain takes them (gradcam, var:gradcam, "ig,steps=32",
+            captum:NAME, pytorch_grad_cam:NAME, module:function, saved:FOLDER), class paths, run
+            folders or configs to train. By default, one that fits the model.
         metrics: Names (deletion, "insertion,protocol=rise") or class paths. By default deletion,
             insertion, their difference and, with masks, region_attribution.
         targets: What is explained. By default the objects where an image has several, and
@@ -118,6 +122,8 @@ class EvaluationJob:
         parts = {f"row {title}": describe(row) for title, row in self.explainers.items()}
         parts |= {f"column {title}": describe(column) for title, column in self.metrics.items()}
         sources = {name: part.stored()["recipe"] for name, part in parts.items()}
+        if hides_contents(self.source):
+            sources[NETWORK] = network_hash(self.model)
         spec = spec_of_config(self.settings, data.describe()["contents"], **sources)
         name = self.settings["data"]["class_path"].rpartition(".")[2]
         if self.settings["evaluation"]["grid"] is not None:
@@ -163,7 +169,7 @@ class EvaluationJob:
             # The module compares the classifier itself, whichever file it comes from.
             if not name.startswith("evaluation.classifier"):
                 raise InputError(
-                    f"{run.folder} was started with {before.describe_change(name, now)}. A "
+                    f"{run.folder} was started with {describe_change(before, name, now)}. A "
                     "resumed evaluation can gain explainers, metrics and images; for other "
                     "changes, start a new run."
                 )
@@ -231,5 +237,7 @@ def dropped_images(run: Run, selection: Selection) -> set[str]:
 
 def _fixed(differences: list[str]) -> list[str]:
     """Return those of the differences that are settings which a resumed run may not change."""
-    settings = (name for name in differences if name != DATA and not name.startswith(SOURCE))
+    is_row = (name for name in differences if name.startswith(SOURCE) and name != SOURCE + NETWORK)
+    others = {DATA, *is_row}
+    settings = (name for name in differences if name not in others)
     return [name for name in settings if name.rpartition(".")[2] not in _ADJUSTABLE]

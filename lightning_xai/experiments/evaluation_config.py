@@ -101,6 +101,10 @@ class EvaluationExperiment(Experiment):
 
     def job(self, train: bool = True) -> EvaluationJob:
         """Find the run of each config that is named, or ``train`` it; then load the classifier."""
+        with self.trusting_config():
+            return self._job(train)
+
+    def _job(self, train: bool) -> EvaluationJob:
         plan, config, seed = self.plan, self.config, int(self.config.seed_everything)
         entries, columns = read_entries(plan.explainers), read_entries(plan.metrics)
         has_default, built = not entries, {}

@@ -58,8 +58,8 @@ from lightning_xai.experiments.trainer import (
     trainer_in_run,
 )
 from lightning_xai.methods import PostHoc
-from lightning_xai.methods.class_paths import constructor_arguments
-from lightning_xai.methods.loading import explained_classifier
+from lightning_xai.methods.class_paths import constructor_arguments, trusting
+from lightning_xai.methods.loading import explained_classifier, load_model, source_name
 from lightning_xai.results import Results, Run
 from lightning_xai.results.spec import DATA, SOURCE
 
@@ -94,7 +94,8 @@ def evaluate_objects(
         device = bare.strategy.root_device
         # A notebook's processes are forked, which must happen before CUDA is first used.
         stack.enter_context(_seeded(int(seed), device.type == "cuda" and bare.world_size == 1))
-        with allowing_unused(resumed):
+        # A DiffMask or an AHA may load the factory or the file that the model came from.
+        with allowing_unused(resumed), trusting([source_name(source)], _is_object(source)):
             job = _job(source, images, *entries, plan, int(seed), speed, hardware)
         if writes:
             stack.enter_context(open_run(run, resumed))
@@ -134,7 +135,9 @@ def _job(
     if isinstance(images, ImageDataModule):
         model, data = source, images.for_evaluation() if plan.split == "test" else images
     else:
-        model = explained_classifier(source, None, None)
+        # Only match_preprocessing copies a user's network.
+        is_own = isinstance(source, nn.Module)
+        model = load_model(source)[0] if is_own else explained_classifier(source, None, None)
         data = as_datamodule(images, model, plan.split)
     data.prepare_data()
     model, data = match_preprocessing(model, data, None)
@@ -142,7 +145,7 @@ def _job(
     if not rows:
         rows = [Entry(default_name(model))]
         explainers = build_explainers(rows, seed)
-    is_object = isinstance(source, nn.Module)
+    is_object = _is_object(source)
     stored = replace(
         plan,
         classifier=object_placeholder(source) if is_object else PostHoc.stage_source(str(source)),
@@ -159,6 +162,10 @@ def _job(
     # This makes plain values of all. Whatever has none stands as a placeholder.
     settings = json.loads(json.dumps(settings, default=_plain))
     return EvaluationJob(settings, source, model, data, explainers, metrics)
+
+
+def _is_object(source: object) -> bool:
+    return not isinstance(source, str | Path)
 
 
 def _stored_entry(entry: Entry) -> str | dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from lightning_xai.experiments.configs import as_list, option_values
 from lightning_xai.experiments.console import is_first_rank, rank_zero_print
 from lightning_xai.experiments.parser import FROM_DATA, Parser
 from lightning_xai.experiments.runs import (
+    NETWORK,
     PlannedRun,
     describe_hardware,
     new_run,
@@ -37,8 +38,9 @@ from lightning_xai.experiments.trainer import (
     trainer_in_run,
 )
 from lightning_xai.methods import Method, PostHoc
-from lightning_xai.methods.class_paths import import_modules, import_subclass
-from lightning_xai.methods.loading import explained_classifier
+from lightning_xai.methods.class_paths import import_modules, import_subclass, trusting
+from lightning_xai.methods.loading import explained_classifier, hides_contents, network_hash
+from lightning_xai.models.loading.model_files import file_kind
 from lightning_xai.results import Run
 
 # DDP runs the whole command again for each further rank, which must find the same folder.
@@ -138,7 +140,13 @@ class Experiment(LightningCLI):
         parser.add_argument(
             "--imports",
             type=str | list[str] | None,
-            help="Modules of your own whose classes a checkpoint names.",
+            help="Modules of your own whose classes or functions a stored run names.",
+        )
+        parser.add_argument(
+            "--trust_code",
+            action="store_true",
+            help="Let the classifier that you name be a file that can run code: torch.export, "
+            "TorchScript or a pickle.",
         )
         self.add_evaluation_arguments(parser)
 
@@ -153,6 +161,24 @@ class Experiment(LightningCLI):
         import_modules(as_list(self.config.imports))
         if launched_outside() and self.run_dir is None and not self.is_stage:
             raise InputError("Under torchrun or SLURM, give all ranks one --run_dir.")
+        for holder in self._classifier_holders() if self.config.trust_code else ():
+            if file_kind(holder.get("classifier")) not in (None, "onnx"):
+                options = holder.get("classifier_options") or {}
+                holder.classifier_options = {**options, "trust_code": True}
+
+    def _classifier_holders(self) -> list[Namespace]:
+        """Return the parts of the config that may have a ``classifier`` and its options."""
+        parts = (self.config.get(key) for key in ("evaluation", "model.init_args"))
+        return [part for part in parts if isinstance(part, Namespace)]
+
+    def trusting_config(self) -> AbstractContextManager[None]:
+        """Return a context in which checkpoints may use the code that the user's config names."""
+        sources = []
+        for holder in self._classifier_holders():
+            is_trusted = (holder.get("classifier_options") or {}).get("trust_code") is True
+            if is_trusted or not file_kind(holder.get("classifier")):
+                sources.append(holder.get("classifier"))
+        return trusting(sources, True, as_list(self.config.imports))
 
     def _parse_ckpt_path(self) -> None:
         """Do nothing. Lightning lets a checkpoint overrule the command line and import classes."""
@@ -206,7 +232,12 @@ class Experiment(LightningCLI):
         """Return the run that this makes. Call it once the earlier stage is resolved."""
         settings, trainer = self.settings, self.bare_trainer()
         devices = trainer.num_devices * trainer.num_nodes
-        spec = spec_of_config(settings, self.data_facts["contents"], devices)
+        arguments, sources = self.config.model.get("init_args", {}), {}
+        if issubclass(self.method, PostHoc) and hides_contents(arguments["classifier"]):
+            options = arguments.get("classifier_options")
+            model = explained_classifier(arguments["classifier"], None, options)
+            sources[NETWORK] = network_hash(model)
+        spec = spec_of_config(settings, self.data_facts["contents"], devices, **sources)
         weights = {}
         for name in filter(None, (self.method.earlier_stage, *self.method.weight_arguments)):
             source = Path(self.config.model.init_args[name] or "").expanduser()
@@ -317,9 +348,8 @@ class Experiment(LightningCLI):
         if argument and source:
             arguments = self.config.model.init_args
             arguments[argument] = self.method.stage_source(source)
-            given = self.datamodule.given_view
-            if issubclass(self.method, PostHoc) and not given.keys() >= {"image_size", "resize"}:
-                size = given.get("image_size")
+            if issubclass(self.method, PostHoc):
+                size = self.datamodule.given_view.get("image_size")
                 options = arguments.get("classifier_options")
                 self.frame_for(explained_classifier(arguments[argument], size, options))
         self.config.earlier_stage = {}

@@ -21,9 +21,9 @@ from lightning_xai.methods import Method, PostHoc
 from lightning_xai.methods.class_paths import constructor_arguments, descendants, import_subclass
 
 #: The model's arguments that are attributes of the data module.
-FROM_DATA = ("num_classes", "image_size", "class_names", "crop_fraction")
+FROM_DATA = ("num_classes", "image_size", "class_names", "crop_fraction", "task", "channels")
 #: Options that say where this one call works; a stored config leaves them out.
-_PER_CALL = ("run_dir", "resume")
+_PER_CALL = ("run_dir", "resume", "trust_code")
 
 _MAX_LINES = 6
 # The lines of jsonargparse's messages that speak of its own types.
@@ -63,9 +63,12 @@ class Parser(LightningArgumentParser):
     def build(self, config: Namespace, key: str, **extra: Any) -> Any:
         """Instantiate ``data`` or ``model``, with further arguments that replace its own."""
         spec = config[key].clone()
-        if key == "model" and issubclass(cls := import_subclass(spec.class_path, Method), PostHoc):
-            # Its classes and its crop are its classifier's, whatever the data's are.
+        if key == "model":
+            cls = import_subclass(spec.class_path, Method)
             idle = set(FROM_DATA) - constructor_arguments(cls).keys()
+            # A post-hoc method's classes and crop are its classifier's, whatever the data's are.
+            if not issubclass(cls, PostHoc):
+                idle &= {"task", "channels"}
             extra = {name: value for name, value in extra.items() if name not in idle}
         for name in extra:
             spec.init_args.pop(name, None)

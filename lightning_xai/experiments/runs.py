@@ -23,6 +23,9 @@ from lightning_xai.results import Run
 from lightning_xai.results.migrations import spec_of_released_run
 from lightning_xai.results.spec import DATA, DEVICES, SOURCE, RunSpec, settings_by_content
 
+#: Among a spec's sources, the hash of a classifier whose name does not tell its contents.
+NETWORK = "classifier"
+
 _LOCK = ".lock"
 _DRAFTS = ".*.partial"
 
@@ -79,7 +82,7 @@ class PlannedRun:
             return ""
         spec = self.spec_of(run)
         if names := spec.differences(self.spec):
-            return f" {run.folder} was started with {spec.describe_change(names[0], self.spec)}."
+            return f" {run.folder} was started with {describe_change(spec, names[0], self.spec)}."
         return f" {run.folder} cannot be shown to have had these inputs from start to end."
 
     def write_start(self, run: Run, data_hash: str) -> None:
@@ -124,6 +127,13 @@ def spec_of_config(
     }
     at_default = tuple(name for name, value in settings.items() if value == defaults.get(name))
     return RunSpec(settings, contents, devices, sources, at_default)
+
+
+def describe_change(before: RunSpec, name: str, now: RunSpec) -> str:
+    """As ``RunSpec.describe_change``, which takes every source for a class's code."""
+    if name == SOURCE + NETWORK:
+        return "another classifier: its code, weights or settings have changed since"
+    return before.describe_change(name, now)
 
 
 def describe_hardware(trainer: Trainer) -> str:

@@ -27,10 +27,17 @@ from lightning_xai.core.configs import read_config
 from lightning_xai.data import ImageDataModule
 from lightning_xai.experiments.configs import as_json, option_values
 from lightning_xai.methods import Method
-from lightning_xai.methods.class_paths import VOUCHED_VARIABLE, descendants, import_modules, loaded
+from lightning_xai.methods.class_paths import (
+    VOUCHED_VARIABLE,
+    descendants,
+    import_modules,
+    loaded,
+    trusting,
+)
 from lightning_xai.results import Run
 
 _RESUMED_KEYS = {"fit": ("model", "ckpt_path"), "evaluate": ("evaluation",)}
+_CLASSIFIERS = ("--evaluation.classifier", "--model.classifier", "--model.init_args.classifier")
 _SHARED_KEYS = ("seed_everything", "data", "trainer", "speed", "save_minutes")
 # Lightning's classes that have no say in where files go. W&B's options are checked one by one.
 _HARMLESS = (
@@ -62,6 +69,13 @@ def stored_run(command: str, args: list[str]) -> Run | None:
 @contextmanager
 def guarding_imports(command: str, args: list[str]) -> Iterator[None]:
     """If the command starts from a run's config, import only what the command line names."""
+    sources, modules = option_values(args, *_CLASSIFIERS), option_values(args, "--imports")
+    with trusting(sources, "--trust_code" in args, modules), _denying_imports(command, args):
+        yield
+
+
+@contextmanager
+def _denying_imports(command: str, args: list[str]) -> Iterator[None]:
     inherited = os.environ.get(VOUCHED_VARIABLE)
     if inherited is None and stored_run(command, args) is None:
         yield

@@ -27,7 +27,7 @@ from lightning_xai.experiments.checkpoints import Resumable, RunCheckpoint
 from lightning_xai.experiments.configs import as_list, option_values
 from lightning_xai.experiments.console import EpochLines, is_first_rank, rank_zero_print
 from lightning_xai.experiments.experiment import Experiment
-from lightning_xai.experiments.runs import PlannedRun
+from lightning_xai.experiments.runs import PlannedRun, describe_change
 from lightning_xai.experiments.stages import NotTrainedError
 from lightning_xai.experiments.tracking import requeued_if_stopped
 from lightning_xai.methods import EA, IA, Method, PostHoc
@@ -128,7 +128,8 @@ def trained_model(experiment: Experiment) -> Method:
     wanted = experiment.settings["model"].get("init_args", {})
     flags = re.findall(r"^--model\.(?:init_args\.)?(\w+)", "\n".join(experiment.args), re.MULTILINE)
     changes = {name: wanted[name] for name in flags if name in adjustable_settings(method)}
-    model = method.load_from_checkpoint(source, **changes)
+    with experiment.trusting_config():
+        model = method.load_from_checkpoint(source, **changes)
     if isinstance(model, PostHoc):
         config.model.init_args.classifier = model.source
     elif method.earlier_stage in flags:
@@ -259,7 +260,7 @@ def _continued(run: Run, planned: PlannedRun) -> tuple[RunSpec, list[str]]:
             remedy = "Restore them, or start a new run."
         elif name.startswith(SOURCE):
             remedy = f"Restore it, or go on in a new folder with --ckpt_path {run.last}."
-        change = before.describe_change(name, now)
+        change = describe_change(before, name, now)
         raise InputError(f"{run.folder} was started with {change}. {remedy}")
     # Until its first checkpoint, a run starts again and so has not changed half way.
     return now.after([*before.changed, *changes] if run.last.is_file() else []), changes
@@ -276,7 +277,8 @@ def _starting_point(experiment: Experiment, run: Run) -> tuple[Method, str | Non
                 f"{run.folder} has reached epoch {begun}. Give max_epochs of that or more."
             )
         rank_zero_print(f"Resuming at step {checkpoint['global_step']}.")
-        model = experiment.method.restore(checkpoint, run.last)
+        with experiment.trusting_config():
+            model = experiment.method.restore(checkpoint, run.last)
         return model, str(run.last), checkpoint["global_step"]
     if experiment.config.resume:
         rank_zero_print("No checkpoint yet: starting from the beginning.")

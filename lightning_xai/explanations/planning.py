@@ -16,7 +16,8 @@ from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.registry import Entry, Given, NamedExplainer, build_explainer
 from lightning_xai.explainers.var import base_method
 from lightning_xai.explanations.images import InputImage, common_size
-from lightning_xai.methods.loading import load_model
+from lightning_xai.methods.class_paths import trusting
+from lightning_xai.methods.loading import load_model, source_name
 from lightning_xai.models.loading.sources import drop_assumptions
 
 Target: TypeAlias = int | str
@@ -49,8 +50,10 @@ def model_and_methods(
         images: How many there are. For a few passes, the network's layers are not fused.
     """
     entries = {(e.title(e.text), e.text, id(e.instance)): e for e in registry.read_entries(given)}
-    methods = [build_explainer(entry) for entry in entries.values() if entry.text != "all"]
-    is_module = isinstance(source, nn.Module)
+    is_module = not isinstance(source, str | Path | None)
+    # A DiffMask or an AHA may load the factory or the file that the user gives as the model.
+    with trusting([source_name(source)], is_module or bool(options.get("trust_code"))):
+        methods = [build_explainer(entry) for entry in entries.values() if entry.text != "all"]
     place = None if is_module and device is None else _device(device or "auto")
     model, run, source = _load(source, methods, options)
     if place is not None and model.device != place:
@@ -69,7 +72,7 @@ def model_and_methods(
     single = all(isinstance(base_method(method.explainer), one_pass) for method in methods)
     if single and images * len(methods) <= _FEW_PASSES:
         model.speed = "plain"
-    name, where = type(model.network).__name__ if is_module else str(source), str(model.device)
+    name, where = source_name(source) or type(model.network).__name__, str(model.device)
     if model.device.type == "cuda":
         where += f" ({torch.cuda.get_device_name(model.device)})"
     elif where == "cpu" and device in (None, "auto") and not is_module:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_xai.core import CheckpointError, Classifier, InputError
 from lightning_xai.methods.base import SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
-from lightning_xai.methods.class_paths import constructor_arguments
+from lightning_xai.methods.class_paths import constructor_arguments, trusting
 from lightning_xai.methods.loading import announce, explained_classifier, is_run_folder
 from lightning_xai.methods.supervised import Supervised
 from lightning_xai.methods.untrusted import any_size
@@ -19,18 +19,22 @@ from lightning_xai.results.migrations import posthoc_settings
 
 Network = TypeVar("Network", bound=nn.Module)
 
+# A classifier that is already loaded has no use for these options.
+_FOR_LOADING = ("architecture", "prompt", "use_ema")
+
 
 class PostHoc(SelfExplaining, ABC):
     """Holds frozen networks outside the module tree, and so outside training and the checkpoint.
 
     The checkpoint stores where the classifier came from and what identifies it. Loading
-    fetches it again, from there or from ``classifier=...``, and refuses any other.
+    fetches it again, from there or from ``classifier=...``, and refuses any other. A factory, or
+    a file that can run code, is used only if the caller names it too.
 
     Args:
-        classifier: The model to explain: a timm name, a Hugging Face ViT, a run folder, a
-            checkpoint or a module, which is copied. On the command line, also a config.
-        classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
-            ``load_classifier`` takes them.
+        classifier: The model to explain, as ``load_classifier`` takes it. A module is copied. On
+            the command line, also a config.
+        classifier_options: Other arguments of ``load_classifier``, such as ``architecture``,
+            ``class_names``, ``mean``, ``std``, ``task`` and ``trust_code``.
         image_size: The side of the images, in pixels; by default the classifier's own. The
             command line takes it from the data.
 
@@ -51,7 +55,7 @@ class PostHoc(SelfExplaining, ABC):
         super().__init__()
         self.save_hyperparameters(ignore="classifier", logger=False)
         self.hashes: dict[str, str] = {}
-        self.source = None if isinstance(classifier, nn.Module) else self.stage_source(classifier)
+        self.source = self.stage_source(classifier) if isinstance(classifier, str | Path) else None
         with any_size():
             self.hold("model", explained_classifier(classifier, image_size, classifier_options))
         size = self.model.image_size
@@ -135,7 +139,8 @@ class PostHoc(SelfExplaining, ABC):
     @classmethod
     def restore(cls, checkpoint: dict[str, Any], source: str | Path, **overrides: Any) -> Self:
         """Also find a classifier whose run was moved together with this one."""
-        stored = Path(str(checkpoint[HEADER]["settings"].get("classifier")))
+        settings, given = checkpoint[HEADER]["settings"], dict(overrides)
+        stored = Path(str(settings.get("classifier")))
         if "classifier" not in overrides and stored.is_absolute() and not stored.exists():
             here = checkpoint_file(source).resolve().parents
             beside = Path(here[min(2, len(here) - 1)], *stored.parts[-3:])
@@ -145,7 +150,13 @@ class PostHoc(SelfExplaining, ABC):
                     "its new place as the classifier, or put its run folder beside this one."
                 )
             overrides["classifier"] = beside
-        module = super().restore(checkpoint, source, **overrides)
+        trust_code = (given.get("classifier_options") or {}).get("trust_code") is True
+        options = settings.get("classifier_options")
+        if isinstance(given.get("classifier"), Classifier) and isinstance(options, dict):
+            kept = {name: v for name, v in options.items() if name not in _FOR_LOADING}
+            overrides.setdefault("classifier_options", kept)
+        with trusting([given.get("classifier")], trust_code):
+            module = super().restore(checkpoint, source, **overrides)
         module.require_effect(overrides, scored=True)
         return module
 

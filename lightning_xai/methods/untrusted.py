@@ -29,6 +29,7 @@ class _Budget(CallMode):
     def __init__(self, path: Path, tensors: int, values: int) -> None:
         super().__init__()
         self.path, self.tensors, self.values = path, tensors, values
+        self.is_stored = True
         self.factories = {getattr(torch, name) for name in _FACTORIES}
 
     def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +56,20 @@ def _budgets() -> list[_Budget]:
 
 def building_from_file() -> bool:
     """Return whether a constructor's arguments come from a file, even through a user's subclass."""
-    return bool(_budgets())
+    return any(budget.is_stored for budget in _budgets())
+
+
+@contextmanager
+def not_from_file() -> Iterator[None]:
+    """Mark the user's own factory, whose arguments no checkpoint has chosen."""
+    stored = [budget for budget in _budgets() if budget.is_stored]
+    for budget in stored:
+        budget.is_stored = False
+    try:
+        yield
+    finally:
+        for budget in stored:
+            budget.is_stored = True
 
 
 def any_size() -> AbstractContextManager[None]:

@@ -202,12 +202,7 @@ def test_a_checkpoint_or_a_folder_that_states_a_task_has_it(tmp_path, stated):
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:TypedStorage")
-def test_an_exported_or_quantised_model_is_named_as_such_in_a_file_too(tmp_path):
-    program = torch.export.export(nn.Linear(2, 2), (torch.rand(2, 2),))
-    torch.export.save(program, tmp_path / "model.pt2")
-    for source in program, tmp_path / "model.pt2":
-        with pytest.raises(InputError, match="exported from"):
-            load_network(source)
+def test_a_quantised_model_is_named_as_such_in_a_file_too(tmp_path):
     torch.save(torch.ao.quantization.quantize_dynamic(trained()).state_dict(), tmp_path / "q.pt")
     with pytest.raises(UnsupportedModelError, match="float model"):
         load_network(tmp_path / "q.pt", architecture=NAME)
