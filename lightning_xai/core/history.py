@@ -87,6 +87,7 @@ def _read_run(run: dict[str, Any]) -> SeenImages | UnrecordedRun:
     )
     integers, floats = (run["scaling"][name] for name in ("integers", "floats"))
     scaling = {"integers": _window(integers), "floats": _window(floats)}
+    scaling["window"] = _window(run["scaling"].get("window"))
     return SeenImages(
         hashes,
         ranks.reshape(len(hashes)).clip(0, 2),

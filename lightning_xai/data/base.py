@@ -3,12 +3,17 @@
 import copy
 import os
 from abc import abstractmethod
+from functools import cached_property
+from inspect import getattr_static
+from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
 
 import torch
 
 from lightning_xai.core import Batch, Classifier, DataError, InputError, Task, require_positive
-from lightning_xai.core.errors import check_choice, near_names, require_valid
+from lightning_xai.core.errors import check_choice, check_int, counted, near_names, require_valid
+from lightning_xai.data.bit_depth import check_scale
+from lightning_xai.data.hashing import bands_in
 from lightning_xai.data.loading import ImageDataset, Loader, Shard, start_worker
 from lightning_xai.data.pairing import match_classes, with_names
 from lightning_xai.data.sample import Sample
@@ -72,6 +77,10 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         interpolation: The filter that resizes evaluation images; else ``bilinear``.
         bit_depth: The bits in use in 16-bit files; higher values are white. By default a trained
             run's own, or else the least of 8, 10, 12, 14 and 16 that holds the whole dataset.
+        channels: How many channels the images are given. By default a trained model's own. For a
+            new model 3, or all the bands of multi-band files.
+        window: The values of black and of white in every scan, after a DICOM file's rescale. It
+            replaces each DICOM file's own window. By default a trained run's own, if it had one.
     """
 
     default_image_size: ClassVar[int] = 224
@@ -80,8 +89,6 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     #: What the labels are. For ``multilabel`` and ``regression``, each is a row of numbers, with
     #: one for each of the ``class_names``.
     task: Task = "multiclass"
-    #: How many channels the images of a batch have.
-    channels: int = 3
     #: Whether an image holds several objects, each of which is to be explained.
     several_objects: bool = False
     #: Objects to which the model gives a lower probability are not worth explaining.
@@ -103,6 +110,8 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         cache: bool = False,
         interpolation: Interpolation | None = None,
         bit_depth: int | None = None,
+        channels: int | None = None,
+        window: tuple[float, float] | None = None,
     ) -> None:
         if val_fraction is None:
             val_fraction = self.default_val_fraction
@@ -113,9 +122,13 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share above 0 and below 1"),
             ("crop_scale", crop_scale, 0 < crop_scale <= 1, "a share above 0, up to 1"),
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
-            ("bit_depth", bit_depth, bit_depth in (None, *range(1, 33)), "1 to 32, or null"),
         )
         super().__init__(limit, val_fraction, split_seed, bit_depth)
+        self.window = check_scale(bit_depth, window)
+        self._given_channels = channels
+        if channels is not None:
+            check_int("channels", channels)
+            self.channels = channels
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.cache = cache
@@ -141,6 +154,15 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         """The number of labels. Known before ``setup``."""
         return len(self.class_names)
 
+    @cached_property
+    def channels(self) -> int:
+        """How many channels the images of a batch have. Known before ``setup``."""
+        kinds = bands_in(self.catalogue().images)
+        return max(
+            sorted({bands.channels for bands in kinds}) or [3],
+            key=lambda count: sum(len(rows) for bands, rows in kinds.items() if bands.fit(count)),
+        )
+
     @property
     def view(self) -> dict[str, Any]:
         """The size and the framing of evaluation images, under the names of their options."""
@@ -156,11 +178,17 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         return self
 
     def framed_for(self, model: Classifier) -> Self:
-        """Return this data as the model expects it: itself, or a copy with another :attr:`view`.
+        """Return this data as the model expects it: itself, or a copy with its view and channels.
 
         Raises:
-            InputError: The model's images are not square, and no ``image_size`` was given.
+            InputError: The model's images are not square, and no ``image_size`` was given. Or
+                other ``channels`` were given than it takes.
         """
+        if self._given_channels not in (None, model.channels):
+            raise InputError(
+                f"The data's channels is {self._given_channels}, and the model takes "
+                f"{counted(model.channels, 'channel')}. Leave channels out."
+            )
         view = self.view
         if model.image_size is not None and "image_size" not in self.given_view:
             height, width = model.image_size
@@ -174,9 +202,11 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
             view["resize"] = "crop" if model.crop_mode == "center" else "squash"
             view["crop_fraction"] = min(float(model.crop_fraction), 1.0)
             view["interpolation"] = model.interpolation
-        if view == self.view:
+        # Channels that are not known yet are not looked for, which would read every image.
+        if view == self.view and getattr_static(self, "channels") == model.channels:
             return self
         framed = copy.copy(self)
+        framed.channels = model.channels
         framed._set_view(**view)
         return framed
 
@@ -242,6 +272,7 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         ``overlap`` counts the images that were taken out of a split, since an earlier one has them.
         """
         partition = self.partition()
+        window = partition.scaling.window
         description: dict[str, Any] = {
             split: {
                 "images": len(dataset),
@@ -255,6 +286,7 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
             "contents": partition.contents(self.class_names),
             "overlap": dict(partition.overlap),
             "bit_depth": partition.scaling.bit_depth,
+            **({"window": list(window)} if window else {}),
         }
 
     def preview(self, count: int, split: Split | None = None) -> Batch:
@@ -320,11 +352,16 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     def _all_datasets(self) -> dict[Split, ImageDataset]:
         if not self._datasets:
             partition = self.partition()
+            for bands, rows in bands_in(partition.catalogue.images).items():
+                sample = partition.catalogue.sample(rows[0])
+                bands.require(
+                    self.channels, sample.image if isinstance(sample.image, Path) else sample.id
+                )
             for split in SPLITS:
                 transform = self._training if split == "train" else self._evaluation
                 samples = partition.catalogue.take(partition.rows[split])
                 self._datasets[split] = ImageDataset(
-                    samples, transform, self.cache, partition.scaling
+                    samples, transform, self.cache, partition.scaling, self.channels
                 )
         return self._datasets
 

@@ -14,10 +14,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_xai.data.bit_depth import Extent, Scaling
+from lightning_xai.data.bit_depth import Scaling
 from lightning_xai.data.cache import CachedTable, cached
 from lightning_xai.data.copies import are_copies, candidates
-from lightning_xai.data.hashing import HASHES, MANY, common_folder, hash_files, hash_of, hash_pixels
+from lightning_xai.data.hashing import (
+    HASHES,
+    MANY,
+    common_folder,
+    extents_in,
+    hash_files,
+    hash_of,
+    hash_pixels,
+)
 from lightning_xai.data.sample import Boxes, LazyArray, Sample, SampleTable, pixels_of, to_columns
 from lightning_xai.data.splits import SPLITS, Annotation, Split, Splits
 
@@ -82,8 +90,7 @@ class Catalogue:
         self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
         self._objects = {row: sample.objects for row, sample in loose.items() if sample.objects}
         self._named_groups = {row: one.group for row, one in loose.items() if one.group is not None}
-        scans = self.images[self.images["deep"]]
-        self.extents = [Extent(*row) for row in scans[["low", "high", "is_float"]].tolist()]
+        self.extents = extents_in(self.images)
 
     def __len__(self) -> int:
         return len(self.labels)

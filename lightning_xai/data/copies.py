@@ -19,6 +19,7 @@ from PIL import Image
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.history import PERCEPTUAL_BYTES
 from lightning_xai.data.bit_depth import Scaling
+from lightning_xai.data.channels import LUMA
 from lightning_xai.data.images import Thumbnail, read_thumbnail
 
 #: The side of the thumbnail that is hashed. Checkpoints store these hashes, so it cannot change.
@@ -29,7 +30,6 @@ _RADIUS = 45
 _TIGHT_RADIUS = 5
 _CANDIDATES = 8
 _COMPARED_SIDE = 256
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FREQUENCIES = np.hypot(*np.mgrid[:8, :8])
 _WINDOW = np.ones((5, 5), np.uint8)
 #: For each length, the integrals of eight cosines over each pixel, so that any two sizes agree.
@@ -48,8 +48,10 @@ def perceptual_hash(pixels: np.ndarray) -> np.ndarray:
     61 are the lowest cosine frequencies of the brightness, weighted so that each counts alike in a
     photograph, and scaled to one length. Three give the mean colour.
     """
+    if pixels.shape[2] != 3:
+        pixels = pixels.mean(axis=2, keepdims=True).repeat(3, axis=2)
     values = pixels.astype(np.float32)
-    spectrum = _COSINES[len(values)] @ (values @ _LUMA) @ _COSINES[values.shape[1]].T
+    spectrum = _COSINES[len(values)] @ (values @ LUMA) @ _COSINES[values.shape[1]].T
     pattern = (spectrum * _FREQUENCIES).ravel()[1 : PERCEPTUAL_BYTES - 2]
     pattern *= 127 / (norm(pattern) + 0.02)
     red, green, blue = cv2.mean(pixels)[:3]
@@ -120,10 +122,24 @@ def are_copies(
 
 def same_picture(one: Thumbnail, other: Thumbnail) -> bool:
     """Say whether two images differ nowhere by more than compression and resizing explain."""
+    if one.pixels.shape[2] != other.pixels.shape[2]:
+        return False
+    pairs = zip(_triples(one.pixels), _triples(other.pixels), strict=True)
+    return all(_same_rgb(one._replace(pixels=a), other._replace(pixels=b)) for a, b in pairs)
+
+
+def _triples(pixels: np.ndarray) -> list[np.ndarray]:
+    """Return RGB as it is, and each band of any other image as a grey picture."""
+    if pixels.shape[2] == 3:
+        return [pixels]
+    return [band[..., None].repeat(3, axis=2) for band in np.moveaxis(pixels, 2, 0)]
+
+
+def _same_rgb(one: Thumbnail, other: Thumbnail) -> bool:
     height, width = map(min, one.pixels.shape[:2], other.pixels.shape[:2])
     first, second = (_resized(each.pixels, height, width) for each in (one, other))
     step = max(one.step, other.step)
-    grey = [pixels @ _LUMA for pixels in (first, second)]
+    grey = [pixels @ LUMA for pixels in (first, second)]
     smooth = [cv2.GaussianBlur(pixels, (0, 0), 1) for pixels in grey]
     # Both kinds of error grow with the contrast nearby. A mark differs by all of that contrast.
     edges = np.maximum(*(cv2.morphologyEx(pixels, cv2.MORPH_GRADIENT, _WINDOW) for pixels in grey))

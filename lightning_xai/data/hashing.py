@@ -13,10 +13,12 @@ import pyarrow.compute as pc
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.core.history import PERCEPTUAL_BYTES
+from lightning_xai.data.bit_depth import Extent
 from lightning_xai.data.cache import CachedTable, cached
+from lightning_xai.data.channels import Bands
 from lightning_xai.data.copies import HASH_SIDE, perceptual_hash, thread_map
 from lightning_xai.data.image_files import TooLargeError, UnknownFormatError, unreadable
-from lightning_xai.data.images import read_thumbnail
+from lightning_xai.data.images import Thumbnail, read_thumbnail
 from lightning_xai.data.mtimes import STAMP, are_settled, file_stamps, last_change
 from lightning_xai.data.sample import pixels_of
 
@@ -28,14 +30,20 @@ HASHES = np.dtype(
         ("hash", "<u8"),
         ("decoded", "?"),
         ("perceptual", "i1", PERCEPTUAL_BYTES),
+        ("bands", "<u4"),
+        ("is_picture", "?"),
         ("deep", "?"),
         ("low", "<f8"),
         ("high", "<f8"),
         ("is_float", "?"),
+        ("black", "<f8"),
+        ("white", "<f8"),
     ]
 )
+#: The fields that say which image it is. The others say how it is read.
+IDENTIFYING = ["hash", "decoded", "perceptual"]
 #: Change it whenever a file would get another row of ``HASHES``. Upgrades keep the cache otherwise.
-VERSION = "hashes 1"
+VERSION = "hashes 2"
 #: Work on fewer images than this is too short to be announced.
 MANY = 2_000
 
@@ -107,11 +115,27 @@ def hash_pixels(sources: Sequence[np.ndarray | Callable[[], np.ndarray]]) -> np.
 
 
 def hash_array(pixels: np.ndarray) -> np.ndarray:
-    """Return the ``HASHES`` of one image's (H, W, 3) pixels."""
-    row = np.zeros((), HASHES)
-    row["hash"], row["decoded"] = hash_of(pixels), True
-    row["perceptual"] = perceptual_hash(read_thumbnail(pixels, HASH_SIDE).pixels)
-    return row
+    """Return the ``HASHES`` of one image's (H, W, C) values."""
+    return _row(hash_of(pixels), read_thumbnail(pixels, HASH_SIDE))
+
+
+def extents_in(hashes: np.ndarray) -> list[Extent]:
+    """Return the extents of the scans among some rows of ``HASHES``."""
+    scans = hashes[hashes["deep"]][["low", "high", "is_float", "black", "white"]].tolist()
+    return [
+        Extent(low, high, is_float, (black, white) if black or white else None)
+        for low, high, is_float, black, white in scans
+    ]
+
+
+def bands_in(hashes: np.ndarray) -> dict[Bands, np.ndarray]:
+    """Return the positions of the decoded images among some rows of ``HASHES``, by their bands."""
+    kinds = 2 * hashes["bands"] + hashes["is_picture"]
+    return {
+        Bands(kind // 2, bool(kind % 2)): np.flatnonzero(kinds == kind)
+        for kind in np.unique(kinds).tolist()
+        if kind
+    }
 
 
 def common_folder(paths: Sequence[bytes]) -> bytes:
@@ -139,22 +163,28 @@ def _positions(names: pa.Array, among: pa.Array) -> np.ndarray:
 
 
 def _hash_file(path: Path, is_image: bool) -> np.ndarray:
-    row = np.zeros((), HASHES)
     try:
         with path.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").digest()
     except OSError as error:
         raise unreadable(path, error) from None
-    row["hash"] = int.from_bytes(digest[:8], "little")
     try:
         thumbnail = read_thumbnail(path, HASH_SIDE) if is_image else None
     except (TooLargeError, UnknownFormatError):
         raise
     except DataError:
         # A damaged image stops a run when it is read, and so does not stop one that never uses it.
-        return row
+        thumbnail = None
+    return _row(int.from_bytes(digest[:8], "little"), thumbnail)
+
+
+def _row(exact: int, thumbnail: Thumbnail | None) -> np.ndarray:
+    row = np.zeros((), HASHES)
+    row["hash"] = exact
     if thumbnail:
         row["decoded"], row["perceptual"] = True, perceptual_hash(thumbnail.pixels)
-        if thumbnail.extent:
-            row["deep"], (row["low"], row["high"], row["is_float"]) = True, thumbnail.extent
+        row["bands"], row["is_picture"] = thumbnail.bands
+        if extent := thumbnail.extent:
+            row["deep"], (row["low"], row["high"], row["is_float"]) = True, extent[:3]
+            row["black"], row["white"] = extent.window or (0, 0)
     return row

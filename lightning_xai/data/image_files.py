@@ -1,28 +1,29 @@
 """Finding image files, and opening them within limits."""
 
+import logging
 import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from lightning_xai.core.errors import DataError
+from lightning_xai.core.errors import DataError, InputError
 
 MAX_PIXELS = 500_000_000
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000")
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _READABLE = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"}
-    | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", *DICOM_SUFFIXES}
 )
 #: Images that cannot be read. They are listed so that they are refused by name, not passed over.
 _UNREADABLE = {
     suffix: name
     for name, suffixes in {
-        "DICOM": ".dcm .dicom .ima",
         "HEIC": ".heic .heif",
         "JPEG XL": ".jxl",
         "OpenEXR": ".exr",
@@ -37,14 +38,24 @@ _UNREADABLE = {
 _SUFFIXES = (*sorted(_READABLE), *_UNREADABLE)
 #: A folder with these files is one of our runs, whose pictures are figures.
 _RUN_FILES = frozenset({"config.yaml", "start.json"})
-_DICOM_MARK, _DICOM_OFFSET = b"DICM", 128
+#: Where some formats have their marks. DICOM comes first, since it may begin as a TIFF does.
+_MARKS = {
+    "DICOM": (128, (b"DICM",)),
+    "NumPy": (0, (b"\x93NUMPY",)),
+    "TIFF": (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
+}
 #: Threads take turns with images of more pixels than this, which bounds their memory.
 _LARGE_PIXELS = 50_000_000
 _LARGE_TURN = threading.RLock()
+_LOGGERS = tuple(map(logging.getLogger, ("PIL.TiffImagePlugin", "tifffile", "pydicom")))
 
 
 class UnknownFormatError(DataError):
     """A file is an image of a kind that is not read."""
+
+
+class UnidentifiedError(DataError):
+    """Pillow does not know a file's format."""
 
 
 class TooLargeError(DataError):
@@ -103,21 +114,34 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield folder / entry.name
 
 
+def marked_format(path: str | Path) -> str | None:
+    """Return ``DICOM``, ``NumPy`` or ``TIFF`` if a file begins as one of those does."""
+    try:
+        with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
+            start = stream.read(132)
+    except (OSError, ValueError):  # Whoever reads it says why that fails.
+        return None
+    return next((name for name, (at, marks) in _MARKS.items() if start.startswith(marks, at)), None)
+
+
 @contextmanager
 def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
-    """Open a file under this module's limits, and turn any failure to decode into a DataError."""
-    with _PILLOW_SETTINGS:
+    """Open a file with Pillow, under this module's limits and with its errors."""
+    with (
+        reading(path),
+        Image.open(path, formats=_FORMATS) as file,
+        within_limits(path, file.height, file.width),
+    ):
+        yield file
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turn any failure to decode a file into a DataError."""
+    with _READER_SETTINGS:
         try:
-            with Image.open(path, formats=_FORMATS) as file:
-                pixels = file.width * file.height
-                if pixels > MAX_PIXELS:
-                    raise DataError(
-                        f"{path} is {file.width} × {file.height} pixels, above the limit of "
-                        f"{MAX_PIXELS // 10**6} megapixels. Shrink it or cut it into tiles."
-                    )
-                with _LARGE_TURN if pixels > _LARGE_PIXELS else nullcontext():
-                    yield file
-        except DataError:
+            yield
+        except InputError:
             raise
         except UnidentifiedImageError:
             raise _unidentified(Path(path)) from None
@@ -129,6 +153,24 @@ def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
             raise unreadable(path, error) from None
 
 
+def within_limits(path: str | Path, height: int, width: int) -> AbstractContextManager[object]:
+    """Refuse an image of too many pixels, and let threads take turns with large ones."""
+    if height * width > MAX_PIXELS:
+        raise DataError(
+            f"{path} is {width} × {height} pixels, above the limit of {MAX_PIXELS // 10**6} "
+            "megapixels. Shrink it or cut it into tiles."
+        )
+    return _LARGE_TURN if height * width > _LARGE_PIXELS else nullcontext()
+
+
+def orientation_of(file: Image.Image) -> int:
+    """Return the turn still to be made after loading: Pillow turns a TIFF by itself."""
+    try:
+        return int(file.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError):
+        return 1
+
+
 def unreadable(path: str | Path, error: Exception) -> DataError:
     """Return the error for a file that cannot be read."""
     cause = getattr(error, "strerror", None) or error
@@ -137,13 +179,18 @@ def unreadable(path: str | Path, error: Exception) -> DataError:
 
 def _unidentified(path: Path) -> DataError:
     kinds = (kind for suffix, kind in _UNREADABLE.items() if path.name.lower().endswith(suffix))
-    if kind := next(kinds, "DICOM" if _has_dicom_mark(path) else None):
+    if kind := next(kinds, None):
         return UnknownFormatError(
             f"{path} is a {kind} file, which cannot be read. Convert such files to PNG or TIFF, "
             "which keep 16 bits, or move them away."
         )
-    return DataError(
-        f"{path} is damaged, or is not an image in a known format ({', '.join(_FORMATS)}). "
+    if (kind := marked_format(path)) in ("DICOM", "NumPy"):
+        return UnknownFormatError(
+            f"{path} is a {kind} file, which is read as an image but not as a mask. Save it as a "
+            "PNG."
+        )
+    return UnidentifiedError(
+        f"{path} is damaged, or is not an image in a known format ({', '.join(_FORMATS)}, DICOM). "
         "Convert, replace or remove it."
     )
 
@@ -151,18 +198,13 @@ def _unidentified(path: Path) -> DataError:
 def _is_unnamed_dicom(path: Path) -> bool:
     """Scanners name their files IM000001, or by an id that ends in a number."""
     unnamed = not path.suffix or path.suffix[1:].isdigit()
-    return unnamed and path.name != "DICOMDIR" and _has_dicom_mark(path)
-
-
-def _has_dicom_mark(path: Path) -> bool:
-    if not (path.is_file() and os.access(path, os.R_OK)):
+    if not unnamed or path.name.upper() == "DICOMDIR":
         return False
-    with path.open("rb") as stream:
-        return stream.read(_DICOM_OFFSET + len(_DICOM_MARK))[_DICOM_OFFSET:] == _DICOM_MARK
+    return path.is_file() and marked_format(path) == "DICOM"
 
 
-class _PillowSettings:
-    """Pillow's global settings, which are ours for as long as any thread is reading."""
+class _ReaderSettings:
+    """The libraries' global settings, which are ours for as long as any thread is reading."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -174,14 +216,16 @@ class _PillowSettings:
             self._readers += 1
             if self._readers == 1:
                 self._undo.enter_context(warnings.catch_warnings())
-                # Pillow warns of damaged metadata, which viewers ignore. Damaged pixels raise.
+                # They warn of damaged metadata, which viewers ignore, and which can name a
+                # patient. Damaged pixels raise.
                 warnings.simplefilter("ignore", UserWarning)
-                for module, name, value in (
+                for owner, name, value in (
                     (Image, "MAX_IMAGE_PIXELS", None),
                     (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+                    *((logger, "disabled", True) for logger in _LOGGERS),
                 ):
-                    self._undo.callback(setattr, module, name, getattr(module, name))
-                    setattr(module, name, value)
+                    self._undo.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, value)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -190,4 +234,4 @@ class _PillowSettings:
                 self._undo.close()
 
 
-_PILLOW_SETTINGS = _PillowSettings()
+_READER_SETTINGS = _ReaderSettings()

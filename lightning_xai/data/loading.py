@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_xai.core import Batch, DataError, derive_seed
 from lightning_xai.data.bit_depth import Scaling
+from lightning_xai.data.channels import of_one_type
 from lightning_xai.data.images import ColourProfiles
-from lightning_xai.data.sample import Sample, SampleTable
+from lightning_xai.data.sample import Label, Sample, SampleTable
 from lightning_xai.data.transforms import Transform, resize_image, resize_mask
 
 
@@ -28,13 +29,14 @@ class SampleKey(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A transformed sample: (H, W, 3) pixels from 0 to 255, and a 0/1 mask if it has one.
+    """A transformed sample: its pixels, and a 0/1 mask if it has one.
 
-    The mask is (H, W), or (H, W, K) with a layer for each of the ``objects``.
+    The pixels are (H, W, C) uint8, or float32 in [0, 1] where 8 bits would lose levels. The mask
+    is (H, W), or (H, W, K) with a layer for each of the ``objects``.
     """
 
     image: np.ndarray
-    label: int
+    label: Label
     id: str
     mask: np.ndarray | None
     objects: tuple[int, ...] = ()
@@ -48,7 +50,8 @@ class ImageDataset(Dataset[Item]):
         transform: Applied to each image and its mask.
         cache: Keep images in memory once read: the result of a fixed transform, or the source
             of a random one with its short side shrunk to at most twice the result's.
-        scaling: Black and white for files of more than 8 bits.
+        scaling: Black and white for scans.
+        channels: How many each image is given.
     """
 
     def __init__(
@@ -57,8 +60,10 @@ class ImageDataset(Dataset[Item]):
         transform: Transform,
         cache: bool,
         scaling: Scaling | None = None,
+        channels: int = 3,
     ) -> None:
         self.scaling = scaling
+        self.channels = channels
         self.samples = samples
         self.transform = transform
         self.cache = cache
@@ -97,9 +102,9 @@ class ImageDataset(Dataset[Item]):
 
     def uncached(self) -> "ImageDataset":
         """Return the same split for a reader that sees each image once, and need keep none."""
-        return (
-            ImageDataset(self.samples, self.transform, False, self.scaling) if self.cache else self
-        )
+        if not self.cache:
+            return self
+        return ImageDataset(self.samples, self.transform, False, self.scaling, self.channels)
 
     def fill_cache(self) -> None:
         """Read every image now, so that forked workers share one copy."""
@@ -113,7 +118,7 @@ class ImageDataset(Dataset[Item]):
         side = self.transform.min_side
         if self.cache and self.transform.is_random:
             side = min(side, 2 * self.transform.size)
-        image, mask = self.samples[position].read(side, self.scaling, self._profiles)
+        image, mask = self.samples[position].read(side, self.scaling, self._profiles, self.channels)
         if not self.transform.is_random:
             image, mask = self.transform(image, mask)
         elif self.cache and (scale := side / min(image.shape[:2])) < 1:
@@ -125,11 +130,11 @@ class ImageDataset(Dataset[Item]):
         return image, mask
 
     def _stack(self, items: list[Item]) -> Batch:
-        planes = [item.image.transpose(2, 0, 1) for item in items]
+        planes = of_one_type([item.image.transpose(2, 0, 1) for item in items])
         # Left to itself, NumPy would keep the channels last, which torch is slower to undo.
-        dtype = np.result_type(*{plane.dtype for plane in planes})
-        pixels = np.stack(planes, out=np.empty((len(items), *planes[0].shape), dtype))
-        images = torch.from_numpy(pixels).float().div_(255)
+        pixels = np.stack(planes, out=np.empty((len(items), *planes[0].shape), planes[0].dtype))
+        images = torch.from_numpy(pixels)
+        images = images.float().div_(255) if pixels.dtype == np.uint8 else images.clamp_(0, 1)
         labels = torch.tensor([item.label for item in items])
         ids = tuple(item.id for item in items)
         if not self.mask_count:

@@ -51,8 +51,7 @@ class Partition:
     def contents(self, class_names: Sequence[str]) -> str:
         """Hash all that a model is given, whatever the files are called and wherever they are."""
         splits = [self.catalogue.contents(self.rows[split]) for split in SPLITS]
-        windows = [self.scaling.integers, self.scaling.floats]
-        numbers = [window and [float(end) for end in window] for window in windows]
+        numbers = self.scaling.identity
         return f"{hash_of(ascii([splits, list(map(str, class_names)), numbers]).encode()):016x}"
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.bit_depth import Scaling
-from lightning_xai.data.images import ColourProfiles, Frame, decode_image, read_mask
+from lightning_xai.data.images import ColourProfiles, Frame, array_pixels, decode_image, read_mask
 from lightning_xai.data.transforms import resize_mask
 
 PixelSource = Path | np.ndarray | Callable[[], np.ndarray]
@@ -79,7 +79,8 @@ class Sample:
         id: A name that is unique in the dataset, and the same on every machine.
         label: The class index. For multi-label data, a 1 or a 0 for each class; for a regression,
             the value of each target. Such a row is kept as a tuple of floats.
-        image: A file, (H, W, 3) uint8 pixels, or a callable that returns them.
+        image: A file, an (H, W, C) array, or a callable that returns one. An array holds uint8,
+            float32 in [0, 1], or a scan's values in any other type.
         mask: Where the object is, if known: a file, an (H, W) array that is not zero inside,
             a callable that returns one, or boxes.
         objects: For an image of several objects, their different classes. The mask is then
@@ -104,15 +105,17 @@ class Sample:
         min_side: int | None = None,
         scaling: Scaling | None = None,
         profiles: ColourProfiles | None = None,
+        channels: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the pixels, perhaps decoded smaller, and a 0/1 uint8 mask of the same size."""
         mask: Any = self.mask
         made: Any = None
         if isinstance(self.image, Path):
-            image, frame = decode_image(self.image, min_side, scaling, profiles)
+            image, frame = decode_image(self.image, min_side, scaling, profiles, channels)
         else:
             made = self.image() if callable(self.image) else self.image
-            image = made[0] if isinstance(made, tuple) else made
+            values = made[0] if isinstance(made, tuple) else made
+            image = array_pixels(values, self.id, scaling, channels)
             frame = Frame(image.shape[0], image.shape[1])
         if mask is None:
             return image, None

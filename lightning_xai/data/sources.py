@@ -20,7 +20,7 @@ from lightning_xai.core.tasks import TASKS, Task
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.datasets.folder.module import Folder
-from lightning_xai.data.hashing import HASHES, MANY, hash_array, hash_files, hash_of
+from lightning_xai.data.hashing import HASHES, IDENTIFYING, MANY, hash_array, hash_files, hash_of
 from lightning_xai.data.image_files import is_readable_name
 from lightning_xai.data.images import as_mask, as_pixels
 from lightning_xai.data.item_labels import ItemLabels, as_numbers
@@ -223,8 +223,8 @@ class TorchDataset(ImageDataModule):
         self._pixel_hashes = self._hashes["hash"].copy()
         # A model knows its training images by their files, whatever a transform has cropped.
         files = {row: origin.file for row, (_, origin) in enumerate(items) if origin.file}
-        self._hashes[list(files)] = hash_files(list(map(bytes, files.values())), images=True)[0]
-        self._hashes["deep"] = False
+        of_files, _ = hash_files(list(map(bytes, files.values())), images=True)
+        self._hashes[IDENTIFYING][list(files)] = of_files[IDENTIFYING]
 
     def _read_for(self, task: Task) -> None:
         """Give the items their labels for a task."""

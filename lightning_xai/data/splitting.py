@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.core.history import History, SeenImages, UnrecordedRun
 from lightning_xai.core.tasks import TASK_WORDS, Task
-from lightning_xai.data.bit_depth import scaling_for
+from lightning_xai.data.bit_depth import Window, scaling_for
 from lightning_xai.data.catalogue import Catalogue, Rows
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.partition import (
@@ -48,6 +48,7 @@ class SplitDataModule(LightningDataModule, ABC):
         self.limit = limit
         self.split_seed = split_seed
         self.bit_depth = bit_depth
+        self.window: Window | None = None
         self._history: History = ()
         self._known_history: History = ()
         self._catalogue: Catalogue | None = None
@@ -213,7 +214,9 @@ class SplitDataModule(LightningDataModule, ABC):
                 "in more than one split, since the files or the model's training put them there. "
                 "Scores on held-out images may be too high."
             )
-        scaling = scaling_for(catalogue.extents, self._known_history, self.bit_depth, self._warn)
+        scaling = scaling_for(
+            catalogue.extents, self._known_history, self.bit_depth, self._warn, self.window
+        )
         return Partition(catalogue, rows, overlap, scaling, self._variant(), is_whole)
 
     def _recover(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:

@@ -1,45 +1,46 @@
-"""Resizing and augmenting an image together with its mask, and preparing pictures for a model.
+"""Resizing and augmenting an image together with its mask.
 
+Images are (H, W, C) pixels: uint8, or float32 in [0, 1]. Each step keeps their type.
 Only augmentation needs albumentations, which is slow to import. No other module imports it.
 """
 
 import math
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal
 
 import cv2
 import numpy as np
-import torch
-from PIL import Image, ImageOps
-from torch import Tensor
+from PIL import Image
 
-from lightning_xai.core import Classifier, InputError
-from lightning_xai.core.checks import check_classifier
-from lightning_xai.data.bit_depth import scaling_for
-from lightning_xai.data.image_files import find_images
-from lightning_xai.data.images import read_extent, read_image
+from lightning_xai.data.channels import is_rgb, with_pillow
 
 Resize = Literal["crop", "squash"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 
 _CROP_RATIO = (3 / 4, 4 / 3)
-Picture: TypeAlias = str | Path | Image.Image | np.ndarray
 
 
 def resize_image(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resize (H, W, 3) pixels, averaging over areas along each axis that shrinks."""
+    """Resize pixels, averaging over areas along each axis that shrinks."""
     # OpenCV averages only when neither axis grows, so shrinking and growing are separate steps.
     shrunk = min(height, image.shape[0]), min(width, image.shape[1])
     if shrunk != image.shape[:2]:
-        image = cv2.resize(image, shrunk[::-1], interpolation=cv2.INTER_AREA)
+        image = _with_opencv(image, shrunk[::-1], cv2.INTER_AREA)
     if shrunk != (height, width):
-        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+        image = _with_opencv(image, (width, height), cv2.INTER_LINEAR)
     return image
+
+
+def _with_opencv(image: np.ndarray, size: tuple[int, int], method: int) -> np.ndarray:
+    """Resize to a width and a height. OpenCV averages up to four channels, and drops a lone one."""
+    if is_rgb(image):
+        return cv2.resize(image, size, interpolation=method)
+    parts = (image[..., start : start + 4] for start in range(0, image.shape[2], 4))
+    resized = np.dstack([cv2.resize(part, size, interpolation=method) for part in parts])
+    return resized if image.dtype == np.uint8 else resized.clip(0, 1)
 
 
 def resize_mask(mask: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -69,7 +70,7 @@ class EvaluationTransform:
     def __call__(
         self, image: np.ndarray, mask: np.ndarray | None, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Transform (H, W, 3) pixels from 0 to 255, and an optional (H, W) or (H, W, K) mask."""
+        """Transform pixels, and an optional (H, W) or (H, W, K) mask."""
         if mask is not None:
             mask = resize_mask(self._middle(mask), self.size, self.size)
         # A bare crop is a view, which would keep its whole source in the cache.
@@ -87,10 +88,7 @@ class EvaluationTransform:
             return resize_image(image, self.size, self.size)
         # Published models name Pillow's filters, which differ from OpenCV's of the same names.
         resample = Image.Resampling[self.interpolation.upper()]
-        # Pillow holds floats in one channel only.
-        parts = [image] if image.dtype == np.uint8 else np.moveaxis(image, 2, 0)
-        resized = [Image.fromarray(part).resize((self.size,) * 2, resample) for part in parts]
-        return np.dstack(list(map(np.asarray, resized))).clip(0, 255)
+        return with_pillow(image, lambda part: part.resize((self.size,) * 2, resample))
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ class TrainingTransform:
     def __call__(
         self, image: np.ndarray, mask: np.ndarray | None, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Transform (H, W, 3) uint8 pixels, and an optional (H, W) or (H, W, K) uint8 mask."""
+        """Transform pixels, and an optional (H, W) or (H, W, K) uint8 mask."""
         if self.crop_scale == 1:
             image, mask = EvaluationTransform(self.size, "squash", 1)(image, mask)
         stream = random.Random(seed)
@@ -136,8 +134,12 @@ class TrainingTransform:
             params |= step.get_params_dependent_on_data(params, {})
             if name == "crop":
                 image, mask = self._cropped(image, mask, *params["crop_coords"])
-            else:
+            elif image.shape[2] == 3:
                 image = step.apply(image, **params)
+            else:
+                # Bands have no saturation. Each gets the same brightness and contrast.
+                bands = map(np.ascontiguousarray, np.moveaxis(image, 2, 0)[..., None])
+                image = np.dstack([step.apply(band, **params) for band in bands])
             if name == "flip" and mask is not None:
                 mask = step.apply_to_mask(mask, **params)
         return np.ascontiguousarray(image), mask
@@ -162,88 +164,10 @@ class TrainingTransform:
         self, image: np.ndarray, mask: np.ndarray | None, left: int, top: int, right: int, end: int
     ) -> tuple[np.ndarray, np.ndarray | None]:
         method = cv2.INTER_AREA if max(end - top, right - left) > self.size else cv2.INTER_LINEAR
-        image = cv2.resize(image[top:end, left:right], (self.size,) * 2, interpolation=method)
+        image = _with_opencv(image[top:end, left:right], (self.size, self.size), method)
         if mask is not None:
             mask = resize_mask(mask[top:end, left:right], self.size, self.size)
         return image, mask
 
 
 Transform = EvaluationTransform | TrainingTransform
-
-
-def preprocess(model: Classifier, images: Picture | Iterable[Picture]) -> Tensor:
-    """Resize and crop images as the model's test images were.
-
-    Args:
-        model: From ``load_classifier``, with an image size.
-        images: Files, folders, PIL images or (H, W, 3) uint8 arrays; one or several. A folder
-            gives its files in the order of ``find_images``. Scans of more than 8 bits are scaled
-            as in the model's training, or else all by one rule.
-
-    Returns:
-        (B, 3, H, W) floats in [0, 1], on the CPU. The model applies its own mean and std.
-
-    Example:
-        >>> model = Classifier(torch.nn.Flatten(), image_size=(8, 8), crop_fraction=0.9)
-        >>> preprocess(model, Image.new("RGB", (40, 30))).shape
-        torch.Size([1, 3, 8, 8])
-    """
-    check_classifier(model)
-    if model.image_size is None:
-        raise InputError("The model's image size is unknown. Give load_classifier an image_size.")
-    transform, min_side = _pipeline(model, *model.image_size)
-    if not (pictures := list(_flattened(images))):
-        raise InputError(f"Found no images in {images}. Give image files, or a folder of them.")
-    extents = (read_extent(one) for one in pictures if isinstance(one, Path))
-    scaling = scaling_for(extents, model.history)
-    read = (
-        read_image(one, min_side, scaling) if isinstance(one, Path) else one for one in pictures
-    )
-    return torch.stack([transform(pixels) for pixels in read]) / 255
-
-
-def _pipeline(
-    model: Classifier, height: int, width: int
-) -> tuple[Callable[[np.ndarray], Tensor], int | None]:
-    """Return the model's test transform, and how coarsely a file may be decoded for it."""
-    if model.trained_here and height == width:
-        resize: Resize = "crop" if model.crop_mode == "center" else "squash"
-        interpolation = cast(Interpolation, model.interpolation)
-        ours = EvaluationTransform(height, resize, model.crop_fraction, interpolation)
-        return lambda pixels: torch.tensor(ours(pixels, None)[0]).permute(2, 0, 1), ours.min_side
-    from timm.data import create_transform  # timm takes seconds to import.
-
-    published = create_transform(
-        (3, height, width),
-        interpolation=model.interpolation,
-        mean=tuple(model.mean.flatten().tolist()),
-        crop_pct=model.crop_fraction,
-        crop_mode=model.crop_mode,
-        normalize=False,
-    )
-    return lambda pixels: published(Image.fromarray(pixels)), None
-
-
-def _flattened(images: Picture | Iterable[Picture]) -> Iterator[Path | np.ndarray]:
-    if isinstance(images, str | Path):
-        path = Path(images).expanduser()
-        yield from find_images(path) if path.is_dir() else [path]
-    elif isinstance(images, Image.Image):
-        if images.mode not in ("RGB", "L"):
-            raise InputError(f"Got a PIL image of mode {images.mode}. Give RGB, L, or its file.")
-        yield np.array(ImageOps.exif_transpose(images).convert("RGB"))
-    elif isinstance(images, np.ndarray) and images.ndim != 4:
-        if images.dtype != np.uint8 or images.shape[2:] != (3,):
-            raise InputError(
-                f"Got an array of {images.dtype} and shape {images.shape} as an image. Give RGB "
-                "as (H, W, 3) uint8."
-            )
-        yield images
-    elif isinstance(images, Iterable) and not isinstance(images, Tensor | bytes):
-        for image in images:
-            yield from _flattened(image)
-    else:
-        raise InputError(
-            f"Got a {type(images).__name__} as an image. Give a path, a PIL image or an (H, W, 3) "
-            "uint8 array."
-        )

@@ -14,9 +14,10 @@ from torch import Tensor
 from lightning_xai.core import Classifier, DataError, InputError
 from lightning_xai.core.history import History, SeenImages
 from lightning_xai.data.bit_depth import Extent, Scaling, scaling_for
+from lightning_xai.data.channels import as_floats, is_rgb, with_channels, with_pillow
 from lightning_xai.data.image_files import find_images
-from lightning_xai.data.images import as_pixels, read_extent, read_image
-from lightning_xai.viz.overlays import overlay
+from lightning_xai.data.images import array_pixels, as_pixels, decode_image, read_extent
+from lightning_xai.viz.overlays import as_picture, overlay
 
 OneInput: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Images: TypeAlias = OneInput | Iterable[OneInput]
@@ -42,8 +43,8 @@ class InputImage(NamedTuple):
     def pixels(self, min_side: int, scaling: Scaling) -> np.ndarray:
         """Return (H, W, 3) values from 0 to 255. A large file is decoded at a smaller size."""
         if self.path is None:
-            return as_pixels(self.content, self.id)
-        return read_image(self.path, min_side, scaling)
+            return array_pixels(as_pixels(self.content, self.id), self.id)
+        return decode_image(self.path, min_side, scaling, None)[0]
 
 
 def gather_images(
@@ -183,9 +184,9 @@ class View(NamedTuple):
 
     Attributes:
         position: Among all the images of a call.
-        picture: As a viewer shows it.
+        picture: In RGB, as a viewer shows the model's channels.
         box: The part that the model sees.
-        image: That part, as (3, H, W) in [0, 1].
+        image: That part, as (C, H, W) in [0, 1].
     """
 
     position: int
@@ -198,8 +199,8 @@ class View(NamedTuple):
         cls, position: int, pixels: np.ndarray, model: Classifier, size: Size, crop: bool
     ) -> Self:
         """Squash all of an image's pixels to (H, W), or take the model's centre crop."""
-        rounded = pixels if pixels.dtype == np.uint8 else pixels.round().astype(np.uint8)
-        picture = Image.fromarray(rounded)
+        pixels = with_channels(pixels, model.channels, "An image")
+        picture = Image.fromarray(pixels) if is_rgb(pixels) else as_picture(_as_tensor(pixels))
         width = height = 1.0
         if crop and model.crop_mode == "center":
             scale = min(picture.height / size[0], picture.width / size[1])
@@ -209,13 +210,10 @@ class View(NamedTuple):
         left, top = max(1 - width, 0) / 2, max(1 - height, 0) / 2
         box = (left, top, 1 - left, 1 - top)
         resample = Image.Resampling[model.interpolation.upper()]
-        # Floats keep their precision. Pillow resizes them only one channel at a time.
-        parts = [picture] if rounded is pixels else map(Image.fromarray, pixels.transpose(2, 0, 1))
-        resized = (part.resize(size[::-1], resample, _in_pixels(box, picture)) for part in parts)
-        seen = np.dstack([np.asarray(part) for part in resized])
+        corners = _in_pixels(box, picture)
+        seen = with_pillow(pixels, lambda part: part.resize(size[::-1], resample, corners))
         picture.thumbnail((MAX_SIDE, MAX_SIDE))
-        image = torch.from_numpy(seen).permute(2, 0, 1).clamp(0, 255) / 255
-        return cls(position, picture, box, image)
+        return cls(position, picture, box, _as_tensor(seen))
 
     def overlay(self, values: Tensor, signed: bool) -> Image.Image:
         """Draw an (h, w) map on the part of the picture that the model saw. The rest is faded."""
@@ -238,6 +236,10 @@ class Panel(NamedTuple):
     defect: str | None = None
     unreliable: bool = False
     wide: bool = False
+
+
+def _as_tensor(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(as_floats(pixels)).permute(2, 0, 1)
 
 
 def _in_pixels(box: Box, picture: Image.Image) -> Box:

@@ -32,7 +32,7 @@ def scan(path, peak, seed=0, dtype=np.uint16):
 
 
 def assert_seen(name, expected):
-    assert np.load(f"out/{name}.pixels.npy") == pytest.approx(expected.clip(0, 1), abs=0.51 / 255)
+    assert np.load(f"out/{name}.pixels.npy") == pytest.approx(expected.clip(0, 1), abs=1e-6)
 
 
 @pytest.mark.parametrize(

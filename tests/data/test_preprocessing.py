@@ -82,9 +82,10 @@ def test_scans_share_one_scale(tmp_path):
         (None, Image.new("RGB", (8, 8)), "Give load_classifier an image_size"),
         ((8, 8), [], "no images"),
         ((8, 8), "absent.png", "absent.png"),
-        ((8, 8), Image.new("I;16", (8, 8)), "mode I;16"),
-        ((8, 8), np.zeros((8, 8, 3)), "float64"),
-        ((8, 8), torch.zeros(3, 8, 8), "Got a Tensor"),
+        ((8, 8), np.zeros((8, 8, 3), np.int64), "int64, so its white is not known"),
+        ((8, 8), np.full((8, 8, 3), 2.0), "floats must lie in"),
+        ((8, 8), torch.zeros(3, 8, 3), "could be first or last"),
+        ((8, 8), [(torch.zeros(3, 8, 8), 1)], "Got a tuple"),
     ],
 )
 def test_bad_input_names_its_cause(size, images, message):

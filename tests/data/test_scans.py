@@ -3,12 +3,15 @@
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+import tifffile
+import torch
+from PIL import Image, ImageCms, ImageFile
 
 from lightning_xai.core import DataError
 from lightning_xai.core.history import UnrecordedRun
-from lightning_xai.data import Folder, read_image
+from lightning_xai.data import Folder, as_datamodule, preprocess, read_image
 from tests.data.layouts import write_my_images
+from tests.data.test_channels import model_of, seen_by_explain
 
 
 def write_scans(folder, top, suffix="png", kind=np.uint16, channels=(), low=0):
@@ -24,11 +27,12 @@ def write_scans(folder, top, suffix="png", kind=np.uint16, channels=(), low=0):
     return scans
 
 
-def assert_shown(data, scans, black, white):
+def assert_shown(data, scans, black, white, rounded=False):
     for split in ("val", "test"):
         for item in data.dataset(split):
-            right = (np.atleast_3d(scans[item.id]).astype(float) - black) / (white - black) * 255
-            assert np.abs(item.image - right.clip(0, 255)).max() < 0.51
+            right = (np.atleast_3d(scans[item.id]).astype(float) - black) / (white - black)
+            right = np.rint(right * 255) if rounded else right.clip(0, 1)
+            assert np.abs(item.image - right).max() < 2e-7
 
 
 def folder_of(root, **options):
@@ -91,9 +95,74 @@ def test_a_model_sees_other_scans_as_it_saw_its_own(tmp_path):
     assert_shown(folder_of(tmp_path / "own", bit_depth=16).for_history(history), bright, 0, 65535)
 
 
-def test_a_run_without_a_record_read_all_scans_as_16_bits(tmp_path):
+def test_a_run_without_a_record_rounded_16_bits_to_8(tmp_path):
     scans = write_scans(tmp_path, 4000)
-    assert_shown(folder_of(tmp_path).for_history((UnrecordedRun("old.ckpt"),)), scans, 0, 65535)
+    data = folder_of(tmp_path).for_history((UnrecordedRun("old.ckpt"),))
+    assert_shown(data, scans, 0, 65535, rounded=True)
+    assert data.describe()["contents"] != folder_of(tmp_path, bit_depth=16).describe()["contents"]
+
+
+def test_one_level_of_twelve_bits_reaches_the_network(tmp_path):
+    scans = write_scans(tmp_path, 4000)
+    model = model_of(1)
+    batch = as_datamodule(tmp_path, model).dataset("test").batch(range(12))
+    values = np.stack([scans[name] for name in batch.ids])[:, None]
+    right = torch.from_numpy(values.astype(np.float32) / 4095)
+    assert torch.equal(batch.images, right)
+    assert torch.equal(model(batch.images), model.network(right))
+    pictures = [Image.fromarray(one[0]) for one in values]
+    for images in tmp_path, values, torch.from_numpy(values.astype(np.int16)), pictures:
+        assert torch.equal(preprocess(model, images), right)
+        assert torch.equal(seen_by_explain(model, images), right)
+    items = as_datamodule([(picture, 0) for picture in pictures], model)
+    assert torch.equal(items.dataset("test").batch(range(12)).images, right)
+
+
+def test_pillows_floats_are_a_scan_and_an_arrays_are_pixels():
+    values = np.random.default_rng(0).random((16, 16), np.float32)
+    pictures = [Image.fromarray(values * top) for top in (2, 8)]
+    found = preprocess(model_of(1), [*pictures, values])[:, 0].numpy()
+    assert found == pytest.approx(
+        np.stack([values / 4 / values.max(), values / values.max(), values])
+    )
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_training_keeps_one_level_apart(tmp_path, cache, channels):
+    def epoch(level):
+        for at, name in enumerate("ab" * 4):
+            values = np.random.default_rng(at).integers(1200, 1800, (90, 70), np.uint16) + level
+            (tmp_path / f"{level}/train/{name}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(values).save(tmp_path / f"{level}/train/{name}/{at}.png")
+        options = {"cache": cache, "channels": channels, "color_jitter": 0.2, "crop_scale": 0.5}
+        data = Folder(root=tmp_path / str(level), image_size=16, **options)
+        return next(iter(data.train_dataloader())).images
+
+    levels = (epoch(1) - epoch(0)) * 4095
+    assert levels.shape[1:] == (channels, 16, 16)
+    assert 0.79 < levels.min() <= levels.max() < 1.21
+
+
+def test_a_large_scan_is_averaged_in_strips_as_it_would_be_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_xai.data.bit_depth._STRIP_PIXELS", 500)
+    values = np.random.default_rng(0).integers(0, 4096, (60, 90), np.uint16)
+    Image.fromarray(values).save(tmp_path / "a.png")
+    found = read_image(tmp_path / "a.png", 20, channels=1, dtype="float32")[..., 0]
+    assert found == pytest.approx(values.reshape(20, 3, 30, 3).mean((1, 3)) / 4095)
+
+
+def test_deep_colours_get_their_alpha_and_their_profile(tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), np.array([[[1, 2, 60000, 65535], [0, 0, 0, 13107]]], "u2"))
+    right = np.array([[[60000, 2, 1], [52428] * 3]]) / 65535
+    assert read_image(tmp_path / "a.png", dtype="float32") == pytest.approx(right, abs=2e-7)
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    reds = np.array([[[51400, 0, 0], [30000] * 3, [30001] * 3]], "u2")
+    tifffile.imwrite(tmp_path / "a.tif", reds, photometric="rgb", iccprofile=swapped)
+    blue, grey, brighter = read_image(tmp_path / "a.tif", dtype="float32")[0]
+    assert blue == pytest.approx([0, 0, 200 / 255], abs=0.01)
+    assert (brighter > grey).all()
 
 
 @pytest.mark.parametrize("channels", [(), (3,)])
@@ -113,9 +182,9 @@ def test_an_image_too_large_for_the_memory_is_named(tmp_path, monkeypatch, chann
     assert folder_of(tmp_path).describe()["bit_depth"] == 12
 
 
-@pytest.mark.parametrize("name", ["chest.dcm", "CHEST.DCM", "IM000001", "1.2.840.113"])
-def test_a_dicom_file_among_pictures_is_named(tmp_path, name):
+@pytest.mark.parametrize(("name", "kind"), [("brain.nii.gz", "volume"), ("A.HEIC", "HEIC")])
+def test_a_file_of_another_format_among_pictures_is_named(tmp_path, name, kind):
     folder = write_my_images(tmp_path)
-    (folder / "ant" / name).write_bytes(bytes(128) + b"DICM" + bytes(64))
-    with pytest.raises(DataError, match=f"{name} is a DICOM file"):
+    (folder / "ant" / name).write_bytes(bytes(200))
+    with pytest.raises(DataError, match=f"{name} is a {kind} file"):
         Folder(root=folder).setup()

@@ -200,7 +200,7 @@ GREY = torch.full((3, 4, 4), 0.5)
     [
         ([(GREY - 1, 0)], "take Normalize out"),
         ([(GREY * torch.nan, 0)], "must lie in"),
-        ([(Image.new("I;16", (4, 4)), 0)], "white is not known"),
+        ([(GREY.long(), 0)], "white is not known"),
         ([(GREY[None], 0)], "channels first or last"),
         ([("a.png", 0)], "Give a PIL image"),
         ([(GREY, 2)], "the model's outputs, so give one from 0 to 1"),

@@ -3,7 +3,7 @@
 import copy
 import math
 from functools import partial
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,10 @@ from lightning_xai.core.errors import DataError, InputError, require_valid
 from lightning_xai.core.history import History
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.source import source_hash
+from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.cache import CachedTable, cached
+from lightning_xai.data.channels import of_one_type
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names
 from lightning_xai.data.sample import LazyArray, Sample
@@ -78,6 +80,11 @@ class Grid(ImageDataModule):
                 f"A cell of a grid holds one class, and {type(source).__name__}'s images hold "
                 "several. Evaluate on it without a grid."
             )
+        if source.task != "multiclass":
+            raise InputError(
+                f"A cell of a grid holds one class, and the labels of {type(source).__name__} are "
+                f"for a {TASK_WORDS[source.task]} model. Evaluate on it without a grid."
+            )
         super().__init__(side * source.image_size, source.batch_size, source.num_workers)
         self.source = source
         self.side = side
@@ -91,6 +98,11 @@ class Grid(ImageDataModule):
     def class_names(self) -> list[str]:
         """The source's."""
         return self.source.class_names
+
+    @property
+    def channels(self) -> int:
+        """The source's."""
+        return self.source.channels
 
     def prepare_data(self) -> None:
         """Find or download the source."""
@@ -169,7 +181,9 @@ class Grid(ImageDataModule):
             description[split]["unused"] = len(self._view(split)) - used
         source = self.source.describe()
         contents = derive_seed(description["contents"], source["contents"], self.regions)
-        inherited = {name: source[name] for name in ("overlap", "bit_depth")}
+        inherited = {
+            name: source[name] for name in ("overlap", "bit_depth", "window") if name in source
+        }
         return description | inherited | {"contents": f"{contents:016x}"}
 
     def last_modified(self) -> float | None:
@@ -235,7 +249,7 @@ class Grid(ImageDataModule):
     def _sample(self, view: ImageDataset, positions: list[int]) -> Sample:
         members = [view.samples[at] for at in positions]
         tiles = LazyArray(partial(_tile, view, positions, self.regions), positions)
-        labels = tuple(member.label for member in members)
+        labels = tuple(cast(int, member.label) for member in members)
         return Sample("+".join(member.id for member in members), labels[0], tiles, tiles, labels)
 
     def _why_empty(self, split: Split) -> str:
@@ -269,5 +283,5 @@ def _tile(view: ImageDataset, positions: list[int], regions: GridRegions) -> tup
     side = math.isqrt(cells)
     return tuple(
         np.vstack([np.hstack(parts[at : at + side]) for at in range(0, cells, side)])
-        for parts in ([item.image for item in items], list(layers))
+        for parts in (of_one_type([item.image for item in items]), list(layers))
     )

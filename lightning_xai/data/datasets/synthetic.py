@@ -52,6 +52,7 @@ Pixels = NDArray[np.float32]
 class _Generated(ImageDataModule):
     """Images of which each is drawn when it is first read."""
 
+    channels = 3
     sizes: dict[Split, int]
 
     def list_samples(self) -> dict[Split, list[Sample]]:
