@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,7 @@ def load_adapter(
     kind = model_class(base, saved, trained or (None if outputs is None else ""))
     module, missing = build_model(base, saved, kind, new_head=outputs is not None)
     check_complete(base.name, [key for key in missing if _PREFIX + key not in weights])
+    settings, weights = _with_current_names(module, settings, weights)
     merged = _merged(peft, module, settings, weights, repository.name)
     return describe(merged, [repository, base], class_names, prompt)
 
@@ -107,6 +108,32 @@ def _outputs(weights: Mapping[str, Tensor]) -> int | None:
         if path[0] in HEADS and path[-1] == "weight" and value.ndim == 2 and "lora_" not in key:
             return len(value)
     return None
+
+
+def _with_current_names(
+    module: nn.Module, settings: dict[str, Any], weights: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Follow transformers' renaming of layers, such as a ViT's ``query`` to ``q_proj``.
+
+    peft looks for an older adapter's ``target_modules`` under their old names, and finds none.
+    """
+
+    def targets(keys: Iterable[str]) -> set[str]:
+        return {key.removeprefix(_PREFIX).split(".lora_")[0] for key in keys if ".lora_" in key}
+
+    layers = dict(module.named_modules()).keys()
+    # A layer's own alpha is listed by its old name, and would be lost without a trace.
+    if targets(weights) <= layers or settings.get("alpha_pattern"):
+        return settings, weights
+    conversions = import_extra("transformers.conversion_mapping", "transformers", "An adapter")
+    rules = conversions.get_model_conversion_mapping(module)
+    renamed = {}
+    for key, value in weights.items():
+        path = key.removeprefix(_PREFIX)
+        for rule in rules:
+            path, _ = rule.rename_source_key(path)
+        renamed[_PREFIX + path] = value
+    return settings | {"target_modules": sorted(targets(renamed))}, renamed
 
 
 def _merged(

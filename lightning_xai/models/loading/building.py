@@ -155,25 +155,22 @@ def preprocessing(config: Mapping[str, Any], channels: int = 3) -> dict[str, Any
 
 
 def for_channels(values: Sequence[float], channels: int) -> Sequence[float]:
-    """Return a mean or a std for other channels, in the way that timm adapts a first layer.
+    """Return a mean or a std for this many channels. As in timm, others' values are averaged.
 
     Example:
-        >>> for_channels((0.25, 0.5, 0.75), 1), for_channels((0.25, 0.5, 0.75), 4)
-        ((0.5,), (0.25, 0.5, 0.75, 0.25))
+        >>> for_channels((0.25, 0.5, 0.75), 2)
+        (0.5, 0.5)
     """
     if len(values) == channels:
         return values
-    if channels == 1:
-        return (round(sum(values) / len(values), 6),)
-    return tuple(values[index % len(values)] for index in range(channels))
+    return (sum(values) / len(values),) * channels
 
 
 def assumed_colours(config: Mapping[str, Any], channels: int, source: str) -> dict[str, str]:
     """Return why the mean and std have their values, if a config has them for other channels."""
     counts = {name: len(config.get(name) or "rgb") for name in ("mean", "std")}
-    how = "the average of" if channels == 1 else "a repetition of"
     return {
-        name: f"{how} the {count} values for {source}, since the network takes {channels}"
+        name: f"the average of the {count} values for {source}, since the network takes {channels}"
         for name, count in counts.items()
         if count not in (1, channels)
     }

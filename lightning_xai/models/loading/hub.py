@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -124,6 +125,19 @@ class Repository:
                 f"{first_line(error)} Check the id; a private model needs `hf auth login`."
             ) from error
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Blame the configuration files for the errors that their entries cause."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"The configuration files of {self.name} have a missing or malformed entry: "
+                f"{first_line(error)} Save or fetch the model again."
+            ) from error
+
     def lacks(self, what: str) -> InputError:
         """Return the error for a file that is needed and was not found."""
         if self._unreachable:
@@ -218,9 +232,9 @@ class PublishedModel:
         """Return a timm model's weights and their input size, whose saved channels can be stale."""
         # transformers keeps a timm model under this name.
         state = {key.removeprefix("timm_model."): v for key, v in repository.weights().items()}
+        channels, *sides = self.config["input_size"]
         with torch.device("meta"):
-            outline = timm.create_model(self.architecture)
-        sides = self.config["input_size"][-2:]
+            outline = timm.create_model(self.architecture, in_chans=channels)
         return {"state_dict": state, "input_size": (input_channels(outline, state), *sides)}
 
     def _refuse_backbone(self) -> int:
@@ -243,17 +257,10 @@ def find_published(source: str | Path) -> PublishedModel:
     if repository.fetch(ADAPTER_CONFIG):
         raise _not_timm(repository, "is an adapter")
     config = repository.config()
-    try:
+    with repository.reading():
         if "architecture" in config:
             return _timm_model(repository, config)
         return _transformers_model(repository, config)
-    except InputError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"The configuration files of {repository.name} have a missing or malformed entry: "
-            f"{first_line(error)} Save or fetch the model again."
-        ) from error
 
 
 def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
@@ -262,9 +269,10 @@ def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel
     config |= {key: described[key] for key in _DESCRIPTIVE if key in described}
     options = dict(saved.get("model_args") or {})
     config["num_classes"] = options.pop("num_classes", config["num_classes"])
-    if "img_size" in options:
-        config["input_size"] = (3, *as_size(options.pop("img_size")))
-    options.pop("in_chans", None)  # The weights say it.
+    channels, *sides = config["input_size"]
+    channels = options.pop("in_chans", channels)
+    check_int("The number of channels in config.json", channels)
+    config["input_size"] = (channels, *as_size(options.pop("img_size", sides)))
     config |= {"custom_load": False, "label_offset": described.get("label_offset") or 0}
     keys = {"mean": "mean", "std": "std", "image_size": "input_size", "crop": "crop_pct"}
     unstated = [name for name, key in keys.items() if key not in described]
@@ -319,8 +327,8 @@ def create_classifier(
         image_size: The side of the images, in pixels.
         pretrained: Whether to start from the published weights.
         options: Plain values for timm's constructor, such as ``depth`` or ``drop_path_rate``.
-        channels: Of the images. A pretrained first layer is adapted to them, and so are the mean
-            and std: averaged for one channel, and repeated for several.
+        channels: Of the images. A pretrained first layer is adapted to them, and each gets the
+            average of the published means, and of the stds.
 
     Example:
         >>> model, blueprint = create_classifier(

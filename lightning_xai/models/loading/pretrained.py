@@ -68,7 +68,8 @@ def load_pretrained(
         floors = published.repository is not None and "architecture" not in published.saved
         return LoadedNetwork(network, settings, assumed, (), config, channels, floors)
     load = load_adapter if repository.fetch(ADAPTER_CONFIG) else load_transformers
-    return load(repository, class_names, prompt)
+    with repository.reading():
+        return load(repository, class_names, prompt)
 
 
 def published_module(
@@ -81,11 +82,6 @@ def published_module(
         given: The ``Classifier`` arguments that the user gave.
         prompt: For a zero-shot model.
     """
-    if isinstance(module, ZeroShot):
-        raise InputError(
-            "This is the bare network of a zero-shot classifier, which does not hold its "
-            "preprocessing. Pass the classifier itself."
-        )
     if isinstance(config := getattr(module, "pretrained_cfg", None), dict):
         return timm_module(module, config)
     origin = str(getattr(module.forward, "__module__", ""))

@@ -12,8 +12,13 @@ from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import UnsupportedModelError
 from lightning_xai.models.loading.huggingface import crop_fraction
 
-# Both orientations, with margins that are odd and even.
-_SHAPES = ((97, 130), (141, 89))
+#: The remedy for a processor that cannot be followed.
+OTHER_PROCESSOR = (
+    "Correct its preprocessor_config.json, or load the model with transformers and pass the "
+    "module, with mean, std and image_size."
+)
+# Wide and very tall. With odd sides, no new pixel lies halfway between two old ones.
+_SHAPES = ((97, 131), (281, 89))
 # In levels of 255: the resizing of torchvision rounds otherwise than Pillow's.
 _TOLERANCE = 2.5
 # LeViT's processor has this margin in its code, and not among its settings.
@@ -135,6 +140,5 @@ def _framed(
 def _inexpressible(processor: Any, name: str, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"The {type(processor).__name__} of {name} {cause}, so its preprocessing cannot be "
-        "followed. Correct its preprocessor_config.json, or load the model with transformers and "
-        "pass the module, with mean, std and image_size."
+        f"followed. {OTHER_PROCESSOR}"
     )

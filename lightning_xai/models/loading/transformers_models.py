@@ -23,6 +23,7 @@ from lightning_xai.models.loading.building import (
 )
 from lightning_xai.models.loading.hub import Repository
 from lightning_xai.models.loading.processors import (
+    OTHER_PROCESSOR,
     Preprocessing,
     ReverseChannels,
     measure_colours,
@@ -104,7 +105,7 @@ def build_model(
     if new_head:
         weights = {key: value for key, value in weights.items() if key.split(".")[0] not in HEADS}
     try:
-        with quiet(transformers):
+        with _quiet(transformers):
             cls = getattr(transformers, kind)
             module, report = cls.from_pretrained(
                 None,
@@ -175,7 +176,10 @@ def transformers_module(
     except UnsupportedModelError:
         if not normalised:
             raise
-        return describe(module, places, class_names, prompt, use_processor=False)
+        found = describe(module, places, class_names, prompt, use_processor=False)
+    vision = getattr(module.config, "vision_config", module.config)
+    if found.assumed and not getattr(vision, "image_size", None):
+        del found.settings["image_size"], found.assumed["image_size"]
     # Its training may not have followed the processor of the model that it started from.
     reason = f"as in {module.config.name_or_path}"
     found.assumed = found.assumed or dict.fromkeys(PREPROCESSING, reason)
@@ -200,7 +204,9 @@ def describe(
         steps = measure_processor(_processor(stored, vision, name), channels, name)
     else:
         steps = _usual_preprocessing(vision, channels, name)
-        reason = "as is usual for its type, since no preprocessor_config.json states it"
+        reason = "as is usual for its type"
+        if use_processor:
+            reason += ", since no preprocessor_config.json states it"
         assumed = dict.fromkeys(PREPROCESSING, reason)
     settings = dict(steps.settings)
     if hasattr(module, "text_model") and config["model_type"] in ZERO_SHOT_MODELS:
@@ -227,7 +233,7 @@ def output_count(module: nn.Module) -> int | None:
 
 
 @contextmanager
-def quiet(transformers: Any) -> Iterator[None]:
+def _quiet(transformers: Any) -> Iterator[None]:
     """Hold back transformers' progress bars, and its reports of what we check ourselves."""
     logging = transformers.utils.logging
     level, hook = logging.get_verbosity(), logging.set_tqdm_hook(_without_bar)
@@ -265,21 +271,21 @@ def _origin(name: str) -> list[Repository]:
 def _processor(stored: Mapping[str, Any], config: Mapping[str, Any], name: str) -> Any:
     """Return transformers' own processor for these settings, which knows the unstated ones."""
     transformers = import_extra("transformers", "transformers", name)
-    usual = transformers.models.auto.image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES
-    family = huggingface.processor_family(stored)
-    kind = f"{family}ImageProcessor" if family else None
-    kind = kind or (usual.get(config["model_type"]) or {}).get("torchvision")
-    # Some families, such as ResNet, once had a processor's name and now borrow another's.
-    if not hasattr(transformers, str(kind)) and "auto_map" not in stored:
-        kind = (usual.get(config["model_type"]) or {}).get("torchvision")
+    kind = f"{huggingface.processor_family(stored)}ImageProcessor"
+    # Some families, such as ResNet, once had a processor of their own and now borrow another's.
+    if not hasattr(transformers, kind) and "auto_map" not in stored:
+        usual = transformers.models.auto.image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES
+        kind = (usual.get(config["model_type"]) or {}).get("torchvision") or kind
+    if not hasattr(transformers, kind):
+        raise UnsupportedModelError(
+            f"The image processor of {name} is not one of transformers' own. {OTHER_PROCESSOR}"
+        )
     try:
-        with quiet(transformers):
-            return getattr(transformers, str(kind)).from_dict(dict(stored))
+        with _quiet(transformers):
+            return getattr(transformers, kind).from_dict(dict(stored))
     except Exception as error:  # Its validators share no base class.
         raise UnsupportedModelError(
-            f"transformers cannot build the image processor of {name}: {first_line(error)} "
-            "Correct its preprocessor_config.json, or load the model with transformers and pass "
-            "the module, with mean, std and image_size."
+            f"Cannot build the {kind} of {name}: {first_line(error)} {OTHER_PROCESSOR}"
         ) from error
 
 
@@ -300,7 +306,7 @@ def _tokenizer(places: Sequence[Repository], name: str) -> Any:
         for file in (*_TOKENIZER, "config.json"):
             place.fetch(file)
         try:
-            with quiet(transformers):
+            with _quiet(transformers):
                 return transformers.AutoTokenizer.from_pretrained(
                     found[0].parent, trust_remote_code=False, local_files_only=True
                 )
