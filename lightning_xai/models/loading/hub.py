@@ -265,7 +265,7 @@ def find_published(source: str | Path) -> PublishedModel:
 
 def _timm_model(repository: Repository, saved: dict[str, Any]) -> PublishedModel:
     described = saved.get("pretrained_cfg", {}) | saved
-    config = registered_config(saved["architecture"]) | dict.fromkeys(_LABELS)
+    config: dict[str, Any] = registered_config(saved["architecture"]) | dict.fromkeys(_LABELS)
     config |= {key: described[key] for key in _DESCRIPTIVE if key in described}
     options = dict(saved.get("model_args") or {})
     config["num_classes"] = options.pop("num_classes", config["num_classes"])

@@ -132,7 +132,7 @@ def _framed(
     if mode == "center":
         height, width = (int(height * side / min(image.shape[:2])) for side in image.shape[:2])
     planes = [Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0)]
-    resized = np.dstack([plane.resize((width, height), resample) for plane in planes])
+    resized = np.dstack([np.asarray(plane.resize((width, height), resample)) for plane in planes])
     top, left = (height - size[0]) // 2, (width - size[1]) // 2
     return resized[top : top + size[0], left : left + size[1]]
 

@@ -128,7 +128,7 @@ def load_weights_file(
     count = next((len(state[key]) for key in heads if key in state and state[key].ndim), 2)
     if size := size or _trained_size(outline, state):
         stated["image_size"] = size
-    settings = preprocessing(config, channels) | stated | task_setting(arguments, count)
+    settings = preprocessing(config, channels) | stated
     network = build_network(architecture, {}, count, settings["image_size"], channels=channels)
     remedy = (
         "Check the architecture and image_size; for a network with changed layers, build it "
@@ -141,6 +141,7 @@ def load_weights_file(
             f"{path} holds {architecture} under {prefix!r}, but also {some(extra)}, which may be "
             "part of the prediction. Build the whole model, load its weights and pass the module."
         )
+    settings.update(task_setting(arguments, count))
     known = {"crop" if name == "crop_fraction" else name for name in stated}
     reasons = dict.fromkeys(PREPROCESSING, f"as for {architecture}")
     reasons |= assumed_colours(config, channels, architecture)
