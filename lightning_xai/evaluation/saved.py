@@ -1,0 +1,399 @@
+"""Maps that were made earlier, as an explainer: finding each image's, and placing them on it.
+
+An explainer sees pixels, and no names. So whoever knows the images calls :func:`matched` once,
+before any work, and then :func:`for_batch` for each batch.
+"""
+
+import copy
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.core import Attribution, Classifier, DataError, Explainer, InputError
+from lightning_xai.core.errors import check_choice, counted
+from lightning_xai.core.hardware import to_device
+from lightning_xai.evaluation.stored_maps import Box, MapFolder, StoredMap, folder_stamp, open_maps
+from lightning_xai.explainers.var import VAR
+from lightning_xai.models.probing import count_classes
+from lightning_xai.results.run import ImageStore
+
+Size: TypeAlias = tuple[int, int]
+Parts: TypeAlias = tuple[str, ...]
+
+_WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
+# Two crops of one picture are the same if rounding to its pixels could part their edges so far.
+_PIXELS = 0.8
+_MAX_NAMED = 3
+
+
+class ImageSource(NamedTuple):
+    """An image that is to be explained.
+
+    Attributes:
+        id: Its name in the results.
+        file: If it has one.
+        framing: Returns the picture's (H, W), and the part that the model sees. It may be slow.
+        view: In an evaluation, the ``resize`` and ``crop_fraction`` that give that part.
+    """
+
+    id: str
+    file: Path | None
+    framing: Callable[[], tuple[Size, Box]]
+    view: tuple[str, float] | None = None
+
+
+class _Match(NamedTuple):
+    """An image's maps by class, and the model's input in their frame, if it is not all of it."""
+
+    maps: dict[int | None, StoredMap]
+    window: Box | None = None
+
+
+@dataclass(kw_only=True)
+class Saved(Explainer):
+    """Reads each image's map from a folder. It works in ``explain`` and ``evaluate``.
+
+    A metric that runs the explainer again, such as ``randomisation`` or ``seconds``, gives NaN.
+
+    Args:
+        folder: The output of ``explain``, the folder of an evaluation, or a folder of
+            ``<image name>.npy``, flat or with the images' own subfolders. Such an array is taken to
+            be for the class that is explained. ``<image name>.<class index>.npy`` says its class.
+            It is (h, w) at any resolution, perhaps with the image's channels, which are summed.
+        method: Whose maps, if the folder holds those of several methods.
+        frame: What a bare array covers: the model's ``"input"``, after any centre crop, or the
+            whole ``"picture"``. The other folders say it themselves.
+        skip_other_classes: Whether an image whose map is for another class gets no score, and
+            counts among the maps that are not finite. By default it stops the work.
+    """
+
+    folder: str | Path = field(kw_only=False)
+    method: str | None = None
+    frame: Literal["input", "picture"] = "input"
+    skip_other_classes: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("frame", self.frame, ("input", "picture"))
+        self._root = Path(self.folder).expanduser().absolute()
+        self._stamp: object = None
+        self._matches: dict[str, _Match] = {}
+        self._batch: Sequence[str] | None = None
+        self._as_stored = True
+        if self.contents().kind != "arrays" and self.frame != "input":
+            raise InputError(
+                f"frame would do nothing: {self.folder} says what its maps cover. Leave it out."
+            )
+
+    @property
+    def caveat(self) -> str | None:
+        """That of the method which made them."""
+        return self._contents.caveat
+
+    def contents(self) -> MapFolder:
+        """Return what the folder holds now. It is read again only if its files have changed."""
+        if (stamp := folder_stamp(self._root)) != self._stamp:
+            self._contents, self._stamp = open_maps(self._root, self.method), stamp
+            self.signed, self.class_specific = self._contents.signed, self._contents.class_specific
+        return self._contents
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) maps: as they are stored or, to make them fit, at the images' size."""
+        if self._batch is None or len(self._batch) != len(images):
+            raise InputError(
+                "Saved maps are found by the names of the images, and a tensor has none. Give them "
+                "to explain or evaluate, alone or inside VAR, or read them with read_maps."
+            )
+        size, rows = (images.shape[2], images.shape[3]), []
+        for image, classes in zip(self._batch, targets.tolist(), strict=True):
+            maps, window = self._matches[image]
+            planes = [self._plane(model, image, maps, target) for target in classes]
+            rows.append([one if self._as_stored else _placed(one, window, size) for one in planes])
+        values = torch.stack([torch.stack([one.double() for one in row]) for row in rows])
+        return to_device(values.to(images.dtype), images.device)
+
+    def _plane(
+        self, model: Classifier, image: str, maps: dict[int | None, StoredMap], target: int
+    ) -> Tensor:
+        if (stored := maps.get(target, maps.get(None))) is not None:
+            return _as_plane(stored.read(), model.channels)
+        if self.skip_other_classes:
+            other = next(iter(maps.values()))
+            return torch.full_like(_as_plane(other.read(), model.channels), torch.nan)
+        raise InputError(
+            f"{self.folder} has the map of {image} for class {', '.join(map(str, maps))}, and "
+            f"class {target} ({model.class_name(target)}) is needed. The prediction can change "
+            "with the crop, and VAR needs the rival classes too. Save the maps of the classes that "
+            "are explained, or add ,skip_other_classes=true to give such images no score."
+        )
+
+    def _matched(
+        self, model: Classifier, sources: Sequence[ImageSource], others: Iterable[ImageSource]
+    ) -> "Saved":
+        """Return a copy that knows each image's maps, or name all that keeps them from use."""
+        contents, wanted = self.contents(), {source.id for source in sources}
+        everyone = [*sources, *(other for other in others if other.id not in wanted)]
+        finder, claims = _Finder(contents), defaultdict(list)
+        names = {source.id: finder.names(source) for source in everyone}
+        for image, found in names.items():
+            for name in found:
+                claims[name].append(image)
+        problems: dict[str, list[str]] = defaultdict(list)
+        matches, shapes = {}, set()
+        for source in everyone:
+            found, faults = names[source.id], defaultdict(list)
+            stored = [(name, one) for name in found for one in contents.images[name]]
+            maps = {one.target if found[n] is None else found[n]: one for n, one in stored}
+            if not maps and not self._had_no_targets(source):
+                faults["no map"].append(source.id)
+            elif shared := [name for name in found if len(claims[name]) > 1]:
+                rivals = " and ".join(claims[shared[0]][:2])
+                faults["an ambiguous map"].append(f"{shared[0]} fits {rivals}")
+            elif len(maps) < len(stored):
+                faults["an ambiguous map"].append(f"{' and '.join(found)} fit {source.id}")
+            for one in maps.values():
+                if (shape := contents.shapes.get(one)) is None:
+                    faults["a map that cannot be read"].append(
+                        f"{one.path.name} {contents.faults[one]}"
+                    )
+                elif (plane := _plane_shape(shape, model.channels)) is None:
+                    faults["a map of the wrong shape"].append(f"{one.path.name} is {shape}")
+                else:
+                    shapes.add(plane)
+            window = self._window(source, next(iter(maps.values()))) if maps else None
+            if window and (min(window[:2]) < 0 or max(window[2:]) > 1):
+                faults["a map of less than the model sees"].append(source.id)
+            matches[source.id] = _Match(maps, window)
+            for fault, examples in faults.items() if source.id in wanted else ():
+                problems[fault].append(examples[0])
+        if problems:
+            raise InputError(self._refusal(problems, len(sources), model.channels))
+        ready = copy.copy(self)
+        ready._matches = {image: matches[image] for image in wanted}
+        # The whole split decides, so that a run which gains images keeps one resolution.
+        ready._as_stored = len(shapes) == 1 and not any(one.window for one in matches.values())
+        ready._require_colours(model)
+        return ready
+
+    def _had_no_targets(self, source: ImageSource) -> bool:
+        """Return whether the evaluation saw this image, and found no object to explain in it."""
+        if self._contents.kind != "evaluation":
+            return False
+        record = ImageStore(self._root / "images").read(source.id, maps=False)
+        return bool(record) and not len(record["targets"])
+
+    def _window(self, source: ImageSource, stored: StoredMap) -> Box | None:
+        """Return the model's input in the frame of a map, or ``None`` if they are the same."""
+        kind, view = self._contents.kind, self._contents.view
+        if (kind == "arrays" and self.frame == "input") or (view and view == source.view):
+            return None
+        # An unreadable image is named when its turn comes.
+        with suppress(DataError):
+            size, seen = source.framing()
+            box = stored.box or (centre_box(size, *view) if view else _WHOLE)
+            sides = (size[1], size[0]) * 2
+            edges = [
+                own if abs(edge - own) * side <= _PIXELS else edge
+                for edge, own, side in zip(seen, box, sides, strict=True)
+            ]
+            left, top, right, bottom = (
+                (edge - box[at % 2]) / (box[at % 2 + 2] - box[at % 2])
+                for at, edge in enumerate(edges)
+            )
+            return None if tuple(edges) == tuple(box) else (left, top, right, bottom)
+        return None
+
+    def _require_colours(self, model: Classifier) -> None:
+        """Refuse arrays whose planes could stand for channels or for classes."""
+        stored = (one for match in self._matches.values() for one in match.maps.values())
+        deep = (one for one in stored if _has_channels(self._contents.shapes[one]))
+        if (one := next(deep, None)) is None or model.image_size is None:
+            return
+        if count_classes(model, model.image_size) == model.channels:
+            raise InputError(
+                f"{one.path} is {self._contents.shapes[one]}, and the model has {model.channels} "
+                "channels and as many classes. Save the sum over the channels, or each class as "
+                "<image name>.<class index>.npy."
+            )
+
+    def _refusal(self, problems: dict[str, list[str]], total: int, channels: int) -> str:
+        by_name = "Save each as <image name>.npy, flat or in the images' own subfolders."
+        if self._contents.kind != "arrays":
+            example = next(iter(self._contents.images))
+            by_name = f"It holds those of other images, such as {example}. Make them for these."
+        remedies = {
+            "no map": by_name,
+            "an ambiguous map": "Keep one map for each, in the images' own subfolders.",
+            "a map that cannot be read": "Save plain arrays of numbers with numpy.save.",
+            "a map of the wrong shape": f"Save (h, w), (1, h, w) or ({channels}, h, w).",
+            "a map of less than the model sees": "It was made for a centre crop. Show the model "
+            "the same crop, with resize and crop_fraction, or make maps of the whole pictures.",
+        }
+        lines = [f"The maps in {self.folder} do not fit {counted(total, 'image')}."]
+        for fault, examples in problems.items():
+            named = "; ".join(examples[:_MAX_NAMED]) + ("; …" if examples[_MAX_NAMED:] else "")
+            verb = "has" if len(examples) == 1 else "have"
+            lines.append(f"{len(examples):,} {verb} {fault} ({named}). {remedies[fault]}")
+        return "\n".join(lines)
+
+
+class _Finder:
+    """Finds the names under which a folder holds an image's maps."""
+
+    def __init__(self, contents: MapFolder) -> None:
+        self._kind = contents.kind
+        #: By the last part of a path: each name, its parts, and the class that it states.
+        self._known: dict[str, list[tuple[str, Parts, int | None]]] = defaultdict(list)
+        for name in contents.images:
+            *folders, last = _parts(name)
+            self._known[last].append((name, (*folders, last), None))
+            stem, _, index = last.rpartition(".")
+            if self._kind == "arrays" and index.isascii() and index.isdigit():
+                self._known[stem].append((name, (*folders, stem), int(index)))
+
+    def names(self, source: ImageSource) -> dict[str, int | None]:
+        """Return the names that agree best with an image's path, and the class that each states."""
+        own = _parts(source.id)
+        paths = {own, _parts(str(source.file.absolute())) if source.file else own}
+        if self._kind == "arrays" and source.file:
+            paths |= {(*path[:-1], _parts(source.file.stem)[-1]) for path in paths}
+        scored: dict[tuple[int, bool], dict[str, int | None]] = defaultdict(dict)
+        for path in paths:
+            for name, parts, target in self._known.get(path[-1], ()):
+                shared = _shared_ending(path, parts)
+                # An index has the path that was typed, which may start elsewhere. But its class
+                # folder must agree, or cat/1.jpg would get the map of dog/1.jpg.
+                if shared >= (min(len(own), len(parts)) if self._kind == "explain" else len(parts)):
+                    scored[shared, target is None][name] = target
+        return scored[max(scored)] if scored else {}
+
+
+def reads_saved(explainer: Explainer) -> bool:
+    """Return whether an explainer's maps come from files, and so cannot be made again."""
+    return reads_saved(explainer.explainer) if isinstance(explainer, VAR) else isinstance(explainer, Saved)
+
+
+def matched(
+    explainer: Explainer,
+    model: Classifier,
+    sources: Sequence[ImageSource],
+    others: Iterable[ImageSource] = (),
+) -> Explainer:
+    """Return an explainer whose saved maps, if it reads any, are known to fit these images.
+
+    Args:
+        explainer: Any.
+        model: The one that is explained.
+        sources: All the images that will be explained.
+        others: Further images of the same data, for which a map may have been meant.
+
+    Raises:
+        InputError: If maps are missing, ambiguous, unreadable, of a wrong shape, or too few for VAR.
+    """
+
+    def match(saved: Saved) -> Saved:
+        ready = saved._matched(model, sources, others)
+        single = [image for image, one in ready._matches.items() if len(one.maps) == 1]
+        # With the objects as rivals, an image of one object is not explained.
+        enough = getattr(explainer, "classes", None) == "given" and len(single) < len(sources)
+        if isinstance(explainer, VAR) and single and not enough:
+            raise InputError(
+                f"VAR contrasts the maps of several classes, and {saved.folder} has only one map "
+                f"for {len(single):,} of {counted(len(sources), 'image')}, such as {min(single)}. "
+                "Save the rivals' maps too: give explain several targets, or name the files "
+                "<image name>.<class index>.npy."
+            )
+        return ready
+
+    return _changed(explainer, match)
+
+
+def for_batch(explainer: Explainer, ids: Sequence[str]) -> Explainer:
+    """Return a :func:`matched` explainer for the one batch of images that have these ids."""
+
+    def bind(saved: Saved) -> Saved:
+        bound = copy.copy(saved)
+        bound._batch = ids
+        return bound
+
+    return _changed(explainer, bind)
+
+
+def centre_box(size: Size, resize: str, crop_fraction: float) -> Box:
+    """Return the part of a picture of (H, W) that an evaluation shows the model.
+
+    Example:
+        >>> centre_box((100, 200), "crop", 0.8)
+        (0.3, 0.1, 0.7, 0.9)
+    """
+    kept = (min(size),) * 2 if resize == "crop" else size
+    height, width = (max(1, round(side * crop_fraction)) for side in kept)
+    top, left = (size[0] - height) // 2, (size[1] - width) // 2
+    return left / size[1], top / size[0], (left + width) / size[1], (top + height) / size[0]
+
+
+def _changed(explainer: Any, change: Callable[[Saved], Saved]) -> Explainer:
+    if isinstance(explainer, Saved):
+        return change(explainer)
+    if not reads_saved(explainer):
+        return explainer
+    wrapper = copy.copy(explainer)
+    wrapper.explainer = _changed(explainer.explainer, change)
+    wrapper.signed = wrapper.explainer.signed
+    return wrapper
+
+
+def _parts(path: str) -> Parts:
+    """Split a path of any system. What follows the last ``..`` is all that says where it ends."""
+    parts = PurePosixPath(unicodedata.normalize("NFC", path).replace("\\", "/")).parts
+    start = max((at + 1 for at, part in enumerate(parts) if part in ("..", "/")), default=0)
+    return parts[start:] or ("",)
+
+
+def _shared_ending(first: Parts, second: Parts) -> int:
+    pairs = list(zip(reversed(first), reversed(second), strict=False))
+    return next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))
+
+
+def _unbatched(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while len(shape) > 2 and shape[0] == 1:
+        shape = shape[1:]
+    return shape[:2] if shape[2:] == (1,) else shape
+
+
+def _has_channels(shape: tuple[int, ...]) -> bool:
+    return len(_unbatched(shape)) == 3
+
+
+def _plane_shape(shape: tuple[int, ...], channels: int) -> tuple[int, ...] | None:
+    """Return the (h, w) of an array that is one map, with its channels first, last or absent."""
+    shape = _unbatched(shape)
+    if len(shape) == 3 and channels in (shape[0], shape[2]):
+        shape = shape[1:] if shape[0] == channels else shape[:2]
+    return shape if len(shape) == 2 and min(shape) > 0 else None
+
+
+def _as_plane(values: np.ndarray, channels: int) -> Tensor:
+    plane = torch.from_numpy(values).reshape(_unbatched(values.shape))
+    return plane if plane.ndim == 2 else plane.sum(0 if len(plane) == channels else 2)
+
+
+def _placed(plane: Tensor, window: Box | None, size: Size) -> Tensor:
+    """Return the part of an (h, w) map that lies in a window, at (H, W)."""
+    left, top, right, bottom = window or _WHOLE
+    whole = round(size[0] / (bottom - top)), round(size[1] / (right - left))
+    # Only shrinking needs this step, which averages.
+    shrunk = min(whole[0], plane.shape[0]), min(whole[1], plane.shape[1])
+    maps = Attribution(plane[None, None].double(), torch.zeros(1, 1)).resized(shrunk).values
+    across, down = [right - left, 0, left + right - 1], [0, bottom - top, top + bottom - 1]
+    grid = F.affine_grid(maps.new_tensor([[across, down]]), [1, 1, *size], align_corners=False)
+    return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)[0, 0]
