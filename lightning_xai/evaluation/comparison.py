@@ -16,7 +16,9 @@ from lightning_xai.core.hardware import Speed, to_device, to_host
 from lightning_xai.core.seeding import derive_seed, hash_tensors
 from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
-from lightning_xai.evaluation.scoring import perturbs, score
+from lightning_xai.evaluation.saved import for_batch, matched, reads_saved
+from lightning_xai.evaluation.matching import image_sources
+from lightning_xai.evaluation.scoring import arguments, perturbs, score
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoice, eval_batches
 from lightning_xai.explainers import VAR, Centre, Edges, Random
@@ -54,6 +56,7 @@ class Comparison:
         choice: How each image's targets are chosen.
         keep_maps: Whether records hold the maps.
         selection: The images, to which saved maps are matched.
+        model: The one that is explained, likewise.
     """
 
     def __init__(
@@ -63,12 +66,16 @@ class Comparison:
         choice: TargetChoice,
         keep_maps: bool,
         selection: Selection | None = None,
+        model: Classifier | None = None,
     ) -> None:
         self.explainer_specs = {name: describe(explainer) for name, explainer in explainers.items()}
         self._described = {name: describe(metric) for name, metric in metrics.items()}
         self.explainer_keys = {name: row.key for name, row in self.explainer_specs.items()}
         by_key = {self.explainer_keys[name]: explainer for name, explainer in explainers.items()}
         self.explainers = {name: _on_shared_base(e, by_key) for name, e in explainers.items()}
+        for name, explainer in self.explainers.items():
+            if reads_saved(explainer) and selection is not None and model is not None:
+                self.explainers[name] = matched(explainer, model, *image_sources(selection))
         self.metrics = dict(metrics)
         self.choice = choice
         self.keep_maps = keep_maps
@@ -156,7 +163,7 @@ class Comparison:
 
         def explain(rows: slice) -> Tensor:
             images, targets = runner.rows(batch.images, rows), runner.rows(batch.targets, rows)
-            return explainer.checked_maps(model, images, targets)
+            return for_batch(explainer, batch.ids[rows]).checked_maps(model, images, targets)
 
         maps = torch.cat(runner.in_batches(explain, batch.images, explainer.chunk_size))
         for at, one in enumerate(stored):
@@ -213,6 +220,8 @@ class Comparison:
         for (batch, name), (maps, attribution) in explained.items():
             tensors[batch, f"{self.explainer_keys[name]}/map"] = maps
             for title in missing[name]:
+                if reads_saved(self.explainers[name]) and "explainer" in arguments(self.metrics[title]):
+                    continue  # It would have to make the maps again, so it does not apply.
                 scores = score(
                     self.metrics[title], model, self.explainers[name], batch, attribution
                 )

@@ -1,8 +1,12 @@
 """A class's options as people type them after its name: ``name,option=value,...``."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
+
+import yaml
 
 from lightning_xai.core import InputError, near_names
 from lightning_xai.methods.class_paths import constructor_arguments
@@ -27,6 +31,29 @@ def split_options(text: str) -> list[str]:
 def spelling(name: str) -> str:
     """Return a name without what people write in several ways: case, hyphens and underscores."""
     return re.sub(r"[-_]", "", name.lower())
+
+
+def plain_options(options: list[str] | dict[str, Any]) -> dict[str, Any]:
+    """Return options for which no types are declared, each read as YAML.
+
+    Example:
+        >>> plain_options(["eps=1e-3", "abs=False", "baselines=[black,blur]", "layer=1"])
+        {'eps': 0.001, 'abs': False, 'baselines': ['black', 'blur'], 'layer': '1'}
+    """
+    if isinstance(options, dict):
+        values = dict(options)
+    else:
+        values = {}
+        for word in options:
+            name, equals, text = (part.strip() for part in word.partition("="))
+            if not equals or name in values:
+                raise InputError(f"Cannot read the option {word!r}. Give each once, as option=value.")
+            values[name] = text
+            # A layer such as 0.10 is no number.
+            for read in () if name == "layer" else (yaml.safe_load, json.loads):
+                with suppress(ValueError, yaml.YAMLError):
+                    values[name] = read(text)
+    return values | ({"layer": str(values["layer"])} if type(values.get("layer")) is int else {})
 
 
 def typed_options(

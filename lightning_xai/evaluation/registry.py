@@ -1,85 +1,51 @@
-"""The names of explainers and metrics, and the one parser of them.
+"""The one parser of the names of explainers and metrics, and the choice of those that fit a model."""
 
-To add a training-free method, name its class in ``EXPLAINERS``. A metric needs no line here: each
-one that ``lightning_xai.metrics`` exports is known by its class's name in snake case.
-"""
-
-import argparse
-import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
-from lightning_xai.core.configs import split_entry
-from lightning_xai.core.files import is_config
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.evaluation.options import CLASS_PATH, spelling, split_options, typed_options
+from lightning_xai.evaluation.entries import Entry, Given, read_entries
+from lightning_xai.evaluation.names import (
+    EXPLAINERS,
+    LIBRARIES,
+    SPELLINGS,
+    as_learned,
+    instance_name,
+    metric_classes,
+)
+from lightning_xai.evaluation.options import (
+    CLASS_PATH,
+    plain_options,
+    spelling,
+    split_options,
+    typed_options,
+)
+from lightning_xai.evaluation.saved import Saved
+from lightning_xai.explainers.adapters import Function
+from lightning_xai.explainers.adapters.library import arguments_of
 from lightning_xai.explainers.var import base_method
 from lightning_xai.methods.class_paths import (
     constructor_arguments,
+    import_function,
     import_subclass,
-    loaded,
     loaded_subclass,
 )
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from lightning_xai.methods import Learned
-
 T = TypeVar("T")
-#: Explainers or metrics: one text or object, a list of them, or a dict that names them.
-Given: TypeAlias = str | Path | T | Iterable[str | Path | T | Any] | Mapping[str, str | Path | T]
 
-EXPLAINERS: dict[str, type[Explainer]] = {
-    "gradcam": explainers.GradCAM,
-    "gradcam++": explainers.GradCAMPlusPlus,
-    "saliency": explainers.Saliency,
-    "ixg": explainers.InputXGradient,
-    "ig": explainers.IntegratedGradients,
-    "gradshap": explainers.GradientSHAP,
-    "gbp": explainers.GuidedBackprop,
-    "guidedgradcam": explainers.GuidedGradCAM,
-    "lrp": explainers.LRP,
-    "occlusion": explainers.Occlusion,
-    "rise": explainers.RISE,
-    "rollout": explainers.Rollout,
-    "gradrollout": explainers.GradRollout,
-    "generic": explainers.GenericRelevance,
-    "tlrp": explainers.TransformerLRP,
-    "tattn": explainers.TransitionAttention,
-    "biattn": explainers.BidirectionalAttention,
-    "inflow": explainers.InFlow,
-    "attngrad": explainers.AttentionGradient,
-    "attngradcam": explainers.AttentionGradCAM,
-    "libra": explainers.LibraFullGrad,
-    "tis": explainers.TIS,
-    "random": explainers.Random,
-    "centre": explainers.Centre,
-    "edges": explainers.Edges,
-}
-SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
-SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
-_DEFAULTS = ("inflow", "libra", "gradcam", "ig")
-
-
-def metric_classes() -> dict[str, type["Metric"]]:
-    """Return the metrics by name. Their import is slow, so it waits until they are needed."""
-    from lightning_xai import metrics
-
-    return {
-        re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.replace("IoU", "Iou")).lower(): cls
-        for name, cls in inspect.getmembers(metrics, inspect.isclass)
-        if issubclass(cls, metrics.ImageMetric) and not inspect.isabstract(cls)
-    }
+# The last two need no gradient, and RISE fits images that are smaller than a window.
+_DEFAULTS = ("inflow", "libra", "gradcam", "ig", "occlusion", "rise")
+_FUNCTION_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*:[A-Za-z_]\w*(\.\w+)*")
 
 
 class NamedExplainer(NamedTuple):
@@ -90,117 +56,21 @@ class NamedExplainer(NamedTuple):
     explainer: Explainer
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One explainer or metric, as the user gave it.
-
-    Attributes:
-        text: A name, class path, run folder or config, perhaps with options after commas.
-        name: Its name in the table, if the user gave one.
-        init_args: Options in the form that configs have.
-        instance: The object, if the user gave one. ``text`` is then the name of its class.
-    """
-
-    text: str
-    name: str | None = None
-    init_args: dict[str, Any] | None = None
-    instance: Any = None
-
-    @classmethod
-    def read(cls, item: Any) -> "Entry":
-        """Read a text, an object, ``{NAME: either}``, or ``class_path`` with its ``init_args``."""
-        if isinstance(item, argparse.Namespace):
-            item = item.as_dict()
-        match item:
-            case Entry():
-                return item
-            case Explainer() | nn.Module():
-                return cls(_instance_name(item), instance=item)
-            case Path():
-                return cls(str(item))
-            case str() if re.match(r"\s*\w+=", item):
-                raise InputError(
-                    f"The entry {item!r} is an option with no name before it. In a list in "
-                    'brackets, put a name with options in quotes: "ig,steps=32".'
-                )
-            case str():
-                return cls(item.strip())
-            case {"class_path": str(path), **rest} if rest.keys() <= {"init_args", "name"}:
-                name, options = rest.get("name"), rest.get("init_args") or {}
-                if options and re.search(r",\w+=[^:]*$", path):
-                    raise InputError(
-                        f"The entry {path!r} has options after its name and in init_args. Give "
-                        "them all in one place."
-                    )
-                if isinstance(options, dict):
-                    return cls(path, None if name is None else str(name), options)
-            case dict() if len(item) == 1:
-                ((name, value),) = item.items()
-                if isinstance(value, str | Path | Explainer | nn.Module):
-                    return replace(cls.read(value), name=str(name))
-            case FunctionType():
-                raise InputError(
-                    f"{item.__name__} is a function. Give a name as a text, such as 'gradcam' or "
-                    "'deletion', or an object of an Explainer or of a metric's class."
-                )
-            case type():
-                raise InputError(f"{item.__name__} is a class. Give an object: {item.__name__}().")
-        raise InputError(
-            f"Cannot read the entry {item!r}. Give a name such as gradcam, 'My name: gradcam', or "
-            "class_path with init_args and name. In Python, an object also works."
-        )
-
-    def stored(self) -> str | dict[str, Any]:
-        """Return what :meth:`read` reads as this entry."""
-        if self.init_args is not None:
-            return {"name": self.name, "class_path": self.text, "init_args": self.init_args}
-        return self.text if self.name is None else {self.name: self.text}
-
-    @property
-    def config(self) -> str | None:
-        """The config that must be trained first, if this names one."""
-        source = split_entry(self.text)[1]
-        return source if is_config(source) else None
-
-    def trained_as(self, checkpoint: str) -> "Entry":
-        """Return the entry with its config replaced by the checkpoint that it gave."""
-        return replace(self, text=self.text.replace(str(self.config), checkpoint, 1))
-
-    def title(self, base: str) -> str:
-        """Return its name in the table, where ``base`` stands for the text."""
-        options = "".join(f",{name}={value}" for name, value in (self.init_args or {}).items())
-        return self.name or base + options
-
-
-def read_entries(given: "Given[Any] | None") -> list[Entry]:
-    """Read one text or object, a list of them, or a dict that names them.
-
-    Example:
-        >>> [entry.title(entry.text) for entry in read_entries(["ig", explainers.GradCAM()])]
-        ['ig', 'gradcam']
-        >>> read_entries({"Few steps": "ig,steps=4"})[0].stored()
-        {'Few steps': 'ig,steps=4'}
-    """
-    if given is None:
-        return []
-    if isinstance(given, Mapping) and "class_path" not in given:
-        return [Entry.read({name: value}) for name, value in given.items()]
-    if isinstance(given, str | Mapping | nn.Module) or not isinstance(given, Iterable):
-        return [Entry.read(given)]
-    return [Entry.read(item) for item in given]
-
-
 def build_explainer(entry: Entry, seed: int | None = None) -> NamedExplainer:
     """Return an entry's explainer. An object is used as it is, with its own seed."""
     if entry.instance is None:
         method = parse_method(entry.text, seed=seed, init_args=entry.init_args)
         return method._replace(title=entry.title(method.title))
-    if not isinstance(entry.instance, Explainer):
+    if isinstance(entry.instance, nn.Module) and not isinstance(entry.instance, Explainer):
         raise InputError(
             f"{type(entry.instance).__name__} is not an Explainer. Give a name such as gradcam, a "
-            "run folder, or an object of a subclass of Explainer."
+            "run folder, a function, or an object of a subclass of Explainer."
         )
-    return NamedExplainer(entry.text.lower(), entry.title(entry.text), entry.instance)
+    explainer = entry.instance
+    if not isinstance(explainer, Explainer):
+        explainer = Function(explainer, seed=seed or 0)
+    name = re.sub(r"(?s)\bsaved:.*", "saved", entry.text.lower())
+    return NamedExplainer(name, entry.title(entry.text), explainer)
 
 
 def build_explainers(given: Given[Explainer], seed: int) -> dict[str, Explainer]:
@@ -209,7 +79,7 @@ def build_explainers(given: Given[Explainer], seed: int) -> dict[str, Explainer]
     for entry in read_entries(given):
         explainer, text = build_explainer(entry, seed).explainer, entry.text
         if entry.instance is None and (learned := as_learned(base_method(explainer))):
-            text = text.replace(str(learned.source), _instance_name(learned), 1)
+            text = text.replace(str(learned.source), instance_name(learned), 1)
         rows.append((entry.title(_without_modules(text)), explainer))
     return by_title("explainers", rows)
 
@@ -230,6 +100,11 @@ def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[st
             name, *options = split_options(entry.text)
             cls = _metric_class(name) or import_subclass(name, Metric)
             metric = cls(**typed_options(cls, entry.init_args or options, {"seed": seed}))
+        if callable(metric) and not isinstance(metric, Explainer | nn.Module):
+            raise InputError(
+                f"{entry.text} is a function. Give a name as a text, such as 'deletion', or an "
+                "object of a metric's class."
+            )
         if not isinstance(metric, Metric):
             raise InputError(
                 f"{type(metric).__name__} is not a metric. Give a name such as deletion, or an "
@@ -249,7 +124,8 @@ def parse_method(
 ) -> NamedExplainer:
     """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path.
 
-    Whatever is not given keeps its class's default, as in Python.
+    A name may also be ``captum:NAME``, ``pytorch_grad_cam:NAME``, ``module:function`` or
+    ``saved:FOLDER``. Whatever is not given keeps its class's default, as in Python.
 
     Args:
         text: What the user typed. A run's path may also have options.
@@ -272,18 +148,60 @@ def parse_method(
     for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
         if cls is None and os.path.exists(Path(source).expanduser()):  # noqa: PTH110 (long names)
             return learned_explainer(source, init_args or changes)._replace(title=text)
+    prefix, colon, rest = name.partition(":")
+    if colon and prefix.lower() == "saved":
+        return NamedExplainer("saved", text, _saved(text.partition(":")[2], init_args))
+    if colon and (library := LIBRARIES.get(prefix.lower().replace("-", "_"))):
+        method = library(rest.strip(), **shared | plain_options(init_args or options))
+        return NamedExplainer(method.title.lower(), text, method)
+    if _FUNCTION_PATH.fullmatch(name):
+        function = _function(name, shared, plain_options(init_args or options))
+        return NamedExplainer(function.title.lower(), text, function)
     if cls is None and CLASS_PATH.fullmatch(name):
         cls = import_subclass(name, Explainer)
         name = cls.__name__
     if cls is None or cls is explainers.VAR:
-        hint = near_names(name, EXPLAINERS)
+        theirs = [f"{p}:{n}" for p, one in LIBRARIES.items() for n in one.methods]
+        exact = [one for one in theirs if spelling(one.partition(":")[2]) == spelling(name)]
+        hint = near_names(name, exact or (theirs if colon else EXPLAINERS))
         if name.lower() == "var":
             hint = " VAR refines another method, as in var:gradcam."
         raise InputError(
             f"There is no method or run folder called {name!r}.{hint} The methods are: "
-            f"{', '.join(EXPLAINERS)}."
+            f"{', '.join(EXPLAINERS)}. Other people's are captum:NAME, pytorch_grad_cam:NAME, "
+            "module:function and saved:FOLDER."
         )
     return NamedExplainer(name.lower(), text, cls(**settings(cls, init_args or options)))
+
+
+def _saved(text: str, init_args: dict[str, Any] | None) -> Saved:
+    """Read ``FOLDER[,option=value...]``, where a method's title may have options of its own."""
+    known = "|".join(constructor_arguments(Saved))
+    folder, *options = re.split(rf",(?=(?:{known})=)", text.strip())
+    if not os.path.isdir(Path(folder).expanduser()):  # noqa: PTH112 (long names)
+        folder, *unknown = re.split(r",(?=\w+=)", folder)
+        options += unknown
+    if not folder:
+        raise InputError("saved: names no folder. Give saved:FOLDER, with no space.")
+    return Saved(folder, **typed_options(Saved, init_args or options, {}, ["folder"]))
+
+
+def _function(path: str, shared: dict[str, Any], options: dict[str, Any]) -> Function:
+    """Import ``module:function``. Each option is the function's own, or else ``Function``'s."""
+    prefix, _, name = path.partition(":")
+    if any(name in one.methods and near_names(prefix, [p]) for p, one in LIBRARIES.items()):
+        raise InputError(f"There is no library called {prefix!r}.{near_names(prefix, LIBRARIES)}")
+    function = import_function(path)
+    theirs, ours = list(arguments_of(function))[3:], constructor_arguments(Function).keys()
+    for option in options.keys() - {*theirs, *ours - {"function"}}:
+        known = [*theirs, *sorted(ours - {"function"})]
+        raise InputError(
+            f"{option!r} is not an option of {path}.{near_names(option, known)} Give "
+            f"option=value, with one of: {', '.join(known)}."
+        )
+    given = {option: options.pop(option) for option in theirs if option in options}
+    settings = typed_options(Function, options, shared, ["function"])
+    return Function(partial(function, **given) if given else function, **settings)
 
 
 def learned_explainer(
@@ -314,7 +232,19 @@ def fitting_names(model: Classifier) -> list[str]:
 
 def default_name(model: Classifier) -> str:
     """Return the first of the default methods that fits the model."""
-    return next(name for name in _DEFAULTS if _refusal(EXPLAINERS[name](), model) is None)
+    for name in _DEFAULTS:
+        if (reason := _refusal(parse_method(name).explainer, model)) is None:
+            return name
+    raise UnsupportedModelError(reason)
+
+
+def for_model(entries: list[Entry], model: Classifier) -> list[Entry]:
+    """Return the entries with ``all`` spelt out, or the default method if there are none."""
+    named = [entry for entry in entries if entry.text != "all" or entry.instance is not None]
+    if len(named) == len(entries):
+        return entries or [Entry(default_name(model))]
+    taken = {spelling(entry.title(entry.text)) for entry in named}
+    return named + [Entry(name) for name in fitting_names(model) if name not in taken]
 
 
 def require_fit(method: NamedExplainer, model: Classifier) -> None:
@@ -335,12 +265,6 @@ def _refusal(explainer: Explainer, model: Classifier) -> str | None:
     return None
 
 
-def as_learned(explainer: object) -> "Learned | None":
-    """Return the explainer if it is a ``Learned``, without importing Lightning to find out."""
-    cls: Any = loaded("lightning_xai.methods.learned.Learned")
-    return explainer if cls is not None and isinstance(explainer, cls) else None
-
-
 def _metric_class(name: str) -> type["Metric"] | None:
     """Return the metric of this name, or ``None`` if the name is a class path."""
     classes = metric_classes()
@@ -353,17 +277,6 @@ def _metric_class(name: str) -> type["Metric"] | None:
             f"{', '.join(classes)}."
         )
     return None
-
-
-def _instance_name(instance: object) -> str:
-    """Return the command line's name for an object's class, or else the class's own name."""
-    if type(instance) is explainers.VAR:
-        return f"var:{_instance_name(instance.explainer)}"
-    if learned := as_learned(instance):
-        return type(learned.method).__name__.lower()
-    known = EXPLAINERS if isinstance(instance, Explainer) else metric_classes()
-    names = (name for name, cls in known.items() if type(instance) is cls)
-    return next(names, type(instance).__name__)
 
 
 def _without_modules(text: str) -> str:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,21 +19,30 @@ from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
+from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
+from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
 from lightning_xai.explanations import planning
-from lightning_xai.explanations.images import MAX_SIDE, Images, Panel, Scans, View, gather_images
+from lightning_xai.explanations.images import MAX_SIDE, Box, Images, Panel, Scans, View, gather_images
 from lightning_xai.explanations.output import EarlierResults, Output, distinct, image_stems
 from lightning_xai.methods.loading import announce
+from lightning_xai.models.probing import count_classes
 from lightning_xai.viz.overlays import map_defect
 from lightning_xai.viz.sheets import depth_sheet
 
 _DEPTHS = "the mask at each depth, with the share of patches kept"
 # A batch ends early once the pictures behind its images take about a gigabyte.
 _MAX_PIXELS = 2**28
+# Without targets, a regression with up to so many outputs has all of them explained.
+_MAX_OUTPUTS = 16
+_OUTPUTS = {
+    "multilabel": "a probability for each label, on its own, so they need not add up to 100%",
+    "regression": "values, and not probabilities",
+}
 
 
 class ExplainedImage(NamedTuple):
-    """One image with its (C,) probabilities, and by method its (1, K, h, w) maps, on the CPU."""
+    """One image with its (C,) probabilities or values, and by method its (1, K, h, w) maps."""
 
     view: View
     probabilities: Tensor
@@ -91,6 +101,8 @@ class Job:
         self.caveats = {m.title: caveat for m in chosen if (caveat := m.explainer.caveat)}
         self.size = height, width = planning.input_size(self.model, self.images, self.crop)
         self.targets = planning.select_targets(targets, self.model, chosen, len(self.images))
+        if self.targets is None and self.model.task == "regression":
+            self.targets = [self._all_outputs()] * len(self.images)
         self._files = [image.path for image in self.images if image.path is not None]
         self._scans = Scans(self._files, self.model.history, bit_depth)
         self._stems = image_stems(image.id for image in self.images)
@@ -98,8 +110,34 @@ class Job:
         self.facts["Input"] = f"{seen}, resized to {height} × {width} pixels"
         if self._scans.notes:
             self.facts["Scans"] = " ".join(self._scans.notes)
+        if self.model.task in _OUTPUTS:
+            self.facts["Outputs"] = _OUTPUTS[self.model.task]
         self.skipped: list[str] = []
         self.defects = self.done = 0
+        self.methods = [self._with_saved_maps(method) for method in self.methods]
+
+    def _all_outputs(self) -> list[int]:
+        """Return a regression's targets: its largest value is no more its answer than any other."""
+        if (count := count_classes(self.model, self.size)) > _MAX_OUTPUTS:
+            raise InputError(
+                f"The model is a regression with {count} outputs. Give those to explain as targets."
+            )
+        return list(range(count))
+
+    def _with_saved_maps(self, method: NamedExplainer) -> NamedExplainer:
+        """Match any saved maps that a method reads to the images."""
+
+        def framing(position: int) -> tuple[tuple[int, int], Box]:
+            view = self._view(position)
+            return (view.picture.height, view.picture.width), view.box
+
+        if not reads_saved(method.explainer):
+            return method
+        sources = [
+            ImageSource(image.id, image.path, partial(framing, position))
+            for position, image in enumerate(self.images)
+        ]
+        return method._replace(explainer=matched(method.explainer, self.model, sources))
 
     def run(
         self,
@@ -115,7 +153,7 @@ class Job:
             on_image: Given each image's results.
         """
         with ExitStack() as stack:
-            output = self.out and Output(self.out, self.facts, self.model.assumptions, self.caveats)
+            output = self.out and Output(self.out, self.facts, self.model.assumptions, self.caveats, self.model.task)
             if output:
                 names = self._file_names()
                 stack.enter_context(output.writing(names, self._files, self.overwrite, self._notes))
@@ -135,20 +173,24 @@ class Job:
         """Yield full batches, leaving out the files that cannot be read."""
         views: list[View] = []
         held = 0
-        for position, image in enumerate(self.images):
+        for position in range(len(self.images)):
             try:
-                pixels = image.pixels(max(MAX_SIDE, *self.size), self._scans.scaling)
+                view = self._view(position)
             except DataError as error:
                 self.skipped.append(str(error))
                 bar.update(len(self.methods))
                 continue
-            views.append(view := View.of(position, pixels, self.model, self.size, self.crop))
+            views.append(view)
             held += view.picture.width * view.picture.height
             if len(views) >= runner.batch_size_for(view.image) or held >= _MAX_PIXELS:
                 yield views
                 views, held = [], 0
         if views:
             yield views
+
+    def _view(self, position: int) -> View:
+        pixels = self.images[position].pixels(max(MAX_SIDE, *self.size), self._scans.scaling)
+        return View.of(position, pixels, self.model, self.size, self.crop)
 
     def _explain(self, runner: ModelRunner, views: list[View], bar: tqdm) -> list[ExplainedImage]:
         """Explain some images: in one batch, unless memory runs out."""
@@ -165,7 +207,12 @@ class Job:
                 check_classes("Target", targets, logits.shape[1])
             found, classes = {}, runner.adopt(to_device(targets, model.device))
             for method in self.methods:
-                found[method.title] = method.explainer(model, inputs, classes)
+                if reads_saved(method.explainer):
+                    ids = [self.images[view.position].id for view in views[rows]]
+                    stored = for_batch(method.explainer, ids).checked_maps(model, inputs, classes)
+                    found[method.title] = Attribution(stored, classes, method.explainer.signed)
+                else:
+                    found[method.title] = method.explainer(model, inputs, classes)
                 bar.update(len(inputs))
             logits, *values = to_host([logits, *(maps.values for maps in found.values())])
             chosen = logits.argmax(1, keepdim=True) if self.targets is None else targets
@@ -206,10 +253,18 @@ class Job:
     def _write(self, output: Output, explained: ExplainedImage) -> None:
         """Write one image's maps, its lines of the index and its part of the page."""
         view, probabilities, _ = explained
-        best = probabilities.topk(min(self.top, len(probabilities))).indices.tolist()
-        top = [(self.model.class_name(target), float(probabilities[target])) for target in best]
+        listed = self.top
+        if self.model.task == "multilabel":
+            listed = max(listed, int((probabilities >= THRESHOLD).sum()))
+        best = probabilities.topk(min(listed, len(probabilities))).indices.tolist()
+        if self.model.task == "regression" and self.targets:
+            best = self.targets[view.position]
+        top = [(self.model.class_name(at), self._shown(probabilities[at])) for at in best]
         panels = (panel for m in self.methods for panel in self._write_maps(output, explained, m))
         output.add_section(self.images[view.position].id, view.picture, top, panels)
+
+    def _shown(self, output: Tensor) -> str:
+        return f"{output:.4g}" if self.model.task == "regression" else f"{output:.1%}"
 
     def _write_maps(
         self, output: Output, explained: ExplainedImage, method: NamedExplainer
@@ -220,13 +275,15 @@ class Job:
         unreliable = method.title in self.caveats
         for column, name in enumerate(self._map_names(view.position, method)):
             values, target = attribution.values[0, column], int(attribution.targets[0, column])
-            defect = map_defect(values)
+            defect, output_value = map_defect(values), _finite(probabilities[target])
             line = {
                 "image": image.id,
                 "method": method.title,
                 "name": name,
                 "target": target if explainer.class_specific else None,
                 "class": self.model.class_name(target) if explainer.class_specific else None,
+                "task": self.model.task,
+                "output": output_value if explainer.class_specific else None,
                 "box": view.box,
                 "signed": attribution.signed,
                 "defect": defect,
@@ -237,7 +294,7 @@ class Job:
             picture = view.overlay(values, attribution.signed)
             output.add_map(picture, values.float().numpy(), line)
             self.defects += defect is not None
-            caption = any_class(explainer) or f"{line['class']} ({probabilities[target]:.1%})"
+            caption = any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
             yield Panel(picture, method.title, caption, defect, unreliable)
             if _has_depths(explainer):
                 with frozen_eval(self.model) as model:
@@ -256,6 +313,11 @@ def any_class(explainer: Explainer) -> str | None:
     if (learned := as_learned(explainer)) and learned.own_network:
         return f"what this {type(learned.method).__name__} relies on, for any class"
     return "the same for every class"
+
+
+def _finite(value: Tensor) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if value.isfinite() else None
 
 
 def _has_depths(explainer: Explainer) -> bool:

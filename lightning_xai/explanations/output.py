@@ -15,15 +15,16 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
 from lightning_xai import methods
-from lightning_xai.core import Explainer, InputError
+from lightning_xai.core import Explainer, InputError, Task
 from lightning_xai.core.files import append_whole, atomic_write, lock_folder
+from lightning_xai.evaluation.names import SPELLINGS
 from lightning_xai.evaluation.options import spelling
-from lightning_xai.evaluation.registry import SPELLINGS
+from lightning_xai.evaluation.stored_maps import INDEX
 from lightning_xai.explanations.images import Panel
 from lightning_xai.methods.class_paths import descendants
 from lightning_xai.results.escaping import embedded, html_templates
 
-PAGE, INDEX = "index.html", "index.jsonl"
+PAGE = "index.html"
 
 _LOCK = ".explain.lock"
 # A text chunk of this name marks an overlay as ours, wherever it is moved.
@@ -45,15 +46,16 @@ class Output:
         facts: What holds for all images, such as the model.
         assumed: What was assumed about the model.
         caveats: For a method's title, why its maps cannot be trusted.
+        task: The model's.
     """
 
     def __init__(
-        self, folder: Path, facts: dict[str, str], assumed: Sequence[str], caveats: dict[str, str]
+        self, folder: Path, facts: dict[str, str], assumed: Sequence[str], caveats: dict[str, str], task: Task = "multiclass"
     ) -> None:
         self.folder = folder
         source = Path(__file__).with_name("gallery.html").read_text(encoding="utf-8")
         self._macros = html_templates().from_string(source).module
-        self._heading = self._html("heading", facts, assumed, caveats)
+        self._heading = self._html("heading", facts, assumed, caveats, task)
         self._begun = False
 
     @contextmanager
@@ -122,9 +124,9 @@ class Output:
                 self._begin()
 
     def add_section(
-        self, name: str, picture: Image.Image, top: list[tuple[str, float]], panels: Iterable[Panel]
+        self, name: str, picture: Image.Image, top: list[tuple[str, str]], panels: Iterable[Panel]
     ) -> None:
-        """Add an image to the page, with its top classes' names and probabilities and its maps."""
+        """Add an image to the page, with its top outputs' names and values, and its maps."""
         shown = []
         for panel in panels:
             drawn = panel.picture
