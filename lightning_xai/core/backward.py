@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.freezing import HOOK_TABLES
+from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.core.runner import ModelRunner, require_gradient
 
 # How torch says that a backward pass, a hook or retain_grad() has found no graph.
@@ -18,10 +19,12 @@ def with_backward(explainer: object, model: Classifier, attribute: Callable[[], 
     """Return ``attribute()``, and leave no gradients on the model.
 
     The weights stay frozen, so that outputs take no memory and convert to NumPy, unless the
-    explainer's class has asked for a graph that frozen weights do not give.
+    explainer's class, or the function that it calls, has asked for a graph that frozen weights do
+    not give.
     """
-    needs_graph: set[type] = ModelRunner.of(model).memoize(with_backward, set)
-    if type(explainer) not in needs_graph:
+    needs_graph: set[ByIdentity] = ModelRunner.of(model).memoize(with_backward, set)
+    code = ByIdentity(getattr(explainer, "function", type(explainer)))
+    if code not in needs_graph:
         state = dict(vars(explainer))
         tables = [getattr(module, name) for module in model.modules() for name in HOOK_TABLES]
         hooks = [set(table) for table in tables]
@@ -37,7 +40,7 @@ def with_backward(explainer: object, model: Classifier, attribute: Callable[[], 
                 del table[key]
         vars(explainer).clear()
         vars(explainer).update(state)
-        needs_graph.add(type(explainer))
+        needs_graph.add(code)
     # Its graph starts at the first layer, so it needs what a gradient at the image needs.
     require_gradient(model)
     with _weights_set(model, trainable=True):

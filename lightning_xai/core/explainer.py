@@ -94,7 +94,7 @@ class Explainer(ABC):
 
     def require_fit(self, model: Classifier) -> None:
         """Refuse a model of a task that is not among :attr:`tasks`, and then :meth:`check` it."""
-        require_task(model.task, self.tasks, type(self).__name__, "Choose another method.")
+        require_task(model.task, self.tasks, method_name(self), "Choose another method.")
         self.check(model)
 
     def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> "Explainer":
@@ -283,11 +283,17 @@ def _keeps_images_apart(
         fault = f"fails on a batch ({first_line(error)})"
     logging.getLogger(__name__).warning(
         "%s %s, so it gets one image at a time. That is slower. To mend it, treat each image on "
-        "its own in attribute, and seed any randomness by the image.",
-        type(explainer).__name__,
+        "its own, and seed any randomness by the image.",
+        method_name(explainer),
         fault,
     )
     return False
+
+
+def method_name(explainer: Explainer) -> str:
+    """Return a method's name for a message. An adapter goes by that of the method that it calls."""
+    is_ours = type(explainer).__module__.startswith("lightning_xai.")
+    return getattr(explainer if is_ours else None, "title", type(explainer).__name__)
 
 
 def _sized_for(model: Classifier, images: Tensor) -> Classifier:

@@ -14,10 +14,10 @@ from torchmetrics import Metric
 from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.hardware import Speed, to_device, to_host
 from lightning_xai.core.seeding import derive_seed, hash_tensors
+from lightning_xai.evaluation.matching import image_sources
 from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.saved import for_batch, matched, reads_saved
-from lightning_xai.evaluation.matching import image_sources
 from lightning_xai.evaluation.scoring import arguments, perturbs, score
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoice, eval_batches
@@ -56,7 +56,6 @@ class Comparison:
         choice: How each image's targets are chosen.
         keep_maps: Whether records hold the maps.
         selection: The images, to which saved maps are matched.
-        model: The one that is explained, likewise.
     """
 
     def __init__(
@@ -65,8 +64,7 @@ class Comparison:
         metrics: Mapping[str, Metric],
         choice: TargetChoice,
         keep_maps: bool,
-        selection: Selection | None = None,
-        model: Classifier | None = None,
+        selection: Selection,
     ) -> None:
         self.explainer_specs = {name: describe(explainer) for name, explainer in explainers.items()}
         self._described = {name: describe(metric) for name, metric in metrics.items()}
@@ -74,8 +72,14 @@ class Comparison:
         by_key = {self.explainer_keys[name]: explainer for name, explainer in explainers.items()}
         self.explainers = {name: _on_shared_base(e, by_key) for name, e in explainers.items()}
         for name, explainer in self.explainers.items():
-            if reads_saved(explainer) and selection is not None and model is not None:
-                self.explainers[name] = matched(explainer, model, *image_sources(selection))
+            if reads_saved(explainer):
+                classes = 1 + max(output for outputs in choice.outputs for output in outputs)
+                self.explainers[name] = matched(
+                    explainer,
+                    *image_sources(selection),
+                    channels=selection.data.channels,
+                    classes=classes,
+                )
         self.metrics = dict(metrics)
         self.choice = choice
         self.keep_maps = keep_maps
@@ -220,7 +224,9 @@ class Comparison:
         for (batch, name), (maps, attribution) in explained.items():
             tensors[batch, f"{self.explainer_keys[name]}/map"] = maps
             for title in missing[name]:
-                if reads_saved(self.explainers[name]) and "explainer" in arguments(self.metrics[title]):
+                if reads_saved(self.explainers[name]) and "explainer" in arguments(
+                    self.metrics[title]
+                ):
                     continue  # It would have to make the maps again, so it does not apply.
                 scores = score(
                     self.metrics[title], model, self.explainers[name], batch, attribution

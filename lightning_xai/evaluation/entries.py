@@ -115,5 +115,3 @@ def read_entries(given: "Given[Any] | None") -> list[Entry]:
     if isinstance(given, str | Mapping | nn.Module) or not isinstance(given, Iterable):
         return [Entry.read(given)]
     return [Entry.read(item) for item in given]
-
-

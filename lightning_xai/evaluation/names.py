@@ -80,7 +80,9 @@ def instance_name(instance: object) -> str:
     if isinstance(instance, LibraryMethod | Function):
         return instance.title
     if isinstance(instance, Saved):
-        return f"saved:{instance.folder}" + (f",method={instance.method}" if instance.method else "")
+        return f"saved:{instance.folder}" + (
+            f",method={instance.method}" if instance.method else ""
+        )
     if callable(instance) and not isinstance(instance, Explainer | nn.Module):
         return function_name(instance)
     if learned := as_learned(instance):
@@ -88,5 +90,3 @@ def instance_name(instance: object) -> str:
     known = EXPLAINERS if isinstance(instance, Explainer) else metric_classes()
     names = (name for name, cls in known.items() if type(instance) is cls)
     return next(names, type(instance).__name__)
-
-

@@ -47,7 +47,9 @@ def plain_options(options: list[str] | dict[str, Any]) -> dict[str, Any]:
         for word in options:
             name, equals, text = (part.strip() for part in word.partition("="))
             if not equals or name in values:
-                raise InputError(f"Cannot read the option {word!r}. Give each once, as option=value.")
+                raise InputError(
+                    f"Cannot read the option {word!r}. Give each once, as option=value."
+                )
             values[name] = text
             # A layer such as 0.10 is no number.
             for read in () if name == "layer" else (yaml.safe_load, json.loads):

@@ -1,9 +1,15 @@
 """Describing the model, explainers and metrics, so that a stored score says how it was made."""
 
 import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -13,9 +19,13 @@ from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer
 from lightning_xai.core.seeding import hash_tensors
-from lightning_xai.core.source import source_hash
+from lightning_xai.core.source import is_own_code, source_hash, value_hash
 from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.evaluation.names import LIBRARIES
+from lightning_xai.evaluation.saved import Saved
 from lightning_xai.evaluation.targets import TargetChoice
+from lightning_xai.explainers.adapters import Function
+from lightning_xai.explainers.adapters.library import LibraryMethod
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
@@ -63,6 +73,8 @@ def describe(subject: Explainer | Metric) -> Description:
         settings |= {"weights": weights, "training": recipe_of(subject.source) or weights}
         return _described(type(method), settings)
     cls, attributes = type(subject), vars(subject)
+    if (adapted := _adapted(subject)) is not None:
+        return _described(cls, adapted)
     if cls.__module__.startswith("lightning_xai."):
         names = [name for name in constructor_arguments(cls) if name in attributes]
     else:
@@ -76,6 +88,67 @@ def describe(subject: Explainer | Metric) -> Description:
             attributes, names = attributes | held, [*names, *held]
     settings = {name: attributes[name] for name in names if name not in _INCIDENTAL}
     return _described(cls, settings)
+
+
+def _adapted(subject: object) -> dict[str, Any] | None:
+    """Return the settings of an adapter, with what stands for the code or the files behind it."""
+    match subject:
+        case LibraryMethod():
+            own = {"name": subject.name, "layer": subject.layer, "seed": subject.seed}
+            return own | {"options": subject.settings, "version": subject.version}
+        case Function():
+            own = {"signed": subject.signed, "class_specific": subject.class_specific}
+            code = [value_hash(subject.function), *_beyond_the_source(subject.function, set())]
+            return own | {"name": subject.title, "seed": subject.seed, "code": code}
+        case Saved():
+            own = {"frame": subject.frame, "skip_other_classes": subject.skip_other_classes}
+            contents = subject.contents()
+            return own | {"method": contents.method, "contents": contents.digest}
+    return None
+
+
+def _beyond_the_source(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield what a function's hash leaves out: the explainers and the libraries that it uses."""
+    if id(value) in seen or isinstance(value, nn.Module | Tensor):
+        return
+    seen.add(id(value))
+    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    for library in LIBRARIES.values():
+        if str(home).partition(".")[0] == library.prefix:
+            yield f"{library.distribution} {version(library.distribution)}"
+            if not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)):
+                yield value_hash(vars(value))
+            return
+    held: Iterable[Any] = ()
+    if isinstance(value, Explainer):
+        yield describe(value).key
+    elif isinstance(value, partial):
+        held = value.func, *value.args, *value.keywords.values()
+    elif isinstance(value, list | tuple | dict):
+        held = value.values() if isinstance(value, dict) else value
+    elif inspect.ismethod(value):
+        held = value.__func__, value.__self__
+    elif inspect.isfunction(value) and is_own_code(value):
+        held = _named_by(value)
+    elif callable(value) and not inspect.isclass(value) and is_own_code(value):
+        held = type(value).__call__, *getattr(value, "__dict__", {}).values()
+    for one in held:
+        yield from _beyond_the_source(one, seen)
+
+
+def _named_by(function: FunctionType) -> list[Any]:
+    """Return a function's defaults, its closure, and the globals and modules that it names."""
+    codes, found = [function.__code__], [*(function.__defaults__ or ())]
+    found += (function.__kwdefaults__ or {}).values()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It has not been assigned yet.
+            found.append(cell.cell_contents)
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        found += [function.__globals__.get(name) for name in code.co_names]
+        packages = {name.partition(".")[0] for name in code.co_names} & LIBRARIES.keys()
+        found += [import_module(name) for name in sorted(packages) if find_spec(name)]
+    return found
 
 
 def _described(cls: type, settings: dict[str, Any]) -> Description:

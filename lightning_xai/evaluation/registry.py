@@ -1,4 +1,4 @@
-"""The one parser of the names of explainers and metrics, and the choice of those that fit a model."""
+"""The one parser of explainers' and metrics' names, and the choice of methods that fit a model."""
 
 import os
 import re

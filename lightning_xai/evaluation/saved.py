@@ -5,13 +5,12 @@ before any work, and then :func:`for_batch` for each batch.
 """
 
 import copy
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,34 +20,15 @@ from torch import Tensor
 from lightning_xai.core import Attribution, Classifier, DataError, Explainer, InputError
 from lightning_xai.core.errors import check_choice, counted
 from lightning_xai.core.hardware import to_device
+from lightning_xai.evaluation.matching import ImageSource, MapFinder, Size, centre_box
 from lightning_xai.evaluation.stored_maps import Box, MapFolder, StoredMap, folder_stamp, open_maps
 from lightning_xai.explainers.var import VAR
-from lightning_xai.models.probing import count_classes
 from lightning_xai.results.run import ImageStore
-
-Size: TypeAlias = tuple[int, int]
-Parts: TypeAlias = tuple[str, ...]
 
 _WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 # Two crops of one picture are the same if rounding to its pixels could part their edges so far.
 _PIXELS = 0.8
 _MAX_NAMED = 3
-
-
-class ImageSource(NamedTuple):
-    """An image that is to be explained.
-
-    Attributes:
-        id: Its name in the results.
-        file: If it has one.
-        framing: Returns the picture's (H, W), and the part that the model sees. It may be slow.
-        view: In an evaluation, the ``resize`` and ``crop_fraction`` that give that part.
-    """
-
-    id: str
-    file: Path | None
-    framing: Callable[[], tuple[Size, Box]]
-    view: tuple[str, float] | None = None
 
 
 class _Match(NamedTuple):
@@ -107,7 +87,7 @@ class Saved(Explainer):
         return self._contents
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return (B, K, h, w) maps: as they are stored or, to make them fit, at the images' size."""
+        """Return (B, K, h, w) maps: as they are stored, or else fitted to the images' size."""
         if self._batch is None or len(self._batch) != len(images):
             raise InputError(
                 "Saved maps are found by the names of the images, and a tensor has none. Give them "
@@ -137,12 +117,16 @@ class Saved(Explainer):
         )
 
     def _matched(
-        self, model: Classifier, sources: Sequence[ImageSource], others: Iterable[ImageSource]
+        self,
+        sources: Sequence[ImageSource],
+        others: Iterable[ImageSource],
+        channels: int,
+        classes: int,
     ) -> "Saved":
         """Return a copy that knows each image's maps, or name all that keeps them from use."""
         contents, wanted = self.contents(), {source.id for source in sources}
         everyone = [*sources, *(other for other in others if other.id not in wanted)]
-        finder, claims = _Finder(contents), defaultdict(list)
+        finder, claims = MapFinder(contents), defaultdict(list)
         names = {source.id: finder.names(source) for source in everyone}
         for image, found in names.items():
             for name in found:
@@ -165,8 +149,12 @@ class Saved(Explainer):
                     faults["a map that cannot be read"].append(
                         f"{one.path.name} {contents.faults[one]}"
                     )
-                elif (plane := _plane_shape(shape, model.channels)) is None:
+                elif (plane := _plane_shape(shape, channels)) is None:
                     faults["a map of the wrong shape"].append(f"{one.path.name} is {shape}")
+                elif _has_channels(shape) and classes == channels:
+                    faults["a map whose planes could be channels or classes"].append(
+                        f"{one.path.name} is {shape}"
+                    )
                 else:
                     shapes.add(plane)
             window = self._window(source, next(iter(maps.values()))) if maps else None
@@ -176,12 +164,11 @@ class Saved(Explainer):
             for fault, examples in faults.items() if source.id in wanted else ():
                 problems[fault].append(examples[0])
         if problems:
-            raise InputError(self._refusal(problems, len(sources), model.channels))
+            raise InputError(self._refusal(problems, len(sources), channels))
         ready = copy.copy(self)
         ready._matches = {image: matches[image] for image in wanted}
         # The whole split decides, so that a run which gains images keeps one resolution.
         ready._as_stored = len(shapes) == 1 and not any(one.window for one in matches.values())
-        ready._require_colours(model)
         return ready
 
     def _had_no_targets(self, source: ImageSource) -> bool:
@@ -212,19 +199,6 @@ class Saved(Explainer):
             return None if tuple(edges) == tuple(box) else (left, top, right, bottom)
         return None
 
-    def _require_colours(self, model: Classifier) -> None:
-        """Refuse arrays whose planes could stand for channels or for classes."""
-        stored = (one for match in self._matches.values() for one in match.maps.values())
-        deep = (one for one in stored if _has_channels(self._contents.shapes[one]))
-        if (one := next(deep, None)) is None or model.image_size is None:
-            return
-        if count_classes(model, model.image_size) == model.channels:
-            raise InputError(
-                f"{one.path} is {self._contents.shapes[one]}, and the model has {model.channels} "
-                "channels and as many classes. Save the sum over the channels, or each class as "
-                "<image name>.<class index>.npy."
-            )
-
     def _refusal(self, problems: dict[str, list[str]], total: int, channels: int) -> str:
         by_name = "Save each as <image name>.npy, flat or in the images' own subfolders."
         if self._contents.kind != "arrays":
@@ -235,6 +209,8 @@ class Saved(Explainer):
             "an ambiguous map": "Keep one map for each, in the images' own subfolders.",
             "a map that cannot be read": "Save plain arrays of numbers with numpy.save.",
             "a map of the wrong shape": f"Save (h, w), (1, h, w) or ({channels}, h, w).",
+            "a map whose planes could be channels or classes": "Save the sum over the channels, "
+            "or each class as <image name>.<class index>.npy.",
             "a map of less than the model sees": "It was made for a centre crop. Show the model "
             "the same crop, with resize and crop_fraction, or make maps of the whole pictures.",
         }
@@ -246,62 +222,38 @@ class Saved(Explainer):
         return "\n".join(lines)
 
 
-class _Finder:
-    """Finds the names under which a folder holds an image's maps."""
-
-    def __init__(self, contents: MapFolder) -> None:
-        self._kind = contents.kind
-        #: By the last part of a path: each name, its parts, and the class that it states.
-        self._known: dict[str, list[tuple[str, Parts, int | None]]] = defaultdict(list)
-        for name in contents.images:
-            *folders, last = _parts(name)
-            self._known[last].append((name, (*folders, last), None))
-            stem, _, index = last.rpartition(".")
-            if self._kind == "arrays" and index.isascii() and index.isdigit():
-                self._known[stem].append((name, (*folders, stem), int(index)))
-
-    def names(self, source: ImageSource) -> dict[str, int | None]:
-        """Return the names that agree best with an image's path, and the class that each states."""
-        own = _parts(source.id)
-        paths = {own, _parts(str(source.file.absolute())) if source.file else own}
-        if self._kind == "arrays" and source.file:
-            paths |= {(*path[:-1], _parts(source.file.stem)[-1]) for path in paths}
-        scored: dict[tuple[int, bool], dict[str, int | None]] = defaultdict(dict)
-        for path in paths:
-            for name, parts, target in self._known.get(path[-1], ()):
-                shared = _shared_ending(path, parts)
-                # An index has the path that was typed, which may start elsewhere. But its class
-                # folder must agree, or cat/1.jpg would get the map of dog/1.jpg.
-                if shared >= (min(len(own), len(parts)) if self._kind == "explain" else len(parts)):
-                    scored[shared, target is None][name] = target
-        return scored[max(scored)] if scored else {}
-
-
 def reads_saved(explainer: Explainer) -> bool:
     """Return whether an explainer's maps come from files, and so cannot be made again."""
-    return reads_saved(explainer.explainer) if isinstance(explainer, VAR) else isinstance(explainer, Saved)
+    return (
+        reads_saved(explainer.explainer)
+        if isinstance(explainer, VAR)
+        else isinstance(explainer, Saved)
+    )
 
 
 def matched(
     explainer: Explainer,
-    model: Classifier,
     sources: Sequence[ImageSource],
-    others: Iterable[ImageSource] = (),
+    others: Sequence[ImageSource] = (),
+    *,
+    channels: int,
+    classes: int,
 ) -> Explainer:
     """Return an explainer whose saved maps, if it reads any, are known to fit these images.
 
     Args:
         explainer: Any.
-        model: The one that is explained.
         sources: All the images that will be explained.
         others: Further images of the same data, for which a map may have been meant.
+        channels: Of the images.
+        classes: How many outputs the model has.
 
     Raises:
-        InputError: If maps are missing, ambiguous, unreadable, of a wrong shape, or too few for VAR.
+        InputError: If maps are missing, ambiguous, unreadable, misshapen, or too few for VAR.
     """
 
     def match(saved: Saved) -> Saved:
-        ready = saved._matched(model, sources, others)
+        ready = saved._matched(sources, others, channels, classes)
         single = [image for image, one in ready._matches.items() if len(one.maps) == 1]
         # With the objects as rivals, an image of one object is not explained.
         enough = getattr(explainer, "classes", None) == "given" and len(single) < len(sources)
@@ -328,19 +280,6 @@ def for_batch(explainer: Explainer, ids: Sequence[str]) -> Explainer:
     return _changed(explainer, bind)
 
 
-def centre_box(size: Size, resize: str, crop_fraction: float) -> Box:
-    """Return the part of a picture of (H, W) that an evaluation shows the model.
-
-    Example:
-        >>> centre_box((100, 200), "crop", 0.8)
-        (0.3, 0.1, 0.7, 0.9)
-    """
-    kept = (min(size),) * 2 if resize == "crop" else size
-    height, width = (max(1, round(side * crop_fraction)) for side in kept)
-    top, left = (size[0] - height) // 2, (size[1] - width) // 2
-    return left / size[1], top / size[0], (left + width) / size[1], (top + height) / size[0]
-
-
 def _changed(explainer: Any, change: Callable[[Saved], Saved]) -> Explainer:
     if isinstance(explainer, Saved):
         return change(explainer)
@@ -350,18 +289,6 @@ def _changed(explainer: Any, change: Callable[[Saved], Saved]) -> Explainer:
     wrapper.explainer = _changed(explainer.explainer, change)
     wrapper.signed = wrapper.explainer.signed
     return wrapper
-
-
-def _parts(path: str) -> Parts:
-    """Split a path of any system. What follows the last ``..`` is all that says where it ends."""
-    parts = PurePosixPath(unicodedata.normalize("NFC", path).replace("\\", "/")).parts
-    start = max((at + 1 for at, part in enumerate(parts) if part in ("..", "/")), default=0)
-    return parts[start:] or ("",)
-
-
-def _shared_ending(first: Parts, second: Parts) -> int:
-    pairs = list(zip(reversed(first), reversed(second), strict=False))
-    return next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))
 
 
 def _unbatched(shape: tuple[int, ...]) -> tuple[int, ...]:

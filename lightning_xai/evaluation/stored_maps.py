@@ -186,7 +186,9 @@ def _chosen(folder: Path, method: str | None, titles: list[str], note: str = "")
         )
     if method is None or method not in titles:
         named = "" if method is None else f" of {method!r}"
-        hint = near_names(method or "", titles) + (f" It has: {'; '.join(titles)}." if titles else "")
+        hint = near_names(method or "", titles) + (
+            f" It has: {'; '.join(titles)}." if titles else ""
+        )
         raise InputError(f"{folder} holds no maps{named}.{hint} {note}")
     return method
 

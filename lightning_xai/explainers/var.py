@@ -1,6 +1,7 @@
 """VAR: keep the part of a map that its class claims more strongly than rival classes do."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,13 +17,15 @@ from lightning_xai.core.errors import (
     check_choice,
     require_positive,
 )
-from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.explainer import Explainer, method_name
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import ModelRunner
+from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.core.unused import refuse_unused
+from lightning_xai.explainers.adapters.function import Function
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
 from lightning_xai.explainers.perturbation import RISE, TIS
-from lightning_xai.models.probing import has_one_logit, trial_pass
+from lightning_xai.models.probing import count_classes, has_one_logit, trial_pass
 
 
 class _Preset(NamedTuple):
@@ -98,10 +101,11 @@ class VAR(Explainer):
 
     From "Now you see Me! Attribution Distributions Reveal What is Truly Important for a
     Prediction"; :func:`refine` is the formula. The base maps are computed once, for all the
-    classes that any of an image's targets needs.
+    classes that any of an image's targets needs. The labels of a multi-label model compete in the
+    same way, so evidence that two of them share goes to only one. A regression is refused.
 
     Args:
-        explainer: The base method.
+        explainer: The base method. A plain function is wrapped in ``Function``.
         classes: What each target is contrasted with.
 
             - ``"top"``: the ``top`` most probable classes and, if the target is one of them, the
@@ -120,7 +124,8 @@ class VAR(Explainer):
             nothing of any class.
         magnitude: Whether classes compete by |H|, in place of the preset's choice. The classes of a
             two-class model compete by H unless this is set, since their maps can be mirror images.
-            So do those of RISE and TIS, since one class's probability is another's loss.
+            So do those of RISE and TIS, since one class's probability is another's loss. Neither
+            holds for a multi-label model.
         rescale: Whether an image's competing maps are divided by their shared root mean square
             before they compete. By default, only in the default preset, whose β are 0.3, 1 and 5
             with it, and 1, 5 and 100 without. The result keeps the base's units.
@@ -144,15 +149,19 @@ class VAR(Explainer):
     magnitude: bool | None = None
     rescale: bool | None = None
 
+    tasks = CLASSIFICATION
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if inspect.isroutine(self.explainer) or isinstance(self.explainer, partial):
+            self.explainer = Function(self.explainer)
         if not isinstance(self.explainer, Explainer):
             raise InputError(
                 f"Got {self.explainer!r} to refine. Give an explainer: VAR(GradCAM())."
             )
         if not self.explainer.class_specific:
             raise InputError(
-                f"{type(self.explainer).__name__} gives every class the same map, so VAR would "
+                f"{method_name(self.explainer)} gives every class the same map, so VAR would "
                 "leave nothing. Refine a class-specific method, such as GradCAM."
             )
         self._open = self.classes == "auto" and self.top == VAR.top
@@ -182,13 +191,16 @@ class VAR(Explainer):
         self._pinned_logits: Tensor | None = None
 
     def check(self, model: Classifier) -> None:
-        """Refuse what the base method refuses, and ``Saliency`` on a network with one logit."""
+        """Refuse what the base method refuses, a single label, and ``Saliency`` on one logit."""
 
         def refuse_one_logit(ready: Classifier, inputs: Tensor) -> None:
             if has_one_logit(ready, inputs):
                 raise self._same_maps()
 
         self.explainer.require_fit(model)
+        size = model.image_size
+        if model.task == "multilabel" and size is not None and count_classes(model, size) < 2:
+            raise _single_label()
         if isinstance(self.explainer, Saliency) and model.image_size is not None:
             trial_pass(model, refuse_one_logit)
 
@@ -209,17 +221,21 @@ class VAR(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) refined maps, at the base method's resolution."""
         logits = self._logits(model, images)
+        if logits.shape[1] < 2:
+            raise _single_label()
         wanted, contrasts = self._contrasts(logits, targets)
         unions = [sorted(set().union(*sets)) for sets in contrasts]
         width = max(map(len, unions))
         table = [union + union[:1] * (width - len(union)) for union in unions]
         maps = self._base_maps(model, images, targets, to_device(table, targets.device))
 
-        two_classes = logits.shape[1] == 2
+        # Only in a softmax is one class's gain another's loss.
+        competing_outputs = model.task == "multiclass"
+        two_classes = competing_outputs and logits.shape[1] == 2
         one_logit = two_classes and logits.any() and not logits.sum(1).any()
         if one_logit and maps.any() and torch.equal(maps[:, 0], maps[:, 1]):
             raise self._same_maps()
-        mirrored = two_classes or isinstance(self.explainer, RISE | TIS)
+        mirrored = two_classes or (competing_outputs and isinstance(self.explainer, RISE | TIS))
         usual = _PRESETS[self.preset].magnitude and not mirrored
         magnitude = usual if self.magnitude is None else self.magnitude
         # Each distinct contrast of an image is refined once, with all others of the same size.
@@ -350,6 +366,13 @@ class VAR(Explainer):
 def base_method(explainer: Explainer) -> Explainer:
     """Return the method that a wrapper such as VAR holds as ``explainer``, or else this one."""
     return getattr(explainer, "explainer", explainer)
+
+
+def _single_label() -> UnsupportedModelError:
+    return UnsupportedModelError(
+        "VAR lets outputs compete, and this multi-label model has only one. Use the base method "
+        "alone. If the model tells two classes apart, load it with the task multiclass."
+    )
 
 
 def _is_index_list(classes: object) -> bool:

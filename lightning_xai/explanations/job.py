@@ -23,7 +23,15 @@ from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
 from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
 from lightning_xai.explanations import planning
-from lightning_xai.explanations.images import MAX_SIDE, Box, Images, Panel, Scans, View, gather_images
+from lightning_xai.explanations.images import (
+    MAX_SIDE,
+    Box,
+    Images,
+    Panel,
+    Scans,
+    View,
+    gather_images,
+)
 from lightning_xai.explanations.output import EarlierResults, Output, distinct, image_stems
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.probing import count_classes
@@ -137,7 +145,9 @@ class Job:
             ImageSource(image.id, image.path, partial(framing, position))
             for position, image in enumerate(self.images)
         ]
-        return method._replace(explainer=matched(method.explainer, self.model, sources))
+        channels, classes = self.model.channels, count_classes(self.model, self.size)
+        explainer = matched(method.explainer, sources, channels=channels, classes=classes)
+        return method._replace(explainer=explainer)
 
     def run(
         self,
@@ -153,7 +163,9 @@ class Job:
             on_image: Given each image's results.
         """
         with ExitStack() as stack:
-            output = self.out and Output(self.out, self.facts, self.model.assumptions, self.caveats, self.model.task)
+            output = self.out and Output(
+                self.out, self.facts, self.model.assumptions, self.caveats, self.model.task
+            )
             if output:
                 names = self._file_names()
                 stack.enter_context(output.writing(names, self._files, self.overwrite, self._notes))
@@ -294,7 +306,9 @@ class Job:
             picture = view.overlay(values, attribution.signed)
             output.add_map(picture, values.float().numpy(), line)
             self.defects += defect is not None
-            caption = any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
+            caption = (
+                any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
+            )
             yield Panel(picture, method.title, caption, defect, unreliable)
             if _has_depths(explainer):
                 with frozen_eval(self.model) as model:

@@ -50,7 +50,12 @@ class Output:
     """
 
     def __init__(
-        self, folder: Path, facts: dict[str, str], assumed: Sequence[str], caveats: dict[str, str], task: Task = "multiclass"
+        self,
+        folder: Path,
+        facts: dict[str, str],
+        assumed: Sequence[str],
+        caveats: dict[str, str],
+        task: Task = "multiclass",
     ) -> None:
         self.folder = folder
         source = Path(__file__).with_name("gallery.html").read_text(encoding="utf-8")
