@@ -123,7 +123,7 @@ def test_a_map_of_the_whole_picture_is_placed_on_the_centre_crop():
     explain(small_model(), "images", whole, out="maps")
     for image in IDS:
         save(f"{image[:-4]}.npy", across(None, [0], None).numpy(), "bare")
-    data = Folder("images", resize="crop", crop_fraction=0.8, image_size=SIDE)
+    data = Folder(root="images", resize="crop", crop_fraction=0.8, image_size=SIDE)
     names = ["saved:maps", "saved:bare,frame=picture"]
     evaluate([*names, "saved:bare"], data=data, out="cropped")
     centres = (torch.arange(SIDE) + 0.5) / SIDE

@@ -18,7 +18,7 @@ _SOFTMAX = ("FinerCAM", "SESS")
 _NEVER_SMOOTHED = ("EigenCAM", "EigenGradCAM", "SegEigenCAM", "KPCA_CAM", "FEM")
 _SUPPLIED = frozenset(
     {"model", "target_layers", "reshape_transform", "input_tensor", "targets", "target_idx"}
-    | {"ablation_layer", "batch_size", "base_method"}
+    | {"ablation_layer", "batch_size", "base_method", "window_size"}
 )
 
 
@@ -89,7 +89,7 @@ class PytorchGradCAM(LibraryMethod):
         return {name: value for name, value in found.items() if name not in fixed}
 
     def check(self, model: Classifier) -> None:
-        """Also refuse FullGrad where it would leave out the biases of most layers."""
+        """Also refuse FullGrad where it would leave out most biases, and SESS on oblong images."""
         layers = list(model.network.modules())
         biased = (nn.Conv2d, nn.BatchNorm2d)
         if self.name == "FullGrad" and (
@@ -99,6 +99,11 @@ class PytorchGradCAM(LibraryMethod):
             raise UnsupportedModelError(
                 f"{self.title} reads only the biases of Conv2d and BatchNorm2d layers, and this "
                 "network has none, or has other norms. Use libra for a ViT, or GradCAM."
+            )
+        if self.name == "SESS" and len(set(model.image_size or ())) > 1:
+            raise UnsupportedModelError(
+                f"{self.title} cuts square windows, and the model takes images that are not "
+                "square. Give a square image size, or use another method."
             )
         super().check(model)
 
@@ -123,8 +128,10 @@ class PytorchGradCAM(LibraryMethod):
         try:
             values = torch.from_numpy(cam(model.normalize(image), **call)[0])
         finally:
-            # Its own with block would swallow an IndexError.
-            getattr(cam, "base_cam", cam).activations_and_grads.release()
+            # Its own with block would swallow an IndexError, and cannot release a view.
+            hooks = getattr(cam, "base_cam", cam).activations_and_grads
+            hooks.activations, hooks.gradients = [], []
+            hooks.release()
         return layer.extent.place(values, image.shape[2:]) if layer else values
 
 
@@ -137,3 +144,6 @@ class _Trainable(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.inner(inputs) * self.one
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Leave alone the gradients that the user's network has from its training."""

@@ -61,7 +61,7 @@ class NetworkView(nn.Module):
         self._layer, self._as_grid, self._rule = layer, as_grid, rule
         self._plan: list[StandIn] = []
         if layer is not None:
-            self.tap: nn.Module = nn.Identity()
+            self.tap: nn.Module = _Copy()
 
     def prepare(self, inputs: Tensor, key: object) -> list[nn.Module]:
         """Make and return the stand-ins. The pass that finds them is shared by equal keys."""
@@ -105,6 +105,13 @@ class NetworkView(nn.Module):
             return _with_grid(output, layout, self.tap(layout.arrange(output).contiguous()))
         seen = self.tap(output.movedim(layout.batch_axis, 0).clone())
         return seen.movedim(0, layout.batch_axis).clone()
+
+
+class _Copy(nn.Identity):
+    """Hooks on its input and on its output get a tensor each."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.clone()
 
 
 def _with_grid(output: Tensor, layout: Layout, grid: Tensor) -> Tensor:
