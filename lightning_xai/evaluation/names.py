@@ -44,6 +44,7 @@ EXPLAINERS: dict[str, type[Explainer]] = {
     "inflow": explainers.InFlow,
     "attngrad": explainers.AttentionGradient,
     "attngradcam": explainers.AttentionGradCAM,
+    "legrad": explainers.LeGrad,
     "libra": explainers.LibraFullGrad,
     "tis": explainers.TIS,
     "random": explainers.Random,

@@ -20,7 +20,8 @@ from torchmetrics import Metric
 from lightning_xai.core import Classifier, Explainer
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import is_own_code, source_hash, value_hash
-from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data import Folder, Grid, ImageDataModule
+from lightning_xai.data.sources import TorchDataset
 from lightning_xai.evaluation.names import LIBRARIES
 from lightning_xai.evaluation.saved import Saved
 from lightning_xai.evaluation.targets import TargetChoice
@@ -34,6 +35,7 @@ from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.results import Run
 from lightning_xai.results.lineage import training_hash
 from lightning_xai.results.migrations import without_added_options
+from lightning_xai.results.run import printable
 from lightning_xai.results.spec import config_hash
 
 # They bound memory, and change a result by rounding at most.
@@ -189,7 +191,12 @@ def _classifier_name(source: str | Path | nn.Module) -> str:
 def data_name(data: ImageDataModule) -> str:
     """Return what a report calls the data."""
     if isinstance(data, Grid):
-        return f"{data.side}×{data.side} grids of {type(data.source).__name__}"
+        return f"{data.side}×{data.side} grids of {data_name(data.source)}"
+    if type(data) is Folder:
+        place = Path(data.labels) if data.labels and data.root == Path() else data.root
+        return printable(place.resolve().name) or "Folder"
+    if isinstance(data, TorchDataset):
+        return "Dataset"
     return type(data).__name__
 
 

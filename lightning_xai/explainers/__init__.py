@@ -5,6 +5,7 @@ from lightning_xai.explainers.attention import (
     AttentionGradCAM,
     AttentionGradient,
     BidirectionalAttention,
+    LeGrad,
     TransitionAttention,
 )
 from lightning_xai.explainers.cam import GradCAM, GradCAMPlusPlus
@@ -47,6 +48,7 @@ __all__ = [
     "InFlow",
     "InputXGradient",
     "IntegratedGradients",
+    "LeGrad",
     "LibraFullGrad",
     "Occlusion",
     "Random",
