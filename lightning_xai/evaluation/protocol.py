@@ -193,8 +193,7 @@ def data_name(data: ImageDataModule) -> str:
     if isinstance(data, Grid):
         return f"{data.side}×{data.side} grids of {data_name(data.source)}"
     if type(data) is Folder:
-        place = Path(data.labels) if data.labels and data.root == Path() else data.root
-        return printable(place.resolve().name) or "Folder"
+        return printable(data.root.resolve().name) or "Folder"
     if isinstance(data, TorchDataset):
         return "Dataset"
     return type(data).__name__

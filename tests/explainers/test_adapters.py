@@ -37,6 +37,7 @@ from tests.explainers.test_contract import left_as_found
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:captum", "ignore:Setting .*hooks")
 
 SIZE, TARGET = (16, 24), 0
+COLOURS = torch.tensor([[0.0, 0, 0], [1, 0.5, 0]])[..., None, None]
 
 
 def plain():
@@ -56,7 +57,7 @@ def captum_by_hand(name, model, image):
     zeros, options = torch.zeros_like(inputs), {"target": TARGET}
     rows, columns = torch.arange(16) // 8, torch.arange(24) // 12
     regions = {"feature_mask": (2 * rows[:, None] + columns).repeat(1, 3, 1, 1)}
-    two = torch.cat([zeros, model.normalize(0 * image)])
+    two = model.normalize(COLOURS.expand(-1, -1, *SIZE))
     options |= {
         "GradientShap": {"baselines": zeros, "n_samples": 4},
         "LayerGradientShap": {"baselines": zeros, "n_samples": 4},
@@ -75,8 +76,8 @@ def captum_by_hand(name, model, image):
         arguments = [captum.Saliency(network)]
     if name == "LayerActivation":
         options = {}
-    if "DeepLift" in name:
-        # Captum loses a max pool's rule if the pool reads the very tensor that a ReLU returns.
+    if "DeepLiftShap" in name:
+        # Captum loses the rule of a pool that follows a ReLU, and these baselines need it.
         network[2] = nn.Sequential(nn.ZeroPad2d(0), network[2])
     if "LRP" in name:
         network[6].rule = sys.modules["captum.attr._utils.lrp_rules"].EpsilonRule()
@@ -92,8 +93,8 @@ BEFORE_THE_RELU = ("LayerLRP", "LayerDeepLift", "LayerDeepLiftShap")
 OPTIONS = {
     "GradientShap": {"n_samples": 4},
     "LayerGradientShap": {"n_samples": 4},
-    "DeepLiftShap": {"baselines": ["model_mean", "black"]},
-    "LayerDeepLiftShap": {"baselines": ["model_mean", "black"]},
+    "DeepLiftShap": {"baselines": COLOURS},
+    "LayerDeepLiftShap": {"baselines": COLOURS},
     "Occlusion": {"sliding_window_shapes": 8},
     "FeatureAblation": {"grid": 2},
     "ShapleyValueSampling": {"grid": 2, "n_samples": 4},
@@ -176,6 +177,14 @@ def test_deep_lift_on_a_reused_relu_in_place_equals_captum_on_separate_ones():
     expected = captum_by_hand("DeepLift", model, image)
     model.network[1] = model.network[4] = nn.ReLU(inplace=True)
     assert relative_error(Captum("DeepLift")(model, image, TARGET).values, expected) < 1e-3
+
+
+def test_deep_lift_on_a_resnet_equals_a_direct_call():
+    model, image = resnet().double(), pictures(1, (64, 64)).double()
+    direct = captum.DeepLift(copy.deepcopy(model.network))
+    expected = direct.attribute(model.normalize(image).requires_grad_(), target=TARGET)
+    found = Captum("DeepLift")(model, image, TARGET).values
+    assert relative_error(found, expected.sum(1, keepdim=True)) < 1e-6
 
 
 @pytest.mark.parametrize("settings", [(3, 2, 1), (2,), ((3, 2), (1, 2), 1, 2), (3, 2, 0, 1, True)])

@@ -133,6 +133,7 @@ class _Router(CallMode):
         super().__init__()
         self._rule, self._planned = rule, None if planned is None else iter(planned)
         self.met: list[StandIn] = []
+        self._activated: Tensor | None = None
 
     def handle(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not args and "input" in kwargs:
@@ -159,6 +160,11 @@ class _Router(CallMode):
         if kind is nn.MaxPool2d:
             tiled, window = _windows_apart(*args, **kwargs)
             pool = self._next(StandIn(kind, window))
+            # Captum's own hooks give a pool that follows an activation the plain gradient. That is
+            # complete if the baseline, which comes last in the batch, is flat there.
+            reference = args[0][-1].flatten(-2)
+            if args[0] is self._activated and bool((reference == reference[..., :1]).all()):
+                return func(*args, **kwargs)
             return pool(tiled)
         changed: list[Tensor] = []
 
@@ -173,7 +179,8 @@ class _Router(CallMode):
         # With private copies, a hook on an input sees the gradient of this one use of it.
         output = module(*(args[at].clone() for at in traced))
         del module.forward
-        return changed[0].copy_(output) if changed else output
+        self._activated = changed[0].copy_(output) if changed else output
+        return self._activated
 
     def _next(self, stand_in: StandIn) -> nn.Module:
         self.met.append(stand_in)
