@@ -30,6 +30,7 @@ from lightning_xai.explainers.adapters.library import LibraryMethod
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
+from lightning_xai.methods.loading import source_name
 from lightning_xai.metrics import Seconds
 from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.results import Run
@@ -180,6 +181,7 @@ def classifier_identity(
 
 
 def _classifier_name(source: str | Path | nn.Module) -> str:
+    source = source_name(source) or source
     if isinstance(source, nn.Module):
         return type(getattr(source, "network", source)).__name__
     path = Path(source)

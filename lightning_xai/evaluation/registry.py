@@ -37,6 +37,7 @@ from lightning_xai.methods.class_paths import (
     import_subclass,
     loaded_subclass,
 )
+from lightning_xai.models.loading.zero_shot import ZeroShot
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -232,7 +233,9 @@ def fitting_names(model: Classifier) -> list[str]:
 
 def default_name(model: Classifier) -> str:
     """Return the first of the default methods that fits the model."""
-    for name in _DEFAULTS:
+    # What all texts have in common takes up much of a zero-shot map, and a contrast removes it.
+    contrasts = isinstance(model.network, ZeroShot) and len(model.network.class_names) > 1
+    for name in ("var:libra", *_DEFAULTS) if contrasts else _DEFAULTS:
         if (reason := _refusal(parse_method(name).explainer, model)) is None:
             return name
     raise UnsupportedModelError(reason)

@@ -88,7 +88,9 @@ def test_maps_that_are_read_back_score_as_the_live_method_does():
         found, expected = (scores(results, one).unstack() for one in (name, method))
         assert expected["passes"].notna().all()
         assert found[again].isna().all(axis=None)
-        pd.testing.assert_frame_equal(*(t.drop(columns=again) for t in (found, expected)), atol=1e-5)
+        pd.testing.assert_frame_equal(
+            *(t.drop(columns=again) for t in (found, expected)), atol=1e-5
+        )
     shown = explain(small_model(), "images", "saved:first,method=ixg", out="drawn")
     torch.testing.assert_close(shown["saved:first,method=ixg"].values, made["ixg"].values)
     assert Path("drawn/ant0.saved.png").is_file()
@@ -287,7 +289,10 @@ def test_a_multilabel_page_lists_every_predicted_label_with_its_own_sigmoid():
     model = small_model(4, task="multilabel")
     model.network[-1].bias.data += torch.tensor([3.0, 2, 1, -5])
     explain(model, "images", "ixg", out="maps", top=1)
-    sigmoids, page = outputs_of_the_first_image(model).sigmoid(), Path("maps/index.html").read_text()
+    sigmoids, page = (
+        outputs_of_the_first_image(model).sigmoid(),
+        Path("maps/index.html").read_text(),
+    )
     assert [f"{one:.1%}" in page for one in sigmoids] == [True, True, True, False]
     (line,) = lines("maps")
     assert (line["task"], line["output"]) == ("multilabel", pytest.approx(sigmoids.max()))

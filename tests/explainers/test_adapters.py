@@ -252,7 +252,11 @@ def test_draws_follow_the_seed_and_the_image_and_leave_the_generators_alone():
     shap = partial(Captum, "GradientShap", n_samples=2, stdevs=0.1)
     before = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
     both = shap()(model, images, TARGET).values
-    assert before == (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2])
+    assert before == (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+    )
     assert shap(chunk_size=1)(model, images[1:], TARGET).values.equal(both[1:])
     assert not shap(seed=1)(model, images, TARGET).values.allclose(both)
 
