@@ -55,6 +55,13 @@ def split_labels(cell: str, separator: str | None) -> list[str]:
     return [as_value(part) for part in parts if part.strip()]
 
 
+def is_still_joined(name: str, names: Collection[str]) -> bool:
+    """Say whether a label is the rest of a broken list, or joins others in a second way."""
+    parts = re.split(r"\s*[|;,]\s*", name)
+    is_joined = len(parts) > 1 and all(part in names for part in parts)
+    return is_joined or bool(re.search(r"""\[['"]|['"]\]""", name))
+
+
 def as_vectors(cells: Collection[str], are_targets: bool) -> dict[str, list[str]] | None:
     """Split cells such as ``[0, 1, 1]`` or ``0.5 2.5``, which have a number for each output.
 

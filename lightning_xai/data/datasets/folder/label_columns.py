@@ -201,8 +201,9 @@ def _class_columns(table: Table, others: list[int], task: Task | None) -> list[i
         return []
     for at in set(others) - {*columns, *facts}:
         counts = Counter(table.cells(at))
-        strays = sum(count for cell, count in counts.items() if as_mark(cell) is None)
-        if strays <= max(1, len(table.rows) // 100) and strays < len(table.rows) / 4:
+        filled = {cell: count for cell, count in counts.items() if not is_blank(cell)}
+        strays = sum(count for cell, count in filled.items() if as_mark(cell) is None)
+        if 2 * strays < sum(filled.values()):
             columns.append(at)  # It has a slip, which is named when it is read.
         elif 1 < len(counts) <= len(table.rows) / 2 and task != "multilabel":
             return []  # The ones and zeros may be "male" and "female", beside a diagnosis.

@@ -12,6 +12,7 @@ from lightning_xai.core.tasks import Task
 from lightning_xai.data.datasets.folder.joined_labels import (
     as_vectors,
     find_joiner,
+    is_still_joined,
     means_no_label,
     split_labels,
 )
@@ -152,7 +153,12 @@ class LabelReader:
                 )
                 raise self._fault([column.cells.index(cell)], found, "Keep one of the two.")
         self._refuse_respellings(column, sets)
-        names = sorted_names({part for parts in sets.values() for part in parts})
+        known = {part for parts in sets.values() for part in parts}
+        names = sorted_names(known)
+        for cell, parts in sets.items():
+            if not self.options.separator and any(is_still_joined(one, known) for one in parts):
+                found = f"has {cell!r}, which does not join its labels as the other lines do"
+                raise self._fault([column.cells.index(cell)], found, "Write all lines alike.")
         if not names:
             raise DataError(
                 f"No image in {self.tables[0].file} has a label in the column {column.heading!r}. "
@@ -207,7 +213,9 @@ class LabelReader:
                 for at, name in enumerate(names)
             ]
             names = [name for name, kept in zip(names, is_label, strict=True) if kept]
-            task, values = "multilabel", list(map(tuple, ones[:, is_label].astype(float).tolist()))
+            # All rows share two float objects. CelebA's would otherwise take 200 MB.
+            shared = np.array([0.0, 1.0], object)[ones[:, is_label].astype(np.int8)]
+            task, values = "multilabel", list(map(tuple, shared.tolist()))
         elif len(names) == 1:
             task, names, values = "multiclass", [], [str(int(one)) for one in ones[:, 0]]
         elif bad := np.flatnonzero((ones.sum(1) != 1) & ~dropped).tolist():
@@ -229,7 +237,8 @@ class LabelReader:
                 bad,
                 f"has {column.cells[bad[0]]!r} in the column {column.heading!r}, where a 1 or a 0 "
                 "should say whether the image has that label",
-                "Correct it or, if the columns hold quantities, give --data.task regression.",
+                "Correct it, or list the labels' columns in --data.label_column. If they hold "
+                "quantities, give --data.task regression.",
             )
         return np.array([marks[cell] for cell in column.cells], float)
 
