@@ -174,12 +174,16 @@ class SplitDataModule(LightningDataModule, ABC):
 
     def _make_partition(self) -> Partition:
         catalogue, name = self.catalogue(), type(self).__name__
-        self._known_history = tuple(map(self._recover, self._history))
+        rebuilt = [
+            self.rebuild(run) if isinstance(run, UnrecordedRun) else None for run in self._history
+        ]
+        pairs = zip(rebuilt, self._history, strict=True)
+        self._known_history = tuple(found or self._recover(run) for found, run in pairs)
         runs = [run for run in self._known_history if isinstance(run, SeenImages)]
         seen = seen_ranks(catalogue, runs)
         is_whole = self._whole_unless_trained_on and not is_trained_on(self._known_history, seen)
-        # A run that stored no record took no notice of groups, and keeps the splits that it had.
-        by_group = self._known_history == self._history
+        # A run on this listing that stored no record took no notice of groups. It keeps its splits.
+        by_group = not any(rebuilt)
         if is_whole:
             rows: Rows = {"train": np.arange(0), "val": np.arange(0), "test": np.arange(len(seen))}
             overlap: dict[Split, int] = {"val": 0, "test": 0}
@@ -220,15 +224,15 @@ class SplitDataModule(LightningDataModule, ABC):
         return Partition(catalogue, rows, overlap, scaling, self._variant(), is_whole)
 
     def _recover(self, run: SeenImages | UnrecordedRun) -> SeenImages | UnrecordedRun:
-        """Make a run's splits again: from this listing, or from the folder that it names."""
+        """Make a run's splits again from the folder that it names."""
         if isinstance(run, SeenImages):
             return run
-        found = self.rebuild(run)
+        found = None
         # Only this package's own classes, so that a run's config imports nothing.
         package = sys.modules["lightning_xai.data"]
         kind: Any = getattr(package, run.dataset) if run.dataset in package.__all__ else None
         is_ours = isinstance(kind, type) and issubclass(kind, SplitDataModule)
-        if found is None and is_ours and "root" in run.options:
+        if is_ours and "root" in run.options:
             with suppress(TypeError, ValueError, OSError):
                 found = kind(**run.options | {"download": False}).rebuild(run)
         return found or run

@@ -310,6 +310,16 @@ def test_a_run_from_before_groups_and_joined_labels_keeps_its_splits(nih, limit)
     assert Folder(**options).rebuild(history[0]) is not None
 
 
+def test_such_a_run_on_other_images_does_not_divide_these_patients(nih, tmp_path):
+    for at in range(12):
+        (tmp_path / "ab"[at % 2]).mkdir(exist_ok=True)
+        pixels = np.random.default_rng(at + 1).integers(0, 256, (8, 8), np.uint8)
+        Image.fromarray(pixels).save(tmp_path / "ab"[at % 2] / f"{at}.png")
+    then = Folder(root=tmp_path).describe()["digest"]
+    history = (UnrecordedRun("old", "Folder", {"root": str(tmp_path)}, then),)
+    assert patients(Folder(root=nih).for_history(history)) == patients(Folder(root=nih))
+
+
 def test_labels_find_their_outputs_by_name(nih):
     data = Folder(root=nih)
     assert data.pair_with(model(FINDINGS)) == [(9,), (4,), (5,), (12,)]
