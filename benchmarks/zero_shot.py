@@ -64,10 +64,10 @@ def contact_sheet(pictures: Sequence[Image.Image], maps: Tensor, scores: Tensor)
     for panel in panels:
         panel.set_axis_off()
     for index, (values, score) in enumerate(zip(maps.flatten(0, 1), scores.flatten(), strict=True)):
-        positive = values.relu()
-        opacity = 0.9 * (positive / positive.max()).nan_to_num().sqrt()
+        positive = values.relu().numpy()
+        opacity = 0.9 * (positive / (positive.max() or 1)) ** 0.5
         panels[index].imshow(pictures[index // 2].convert("L"), cmap="gray", extent=(0, 2, 0, 1))
-        panels[index].imshow(positive, cmap="autumn", alpha=opacity.numpy(), extent=(0, 2, 0, 1))
+        panels[index].imshow(positive, cmap="autumn", alpha=opacity, extent=(0, 2, 0, 1))
         panels[index].set_title(f"{WORDS[index % 2]} {score:.2f}", fontsize=9, pad=2)
     return figure
 

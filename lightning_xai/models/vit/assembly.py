@@ -117,7 +117,7 @@ def _block(block: Any) -> nn.Module:
         # The network's own pass enters its first block, where it must not meet a method's hooks.
         return _assembled(Block, **block._modules)
     if isinstance(block, nn.TransformerEncoderLayer) and block.norm_first:
-        functions: dict[Any, nn.Module] = {F.relu: nn.ReLU(), F.gelu: nn.GELU()}
+        functions: dict[Any, Any] = {F.relu: nn.ReLU(), F.gelu: nn.GELU()}
         mlp = [block.linear1, functions.get(block.activation, block.activation), block.linear2]
         block = ViTBlock(block.norm1, block.self_attn, block.norm2, mlp)
     if not isinstance(block, ViTBlock):

@@ -81,7 +81,7 @@ def _own_parts(network: Any) -> ViTParts | None:
 
 
 def _timm(network: Any) -> ViTParts:
-    pool = "mean" if network.global_pool == "avg" else network.global_pool
+    pool: Any = "mean" if network.global_pool == "avg" else network.global_pool
     return ViTParts(
         patch_embedding=network.patch_embed,
         blocks=network.blocks,

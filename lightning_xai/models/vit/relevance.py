@@ -51,7 +51,7 @@ def propagate(trace: Trace, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield attention, relevance
 
 
-def _heads(vit: ViT) -> list[nn.Linear]:
+def _heads(vit: ViT) -> list[Any]:
     return [getattr(vit.network, name) for name in ("head", "head_dist")[: vit.readers]]
 
 
@@ -110,7 +110,7 @@ def _through_attention(block: BlockTrace, relevance: Tensor) -> tuple[Tensor, Te
     return of_attention, _through_linear(block.recording, layer.qkv, torch.cat(parts, dim=-1))
 
 
-def _through_linear(recording: Recording, layer: nn.Linear, relevance: Tensor) -> Tensor:
+def _through_linear(recording: Recording, layer: Any, relevance: Tensor) -> Tensor:
     """Share each output's relevance among its positive contributions, ignoring the bias."""
     inputs = recording.inputs[layer]
     above, below = inputs.clamp(min=0), inputs.clamp(max=0)
