@@ -1,8 +1,7 @@
 """The images to explain: finding them, reading them, and what the model sees of each."""
 
 import os
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -12,15 +11,25 @@ from PIL import Image, ImageEnhance
 from torch import Tensor
 
 from lightning_xai.core import Classifier, DataError, InputError
-from lightning_xai.core.history import History, SeenImages
-from lightning_xai.data.bit_depth import Extent, Scaling, scaling_for
-from lightning_xai.data.channels import as_floats, is_rgb, with_channels, with_pillow
+from lightning_xai.core.history import SeenImages
+from lightning_xai.data.bit_depth import Window
+from lightning_xai.data.channels import as_floats, channels_last, is_rgb, with_pillow
 from lightning_xai.data.image_files import find_images
-from lightning_xai.data.images import array_pixels, as_pixels, decode_image, read_extent
+from lightning_xai.data.inputs import Images, InputImage, InputReader, single_inputs
 from lightning_xai.viz.overlays import as_picture, overlay
 
-OneInput: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
-Images: TypeAlias = OneInput | Iterable[OneInput]
+__all__ = [
+    "MAX_SIDE",
+    "Box",
+    "Images",
+    "InputImage",
+    "Panel",
+    "Scans",
+    "View",
+    "common_size",
+    "gather_images",
+]
+
 Size: TypeAlias = tuple[int, int]
 #: The left, top, right and bottom of a part of a picture, from 0 to 1.
 Box: TypeAlias = tuple[float, float, float, float]
@@ -29,28 +38,10 @@ Box: TypeAlias = tuple[float, float, float, float]
 MAX_SIDE = 2048
 
 
-class InputImage(NamedTuple):
-    """A file with its path as its id, or an image in memory as ``image-N``, with N from 0."""
-
-    id: str
-    content: Path | Image.Image | np.ndarray | Tensor
-
-    @property
-    def path(self) -> Path | None:
-        """Its file, if it has one."""
-        return self.content if isinstance(self.content, Path) else None
-
-    def pixels(self, min_side: int, scaling: Scaling) -> np.ndarray:
-        """Return (H, W, 3) values from 0 to 255. A large file is decoded at a smaller size."""
-        if self.path is None:
-            return array_pixels(as_pixels(self.content, self.id), self.id)
-        return decode_image(self.path, min_side, scaling, None)[0]
-
-
 def gather_images(
     given: Images, out: Path | None, overlays: Container[Path]
 ) -> tuple[list[InputImage], int]:
-    """List the images, with each file once. Images in memory are checked now, and files later.
+    """List the images, with each file once.
 
     Args:
         given: As ``lx.explain`` takes them.
@@ -60,7 +51,7 @@ def gather_images(
     Returns:
         The images, and how many overlays were left out.
     """
-    items = list(_single_inputs(given))
+    items = list(single_inputs(given))
     if not items:
         raise InputError("Got no images. Give files, folders, PIL images, arrays or tensors.")
     if all(isinstance(item, Path) and not item.exists() for item in items):
@@ -69,7 +60,7 @@ def gather_images(
     left_out: set[Path] = set()
     for item in items:
         if not isinstance(item, Path):
-            found[len(found)] = _in_memory(item, f"image-{len(found)}")
+            found[len(found)] = InputImage(f"image-{len(found)}", item)
             continue
         files = _search(item, out) if item.is_dir() else [item]
         earlier = {file for file in files if file != item and file in overlays}
@@ -83,35 +74,6 @@ def gather_images(
     return list(found.values()), len(left_out)
 
 
-def _single_inputs(given: Any) -> Iterator[Any]:
-    """Yield each path and each image, with a batch taken apart."""
-    single = isinstance(given, str | bytes | dict | np.ndarray | Tensor)
-    for item in [given] if single or not isinstance(given, Iterable) else given:
-        if isinstance(item, str | os.PathLike):
-            yield Path(item).expanduser()
-        elif isinstance(item, np.ndarray | Tensor):
-            item = item.detach().cpu() if isinstance(item, Tensor) else item
-            yield from item if item.ndim == 4 else [item]
-        elif isinstance(item, Image.Image):
-            yield item
-        else:
-            raise InputError(
-                f"Got a {type(item).__name__} as an image. Give a path, a PIL image, an array or a "
-                "tensor, or a list of them. Leave out any labels."
-            )
-
-
-def _in_memory(image: Any, name: str) -> InputImage:
-    shape = tuple(getattr(image, "shape", ()))
-    if len(shape) == 3 and {shape[0], shape[-1]} <= {1, 3}:
-        raise InputError(
-            f"{name} has the shape {shape}, so its channels could be first or last. Give it as a "
-            "PIL image."
-        )
-    as_pixels(image, name)
-    return InputImage(name, image)
-
-
 def _search(folder: Path, out: Path | None) -> list[Path]:
     if out is not None and folder.resolve() == out.resolve():
         raise InputError(
@@ -123,59 +85,59 @@ def _search(folder: Path, out: Path | None) -> list[Path]:
 
 def common_size(images: list[InputImage]) -> Size | None:
     """Return the (H, W) of the images, if all are arrays or tensors of one size."""
-    if not all(isinstance(image.content, np.ndarray | Tensor) for image in images):
-        return None
-    sizes = {as_pixels(image.content).shape[:2] for image in images}
+    sizes = set()
+    for name, content in images:
+        if not isinstance(content, np.ndarray | Tensor):
+            return None
+        layout = np.broadcast_to(False, content.shape)
+        sizes.add(channels_last(layout, name, first=isinstance(content, Tensor)).shape[:2])
     return sizes.pop() if len(sizes) == 1 else None
 
 
-class Scans:
-    """The files of more than 8 bits among a call's images.
-
-    Args:
-        images: All the files.
-        history: The model's, whose own rule comes first.
-        bit_depth: The user's choice, which replaces both.
+class Scans(InputReader):
+    """Reads a call's images as :class:`InputReader` does, and says how it reads their scans.
 
     Attributes:
-        scaling: With which they are read.
-        notes: The rule, and what it clips or leaves dark. Empty without such files.
+        notes: The rule, and what it clips or leaves dark. Empty without scans.
     """
 
-    def __init__(self, images: list[Path], history: History, bit_depth: int | None) -> None:
-        self._extents: dict[Path, Extent] = {}
-        for path in images:
-            with suppress(DataError):  # It is named and skipped when its turn comes.
-                if extent := read_extent(path):
-                    self._extents[path] = extent
+    def __init__(
+        self,
+        images: list[InputImage],
+        model: Classifier,
+        bit_depth: int | None,
+        window: Window | None,
+    ) -> None:
         warnings: list[str] = []
-        self.scaling = scaling_for(self._extents.values(), history, bit_depth, warnings.append)
-        if bit_depth is not None and self.scaling.integers is None:
-            raise InputError(
-                "bit_depth would do nothing: no image has whole numbers of more than 8 bits. "
-                "Leave it out."
-            )
+        super().__init__(images, model, bit_depth, window, warnings.append)
         self.notes = []
-        kinds = {"integers": f"{self.scaling.bit_depth} bits", "floats": "Floating point"}
-        for kind, name in kinds.items():
-            if window := getattr(self.scaling, kind):
+        kinds = {
+            "window": ("One window", window is not None and "as window says"),
+            "integers": (f"{self.scaling.bit_depth} bits", bit_depth and "as bit_depth says"),
+            "floats": ("Floating point", None),
+        }
+        for kind, (name, asked) in kinds.items():
+            if ends := getattr(self.scaling, kind):
                 reason = "to hold every scan of this call"
-                if any(not isinstance(run, SeenImages) or run.scaling[kind] for run in history):
+                if any(not isinstance(r, SeenImages) or r.scaling[kind] for r in model.history):
                     reason = "as in the model's run"
-                if bit_depth is not None and kind == "integers":
-                    reason = "as bit_depth says"
-                black, white = window
-                self.notes.append(f"{name}, from {black:.10g} (black) to {white:.10g}, {reason}.")
+                black, white = ends
+                self.notes.append(
+                    f"{name}, from {black:.10g} (black) to {white:.10g}, {asked or reason}."
+                )
         if self.scaling.per_file:
             self.notes.append("A file with values beyond that widens it.")
+        if self.scaling.window is None and any(one.window for one in self.extents.values()):
+            self.notes.append("A DICOM file that states a window is read with that.")
         self.notes += warnings
 
-    def describe(self, path: Path | None) -> dict[str, Any]:
-        """Return a file's ``bit_depth``, and its ``window``: the values of black and of white."""
-        if path is None or (extent := self._extents.get(path)) is None:
+    def describe(self, image: InputImage) -> dict[str, Any]:
+        """Return an image's ``bit_depth``, and its ``window``: the values of black and of white."""
+        if (extent := self.extents.get(image.id)) is None:
             return {"bit_depth": 8, "window": (0, 255)}
         black, white = self.scaling.of_file(extent)
-        depth = 32 if extent.is_float else int(white - black).bit_length()
+        has_no_depth = extent.is_float or extent.window or self.scaling.window
+        depth = 32 if has_no_depth else int(white - black).bit_length()
         return {"bit_depth": depth, "window": (black, white)}
 
 
@@ -199,7 +161,6 @@ class View(NamedTuple):
         cls, position: int, pixels: np.ndarray, model: Classifier, size: Size, crop: bool
     ) -> Self:
         """Squash all of an image's pixels to (H, W), or take the model's centre crop."""
-        pixels = with_channels(pixels, model.channels, "An image")
         picture = Image.fromarray(pixels) if is_rgb(pixels) else as_picture(_as_tensor(pixels))
         width = height = 1.0
         if crop and model.crop_mode == "center":

@@ -20,6 +20,7 @@ from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import THRESHOLD
+from lightning_xai.data.bit_depth import Window, check_scale
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
 from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
 from lightning_xai.explanations import planning
@@ -87,14 +88,14 @@ class Job:
         overwrite: bool,
         batch_size: int | None,
         device: str | torch.device | None,
+        window: Window | None = None,
         **model_options: Any,
     ) -> None:
         check_choice("resize", resize, ("squash", "crop"))
         check_int("top", top)
         if batch_size is not None:
             check_int("batch_size", batch_size)
-        if bit_depth not in (None, *range(1, 33)):
-            raise InputError(f"bit_depth is {bit_depth!r}. Give 1 to 32.")
+        window = check_scale(bit_depth, window)
         self.out = optional_folder("out", out)
         if self.out is not None and self.out.is_file():
             raise InputError(f"{self.out} is a file. Give a folder for the results.")
@@ -112,7 +113,7 @@ class Job:
         if self.targets is None and self.model.task == "regression":
             self.targets = [self._all_outputs()] * len(self.images)
         self._files = [image.path for image in self.images if image.path is not None]
-        self._scans = Scans(self._files, self.model.history, bit_depth)
+        self._scans = Scans(self.images, self.model, bit_depth, window)
         self._stems = image_stems(image.id for image in self.images)
         seen = "its centre crop" if self.crop else "the whole image"
         self.facts["Input"] = f"{seen}, resized to {height} × {width} pixels"
@@ -201,7 +202,7 @@ class Job:
             yield views
 
     def _view(self, position: int) -> View:
-        pixels = self.images[position].pixels(max(MAX_SIDE, *self.size), self._scans.scaling)
+        pixels = self._scans.pixels(self.images[position], max(MAX_SIDE, *self.size))
         return View.of(position, pixels, self.model, self.size, self.crop)
 
     def _explain(self, runner: ModelRunner, views: list[View], bar: tqdm) -> list[ExplainedImage]:
@@ -301,7 +302,7 @@ class Job:
                 "defect": defect,
                 "caveat": explainer.caveat,
                 "assumptions": self.model.assumptions,
-                **self._scans.describe(image.path),
+                **self._scans.describe(image),
             }
             picture = view.overlay(values, attribution.signed)
             output.add_map(picture, values.float().numpy(), line)
