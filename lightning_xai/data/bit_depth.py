@@ -197,7 +197,7 @@ def check_scale(bit_depth: int | None, window: Any) -> Window | None:
     if window is None:
         return None
     try:
-        black, white = () if isinstance(window, str) else map(float, window)
+        black, white = map(float, [window] if isinstance(window, str) else window)
     except (TypeError, ValueError):
         black = white = math.nan
     if not 0 < white - black < math.inf:
@@ -241,7 +241,9 @@ def scaling_for(
             "window would do nothing: no image is a grey DICOM file or has more than 8 bits. "
             "Leave it out."
         )
-    if found and bit_depth is None and (window := window or (trained and trained.window)):
+    if trained and bit_depth is None:
+        window = window or trained.window
+    if found and window:
         _check_window(found, window)
         return Scaling(window=window)
     scans = [extent for extent in found if extent.window is None]

@@ -121,8 +121,8 @@ def _grey(pydicom: Any, file: Any, stored: np.ndarray) -> Scan:
         least = -(2 ** (bits - 1)) if signed else 0
         ends = np.array([least, least + 2**bits - 1])
         possible = sorted(pydicom.pixels.apply_modality_lut(ends, rescale).tolist())
-        if possible == [0, 255]:
-            window = 0.0, 255.0
+        if bits <= 8 and possible == [0, 2**bits - 1]:
+            window = 0.0, 2.0**bits - 1  # An ordinary picture.
         elif bits < 16:
             # Files declare 16 bits whatever they use, but fewer only if that is their depth.
             low, high = possible

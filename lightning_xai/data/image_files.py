@@ -117,7 +117,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 def marked_format(path: str | Path) -> str | None:
     """Return ``DICOM``, ``NumPy`` or ``TIFF`` if a file begins as one of those does."""
     try:
-        with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
+        with Path(path).open("rb") as stream:
             start = stream.read(132)
     except (OSError, ValueError):  # Whoever reads it says why that fails.
         return None
@@ -185,7 +185,7 @@ def _unidentified(path: Path) -> DataError:
             "which keep 16 bits, or move them away."
         )
     if (kind := marked_format(path)) in ("DICOM", "NumPy"):
-        return UnknownFormatError(
+        return UnidentifiedError(
             f"{path} is a {kind} file, which is read as an image but not as a mask. Save it as a "
             "PNG."
         )

@@ -42,21 +42,22 @@ def open_pixels(path: str | Path, channels: int | None) -> Iterator[ImageFile | 
         channels: How many are wanted, if that is known. A picture of that many bands, such as
             RGBA for four, is a scan that has them as they are stored.
     """
-    kind = marked_format(path)
     with ExitStack() as stack:
-        file = None
-        if kind not in ("DICOM", "NumPy"):
-            try:
-                file = stack.enter_context(open_image(path))
-            except UnidentifiedError:
-                # An old DICOM file has no mark, so only its name tells.
-                if kind is None and not str(path).lower().endswith(DICOM_SUFFIXES):
-                    raise
-        if file is not None:
-            yield _scan_in(file, path, channels) or file
-            return
+        try:
+            file = stack.enter_context(open_image(path))
+        except UnidentifiedError:
+            # An old DICOM file has no mark, so only its name tells.
+            is_named = str(path).lower().endswith(DICOM_SUFFIXES)
+            kind = marked_format(path) or ("DICOM" if is_named else None)
+            if kind is None:
+                raise
+        else:
+            if not (file.format == "TIFF" and marked_format(path) == "DICOM"):
+                yield _scan_in(file, path, channels) or file
+                return
+            kind = "DICOM"
         with reading(path):
-            yield {"NumPy": _read_numpy, "TIFF": _read_tiff}.get(kind or "", read_dicom)(path)
+            yield {"DICOM": read_dicom, "NumPy": _read_numpy, "TIFF": _read_tiff}[kind](path)
 
 
 def bands_of(file: ImageFile) -> Bands:

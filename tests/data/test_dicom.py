@@ -15,7 +15,7 @@ import lightning_xai as lx
 from lightning_xai import InputError
 from lightning_xai.core import DataError
 from lightning_xai.core.history import read_history, stored_history
-from lightning_xai.data import Folder, find_images, preprocess, read_image
+from lightning_xai.data import Folder, find_images, preprocess, read_image, read_mask
 from tests.data.test_channels import SIDE, model_of, seen_by_explain
 
 RAMP = np.linspace(0, 4095, SIDE**2).reshape(SIDE, SIDE).astype(np.uint16)
@@ -121,6 +121,7 @@ def test_without_a_window_a_dark_file_stays_dark(tmp_path):
         write(tmp_path / "b.dcm", RAMP // 20, 12, "MONOCHROME1", WindowCenter=0, WindowWidth=0)
     ) == close(1 - RAMP // 20 / 4095)
     assert grey(write(tmp_path / "c.dcm", (RAMP // 64).astype("u1"), 8)) == close(RAMP // 64 / 255)
+    assert grey(write(tmp_path / "d.dcm", (RAMP // 128).astype("u1"), 6)) == close(RAMP // 128 / 63)
     write(tmp_path / "ct/a.dcm", RAMP, 16, **CT)
     write(tmp_path / "ct/b.dcm", RAMP // 8, 16, RescaleSlope=0.5, RescaleIntercept=-24)
     bright, dark = preprocess(model_of(1), tmp_path / "ct")[:, 0].numpy()
@@ -271,3 +272,15 @@ def test_no_output_names_the_patient(tmp_path, caplog, capsys):
     assert b'"window": [-160.0, 239.0]' in outputs
     assert b"Roe^" not in outputs
     assert b"ID-4711" not in outputs
+
+
+def test_a_preamble_that_is_a_tiff_header_does_not_hide_the_window(tmp_path):
+    path = write(tmp_path / "a.dcm", RAMP, WindowCenter=40, WindowWidth=400)
+    stream = io.BytesIO()
+    Image.new("L", (1, 1)).save(stream, "TIFF")
+    path.write_bytes(stream.getvalue().ljust(128, b"\0") + path.read_bytes()[128:])
+    with Image.open(path) as picture:
+        assert picture.size == (1, 1)
+    assert grey(path) == close(linear(RAMP, 40, 400))
+    with pytest.raises(DataError, match="as an image but not as a mask"):
+        read_mask(write(tmp_path / "mask.dcm", RAMP))
