@@ -36,8 +36,6 @@ __all__ = [
     "merge_adapters",
     "nested_task",
     "published_module",
-    "timm_module",
-    "transformers_module",
 ]
 
 
@@ -83,7 +81,7 @@ def published_module(
         prompt: For a zero-shot model.
     """
     if isinstance(config := getattr(module, "pretrained_cfg", None), dict):
-        return timm_module(module, config)
+        return _timm_module(module, config)
     origin = str(getattr(module.forward, "__module__", ""))
     if not (origin.startswith("transformers.") and hasattr(module, "config")):
         return None
@@ -91,12 +89,12 @@ def published_module(
         saved = module.config.to_dict()
         config = module.timm_model.pretrained_cfg | (saved.get("pretrained_cfg") or {})
         config |= {key: saved.get(key) for key in ("label_names", "problem_type")}
-        return timm_module(module.timm_model, config)
+        return _timm_module(module.timm_model, config)
     normalised = "mean" in given and "std" in given
     return transformers_module(module, normalised, given.get("class_names"), prompt)
 
 
-def timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
+def _timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
     """Return a timm module with the preprocessing of its ``pretrained_cfg``."""
     if (count := class_count(module)) == 0:
         raise UnsupportedModelError(
@@ -145,7 +143,7 @@ def _has_one_output(model: Classifier, size: tuple[int, int]) -> bool:
 
 
 def class_count(network: Any) -> int | None:
-    """Return the size of a timm network's head. ``num_classes`` is stale once it is replaced."""
+    """Return the size of a known network's head. ``num_classes`` can be stale."""
     if isinstance(network, ZeroShot):
         return len(network.class_names)
     if not hasattr(network, "pretrained_cfg"):
