@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from typing import get_args
 
 from lightning_xai.cli import COMMANDS
@@ -13,18 +14,28 @@ from lightning_xai.evaluation.registry import EXPLAINERS
 from lightning_xai.experiments.signals import STOPPED, Stopped, stop_now, stopping
 from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.output import PAGE
+from lightning_xai.explanations.result import Explanations
 from lightning_xai.methods.class_paths import import_modules, trusting
+from lightning_xai.viz.paper import check_format
+
+_FIGURE_IMAGES = 6
 
 
 def explain(args: list[str]) -> int:
     """Run the command, and return 0, 2 if any file had to be skipped, or 143 after SIGTERM."""
     options = vars(parse_options(args))
+    if (figure := options.pop("figure")) is not None:
+        check_format(figure)
     try:
         with stopping(stop_now), trusting([], modules=options["imports"]):
             import_modules(options.pop("imports"))
             job = Job(**options)
+            progress, on_start = sys.stderr.isatty(), partial(_print_facts, job)
             try:
-                job.run(progress=sys.stderr.isatty(), on_start=lambda: _print_facts(job))
+                if figure is None:
+                    job.run(progress, on_start)
+                else:
+                    Explanations(job, progress, on_start, keep=_FIGURE_IMAGES).figure(figure)
             finally:
                 for reason in job.skipped:
                     print(f"lightning_xai: skipped: {reason}", file=sys.stderr)
@@ -95,7 +106,20 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         help="The bits in use in 16-bit files. By default a trained run's own, or else the least "
         "that holds all the files.",
     )
+    add(
+        "--window",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="The values of black and white in every scan, such as -160 240. It replaces a DICOM "
+        "file's own window.",
+    )
     add("--top", type=int, default=3, help="How many top classes the page lists (3).")
+    add(
+        "--figure",
+        metavar="FILE",
+        help="Also draw the first six images as a figure for a paper: .pdf, .png or .svg.",
+    )
     add("--overwrite", action="store_true", help="Replace earlier results in --out.")
     add(
         "--imports",

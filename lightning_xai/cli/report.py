@@ -7,6 +7,7 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core.errors import counted
 from lightning_xai.results.report import write_report
+from lightning_xai.viz.paper import check_format
 
 
 def report(args: list[str]) -> int:
@@ -28,8 +29,17 @@ def report(args: list[str]) -> int:
         metavar="DIR",
         help="Where report.html, table.csv, table.tex and table.md go.",
     )
+    parser.add_argument("--caption", metavar="TEXT", help="The caption of table.tex.")
+    parser.add_argument("--label", metavar="NAME", help="Its LaTeX label.")
+    parser.add_argument(
+        "--figure", metavar="FILE", help="Also draw the typical examples, as .pdf, .png or .svg."
+    )
     options = parser.parse_intermixed_args(args)
-    written = write_report(options.folders, options.out)
+    if options.figure is not None:
+        check_format(options.figure)
+    written = write_report(options.folders, options.out, options.caption, options.label)
+    if options.figure is not None:
+        written.figure(options.figure)
 
     for reason in written.left_out:
         print(f"lightning_xai: left out: {reason}", file=sys.stderr)

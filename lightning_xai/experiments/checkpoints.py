@@ -161,6 +161,12 @@ class RunCheckpoint(ModelCheckpoint):
         )
         self.path = path.resolve()
 
+    def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
+        """Give a tie in AUROC to the later weights. It reaches 1 before probabilities settle."""
+        best = self.best_model_score if self.monitor == "val/auroc" else None
+        is_tied = current is not None and best is not None and float(current) == float(best)
+        return is_tied or super().check_monitor_top_k(trainer, current)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Recall the score to beat if its file is here, even though the folder has moved."""
         if self.path.is_file():

@@ -17,7 +17,13 @@ from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.options import typed_options
 from lightning_xai.evaluation.pairing import check_model, match_preprocessing
-from lightning_xai.evaluation.registry import Entry, build_explainers, default_name, read_entries
+from lightning_xai.evaluation.registry import (
+    Entry,
+    build_explainers,
+    default_name,
+    for_model,
+    read_entries,
+)
 from lightning_xai.experiments.configs import as_json, as_list
 from lightning_xai.experiments.console import ImageProgress, rank_zero_print
 from lightning_xai.experiments.evaluation import (
@@ -109,7 +115,7 @@ class EvaluationExperiment(Experiment):
         entries, columns = read_entries(plan.explainers), read_entries(plan.metrics)
         has_default, built = not entries, {}
         if config.get("model") or is_config(plan.classifier) or any(e.config for e in entries):
-            ready = [entry for entry in entries if not entry.config]
+            ready = [entry for entry in entries if not entry.config and entry.text != "all"]
             explainers = build_explainers(ready, seed)
             # They are not built again: a trained one would be loaded, and warn, a second time.
             for entry, (title, explainer) in zip(ready, explainers.items(), strict=True):
@@ -124,6 +130,7 @@ class EvaluationExperiment(Experiment):
         columns, metrics = checked_metrics(columns, plan, self.datamodule, seed)
         if has_default:
             entries.append(Entry(default_name(model)))
+        entries = for_model(entries, model)
         explainers = build_explainers([built.get(id(entry), entry) for entry in entries], seed)
         plan.explainers = [entry.stored() for entry in entries]
         plan.metrics = [entry.stored() for entry in columns]

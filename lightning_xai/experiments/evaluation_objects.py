@@ -38,7 +38,7 @@ from lightning_xai.evaluation.registry import (
     Entry,
     Given,
     build_explainers,
-    default_name,
+    for_model,
     read_entries,
 )
 from lightning_xai.experiments.configs import object_placeholder
@@ -131,7 +131,7 @@ def _job(
             f"{config} is a config, which only the command line trains. In Python, give the "
             "folder of its finished run."
         )
-    explainers = build_explainers(rows, seed)
+    explainers = build_explainers([row for row in rows if row.text != "all"], seed)
     if isinstance(images, ImageDataModule):
         model, data = source, images.for_evaluation() if plan.split == "test" else images
     else:
@@ -142,9 +142,8 @@ def _job(
     data.prepare_data()
     model, data = match_preprocessing(model, data, None)
     columns, metrics = checked_metrics(columns, plan, data, seed)
-    if not rows:
-        rows = [Entry(default_name(model))]
-        explainers = build_explainers(rows, seed)
+    if (completed := for_model(rows, model)) != rows:
+        rows, explainers = completed, build_explainers(completed, seed)
     is_object = _is_object(source)
     stored = replace(
         plan,

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_xai.core import Classifier, InputError
+from lightning_xai.core import Classifier, InputError, Task
 from lightning_xai.core.files import is_config
 from lightning_xai.core.hardware import Speed
 from lightning_xai.data import Grid, ImageDataModule
@@ -186,7 +186,15 @@ class Experiment(LightningCLI):
     def instantiate_classes(self) -> None:
         """Build the data, and find what is wrong with it before anything is written."""
         self.method = import_subclass(self.config.model.class_path, Method)
-        self.datamodule = self.parser.build(self.config, "data")
+        self._set_up(self.parser.build(self.config, "data"))
+
+    def read_labels_for(self, task: Task) -> None:
+        """Read the labels as a trained model did, where a table allows several readings."""
+        if (data := self.datamodule.for_task(task)) is not self.datamodule:
+            self._set_up(data)
+
+    def _set_up(self, data: ImageDataModule) -> None:
+        self.datamodule = data
         self.datamodule.prepare_data()
         self.datamodule.setup(self.name)
         self.data_facts = self.datamodule.describe()

@@ -55,7 +55,11 @@ def planned_fit(experiment: Experiment, train: bool = True) -> PlannedRun:
 
 def fit(experiment: Experiment) -> Run:
     """Train the method, or go on training it, then test its best weights."""
-    experiment.resumes_run_dir()  # A folder that is in use is refused before a stage is trained.
+    # A folder that is in use is refused before a stage is trained.
+    if experiment.resumes_run_dir() and experiment.datamodule.task != "multiclass":
+        last = Run(Path(str(experiment.run_dir))).last
+        if last.is_file() and not issubclass(experiment.method, PostHoc):
+            experiment.read_labels_for(experiment.method.load_from_checkpoint(last).model.task)
     with requeued_if_stopped():
         planned = planned_fit(experiment)
     with experiment.in_run(planned, planned.is_met_by) as (run, resumed):
@@ -141,6 +145,8 @@ def trained_model(experiment: Experiment) -> Method:
             config.model.init_args[name] = stored
             if name in flags or option_values(experiment.args, "--config", "-c"):
                 rank_zero_print(f"Using the checkpoint's {name}, {stored}, and not {value}.")
+    if not isinstance(model, PostHoc):
+        experiment.read_labels_for(model.model.task)
     experiment.frame_for(model.model)
     _require_same_data(model, experiment.datamodule, source)
     return model

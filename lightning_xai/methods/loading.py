@@ -170,9 +170,9 @@ def explained_classifier(
 ) -> Classifier:
     """Return a private copy of a classifier, for images of this size if one is given."""
     options = dict(options or {})
-    for name in options:
-        if name not in _OPTIONS:
-            raise InputError(f"classifier_options holds {name!r}. It takes {', '.join(_OPTIONS)}.")
+    for key in options:
+        if key not in _OPTIONS:
+            raise InputError(f"classifier_options holds {key!r}. It takes {', '.join(_OPTIONS)}.")
     if (
         (own := options.pop("image_size", None))
         and image_size

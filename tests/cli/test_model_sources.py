@@ -151,11 +151,9 @@ def test_twelve_bit_scans_and_a_table_of_findings_go_to_a_report(run, nets):
         "--out=out",
     )
     right = network((torch.tensor(np.stack(levels))[:, None] / 4095 - 0.5) / 0.25).sigmoid()
-    targets = pd.read_parquet("out/targets.parquet")
-    rows = [int(name[0]) for name in targets["id"]]
-    np.testing.assert_allclose(
-        targets["probability"], right.detach()[rows, targets["target"].tolist()], atol=1e-5
-    )
+    found = pd.read_csv("out/predictions.csv").sort_values("id")
+    columns = [f"probability:{name}" for name in ("Edema", "Mass", "Nodule")]
+    np.testing.assert_allclose(found[columns], right.detach(), atol=1e-5)
     assert "own_nets:findings" in Path("out/report.html").read_text("utf-8")
 
 
@@ -269,3 +267,16 @@ def test_each_process_finds_the_factory_in_the_working_folder(run):
     run(*EVALUATE, "--out=one")
     tables = [pd.read_parquet(f"{folder}/targets.parquet") for folder in ("one", "two")]
     pd.testing.assert_frame_equal(*tables)
+
+
+def test_explain_and_report_draw_a_figure_for_a_paper(run, refused):
+    explain = ["explain", "images", "--model=own_nets:load", "--image_size=16", "--out=maps"]
+    assert ".pdf" in refused(*explain, "--figure=maps.jpg")
+    assert not Path("maps").exists()
+    run(*explain, "--figure=maps.pdf")
+    run(*EVALUATE, "--out=out")
+    run("report", "out", "--out=paper", "--figure=out.pdf", "--caption=Ours", "--label=tab:ours")
+    assert all(Path(name).read_bytes().startswith(b"%PDF") for name in ("maps.pdf", "out.pdf"))
+    table = Path("paper/table.tex").read_text()
+    assert r"\caption{Ours" in table
+    assert r"\label{tab:ours}" in table

@@ -124,7 +124,7 @@ def blaming_user(failure: str) -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
+        frames = list(traceback.extract_tb(error.__traceback__))
         frames = [f for f in frames if f.filename[0] != "<" or f.filename.startswith("<ipython")]
         frames = [f for f in frames if not Path(f.filename).is_relative_to(_PACKAGE)]
         # The first frame is contextlib's, and the factory's own may lie in an installed package.

@@ -78,7 +78,7 @@ def _read_exported(path: Path) -> nn.Module:
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            program = torch.export.load(file)  # type: ignore[arg-type]
+            program = torch.export.load(file)
     finally:
         logger.setLevel(level)
     return with_exported_wrapped(program).cpu()

@@ -96,7 +96,7 @@ def _loaded(saved: bytes, device: torch.device) -> Any:
     for module in script.modules():
         module.training = False
     torch._C._jit_pass_inline(script.graph)
-    torch._C._jit_pass_constant_propagation_immutable_types(script.graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(script.graph)  # type: ignore[attr-defined]
     for node in _nodes(script.graph):
         if _is_placed(node) and isinstance(node.output().toIValue(), torch.device):
             node.s_("value", str(device))
