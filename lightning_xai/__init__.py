@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         InputError,
         ModelRunner,
     )
+    from lightning_xai.evaluation.stored_maps import read_maps
     from lightning_xai.explanations.result import Explanations
     from lightning_xai.methods.loading import load_classifier
     from lightning_xai.results import Results
@@ -34,4 +35,5 @@ __all__ = [
     "explain",
     "load_classifier",
     "load_results",
+    "read_maps",
 ]

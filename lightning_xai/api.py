@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from lightning_xai.core import Explainer
     from lightning_xai.core.hardware import Speed
     from lightning_xai.data import ImageDataModule
+    from lightning_xai.data.inputs import Images
     from lightning_xai.evaluation.registry import Given
-    from lightning_xai.explanations.images import Images
     from lightning_xai.explanations.planning import GivenTargets
     from lightning_xai.explanations.result import Explanations
     from lightning_xai.results import Results
@@ -32,6 +32,7 @@ def explain(
     *,
     resize: Literal["squash", "crop"] = "squash",
     bit_depth: int | None = None,
+    window: tuple[float, float] | None = None,
     top: int = 3,
     overwrite: bool = False,
     batch_size: int | None = None,
@@ -46,20 +47,23 @@ def explain(
         model: A ``Classifier``, or anything that ``load_classifier`` takes, such as a timm name or
             a run folder. It is never changed. It may be ``None`` if a method is a trained run.
         images: One image or a list. Each is a file, a folder to search, a PIL image, an array or
-            a tensor. Arrays and tensors hold uint8, or floats in [0, 1] that are not normalised.
-            Their shape is (H, W), (C, H, W) or (H, W, C), with 1 or 3 channels, or a batch with
+            a tensor. Arrays and tensors hold uint8, a scan's whole numbers, or floats in [0, 1]
+            that are not normalised. Their shape is (H, W), (C, H, W) or (H, W, C), or a batch with
             four axes.
         methods: One method, a list, or a dict that names them. Each is a text as the command
             takes it (``"gradcam"``, ``"var:gradcam"``, ``"ig,steps=32"``, a run folder or
-            ``"all"``), or an ``Explainer``. By default, a run folder's own maps, or else a good
-            method for the model.
+            ``"all"``), or an ``Explainer``. Other people's methods are ``"captum:DeepLift"``,
+            ``"pytorch_grad_cam:EigenCAM"``, ``"saved:FOLDER"``, or a function of (model, images,
+            targets). By default, a run folder's own maps, or else a good method for the model.
         targets: The classes to explain, by index or by name. One class or a flat list applies to
             every image. A list of lists, or a (B, K) tensor, gives each image its own. By default,
-            each image's predicted class.
+            each image's most probable class or label, or every output of a regression.
         out: A folder for the overlays, the raw maps and the page. Without it, nothing is written.
         resize: ``"squash"`` shows the model the whole image, and ``"crop"`` its usual centre crop.
         bit_depth: The bits in use in 16-bit files. By default a trained run's own, or else the
             least that holds all the files.
+        window: The values of black and of white in every scan, after a DICOM file's rescale. It
+            replaces each DICOM file's own window. By default a trained run's own, if it had one.
         top: How many of each image's most probable classes the page in ``out`` lists.
         overwrite: Whether to replace earlier results in ``out``.
         batch_size: The most images in one pass through the model, perturbed copies included. By
@@ -93,6 +97,7 @@ def explain(
         out,
         resize=resize,
         bit_depth=bit_depth,
+        window=window,
         top=top,
         overwrite=overwrite,
         batch_size=batch_size,
@@ -132,8 +137,8 @@ def evaluate(
             or (image, label, mask). A folder with no splits is used whole, unless the model is a
             run that was trained on it.
         explainers: One explainer, a list, or a dict that names them. Each is a text as the command
-            takes it (``"gradcam"``, ``"ig,steps=32"`` or a run folder), or an ``Explainer``. By
-            default, a good method for the model.
+            takes it (``"gradcam"``, ``"ig,steps=32"`` or a run folder), an ``Explainer`` or a
+            function, as in :func:`explain`. By default, a good method for the model.
         metrics: Likewise: texts such as ``"deletion"``, or metric objects. By default deletion,
             insertion, their difference and, if the images have masks, region attribution.
         images: Score only a fixed, class-balanced subset of this size.
@@ -142,7 +147,7 @@ def evaluate(
             or more explainers, metrics and images. Its scores are never dropped or replaced.
         targets: What is explained: the ``"predicted"`` class, the ``"label"``, or all
             ``"objects"``. By default the objects where an image has several, and otherwise the
-            predicted class.
+            predicted class. Multi-label data can have several predicted or true labels.
         split: ``"test"``, or ``"val"`` for tuning.
         only_with_masks: Whether to leave out images that have no mask.
         keep_maps: Whether ``out`` stores the maps, so that a metric that is added later need not

@@ -43,14 +43,6 @@ def quantised() -> UnsupportedModelError:
     )
 
 
-def exported() -> UnsupportedModelError:
-    """Return the refusal of a program from ``torch.export``."""
-    return UnsupportedModelError(
-        "The network is an exported program, whose layers and mode are fixed. Give the nn.Module "
-        "that it was exported from."
-    )
-
-
 def check_classes(name: str, indices: Tensor, classes: int) -> None:
     """Refuse indices that are not among the model's classes."""
     outside = [index for index in indices.flatten().tolist() if not 0 <= index < classes]

@@ -59,6 +59,8 @@ class Classifier(nn.Module):
     trained_here: bool = False
     #: Whether a centre crop with an odd margin starts at margin // 2, as in transformers.
     floors_crop: bool = False
+    #: The name or path that it was loaded from, if any.
+    source_name: str | None = None
     #: The images that it was trained on here, which are kept out of its tests.
     history: History = ()
     #: The ``ModelRunner`` whose ``with`` block is open, if any.

@@ -125,12 +125,17 @@ def threshold_figure(curves: Mapping[str, Sequence[float]]) -> Image.Image:
 
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     sides = {"unimportant": "a < t", "important": "a ≥ t"}
+    score = next(name for name in curves if "_without_" in name).partition("_")[0]
+    label = {"auroc": "AUROC", "r2": "R²"}.get(score, score)
     for axes, (side, rule) in zip(figure.subplots(1, 2, sharey=True), sides.items(), strict=True):
-        thresholds = curves["threshold"]
-        axes.plot(thresholds, curves[f"accuracy_without_{side}"], "o-", label="accuracy")
-        axes.plot(thresholds, curves[f"masked_{side}"], "--", color="grey", label="patches removed")
-        axes.set(title=f"Without {side} patches ({rule})", xlabel="threshold t", ylim=(-0.03, 1.03))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        thresholds, masked = curves["threshold"], curves[f"masked_{side}"]
+        axes.plot(thresholds, curves[f"{score}_without_{side}"], "o-", label=label)
+        axes.plot(thresholds, masked, "--", color="grey", label="share of patches removed")
+        axes.set(title=f"Without {side} patches ({rule})", xlabel="threshold t")
+        # R² has no lower bound, and below −1 its size no longer matters.
+        axes.set_ylim(-1.03 if score == "r2" else -0.03, 1.03)
+        if score == "accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     drawn = io.BytesIO()

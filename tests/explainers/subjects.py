@@ -61,7 +61,8 @@ def linear(size, classes=5):
 
 def attributes(module):
     """Return what a module holds, but for the facts that a classifier remembers of its network."""
-    return vars(module) | {"runner": getattr(module, "runner", None), "_facts": None}
+    remembered = dict.fromkeys(["_facts", "_may_give_probabilities"])
+    return vars(module) | {"runner": getattr(module, "runner", None)} | remembered
 
 
 def relative_error(found, expected):

@@ -46,7 +46,9 @@ class RunGroup:
             facts = {name: run.settings.get(f"data.{name}") for name in _VIEW} | run.data
             # The runs of a table share one view, of which each may record a part.
             view |= {name: facts[name] for name in _VIEW if facts[name]}
-            if (bits := facts.get("bit_depth")) not in (None, 8):
+            if window := facts.get("window"):
+                sentences.append("Scans were read from {:g} (black) to {:g}.".format(*window))
+            elif (bits := facts.get("bit_depth")) not in (None, 8):
                 sentences.append(f"Files with over 8 bits were read as {bits}-bit images.")
             overlap = facts.get("overlap")
             sentences += [
