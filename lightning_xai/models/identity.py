@@ -12,6 +12,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import INHERITED, is_own_code, source_hash, state_names, value_hash
+from lightning_xai.models.loading.zero_shot import ZeroShot
 
 _PROBED_CLASSES = 16
 # Wide enough for another device's rounding.
@@ -29,10 +30,15 @@ def weights_hash(network: nn.Module) -> str:
         True
     """
     state = hashlib.blake2b(digest_size=8)
+    # Position embeddings are resampled on loading, which each machine rounds in its own way.
+    computed: tuple[str, ...] = ("pos_embed",)
+    for place, module in network.named_modules():
+        if isinstance(module, ZeroShot):  # So are the vectors of its texts, which stand for them.
+            state.update(ascii([module.class_names, module.prompts]).encode())
+            computed += (f"{place}.head.linear.weight".removeprefix("."),)
     for name, tensor in network.state_dict().items():
         state.update(f"{name}{tuple(tensor.shape)}".encode())
-        # Position embeddings are resampled on loading, which each machine rounds in its own way.
-        if not name.endswith("pos_embed"):
+        if not name.endswith(computed):
             state.update(hash_tensors(tensor.float() if tensor.is_floating_point() else tensor))
     return state.hexdigest()
 

@@ -17,6 +17,7 @@ from timm.models.resnet import BasicBlock, ResNet
 from torch import nn
 
 import lightning_xai as lx
+from lightning_xai.models.loading.zero_shot import ZeroShot
 from tests.models import other_vits
 from tests.models.other_vits import scrambled, timm_vit
 
@@ -183,6 +184,11 @@ def exported_vit(task):
     return lx.load_classifier(program, **RGB, task=task), twin
 
 
+class OnTimm(ZeroShot):
+    def forward(self, images):
+        return self.head(self.projection(self.vision_model(images)))
+
+
 def _zero_shot(family, **settings):
     def build(task):
         twin, network = timm_vit(**settings), other_vits.zero_shot(family).network
@@ -190,10 +196,9 @@ def _zero_shot(family, **settings):
         for name, parameter in network.vision_model.named_parameters():
             weight = other_vits._timm_weight(f"vision_model.{name}", state)
             parameter.data = weight.reshape(parameter.shape).clone()
-        twin.network.head = nn.Identity()
-        twin.network = nn.Sequential(
-            twin.network, *copy.deepcopy([network.projection, network.head])
-        )
+        tower, twin.network = twin.network, copy.deepcopy(network)
+        tower.head = nn.Identity()
+        twin.network.vision_model, twin.network.__class__ = tower, OnTimm
         return _vit(network, twin, task)
 
     return build

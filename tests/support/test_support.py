@@ -17,9 +17,10 @@ import pytest
 import torch
 
 from lightning_xai.core import UnsupportedModelError
+from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS, TASKS
 from lightning_xai.evaluation.names import EXPLAINERS
-from lightning_xai.evaluation.registry import parse_method, require_fit
+from lightning_xai.evaluation.registry import parse_method
 from tests.support.sources import SOURCES
 
 pytestmark = pytest.mark.filterwarnings(
@@ -66,7 +67,8 @@ def outcomes(source, task):
     for name in METHODS:
         method = parse_method(name + CHEAP.get(name, "").format(half=images.shape[2] // 2))
         try:
-            require_fit(method, model)
+            with frozen_eval(model) as ready:
+                method.explainer.require_fit(ready)
         except UnsupportedModelError:
             errors[name] = None
             continue
