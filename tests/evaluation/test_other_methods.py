@@ -307,3 +307,52 @@ def test_a_regression_has_every_output_explained_and_shown_as_a_value():
     assert [line["output"] for line in lines("maps")] == pytest.approx(values.tolist())
     assert f"ant ({values[0]:.4g})" in page
     assert "%" not in page.partition("<body>")[2]
+
+
+def test_a_config_names_them_all_and_a_stored_one_runs_no_function_unasked(capsys):
+    write_images()
+    explain(small_model(), "images", "ixg", out="maps")
+    Path("peer_config.py").write_text("def red(model, images, targets):\n    return images[:, 0]\n")
+    lime = {"class_path": "captum:Lime", "init_args": {"grid": 2, "n_samples": 8}, "name": "lime"}
+    plan = {
+        "classifier": f"{__name__}:small_model",
+        "explainers": ["peer_config:red", "saved:maps", lime],
+        "metrics": [DELETION, "passes"],
+    }
+    data = {"class_path": "Folder", "init_args": {"root": "images", "num_workers": 0}}
+    Path("mine.yaml").write_text(json.dumps({"data": data, "evaluation": plan}))
+    assert main(["evaluate", "--config", "mine.yaml", "--run_dir", "run"]) == 0
+    table = lx.load_results("run").table
+    assert table.loc["lime", "passes"] == 8
+    assert np.isnan(table.loc["saved:maps", "passes"])
+    resume = ["evaluate", "--run_dir", "run", "--resume", "--imports", __name__]
+    assert main(resume) == 2
+    assert "--imports peer_config" in capsys.readouterr().err
+    save("ant0.ixg.npy", np.eye(SIDE))
+    before = scores(lx.load_results("run"), "saved:maps").dropna()
+    assert main([*resume, "--imports", "peer_config"]) == 0
+    after = scores(lx.load_results("run"), "saved:maps").dropna()
+    assert (after != before).tolist() == [True, False, False, False]
+
+
+def test_an_evaluations_maps_of_several_labels_are_read_back_for_one_channel():
+    model = lx.Classifier(network(3, 1), [0.5], [0.25], (SIDE, SIDE), task="multilabel")
+    labels = torch.tensor([[1.0, 0, 1], [0, 0, 0], [0, 1, 0]])
+    data = torch.utils.data.TensorDataset(torch.rand(3, 1, SIDE, SIDE), labels)
+    run = partial(lx.evaluate, model, data, metrics=DELETION, targets="label", progress=False)
+    live = run("captum:DeepLift", out="first")
+    assert [one.targets.tolist() for one in read_maps("first").values()] == [[[0, 2]], [[1]]]
+    again = scores(run("saved:first"), "saved:first")
+    pd.testing.assert_series_equal(again, scores(live, "captum:DeepLift"))
+
+
+@pytest.mark.parametrize("dtype", [">f8", "f2", "u1", "i8", "?"])
+def test_arrays_are_read_whatever_their_type_and_order(dtype):
+    write_images(IDS[:1])
+    values = np.tri(4, 6)
+    save("ant0.npy", np.asfortranarray(values.astype(dtype)))
+    Path("maps/._ant0.npy").write_bytes(b"what macOS leaves")
+    assert (
+        explain(small_model(), "images", "saved:maps")["saved:maps"].values[0, 0].tolist()
+        == values.tolist()
+    )
