@@ -133,7 +133,7 @@ def parse_method(
         seed: For every explainer that takes one, and is not given its own.
         init_args: Options from a config, for a text that has none.
     """
-    shared = {} if seed is None else {"seed": seed}
+    shared: dict[str, Any] = {} if seed is None else {"seed": seed}
 
     def settings(cls: type[Explainer], options: list[str] | dict[str, Any]) -> dict[str, Any]:
         return typed_options(cls, options, shared, ["explainer"] if cls is explainers.VAR else [])

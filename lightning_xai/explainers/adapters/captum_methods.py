@@ -350,7 +350,7 @@ class Captum(LibraryMethod):
         """Return the normalised baselines, each with the image's shape."""
         given = self.settings.get("baselines")
         given = "model_mean" if given is None else given
-        items = list(given) if isinstance(given, list | tuple) else [given]
+        items: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if isinstance(given, Tensor):
             check_images(given, "baselines", model.channels)
             fits = given.shape[2:] in ((1, 1), image.shape[2:])

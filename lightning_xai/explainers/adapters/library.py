@@ -84,7 +84,7 @@ class LibraryMethod(Explainer):
 
         known = {letters(one): one for one in (*cls.methods, *cls.refused)}
         found = known.get(letters(name))
-        if found in cls.refused:
+        if found is not None and found in cls.refused:
             raise InputError(f"{cls.prefix}:{found} cannot be used here. {cls.refused[found]}")
         if found is None:
             raise InputError(

@@ -175,7 +175,7 @@ class _Router(CallMode):
             return output
 
         module = self._next(StandIn(kind))
-        module.forward = operation  # type: ignore[method-assign]
+        module.forward = operation
         # With private copies, a hook on an input sees the gradient of this one use of it.
         output = module(*(args[at].clone() for at in traced))
         del module.forward
