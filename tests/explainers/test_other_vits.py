@@ -12,8 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_xai.core import InputError, ModelRunner, UnsupportedModelError
-from lightning_xai.explainers import TIS, GradCAM, LibraFullGrad, Rollout, TransformerLRP
-from lightning_xai.explainers.attention import LeGrad
+from lightning_xai.explainers import TIS, GradCAM, LeGrad, LibraFullGrad, Rollout, TransformerLRP
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.libra import LibraTrace
 from lightning_xai.models.vit.relevance import propagate
@@ -234,6 +233,12 @@ def test_the_trial_is_repeated_when_a_hook_or_training_changes_the_network():
     Rollout().check(model)
     nn.init.normal_(network.head.weight)
     assert_refused([Rollout()], model, "final norm")
+
+
+def test_a_librarys_network_that_has_lost_a_part_is_refused():
+    network = other_vits.hf_vit()
+    del network.classifier
+    assert_refused([Rollout()], classifier(network), "lacks a part.*classifier")
 
 
 def test_a_class_token_that_comes_last_is_refused():

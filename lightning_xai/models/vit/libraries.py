@@ -29,7 +29,7 @@ _POOLS: dict[str, Pool] = {
 }
 _TOWERS = (
     *("ViTModel", "DeiTModel", "Dinov2Model", "Dinov2WithRegistersModel"),
-    *("SiglipVisionModel", "CLIPVisionModel"),
+    *("SiglipVisionModel", "CLIPVisionModel", "SiglipVisionTransformer", "CLIPVisionTransformer"),
 )
 
 
@@ -60,6 +60,16 @@ def _own_parts(network: Any) -> ViTParts | None:
         if not isinstance(parts := network.vit_parts(), ViTParts):
             raise PartsError(f"its vit_parts() returns a {type(parts).__name__}, not a ViTParts")
         return parts
+    try:
+        return _library_parts(network)
+    except AttributeError as error:
+        raise PartsError(
+            f"it lacks a part that its class usually has ({error}). Name its parts in a "
+            "vit_parts() method"
+        ) from error
+
+
+def _library_parts(network: Any) -> ViTParts | None:
     if runs_as(network, VisionTransformer, VisionTransformerDistilled):
         return _timm(network)
     if isinstance(network, TorchvisionViT):
