@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         ImageRecords,
         ImportancePictures,
     )
+    from lightning_xai.evaluation.logger.callback import ExplanationLogger
     from lightning_xai.evaluation.module import Evaluation
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
@@ -21,6 +22,7 @@ __all__ = [
     "CurveLog",
     "DepthPictures",
     "Evaluation",
+    "ExplanationLogger",
     "ImageRecords",
     "ImportancePictures",
 ]

@@ -1,0 +1,1 @@
+"""``ExplanationLogger``, and how it reads a LightningModule and a loader that are not ours."""
