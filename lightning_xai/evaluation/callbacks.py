@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 from PIL import Image
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Batch, InputError
+from lightning_xai.core import Attribution, Batch, InputError, Task
 from lightning_xai.core.hardware import to_host
 from lightning_xai.core.ranks import gathered
 from lightning_xai.evaluation.publishing import publish_picture, wandb_loggers
 from lightning_xai.methods import AHA, DiffMask, Outcome
+from lightning_xai.methods.base import top_outputs
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.metrics import ThresholdCurves
 from lightning_xai.results import Run
@@ -97,7 +98,8 @@ class ImportancePictures(Pictures):
 
     def sheet(self, module: ImportanceMethod, images: Tensor) -> Image.Image:
         """Draw a column for each image."""
-        maps, masks = module.attribute(images, self.batch.labels[:, None]), self.batch.masks
+        targets = torch.zeros(len(images), 1, dtype=torch.long, device=images.device)
+        maps, masks = module.attribute(images, targets), self.batch.masks
         return importance_sheet(images, maps[:, 0], None if masks is None else masks.any(1))
 
     def moment(self, trainer: Trainer) -> str:
@@ -124,11 +126,12 @@ class ClassPictures(Pictures):
 
     def sheet(self, module: AHA, images: Tensor) -> Image.Image:
         """Draw a column for each image."""
-        targets = module(images).topk(2).indices
+        logits = module(images)
+        targets = logits.topk(min(2, logits.shape[1])).indices
         maps = module.network(module.model, module.backbone, images, targets).maps
         pictures = [as_picture(image).resize(_TILE) for image in images]
         rows = {"image": pictures}
-        for title, column in zip(("prediction", "runner-up"), maps.unbind(1), strict=True):
+        for title, column in zip(("prediction", "runner-up"), maps.unbind(1), strict=False):
             pairs = zip(pictures, column, strict=True)
             rows[title] = [overlay(picture, values, module.signed) for picture, values in pairs]
         return contact_sheet(rows)
@@ -136,9 +139,9 @@ class ClassPictures(Pictures):
 
 class _Record(NamedTuple):
     id: str
-    label: int
+    label: int | list[float]
     prediction: int
-    probability: float
+    outputs: list[float]
     values: np.ndarray | None
     scores: dict[tuple[str, str], float]
 
@@ -146,7 +149,9 @@ class _Record(NamedTuple):
 class ImageRecords(Callback):
     """Writes each image's prediction, map and scores after ``validate``, ``test`` or ``predict``.
 
-    Rows are sorted by id, so the files do not depend on the number of processes.
+    Rows are sorted by id, so the files do not depend on the number of processes. Multi-label and
+    regression runs have a ``label_<name>`` column for each name, and a ``probability_<name>`` or a
+    ``prediction_<name>``.
 
     Args:
         run: Where ``predictions.csv``, ``maps.npz`` and ``scores.parquet`` go.
@@ -162,6 +167,7 @@ class ImageRecords(Callback):
         self.output_name = output_name or self.class_names.__getitem__
         self._records: list[_Record] = []
         self._signed = False
+        self._task: Task = "multiclass"
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, *_: Any, **__: Any
@@ -169,7 +175,11 @@ class ImageRecords(Callback):
         """Keep the batch's outcome."""
         if trainer.state.fn == TrainerFn.FITTING or not isinstance(outputs, Outcome):
             return
-        parts = to_host([*outputs.probabilities.max(1), batch.labels, *outputs.scores.values()])
+        self._task = pl_module.model.task
+        top, kept = top_outputs(outputs.probabilities, self._task), outputs.probabilities
+        if self._task == "multiclass":
+            kept = kept.gather(1, top)
+        parts = to_host([kept, top[:, 0], batch.labels, *outputs.scores.values()])
         probabilities, predictions, labels, *columns = (part.tolist() for part in parts)
         scores = dict(zip(outputs.scores, columns, strict=True))
         maps = None
@@ -200,13 +210,24 @@ class ImageRecords(Callback):
     on_validation_epoch_end = on_predict_epoch_end = on_test_epoch_end
 
     def _write_predictions(self, records: list[_Record]) -> None:
-        columns: dict[str, list[Any]] = {
-            "id": [record.id for record in records],
-            "label": [record.label for record in records],
-            "prediction": [record.prediction for record in records],
-            "prediction_name": [printable(self.output_name(one.prediction)) for one in records],
-            "probability": [record.probability for record in records],
-        }
+        columns: dict[str, Sequence[Any]] = {"id": [record.id for record in records]}
+        labels: list[Any] = [record.label for record in records]
+        if isinstance(labels[0], list):
+            for name, values in zip(self.class_names, zip(*labels, strict=True), strict=True):
+                columns[f"label_{name}"] = values
+        else:
+            columns["label"] = labels
+        if self._task == "multiclass":
+            columns |= {
+                "prediction": [record.prediction for record in records],
+                "prediction_name": [printable(self.output_name(one.prediction)) for one in records],
+                "probability": [record.outputs[0] for record in records],
+            }
+        else:
+            kind = "prediction" if self._task == "regression" else "probability"
+            for at, values in enumerate(zip(*(record.outputs for record in records), strict=True)):
+                name = f"{kind}_{printable(self.output_name(at))}"
+                columns[f"{name}_{at}" if name in columns else name] = values
         self.run.write_table("predictions.csv", {k: [*map(as_text, v)] for k, v in columns.items()})
 
     def _write_maps(self, records: list[_Record]) -> None:
@@ -230,6 +251,8 @@ class ImageRecords(Callback):
 class CurveLog(Callback):
     """Measures ``ThresholdCurves`` on the test set, and writes them as a table and a figure.
 
+    A multi-label model's curves hold AUROC in place of accuracy, and a regression's R².
+
     Args:
         run: Where they go.
     """
@@ -238,9 +261,10 @@ class CurveLog(Callback):
         self.run = run
         self.curves = ThresholdCurves()
 
-    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Start afresh."""
-        self.curves.to(pl_module.device).reset()
+        curves = ThresholdCurves(self.curves.thresholds, pl_module.model.task)
+        self.curves = curves.to(pl_module.device)
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, *_: Any, **__: Any

@@ -19,10 +19,14 @@ from lightning_xai.core import (
     CheckpointError,
     Classifier,
     InputError,
+    Task,
     derive_seed,
 )
+from lightning_xai.core.errors import counted
 from lightning_xai.core.history import History, read_history, stored_history
+from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.core.unused import allowing_unused
+from lightning_xai.data.base import ImageDataModule
 from lightning_xai.methods.channels_last import safe_convolutions
 from lightning_xai.methods.checkpoints import (
     FORMAT_VERSION,
@@ -41,7 +45,7 @@ class Outcome:
     """What an evaluation step found for a batch.
 
     Attributes:
-        probabilities: (B, C).
+        probabilities: (B, C), or the values that a regression predicts.
         attribution: The method's own maps, if it has any.
         scores: For each explainer and metric, a (B,) score that is NaN where it does not apply.
     """
@@ -70,7 +74,7 @@ class Method(LightningModule):
         caveat: Why these weights cannot be trusted, such as a training that did not converge.
     """
 
-    monitor: ClassVar[tuple[str, str]]
+    monitor: tuple[str, str]
     earlier_stage: ClassVar[str | None] = None
     earlier_method: ClassVar[type["Method"]]
     weight_arguments: ClassVar[tuple[str, ...]] = ()
@@ -80,7 +84,7 @@ class Method(LightningModule):
     caveat: str | None = None
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
+        """Return (B, C) logits for (B, channels, H, W) images in [0, 1]."""
         with safe_convolutions(images.device):
             return self.model(images)
 
@@ -201,8 +205,26 @@ class Method(LightningModule):
         self._share_history()
 
     def setup(self, stage: str) -> None:
-        """Keep the images that the weights were trained on out of validation and test."""
+        """Check the data, and keep the images that it was trained on out of validation and test."""
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, ImageDataModule):
+            self.check_data(data)
         self._share_history()
+
+    def check_data(self, data: ImageDataModule) -> None:
+        """Refuse data whose images or labels are of another kind than the model's."""
+        name = type(self).__name__
+        if data.channels != self.model.channels:
+            raise InputError(
+                f"{name} takes images of {counted(self.model.channels, 'channel')}, and those of "
+                f"{type(data).__name__} have {data.channels}. Give both the same channels."
+            )
+        if self.model.stated_task is None and data.task != "multiclass":
+            raise InputError(
+                f"{type(data).__name__} is {TASK_WORDS[data.task]} data, and the classifier of "
+                f"{name} does not state its task. Give it one: task={data.task!r} for "
+                "load_classifier, or in classifier_options."
+            )
 
     def on_fit_start(self) -> None:
         """Note the data's splits, and leave eval mode, in which a loaded module would train."""
@@ -287,6 +309,12 @@ class SelfExplaining(Method, ABC):
             changes: The new values, which it already has.
             scored: Whether it may validate or test itself, and not only make maps.
         """
+
+
+def top_outputs(outputs: Tensor, task: Task) -> Tensor:
+    """Return the (B, 1) outputs whose maps a run stores: the highest, or a regression's first."""
+    top = outputs.argmax(1, keepdim=True)
+    return torch.zeros_like(top) if task == "regression" else top
 
 
 def history_of(checkpoint: dict[str, Any], source: str | Path) -> History:

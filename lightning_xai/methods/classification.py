@@ -44,7 +44,7 @@ class Classification(Supervised):
                 parameter.requires_grad_(True)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return (B, C) logits for (B, 3, H, W) images in [0, 1]."""
+        """Return (B, C) logits for (B, channels, H, W) images in [0, 1]."""
         return run_channels_last(self.model, images)
 
     def train(self, mode: bool = True) -> Self:

@@ -17,6 +17,8 @@ from lightning_xai.core import (
     UnsupportedModelError,
     near_names,
 )
+from lightning_xai.core.errors import counted
+from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, read_checkpoint
 from lightning_xai.methods.class_paths import loaded_subclass
@@ -69,16 +71,27 @@ class Learned(Explainer):
         return self.method.caveat
 
     def check(self, model: Classifier) -> None:
-        """Refuse a classifier for which DiffMask or AHA was not trained."""
+        """Refuse other channels, and a classifier for which DiffMask or AHA was not trained."""
+        own, name = self.method.model, f"The {type(self.method).__name__} in {self.source}"
+        if own.channels != model.channels:
+            raise UnsupportedModelError(
+                f"{name} takes images of {counted(own.channels, 'channel')}, and this model takes "
+                f"{model.channels}. Train one on this model's images."
+            )
         if not isinstance(self.method, PostHoc):
             return
+        if own.task != model.task:
+            raise UnsupportedModelError(
+                f"{name} was trained for a {TASK_WORDS[own.task]} classifier, and this one is "
+                f"{TASK_WORDS[model.task]}. Give the same task, or train an explainer for this one."
+            )
         # Reading all weights takes longer than a map, so it is done again only if they change.
         stamp = [(t.data_ptr(), t._version) for t in model.state_dict(keep_vars=True).values()]
         same = stamp == self._accepted or weights_hash(model) == self.method.hashes["model"]
         if not (same and self.method.behaves_alike(model)):
             size = "×".join(map(str, self.method.model.image_size or ["its own size"]))
             raise UnsupportedModelError(
-                f"The {type(self.method).__name__} in {self.source} was trained for another "
+                f"{name} was trained for another "
                 f"classifier: {self.method.source or 'a module'}, loaded at {size}. Give that one "
                 "as the model, with that image size, or train an explainer for this one."
             )

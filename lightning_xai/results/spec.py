@@ -36,7 +36,7 @@ _INCIDENTAL = {
     "data": ("download", "num_workers"),
 }
 # Options that older runs lack. While null they must not change a hash.
-_LEFT_OUT_IF_NULL = ("data.regions",)
+_LEFT_OUT_IF_NULL = ("data.channels", "data.regions", "data.window")
 
 
 @dataclass(frozen=True)

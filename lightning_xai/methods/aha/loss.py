@@ -80,7 +80,7 @@ class SoftCurves:
 
         Args:
             model: In eval mode.
-            images: (B, 3, H, W) in [0, 1].
+            images: (B, channels, H, W) in [0, 1].
             maps: (B, H, W) scores, in float32 or float64.
             classes: (B, K). Their probabilities are averaged, and come from the same passes.
             temperature: Of the sort.
@@ -206,7 +206,7 @@ class MaskedPasses:
 
     Attributes:
         model: In eval mode. It gets no gradient.
-        images: (B, 3, H, W) in [0, 1].
+        images: (B, channels, H, W) in [0, 1].
         references: The same shape.
         classes: (B, K). Their probabilities are averaged, and come from the same passes.
         chunk_size: The most blends in one pass.
@@ -241,7 +241,9 @@ class MaskedPasses:
             pixels = self.spread(masks) if self.spread else masks
         images, references = self.images[owners], self.references[owners]
         logits = self.model(references + pixels[:, None].to(images) * (images - references))
-        return logits.to(masks.dtype).softmax(1).gather(1, self.classes[owners]).mean(1)
+        return (
+            self.model.predictions(logits.to(masks.dtype)).gather(1, self.classes[owners]).mean(1)
+        )
 
 
 class _GradientAtOnce(torch.autograd.Function):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
-from lightning_xai.core import Attribution, Batch, Classifier, require_positive
+from lightning_xai.core import Attribution, Batch, Classifier, InputError, require_positive
 from lightning_xai.core.checks import check_images
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.references import Reference
 from lightning_xai.core.runner import ModelRunner, frozen_eval
+from lightning_xai.core.tasks import CLASSIFICATION, require_task
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.aha.loss import SoftCurves, check_grid, peak_penalty, with_second_class
 from lightning_xai.methods.aha.network import Decoded, ExplainerNetwork
@@ -51,6 +52,7 @@ class AHA(PostHoc):
         score_scale: Multiplies the decoder's output. The sort is sharp only for large scores.
         target: The class that is trained on: ``predicted`` or ``label``. With ``both``, the map
             of the prediction also serves the label, or the runner-up if the prediction is right.
+            A multi-label classifier takes only ``predicted``, which is its most probable label.
         grid_sizes: The fewest and the most cells along a side, of the grid drawn at each step.
         shift_grid: Shift it by up to half a cell.
         references: What may stand in for removed pixels; one is drawn at each step.
@@ -124,6 +126,13 @@ class AHA(PostHoc):
     ) -> None:
         super().__init__(classifier, **options)
         _check(self.hparams)
+        remedy = "Use a method such as ig or occlusion."
+        require_task(
+            self.model.task, CLASSIFICATION, "AHA, which learns from probabilities,", remedy
+        )
+        if target != "predicted":
+            subject = f"AHA's target {target!r}, one class for each image,"
+            require_task(self.model.task, ["multiclass"], subject, "Give 'predicted'.")
         self.curves = SoftCurves(**{f.name: self.hparams[f.name] for f in fields(SoftCurves)})
         hard: dict[str, Any] = {"reference": metric_reference, "points": metric_points}
         self.hard_curves = {
@@ -184,7 +193,7 @@ class AHA(PostHoc):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Score the predicted class's map by hard deletion and insertion."""
-        check_images(batch.images)
+        check_images(batch.images, channels=self.model.channels)
         with ModelRunner(self.model) as runner:
             outcome = self._outcome(batch.images, refined=self.trainer.state.fn != "fit")
             assert outcome.attribution is not None
@@ -211,6 +220,12 @@ class AHA(PostHoc):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Return the decoder's optimiser, once it is known that training can go ahead."""
         if self.hparams["target"] != "predicted":
+            task = getattr(getattr(self.trainer, "datamodule", None), "task", "multiclass")
+            if task != "multiclass":
+                raise InputError(
+                    f"AHA's target is {self.hparams['target']!r}, and these images have no single "
+                    "class. Give 'predicted'."
+                )
             self.require_same_classes()
         self._steps = self.planned_steps(optional=False)
         return torch.optim.AdamW(self.parameters())
@@ -253,7 +268,7 @@ class AHA(PostHoc):
     def _outcome(self, images: Tensor, refined: bool) -> Outcome:
         maps, targets, logits = self._decoded(self.model, images, None, refined)
         assert logits is not None
-        return Outcome(logits.softmax(1), Attribution(maps, targets, self.signed))
+        return Outcome(self.model.predictions(logits), Attribution(maps, targets, self.signed))
 
     def _log_hard(self, stage: str) -> None:
         values = self.eval_metrics.compute()

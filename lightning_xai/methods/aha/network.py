@@ -76,6 +76,11 @@ class ExplainerNetwork(nn.Module):
         self.traced = min(evidence_stages, len(self.own.layers)) if self.own else 0
         self.other = None
         if backbone is not None:
+            if model.channels not in (1, backbone.channels):
+                raise InputError(
+                    f"The backbone takes {backbone.channels} channels, and the classifier's images "
+                    f"have {model.channels}. Leave out backbone, to use the classifier's features."
+                )
             self.other = FeaturePyramid(backbone, backbone.image_size or self.size, headless=True)
         stages = self.other or self.own
         assert stages is not None
@@ -95,7 +100,7 @@ class ExplainerNetwork(nn.Module):
         Args:
             model: The classifier, or a copy of it.
             backbone: The one that the network was built for, if any.
-            images: (B, 3, H, W) in [0, 1].
+            images: (B, channels, H, W) in [0, 1].
             targets: (B, K) classes; by default, the predicted one.
         """
         if tuple(images.shape[2:]) != tuple(self.size):
@@ -119,6 +124,7 @@ class ExplainerNetwork(nn.Module):
             with torch.inference_mode(False):
                 size = backbone.image_size or self.size
                 seen = F.interpolate(images, size, mode="bilinear", antialias=True)
+                seen = seen.expand(-1, backbone.channels, -1, -1)
                 features = self.other.read(backbone, seen).features
         dtype = next(self.decoder.parameters()).dtype
         features = [stage.to(dtype) for stage in features]

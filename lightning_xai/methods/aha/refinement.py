@@ -73,7 +73,7 @@ class Refinement:
 
         Args:
             model: In eval mode, outside inference mode, as an explainer receives it.
-            images: (B, 3, H, W) in [0, 1].
+            images: (B, channels, H, W) in [0, 1].
             maps: (B, K, H, W).
             targets: (B, K).
         """

@@ -12,7 +12,7 @@ from lightning_xai.core import Attribution, Batch, Classifier, InputError
 from lightning_xai.core.checks import check_classes, check_images
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.methods.base import Outcome, SelfExplaining
+from lightning_xai.methods.base import Outcome, SelfExplaining, top_outputs
 from lightning_xai.methods.bcos.network import BCosResNet, Block, alpha, colours, contributions
 from lightning_xai.methods.supervised import Supervised
 
@@ -21,7 +21,8 @@ class BCos(Supervised, SelfExplaining):
     """A B-cos ResNet, trained from scratch by binary cross-entropy. By default a ResNet-18.
 
     From "B-cos Alignment for Inherently Interpretable CNNs and Vision Transformers". For each image
-    the network is one linear map, whose weights are the explanation.
+    the network is one linear map, whose weights are the explanation. A regression is trained by
+    squared error, and its contributions add up to the prediction less the training split's mean.
 
     Args:
         block: ``basic``, or ``bottleneck``, whose outputs are four times its width.
@@ -67,9 +68,18 @@ class BCos(Supervised, SelfExplaining):
         self.explanation, self.alpha_window = explanation, alpha_window
         self.signed = explanation == "contributions"  # type: ignore[misc]
         network = BCosResNet(
-            self.num_classes, block, depths, widths, stem_width, stem_size, exponent, temperature
+            self.num_classes,
+            block,
+            depths,
+            widths,
+            stem_width,
+            stem_size,
+            exponent,
+            temperature,
+            self.task,
+            self.channels,
         )
-        self.adopt(Classifier(network))
+        self.adopt(Classifier(network, [0.0] * self.channels, [1.0] * self.channels))
 
     @property
     def network(self) -> BCosResNet:
@@ -88,15 +98,18 @@ class BCos(Supervised, SelfExplaining):
         """Return each image's mean binary cross-entropy against 1 for its label and 1/C elsewhere.
 
         A class without evidence has the sigmoid 1/C, so none is pushed to find evidence against it.
+        The other tasks have their usual losses.
         """
+        if self.task != "multiclass":
+            return super().losses(logits, labels, smoothing)
         classes = self.num_classes
         wanted = torch.full_like(logits, 1 / classes)
         wanted = wanted.scatter(1, labels[:, None], 1 - smoothing + smoothing / classes)
         return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
 
     def linear_maps(self, images: Tensor, targets: Tensor) -> Tensor:
-        """Return the (B, K, 6, H, W) weights of (r, g, b, 1−r, 1−g, 1−b) for (B, K) classes."""
-        check_images(images)
+        """Return the (B, K, 2·channels, H, W) weights of (r, g, b, 1−r, 1−g, 1−b), for RGB."""
+        check_images(images, channels=self.channels)
         if targets.ndim != 2 or len(targets) != len(images) or not targets.numel():
             raise InputError(
                 f"Got targets of shape {tuple(targets.shape)} for {len(images)} images. Give "
@@ -114,13 +127,17 @@ class BCos(Supervised, SelfExplaining):
 
     def colour_explanation(self, images: Tensor, targets: Tensor) -> Tensor:
         """Return the paper's pictures, as (B, K, 4, H, W) RGBA in [0, 1]."""
+        if self.channels not in (1, 3):
+            raise InputError(
+                f"Images of {self.channels} channels have no colours. Use attribute instead."
+            )
         weights = self.linear_maps(images, targets)
         opacity = alpha(weights, images, self.alpha_window)
-        return torch.cat([colours(weights), opacity[:, :, None]], 2)
+        return torch.cat([colours(weights).expand(-1, -1, 3, -1, -1), opacity[:, :, None]], 2)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Outcome:
         """Return the predictions and their maps, which validation and tests do not compute."""
         outcome = super().predict_step(batch, batch_idx)
-        targets = outcome.probabilities.argmax(1, keepdim=True)
+        targets = top_outputs(outcome.probabilities, self.task)
         maps = self.attribute(batch.images, targets)
         return replace(outcome, attribution=Attribution(maps, targets, self.signed))

@@ -1,4 +1,4 @@
-"""A ResNet of B-cos layers, and three views of its (B, K, 6, H, W) linear maps."""
+"""A ResNet of B-cos layers, and three views of its (B, K, 2·channels, H, W) linear maps."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.core import InputError, require_positive
+from lightning_xai.core import InputError, Task, require_positive
 from lightning_xai.core.errors import check_choice
 from lightning_xai.methods.bcos.layers import BCosConv2d
+from lightning_xai.methods.output_scale import ScaledNetwork
 
 Block: TypeAlias = Literal["basic", "bottleneck"]
 
 _EXPANSION = {"basic": 1, "bottleneck": 4}
 _OPAQUE_QUANTILE = 0.995
+# The probability of one of several labels, where there is no evidence for it.
+_PRIOR = 0.01
 
 
 def with_complement(images: Tensor) -> Tensor:
@@ -46,12 +49,12 @@ class BCosBlock(nn.Module):
         return features + shortcut
 
 
-class BCosResNet(nn.Module):
+class BCosResNet(ScaledNetwork):
     """Maps images in [0, 1] to logits. :class:`BCos` describes the arguments.
 
     Attributes:
-        offset: The constant −log(C − 1) in each logit, which makes a sigmoid of 1/C without
-            evidence.
+        offset: The constant in each logit. Without evidence, it makes a sigmoid of 1/C, or of
+            0.01 in a multi-label model. A regression's constant is the mean of ``output_scale``.
     """
 
     def __init__(
@@ -64,6 +67,8 @@ class BCosResNet(nn.Module):
         stem_size: int = 7,
         exponent: float = 2.0,
         temperature: float = 1.0,
+        task: Task = "multiclass",
+        channels: int = 3,
     ) -> None:
         super().__init__()
         require_positive(stem_width=stem_width, stem_size=stem_size, temperature=temperature)
@@ -77,24 +82,26 @@ class BCosResNet(nn.Module):
             raise InputError(f"stem_size is {stem_size}. Give an odd number, such as 7.")
         if not 1 <= exponent < math.inf:
             raise InputError(f"exponent is {exponent}. Give 1 or more; the paper's B is 2.")
-        self.temperature, self.offset = temperature, -math.log(num_classes - 1)
-        self.stem = BCosConv2d(6, stem_width, stem_size, 2, exponent)
+        self.temperature, self.offset = temperature, 0.0
+        if task != "regression":
+            self.offset = -math.log(num_classes - 1 if task == "multiclass" else 1 / _PRIOR - 1)
+        self.stem = BCosConv2d(2 * channels, stem_width, stem_size, 2, exponent)
         self.pool = nn.AvgPool2d(3, 2, 1)
         self.blocks = nn.ModuleList()
-        channels = stem_width
+        features = stem_width
         for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
             for index in range(depth):
                 stride = 2 if stage > 0 and index == 0 else 1
-                self.blocks.append(BCosBlock(block, channels, width, stride, exponent))
-                channels = width * _EXPANSION[block]
-        self.head = BCosConv2d(channels, num_classes, exponent=exponent, batch_norm=False)
+                self.blocks.append(BCosBlock(block, features, width, stride, exponent))
+                features = width * _EXPANSION[block]
+        self.head = BCosConv2d(features, num_classes, exponent=exponent, batch_norm=False)
 
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits."""
-        return self.evidence(with_complement(images)) + self.offset
+        return self.output_scale(self.evidence(with_complement(images)) + self.offset)
 
     def evidence(self, inputs: Tensor, explaining: bool = False) -> Tensor:
-        """Return the logits less their offset, for inputs of six channels."""
+        """Return the logits less their offset, for images with their complement."""
         inputs = inputs.contiguous(memory_format=torch.channels_last)
         features = self.pool(self.stem(inputs, explaining))
         for block in self.blocks:
@@ -105,7 +112,7 @@ class BCosResNet(nn.Module):
         return votes.to(wide).mean((2, 3)) / self.temperature
 
     def linear_maps(self, images: Tensor, targets: Tensor) -> Tensor:
-        """Return the (B, K, 6, H, W) weights that the network gives its inputs for (B, K) classes.
+        """Return the (B, K, 2·channels, H, W) weights of the inputs, for (B, K) classes.
 
         They are those of eval mode, without autocast, whatever mode the caller is in.
         """
@@ -115,7 +122,8 @@ class BCosResNet(nn.Module):
             torch.autocast(images.device.type, enabled=False),
         ):
             inputs = with_complement(images.detach()).requires_grad_()
-            scores = self.evidence(inputs, explaining=True).gather(1, targets.clone()).sum(0)
+            outputs = self.output_scale(self.evidence(inputs, explaining=True))
+            scores = outputs.gather(1, targets.clone()).sum(0)
             maps = [torch.autograd.grad(score, inputs, retain_graph=True)[0] for score in scores]
         return torch.stack(maps, 1)
 
@@ -139,6 +147,6 @@ def alpha(weights: Tensor, images: Tensor, window: int) -> Tensor:
 
 
 def colours(weights: Tensor) -> Tensor:
-    """Return the (B, K, 3, H, W) colour that each pixel's positive weights point to."""
+    """Return the (B, K, channels, H, W) colour that each pixel's positive weights point to."""
     own, complement = weights.clamp(min=0).chunk(2, dim=2)
     return own / (own + complement).clamp(min=torch.finfo(weights.dtype).tiny)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Batch
 from lightning_xai.explainers.controls import centre_maps, random_maps
-from lightning_xai.methods.base import Outcome, SelfExplaining
+from lightning_xai.methods.base import Outcome, SelfExplaining, top_outputs
 from lightning_xai.methods.importance.networks import EmbeddingNetwork, PixelNetwork
 from lightning_xai.methods.supervised import MeanScore, Supervised
 from lightning_xai.metrics import ImageMean, macro_iou, segmentation_difference, sparsity
@@ -69,14 +69,14 @@ class ImportanceMethod(Supervised, SelfExplaining):
         """Return the logits, and the maps with their scores."""
         importance, components = self.decompose(batch.images)
         logits = self.combine(importance, components).float()
-        attribution = Attribution(importance[:, None].float(), logits.argmax(1, keepdim=True))
+        attribution = Attribution(importance[:, None].float(), top_outputs(logits, self.task))
         mean = self._counted("sparsity", sparsity(attribution)[:, 0])
         scores = {(self.explainer_name, "sparsity"): mean}
         if batch.objects is not None and batch.masks is not None:
             has_mask = (batch.objects >= 0).any(1)
             masks = batch.masks.any(1, keepdim=True)
             scores |= self._score_masks(attribution, batch.images, masks, has_mask)
-        return logits, Outcome(logits.softmax(1), attribution, scores)
+        return logits, Outcome(self.model.predictions(logits), attribution, scores)
 
     @property
     def explainer_name(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from lightning_xai.core import Classifier, InputError, require_positive
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.methods.class_paths import class_path, import_subclass
+from lightning_xai.methods.class_paths import class_path, constructor_arguments, import_subclass
 from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.methods.importance.networks import EmbeddingNetwork
 from lightning_xai.methods.importance.parts import (
@@ -18,6 +18,8 @@ from lightning_xai.methods.importance.parts import (
 
 _MEAN = (0.485, 0.456, 0.406)
 _STD = (0.229, 0.224, 0.225)
+# Their means, for each channel of images that are not RGB.
+_GREY_MEAN, _GREY_STD = 0.449, 0.226
 
 
 class IA(ImportanceMethod):
@@ -33,7 +35,7 @@ class IA(ImportanceMethod):
         head: ``pooled`` is the paper's, a linear layer on the average feature. ``conv`` scores
             each patch from the features at its own place, and follows objects better.
         important_share: If given, the scores are standardised so that about this share of all
-            patches is above 0.5. Cross-entropy alone ranks the patches but leaves that level open.
+            patches is above 0.5. The loss alone ranks the patches but leaves that level open.
         contrast: With ``important_share``, the spread of the scores before the sigmoid.
         importance_widths: Channels of ImportanceNet's stem, then of each residual block.
         importance_strides: Their strides. The conv head lowers those that would pass the patch.
@@ -87,9 +89,10 @@ class IA(ImportanceMethod):
                 importance_strides,
                 important_share,
                 contrast,
+                self.channels,
             )
         else:
-            scorer = import_subclass(importance_net, ImportanceNet)(patch_size, grid)
+            scorer = self._own_part(importance_net, ImportanceNet, patch_size, grid)
             self.hparams["importance_net"] = class_path(type(scorer))
             refuse_unused(
                 IA,
@@ -102,10 +105,10 @@ class IA(ImportanceMethod):
             )
         if component_net is None:
             embedder: ComponentNet = ResidualComponentNet(
-                patch_size, embedding_size, component_widths, component_strides
+                patch_size, embedding_size, component_widths, component_strides, self.channels
             )
         else:
-            embedder = import_subclass(component_net, ComponentNet)(patch_size, embedding_size)
+            embedder = self._own_part(component_net, ComponentNet, patch_size, embedding_size)
             self.hparams["component_net"] = class_path(type(embedder))
             refuse_unused(
                 IA,
@@ -114,4 +117,18 @@ class IA(ImportanceMethod):
                 component_strides=component_strides,
             )
         context = SumContextNet(embedding_size, grid, self.num_classes)
-        self.adopt(Classifier(EmbeddingNetwork(scorer, embedder, context), _MEAN, _STD))
+        mean = _MEAN if self.channels == 3 else [_GREY_MEAN] * self.channels
+        std = _STD if self.channels == 3 else [_GREY_STD] * self.channels
+        self.adopt(Classifier(EmbeddingNetwork(scorer, embedder, context), mean, std))
+
+    def _own_part(self, path: str, base: type, *sizes: int) -> Any:
+        """Build a user's network. One that is written for RGB need not take ``channels``."""
+        cls = import_subclass(path, base)
+        if self.channels == 3:
+            return cls(*sizes)
+        if "channels" not in constructor_arguments(cls):
+            raise InputError(
+                f"{path} does not take channels, and these images have {self.channels}. Add that "
+                "argument to its constructor."
+            )
+        return cls(*sizes, channels=self.channels)

@@ -9,17 +9,18 @@ from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.hardware import to_device
 from lightning_xai.methods.channels_last import run_channels_last, safe_convolutions
 from lightning_xai.methods.importance.parts import ComponentNet, ContextNet
+from lightning_xai.methods.output_scale import ScaledNetwork
 from lightning_xai.metrics import unimportant
 
 
 def cut_patches(inputs: Tensor, patch_size: int) -> Tensor:
-    """Cut (B, 3, H, W) into (B·N, 3, p, p), row by row, in channels-last memory."""
+    """Cut (B, C, H, W) into (B·N, C, p, p), row by row, in channels-last memory."""
     pixels = inputs.permute(0, 2, 3, 1).unflatten(2, (-1, patch_size))
     patches = pixels.unflatten(1, (-1, patch_size)).transpose(2, 3)
-    return patches.reshape(-1, patch_size, patch_size, 3).permute(0, 3, 1, 2)
+    return patches.reshape(-1, patch_size, patch_size, inputs.shape[1]).permute(0, 3, 1, 2)
 
 
-class EmbeddingNetwork(nn.Module):
+class EmbeddingNetwork(ScaledNetwork):
     """IA and EA: each patch is embedded alone, and reaches the head scaled by its importance."""
 
     def __init__(
@@ -50,10 +51,10 @@ class EmbeddingNetwork(nn.Module):
     def combine(self, importance: Tensor, embeddings: Tensor) -> Tensor:
         """Return the logits of the weighted embeddings."""
         with safe_convolutions(embeddings.device):
-            return self.context_net(importance[..., None] * embeddings)
+            return self.output_scale(self.context_net(importance[..., None] * embeddings))
 
 
-class PixelNetwork(nn.Module):
+class PixelNetwork(ScaledNetwork):
     """PA: patches on one side of an importance threshold are blanked before a backbone.
 
     Args:
@@ -62,7 +63,7 @@ class PixelNetwork(nn.Module):
         backbone: Its normalisation is that of this network's inputs.
         threshold: The paper's t.
         variant: ``original`` blanks a < t, and ``modified`` blanks the rest.
-        blank_colour: RGB in [0, 1], or ``None`` for the backbone's mean.
+        blank_colour: A value in [0, 1] for each channel, or ``None`` for the backbone's mean.
     """
 
     scale: Tensor
@@ -77,7 +78,7 @@ class PixelNetwork(nn.Module):
         backbone: Classifier,
         threshold: float,
         variant: Literal["original", "modified"],
-        blank_colour: tuple[float, float, float] | None,
+        blank_colour: tuple[float, ...] | None,
     ) -> None:
         super().__init__()
         self.importance_net = importance_net
@@ -119,7 +120,7 @@ class PixelNetwork(nn.Module):
         if self.blank_colour is not None:
             colour = to_device(self.blank_colour, colour.device, colour.dtype).view_as(colour)
         inputs = torch.where(pixels[:, None], (colour - self.mean) / self.std, inputs)
-        return run_channels_last(self.backbone, inputs)
+        return self.output_scale(run_channels_last(self.backbone, inputs))
 
 
 def _check_size(inputs: Tensor, size: int) -> None:

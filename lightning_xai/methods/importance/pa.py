@@ -27,7 +27,8 @@ class PA(SecondStage):
         architecture: A timm name such as ``resnet50.a1_in1k``, or a Hugging Face ViT or DINOv2.
         pretrained: Whether to start from its published weights.
         architecture_options: Plain values for timm's constructor, such as ``drop_path_rate``.
-        blank_colour: RGB in [0, 1]. By default the backbone's mean, which it sees as zero.
+        blank_colour: A value in [0, 1] for each channel. By default the backbone's mean, which it
+            sees as zero.
     """
 
     adjustable = ("threshold", "variant", "blank_colour")
@@ -40,7 +41,7 @@ class PA(SecondStage):
         architecture: str = "resnet50",
         pretrained: bool = False,
         architecture_options: dict[str, Any] | None = None,
-        blank_colour: tuple[float, float, float] | None = None,
+        blank_colour: tuple[float, ...] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -48,7 +49,13 @@ class PA(SecondStage):
             raise InputError(f"threshold is {threshold}. Give an importance from 0 to 1.")
         check_choice("variant", variant, ("original", "modified"))
         if blank_colour is not None and not all(0 <= value <= 1 for value in blank_colour):
-            raise InputError(f"blank_colour is {blank_colour}. Give RGB from 0 to 1, not to 255.")
+            raise InputError(
+                f"blank_colour is {blank_colour}. Give values from 0 to 1, not to 255."
+            )
+        if blank_colour is not None and len(blank_colour) != self.channels:
+            raise InputError(
+                f"blank_colour is {blank_colour}. Give a value for each channel: {self.channels}."
+            )
         first = self.copy_first_stage(importance)
         model = self.create_backbone(architecture, pretrained, architecture_options)
         scorer = Frozen(first.network.importance_net)

@@ -28,19 +28,21 @@ _RANK_WIDTH = 0.05
 
 
 class ImportanceNet(nn.Module):
-    """Maps (B, 3, H, W) normalised images to (B, grid, grid) importance in [0, 1]."""
+    """Maps (B, channels, H, W) normalised images to (B, grid, grid) importance in [0, 1]."""
 
-    def __init__(self, patch_size: int, grid: int) -> None:
+    def __init__(self, patch_size: int, grid: int, channels: int = 3) -> None:
         super().__init__()
+        self.channels = channels
         self.patch_size = patch_size
         self.grid = grid
 
 
 class ComponentNet(nn.Module):
-    """Maps (N, 3, p, p) normalised patches, each alone, to (N, embedding_size)."""
+    """Maps (N, channels, p, p) normalised patches, each alone, to (N, embedding_size)."""
 
-    def __init__(self, patch_size: int, embedding_size: int) -> None:
+    def __init__(self, patch_size: int, embedding_size: int, channels: int = 3) -> None:
         super().__init__()
+        self.channels = channels
         self.patch_size = patch_size
         self.embedding_size = embedding_size
 
@@ -67,16 +69,17 @@ class ResidualImportanceNet(ImportanceNet):
         strides: Sequence[int],
         important_share: float | None = None,
         contrast: float = 3.0,
+        channels: int = 3,
     ) -> None:
-        super().__init__(patch_size, grid)
+        super().__init__(patch_size, grid, channels)
         check_layout("importance", widths, strides)
         self.head: nn.Module
         if head == "conv":
-            self.trunk = residual_trunk(widths, strides_within(strides, patch_size))
+            self.trunk = residual_trunk(widths, strides_within(strides, patch_size), channels)
             self.head = nn.Conv2d(widths[-1], 1, 1)
         elif head == "pooled":
             stem = strides_within(strides[:1], patch_size * grid)
-            self.trunk = residual_trunk(widths, [*stem, *strides[1:]])
+            self.trunk = residual_trunk(widths, [*stem, *strides[1:]], channels)
             self.head = nn.Linear(widths[-1], grid * grid)
         else:
             raise InputError(f"head is {head!r}. Give 'pooled' or 'conv'.")
@@ -100,11 +103,16 @@ class ResidualComponentNet(ComponentNet):
     """Residual blocks, average pooling and a linear layer."""
 
     def __init__(
-        self, patch_size: int, embedding_size: int, widths: Sequence[int], strides: Sequence[int]
+        self,
+        patch_size: int,
+        embedding_size: int,
+        widths: Sequence[int],
+        strides: Sequence[int],
+        channels: int = 3,
     ) -> None:
-        super().__init__(patch_size, embedding_size)
+        super().__init__(patch_size, embedding_size, channels)
         check_layout("component", widths, strides)
-        self.trunk = residual_trunk(widths, strides_within(strides, patch_size))
+        self.trunk = residual_trunk(widths, strides_within(strides, patch_size), channels)
         self.head = nn.Linear(widths[-1], embedding_size)
 
     def forward(self, patches: Tensor) -> Tensor:

@@ -105,13 +105,15 @@ def residual_blocks(
     return nn.Sequential(*(ResidualBlock(*b) for b in zip(inputs, widths, strides, strict=True)))
 
 
-def residual_trunk(widths: Sequence[int], strides: Sequence[int]) -> nn.Sequential:
-    """Return a stem on RGB with the first width and stride, then a block for each of the rest.
+def residual_trunk(
+    widths: Sequence[int], strides: Sequence[int], channels: int = 3
+) -> nn.Sequential:
+    """Return a stem with the first width and stride, then a block for each of the rest.
 
     The stem's kernel overhangs its stride by a pixel on each side, so it too stays centred.
     """
     return Trunk(
-        nn.Conv2d(3, widths[0], strides[0] + 2, strides[0], padding=1, bias=False),
+        nn.Conv2d(channels, widths[0], strides[0] + 2, strides[0], padding=1, bias=False),
         nn.BatchNorm2d(widths[0]),
         nn.ReLU(inplace=True),
         *residual_blocks(widths[0], widths[1:], strides[1:]),
@@ -154,7 +156,7 @@ def pooled_stem(images: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, stride: i
     flipped. Only the statistics need all the values.
 
     Args:
-        images: (B, 3, H, W).
+        images: (B, channels, H, W).
         conv: Without a bias.
         norm: With torch's default settings.
         stride: The side of the pooling's windows.

@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from lightning_xai.core import CheckpointError, InputError
+from lightning_xai.core.errors import counted
 from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.methods.importance.base import ImportanceMethod
@@ -38,6 +39,13 @@ class SecondStage(ImportanceMethod):
                 f"The IA was trained on images of {first.image_size} pixels, and these have "
                 f"{self.image_size}. Set --data.image_size {first.image_size}, or train another IA."
             )
+        if first.channels != self.channels:
+            raise InputError(
+                f"The IA was trained on images of {counted(first.channels, 'channel')}, and these "
+                f"have {self.channels}. Give images of its kind, or train another IA."
+            )
+        # The scale of its outputs goes with its head, which no second stage keeps.
+        first.network.output_scale = nn.Identity()
         self.first_settings = copy.deepcopy(first.settings())
         return first.train()
 

@@ -23,7 +23,7 @@ from lightning_xai.results.report.labels import (
 from lightning_xai.results.report.runs import CONTROLS, described
 from lightning_xai.results.report.statistics import UNIT, SeedScores, seed_interval
 from lightning_xai.results.report.tables import Cell, Column, Row, ScoreTable, pooled_caveat
-from lightning_xai.results.report.training_runs import THRESHOLD_CURVES, TrainingRun
+from lightning_xai.results.report.training_runs import TrainingRun, main_score
 from lightning_xai.results.run import Run
 from lightning_xai.viz.charts import Chart, Line
 from lightning_xai.viz.sheets import marked
@@ -31,6 +31,11 @@ from lightning_xai.viz.sheets import marked
 # In the order of the columns. Losses of different methods do not compare, so loss is not ranked.
 _HIGHER_IS_BETTER = {
     "accuracy": True,
+    "auroc": True,
+    "average_precision": True,
+    "mae": False,
+    "rmse": False,
+    "r2": True,
     "faithful": True,
     "agreement": True,
     "deletion": False,
@@ -45,15 +50,19 @@ _HIGHER_IS_BETTER = {
 }
 _VIEW = ("data.image_size", "data.resize", "data.crop_fraction", "trainer.limit_test_batches")
 _SPLITS = {"test": "test", "val": "validation"}
-# PA's own score, which is not among the metrics.
-_DESCRIPTIONS = {"masked_share": "The share of patches that PA blanks."}
-_THRESHOLD_CHARTS = {
-    "accuracy_without_unimportant": ("Without unimportant patches (a < t)", "accuracy"),
-    "accuracy_without_important": ("Without important patches (a ≥ t)", "accuracy"),
-    "masked_unimportant": ("Unimportant patches", "share of patches with a < t"),
+# The scores of training, which are not among the metrics.
+_DESCRIPTIONS = {
+    "masked_share": "The share of patches that PA blanks.",
+    "auroc": "The area under the ROC curve, averaged over the labels. Chance is 0.5.",
+    "average_precision": "The area under the precision-recall curve, averaged over the labels.",
+    "mae": "The mean absolute error, in the labels' units.",
+    "rmse": "The root of the mean squared error, in the labels' units.",
+    "r2": "The share of the labels' variance that is predicted. Predicting their mean gives 0.",
 }
+# The score that sums up each task's predictions, as a sentence names it.
+_MAIN_SCORES = {"accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 _CAUSALITY = (
-    "Accuracy with the embeddings of some patches zeroed, and the share of patches that those are: "
+    "{} with the embeddings of some patches zeroed, and the share of patches that those are: "
     "the unimportant ones (a < t), and then the important ones (a ≥ t)."
 )
 # By name, the rows of a line at each value of the setting, in rising order.
@@ -100,6 +109,7 @@ class TrainingGroup(RunGroup):
 
     Attributes:
         seeds: The runs of each row that is not a control.
+        score: What sums up their predictions, in words: accuracy, AUROC or R².
         trends: Charts of the scores as one setting varies.
     """
 
@@ -148,14 +158,16 @@ class TrainingGroup(RunGroup):
         rows = [*self.seeds, *controls]
         self.table = ScoreTable(title, f"{scored}.{apart}", images, rows, columns)
         methods = {row: (group.method, group.settings) for row, group in self.seeds.items()}
+        main = main_score(measured)
+        self.score = _MAIN_SCORES[main]
         self.trends = [*trend_charts(self.table, methods)]
         stored = {
             row: curves
             for row, group in self.seeds.items()
             if (curves := [run.curves for run in group.runs if run.curves is not None])
         }
-        self.derived = [_causality(self.table, row, curves) for row, curves in stored.items()]
-        self.charts = [_threshold_chart(name, stored) for name in _THRESHOLD_CHARTS if stored]
+        self.derived = [_causality(self.table, row, own, main) for row, own in stored.items()]
+        self.charts = [*_threshold_charts(main, stored)] if stored else []
 
     def differences(self, row: Row) -> str:
         """Return all of a row's settings that differ among the rows of its method."""
@@ -164,16 +176,31 @@ class TrainingGroup(RunGroup):
         return format_settings(own.settings, differing(kin))
 
 
-def _threshold_chart(name: str, stored: Mapping[Row, list[pd.DataFrame]]) -> Chart:
-    lines = []
-    for style, (row, curves) in enumerate(stored.items()):
-        curve = pd.concat(curves)[name].groupby(level=0).agg(["mean", "std"])
-        lines.append(Line(row.caption, curve.index, curve["mean"], style, spread=curve["std"]))
-    title, ylabel = _THRESHOLD_CHARTS[name]
-    return Chart(title, "", lines, ("threshold t", ylabel), shares=True)
+def _capital(words: str) -> str:
+    return words[0].upper() + words[1:]
 
 
-def _causality(scores: ScoreTable, method: Row, curves: list[pd.DataFrame]) -> ScoreTable:
+def _threshold_charts(main: str, stored: Mapping[Row, list[pd.DataFrame]]) -> Iterator[Chart]:
+    texts = {
+        f"{main}_without_unimportant": ("Without unimportant patches (a < t)", _MAIN_SCORES[main]),
+        f"{main}_without_important": ("Without important patches (a ≥ t)", _MAIN_SCORES[main]),
+        "masked_unimportant": ("Unimportant patches", "share of patches with a < t"),
+    }
+    for name, (title, ylabel) in texts.items():
+        lines = []
+        for style, (row, curves) in enumerate(stored.items()):
+            if name in curves[0]:
+                curve = pd.concat(curves)[name].groupby(level=0).agg(["mean", "std"])
+                lines.append(
+                    Line(row.caption, curve.index, curve["mean"], style, spread=curve["std"])
+                )
+        if lines:
+            yield Chart(title, "", lines, ("threshold t", ylabel), shares=not name.startswith("r2"))
+
+
+def _causality(
+    scores: ScoreTable, method: Row, curves: list[pd.DataFrame], main: str
+) -> ScoreTable:
     """Return the threshold curves of a method's seeds as a table, with a row for each threshold.
 
     It sets Tables 4 and 5 of "What is Important? Internal Interpretability of Models Processing
@@ -183,14 +210,15 @@ def _causality(scores: ScoreTable, method: Row, curves: list[pd.DataFrame]) -> S
     measured: dict[Column, dict[Row, list[SeedScores]]] = defaultdict(dict)
     for t, seeds in pd.concat(curves).groupby(level=0):
         rows.append(replace(method, name=f"{method.name}, t={t:g}", short_name=f"{t:g}"))
-        for name in THRESHOLD_CURVES:
+        for name in seeds:
             own = measured[Column(name, name)][rows[-1]] = [*map(SeedScores, seeds[name])]
             if len(own) == 1 and name.startswith("accuracy") and images:
                 # An accuracy says how many images were right, which is all that resampling needs.
                 right = np.arange(images) < round(own[0].mean * images)
                 own[0] = own[0]._replace(scores=pd.Series(right, dtype=float).rename_axis("id"))
     title = f"{scores.title}: causality of {method.name}"
-    table = ScoreTable(title, _CAUSALITY, images, rows, measured, False, "Threshold t")
+    description = _CAUSALITY.format(_capital(_MAIN_SCORES[main]))
+    table = ScoreTable(title, description, images, rows, measured, False, "Threshold t")
     for cell in table.cells.values():
         cell.estimate = cell.estimate._replace(images=images)
         if cell.seeds > 1:
@@ -230,8 +258,10 @@ def _images(run: TrainingRun) -> dict[str, Any]:
 
 
 def _column(name: str) -> Column:
-    description = _DESCRIPTIONS.get(name) or described({"class": name})["description"]
-    return Column(name, name, _HIGHER_IS_BETTER.get(name), description=description)
+    # A regression's score of one quantity is named as in mae_age.
+    kind = first if (first := name.partition("_")[0]) in ("mae", "rmse", "r2") else name
+    description = _DESCRIPTIONS.get(kind) or described({"class": name})["description"]
+    return Column(name, name, _HIGHER_IS_BETTER.get(kind), description=description)
 
 
 def _seed_groups(
@@ -316,24 +346,25 @@ def trend_charts(table: ScoreTable, methods: Methods) -> Iterator[Chart]:
     scores |= {column.name: table.column_cells(column) for column in table.columns}
     thresholds = _families(methods, _threshold, lambda name: name == "threshold")
     sizes = _families(methods, patch_size, lambda name: name.endswith(_OF_PATCH_SIZE))
-    lines = _lines(thresholds, scores["accuracy"])
+    main = main_score(scores)
+    lines, word = _lines(thresholds, scores[main]), _MAIN_SCORES[main]
     if any(len(line.x) > 1 for line in lines):
         advice = "The original PA blanks the patches with a < t, and the modified PA all others."
-        yield Chart("Accuracy by threshold", advice, lines, ("threshold t", "accuracy"))
-    yield from _by_sparsity(sizes, scores["accuracy"], scores["sparsity"])
+        yield Chart(f"{_capital(word)} by threshold", advice, lines, ("threshold t", word))
+    yield from _by_sparsity(sizes, scores[main], scores["sparsity"], word)
     for metric, texts in _BY_PATCH_SIZE.items():
         yield from _by_patch_size(sizes, scores[metric], *texts)
 
 
-def _by_sparsity(families: Families, accuracy: Cells, sparsity: Cells) -> Iterator[Chart]:
-    lines = _lines(families, {row: cell for row, cell in accuracy.items() if row in sparsity})
+def _by_sparsity(families: Families, scores: Cells, sparsity: Cells, word: str) -> Iterator[Chart]:
+    lines = _lines(families, {row: cell for row, cell in scores.items() if row in sparsity})
     for at, line in enumerate(lines):
         x = [sparsity[families[line.name][size]].estimate.mean for size in line.x]
         lines[at] = replace(line, x=x, labels=[f"p={size}" for size in line.x])
     if sum(len(line.labels) for line in lines) > 1:
         advice = "Up and to the left is better. p is the patch size."
-        axes = "sparsity (mean importance)", "accuracy"
-        yield Chart("Accuracy against sparsity", advice, lines, axes)
+        axes = "sparsity (mean importance)", word
+        yield Chart(f"{_capital(word)} against sparsity", advice, lines, axes)
 
 
 def _by_patch_size(

@@ -1,6 +1,7 @@
 """Finished training runs, read into memory and checked. docs/runs.md describes their files."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,6 @@ from lightning_xai.results.report.files import (
 from lightning_xai.results.report.runs import CONTROLS, PREDICTIONS, FinishedRun
 from lightning_xai.results.report.statistics import UNIT, SeedScores
 from lightning_xai.results.run import Run
-
-THRESHOLD_CURVES = tuple(
-    f"{kind}_{side}"
-    for side in ("unimportant", "important")
-    for kind in ("accuracy_without", "masked")
-)
 
 _WITH_MAPS = ("predictions.csv", "scores.parquet", "maps.npz")
 # What a test of each method always writes. Of other methods, the report reads what is there.
@@ -63,7 +58,7 @@ class TrainingRun(FinishedRun):
         self.curves: pd.DataFrame | None = None
         self.maps: tuple[list[str], np.ndarray] | None = None
         readers = {
-            "predictions.csv": self._add_accuracy,
+            "predictions.csv": self._add_predictions,
             "scores.parquet": self._add_scores,
             "curves.csv": self._add_curves,
             "maps.npz": self._add_maps,
@@ -73,10 +68,12 @@ class TrainingRun(FinishedRun):
                 with checking(folder / name) as path:
                     read(path)
 
-    def _add_accuracy(self, path: Path) -> None:
-        rows = read_frame(path, PREDICTIONS)
-        right = rows["label"] == rows["prediction"]
-        self._replace_mean(None, "accuracy", rows.assign(value=right.astype(float)))
+    def _add_predictions(self, path: Path) -> None:
+        judged = "accuracy" in self.measured[None]
+        rows = read_frame(path, PREDICTIONS if judged else {"id": str})
+        if judged:
+            right = rows["label"] == rows["prediction"]
+            self._replace_mean(None, "accuracy", rows.assign(value=right.astype(float)))
         self.images = len(rows)
 
     def _add_scores(self, path: Path) -> None:
@@ -93,8 +90,11 @@ class TrainingRun(FinishedRun):
             self.measured[control][metric] = found
 
     def _add_curves(self, path: Path) -> None:
-        frame = read_frame(path, dict.fromkeys(["threshold", *THRESHOLD_CURVES], float))
-        shares = frame.to_numpy()
+        score, sides = main_score(self.measured[None]), ("unimportant", "important")
+        names = [f"{kind}_{side}" for side in sides for kind in (f"{score}_without", "masked")]
+        frame = read_frame(path, dict.fromkeys(["threshold", *names], float))
+        # R² has no lower bound, and neither it nor AUROC is defined for constant labels.
+        shares = frame.drop(columns=[] if score == "accuracy" else names[::2]).to_numpy()
         require(shares.size and ((shares >= 0) & (shares <= 1)).all(), "it does not hold shares")
         require(frame["threshold"].is_unique, "it lists a threshold twice")
         self.curves = frame.set_index("threshold")
@@ -108,6 +108,11 @@ class TrainingRun(FinishedRun):
         with path.open("rb") as stream, np.load(stream) as stored:
             ids, values = self.maps = stored["ids"].tolist(), stored["values"][:, 0]
         require(values.ndim == 3 and len(ids) == len(values), "it has the wrong shapes")
+
+
+def main_score(names: Collection[str]) -> str:
+    """Return the score that sums up a run's predictions, from the names of those that it has."""
+    return "r2" if "mae" in names else "accuracy" if "accuracy" in names else "auroc"
 
 
 def _means(metrics: dict[str, Any]) -> tuple[str, dict[str | None, dict[str, SeedScores]]]:
