@@ -54,11 +54,14 @@ class OutputScale(nn.Module):
 
 
 class ScaledNetwork(nn.Module):
-    """A network of this package, which passes its outputs through ``output_scale`` itself."""
+    """A network of this package, which applies a regression's ``output_scale`` itself."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.output_scale: nn.Module = nn.Identity()
+    output_scale: OutputScale | None
+
+    def scaled(self, outputs: Tensor) -> Tensor:
+        """Return (B, C) outputs in the labels' units. Logits stay as they are."""
+        scale = getattr(self, "output_scale", None)
+        return outputs if scale is None else scale(outputs)
 
 
 def add_output_scale(model: Classifier, outputs: int) -> None:

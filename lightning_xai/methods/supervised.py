@@ -392,7 +392,7 @@ class Supervised(Method):
             metrics["scores"].update(logits, labels)
 
     def _log_metrics(self, stage: str, metrics: MetricCollection) -> None:
-        means = {}
+        means: dict[str, Tensor] = {}
         for name, metric in metrics.items():
             if isinstance(metric, TaskScores) and metric.update_called:
                 whole = stage != "train" and not self.trainer.sanity_checking

@@ -86,12 +86,12 @@ def read_batch(loader: Any, count: int) -> Any:
 def _keys(loader: DataLoader) -> Sequence[Any]:
     """Return the positions that a loader draws from. A sampler may choose a part of the dataset."""
     dataset: Any = loader.dataset
-    samplers = getattr(loader.batch_sampler, "sampler", None)
+    outer = getattr(loader.batch_sampler, "sampler", None)
     # Under DDP, Lightning puts a user's sampler inside one of its own.
-    sampler = getattr(getattr(samplers, "dataset", None), "_sampler", samplers)
+    sampler = getattr(getattr(outer, "dataset", None), "_sampler", outer)
     if isinstance(sampler, DistributedSampler):
         return range(len(dataset))
-    source = copy.deepcopy(
+    source: Any = copy.deepcopy(
         loader.batch_sampler if sampler is None else sampler, {id(dataset): dataset}
     )
     with _seeded_generators(source):

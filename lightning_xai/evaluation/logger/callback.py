@@ -204,7 +204,7 @@ class ExplanationLogger(Callback):
             self._fixed = fixed
             for note in fixed.notes:
                 _say(trainer, note)
-        if trainer.is_global_zero and not trainer.fast_dev_run:
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             earlier, self._folder = self._folder, self.folder or default_folder(trainer, self.name)
             if self._folder is not None:
                 _make(self._folder)
@@ -215,7 +215,7 @@ class ExplanationLogger(Callback):
         """Return the images of the run that is resumed."""
         if not fixed.repeatable and self._resumed.keys() >= set(_STORED):
             values = {name: self._resumed[name] for name in _STORED}
-            held = {k: v.cpu().clone() for k, v in values.items() if isinstance(v, Tensor)}
+            held: Any = {k: v.cpu().clone() for k, v in values.items() if isinstance(v, Tensor)}
             return replace(fixed, **values | held)
         if self._resumed.get("hash") not in (None, hash_tensors(fixed.images).hex()):
             fixed.notes.append("its images are not the ones that it showed before the checkpoint.")
@@ -296,7 +296,8 @@ class ExplanationLogger(Callback):
 
     def _log(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         key = self.name if stage == "fit" else f"{self.name}_{stage}"
-        self.maps, scores = {}, {}
+        scores: dict[tuple[str, str], float] = {}
+        self.maps = {}
         if trainer.is_global_zero and self._fixed is not None:
             with _isolated():
                 try:

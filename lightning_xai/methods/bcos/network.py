@@ -98,7 +98,7 @@ class BCosResNet(ScaledNetwork):
 
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits."""
-        return self.output_scale(self.evidence(with_complement(images)) + self.offset)
+        return self.scaled(self.evidence(with_complement(images)) + self.offset)
 
     def evidence(self, inputs: Tensor, explaining: bool = False) -> Tensor:
         """Return the logits less their offset, for images with their complement."""
@@ -122,7 +122,7 @@ class BCosResNet(ScaledNetwork):
             torch.autocast(images.device.type, enabled=False),
         ):
             inputs = with_complement(images.detach()).requires_grad_()
-            outputs = self.output_scale(self.evidence(inputs, explaining=True))
+            outputs = self.scaled(self.evidence(inputs, explaining=True))
             scores = outputs.gather(1, targets.clone()).sum(0)
             maps = [torch.autograd.grad(score, inputs, retain_graph=True)[0] for score in scores]
         return torch.stack(maps, 1)

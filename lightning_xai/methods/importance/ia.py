@@ -123,7 +123,7 @@ class IA(ImportanceMethod):
 
     def _own_part(self, path: str, base: type, *sizes: int) -> Any:
         """Build a user's network. One that is written for RGB need not take ``channels``."""
-        cls = import_subclass(path, base)
+        cls: type = import_subclass(path, base)
         if self.channels == 3:
             return cls(*sizes)
         if "channels" not in constructor_arguments(cls):

@@ -51,7 +51,7 @@ class EmbeddingNetwork(ScaledNetwork):
     def combine(self, importance: Tensor, embeddings: Tensor) -> Tensor:
         """Return the logits of the weighted embeddings."""
         with safe_convolutions(embeddings.device):
-            return self.output_scale(self.context_net(importance[..., None] * embeddings))
+            return self.scaled(self.context_net(importance[..., None] * embeddings))
 
 
 class PixelNetwork(ScaledNetwork):
@@ -120,7 +120,7 @@ class PixelNetwork(ScaledNetwork):
         if self.blank_colour is not None:
             colour = to_device(self.blank_colour, colour.device, colour.dtype).view_as(colour)
         inputs = torch.where(pixels[:, None], (colour - self.mean) / self.std, inputs)
-        return self.output_scale(run_channels_last(self.backbone, inputs))
+        return self.scaled(run_channels_last(self.backbone, inputs))
 
 
 def _check_size(inputs: Tensor, size: int) -> None:

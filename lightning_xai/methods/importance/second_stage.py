@@ -45,7 +45,7 @@ class SecondStage(ImportanceMethod):
                 f"have {self.channels}. Give images of its kind, or train another IA."
             )
         # The scale of its outputs goes with its head, which no second stage keeps.
-        first.network.output_scale = nn.Identity()
+        first.network.output_scale = None
         self.first_settings = copy.deepcopy(first.settings())
         return first.train()
 
