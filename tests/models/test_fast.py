@@ -187,16 +187,27 @@ def test_maps_are_those_of_the_plain_network_which_is_left_alone(explainer):
     close(found, expected, 1e-3)
 
 
-@pytest.mark.parametrize("name", ["conv1.0.weight", "bn1.running_var", "bn1.bias", "fc.weight"])
+@pytest.mark.parametrize("name", [n for n in Wired(usual).state_dict() if "batches" not in n])
 def test_a_change_to_the_weights_is_seen_even_through_data(name):
-    model, inputs = resnet(), torch.randn(2, 3, *SIZE)
+    model, inputs = trained(Wired(usual)), torch.randn(2, 3, *SIZE)
     with frozen_eval(model):
         first = forward_only(model, SIZE)(inputs)
-    model.network.state_dict(keep_vars=True)[name].data[0] += 1
+    model.network.state_dict(keep_vars=True)[name].data += 1
     with frozen_eval(model):
         second = forward_only(model, SIZE)(inputs)
         close(second, model.logits(inputs))
     assert not torch.allclose(first, second, atol=1e-3)
+
+
+def test_norms_are_folded_again_only_after_a_change():
+    model, inputs, folded = trained(Wired(usual)), torch.randn(2, 3, *SIZE), []
+    for model.network.norm.eps in (1e-5, 1e-5, 1.0):
+        with frozen_eval(model):
+            with torch.profiler.profile(acc_events=True) as profile:
+                forward = forward_only(model, SIZE)
+            close(forward(inputs), model.logits(inputs))
+        folded.append(any(event.name == "aten::rsqrt" for event in profile.events()))
+    assert folded == [True, False, True]
 
 
 def test_an_explainer_that_shakes_the_weights_gets_no_stale_pass():

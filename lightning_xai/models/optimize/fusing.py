@@ -12,13 +12,15 @@ from lightning_xai.models.optimize.folding import Folds, remainder, scale_and_bi
 
 # Each size holds one more copy of the weights.
 _PACKED_SIZES = 2
+_NORM_PARTS = ("running_mean", "running_var", "weight", "bias")
 
 
 @dataclass
 class _Kernel:
-    """A converted weight, and its copies in oneDNN's layout for the latest sizes of input."""
+    """A converted weight, its folded bias, and its copies in oneDNN's layout for recent sizes."""
 
     weight: nn.Parameter
+    bias: nn.Parameter | None = None
     _packed: dict[torch.Size, Tensor] = field(default_factory=dict)
 
     def packed(self, geometry: Any, shape: torch.Size) -> Tensor:
@@ -56,19 +58,15 @@ class Fusion:
         their checksum has changed; torch's version counters would miss a change through ``.data``.
         """
         modules = dict(network.named_modules())
-        folded = {
-            name: scale_and_bias(modules[name], modules[norm])
-            for name, norm in self.folds.norms.items()
-        }
-        self._convert(modules, {name: scale for name, (scale, _) in folded.items()})
+        self._convert(modules)
         copies = {modules[norm]: remainder(modules[norm]) for norm in self.folds.norms.values()}
         copies = {norm: _copy(rest, {}) for norm, rest in copies.items()}
         fused = _copy(network, copies)
         for name, kernel in self._kernels.items():
             layer: Any = copies[modules[name]]
             layer._parameters["weight"] = kernel.weight
-            if name in folded:
-                layer._parameters["bias"] = nn.Parameter(folded[name][1], requires_grad=False)
+            if kernel.bias is not None:
+                layer._parameters["bias"] = kernel.bias
             if self.packed and _can_pack(layer):
                 geometry = layer.padding, layer.stride, layer.dilation, layer.groups
                 layer._conv_forward = PackedConvolution(kernel, geometry)
@@ -78,7 +76,8 @@ class Fusion:
             head.forward = torch.autocast(head.weight.device.type, enabled=False)(head.forward)
         return fused
 
-    def _convert(self, modules: Mapping[str, Any], scales: Mapping[str, Tensor]) -> None:
+    def _convert(self, modules: Mapping[str, Any]) -> None:
+        norms = {name: modules[norm] for name, norm in self.folds.norms.items()}
         halved = {name for name, module in modules.items() if self._halves(name, module)}
         weights = {
             name: module.weight
@@ -86,11 +85,18 @@ class Fusion:
             if module._parameters.get("weight") is not None
             and (
                 name in halved
-                or name in scales
+                or name in norms
                 or (self.channels_last and isinstance(module, nn.Conv2d))
             )
         }
-        checksum = _checksum(list(weights.values()), list(scales.values()))
+        # Folding at every call would cost an accelerator five launches for each norm.
+        vectors = [
+            vector
+            for name, norm in norms.items()
+            for vector in (modules[name].bias, *(getattr(norm, part) for part in _NORM_PARTS))
+            if vector is not None
+        ]
+        checksum = _checksum(list(weights.values()), vectors)
         if self._checksum is not None and torch.equal(checksum, self._checksum):
             return
         self._kernels, self._checksum = {}, None
@@ -99,8 +105,14 @@ class Fusion:
             dtype = torch.bfloat16 if name in halved else weight.dtype
             values = torch.empty(
                 weight.shape, dtype=dtype, device=weight.device, memory_format=layout
-            ).copy_(weight * scales[name].view(-1, 1, 1, 1) if name in scales else weight)
-            self._kernels[name] = _Kernel(nn.Parameter(values, requires_grad=False))
+            )
+            kernel = self._kernels[name] = _Kernel(nn.Parameter(values, requires_grad=False))
+            if name in norms:
+                scale, bias = scale_and_bias(modules[name], norms[name])
+                values.copy_(weight * scale.view(-1, 1, 1, 1))
+                kernel.bias = nn.Parameter(bias, requires_grad=False)
+            else:
+                values.copy_(weight)
         self._checksum = checksum
 
     def _halves(self, name: str, module: nn.Module) -> bool:
@@ -109,15 +121,15 @@ class Fusion:
         return self.bfloat16 and stock and name != self.folds.head
 
 
-def _checksum(weights: list[Tensor], scales: list[Tensor]) -> Tensor:
-    """Return a random projection of each filter, followed by the scales."""
+def _checksum(weights: list[Tensor], vectors: list[Tensor]) -> Tensor:
+    """Return a random projection of each filter, followed by the vectors."""
     if not weights:
         return torch.empty(0)
     length = max(weight[0].numel() for weight in weights)
     pattern = 1 + torch.rand(length, generator=torch.Generator().manual_seed(0))
     pattern = to_device(pattern, weights[0].device)
     sums = [w.flatten(1) @ pattern[: w[0].numel()].to(w.dtype) for w in weights]
-    return torch.cat([*sums, *scales])
+    return torch.cat([*sums, *vectors])
 
 
 def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
