@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         InputError,
         ModelRunner,
     )
+    from lightning_xai.evaluation.logger.callback import ExplanationLogger
     from lightning_xai.evaluation.stored_maps import read_maps
     from lightning_xai.explanations.result import Explanations
     from lightning_xai.methods.loading import load_classifier
@@ -27,6 +28,7 @@ __all__ = [
     "Batch",
     "Classifier",
     "Explainer",
+    "ExplanationLogger",
     "Explanations",
     "InputError",
     "ModelRunner",

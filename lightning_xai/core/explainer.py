@@ -22,7 +22,7 @@ from lightning_xai.core.checks import (
     first_line,
 )
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError, require_positive
+from lightning_xai.core.errors import InputError, UnsupportedModelError, require_positive
 from lightning_xai.core.hardware import is_out_of_memory, to_device
 from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.core.runner import ModelRunner, frozen_eval
@@ -95,7 +95,14 @@ class Explainer(ABC):
     def require_fit(self, model: Classifier) -> None:
         """Refuse a model of a task that is not among :attr:`tasks`, and then :meth:`check` it."""
         require_task(model.task, self.tasks, method_name(self), "Choose another method.")
-        self.check(model)
+        try:
+            self.check(model)
+        except UnsupportedModelError:
+            # The usual advice, to change the network or to use another gradient, would mislead.
+            if reason := getattr(model.network, "without_gradient", None):
+                remedy = "Use occlusion or rise, or give the PyTorch network."
+                raise UnsupportedModelError(f"{reason} {remedy}") from None
+            raise
 
     def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> "Explainer":
         """Return this method with all that it would choose by the model's prediction held fixed.

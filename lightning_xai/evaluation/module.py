@@ -311,7 +311,11 @@ class Evaluation(LightningModule):
                 "split": self.selection.split,
                 "images": images,
                 **data.view,
-                **{name: facts[name] for name in ("overlap", "bit_depth", "window") if name in facts},
+                **{
+                    name: facts[name]
+                    for name in ("overlap", "bit_depth", "window")
+                    if name in facts
+                },
                 "digest": inputs,
             },
             "explainers": explainers,

@@ -15,7 +15,7 @@ from lightning_xai.results.run import printable
 _MAX_COLUMNS = 6
 # In inches: the width of a picture among many and among few, the gap, and a line of text.
 _SIDE, _LARGE_SIDE, _GAP, _LINE = 2.2, 3.4, 0.1, 0.17
-_CHARACTERS_PER_INCH, _BOLD_CHARACTERS_PER_INCH = 14, 12
+_CHARACTERS_PER_INCH, _BOLD_CHARACTERS_PER_INCH = 14, 11
 # With parse_math, a name with two dollar signs would be read as a formula.
 _TEXT: dict[str, Any] = {"size": 9, "va": "top", "linespacing": 1.25, "parse_math": False}
 _TITLE: dict[str, Any] = {"color": "#1a1a1a", "weight": "bold"}

@@ -18,18 +18,6 @@ from lightning_xai.data.image_files import find_images
 from lightning_xai.data.inputs import Images, InputImage, InputReader, single_inputs
 from lightning_xai.viz.overlays import as_picture, overlay
 
-__all__ = [
-    "MAX_SIDE",
-    "Box",
-    "Images",
-    "InputImage",
-    "Panel",
-    "Scans",
-    "View",
-    "common_size",
-    "gather_images",
-]
-
 Size: TypeAlias = tuple[int, int]
 #: The left, top, right and bottom of a part of a picture, from 0 to 1.
 Box: TypeAlias = tuple[float, float, float, float]

@@ -21,13 +21,13 @@ from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.data.bit_depth import Window, check_scale
+from lightning_xai.data.inputs import Images
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
 from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
 from lightning_xai.explanations import planning
 from lightning_xai.explanations.images import (
     MAX_SIDE,
     Box,
-    Images,
     Panel,
     Scans,
     View,

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.freezing import copied
+from lightning_xai.data.inputs import InputImage
 from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.registry import Entry, Given, NamedExplainer, build_explainer
 from lightning_xai.explainers.var import base_method
-from lightning_xai.explanations.images import InputImage, common_size
+from lightning_xai.explanations.images import common_size
 from lightning_xai.methods.class_paths import trusting
 from lightning_xai.methods.loading import load_model, source_name
 from lightning_xai.models.loading.sources import drop_assumptions
