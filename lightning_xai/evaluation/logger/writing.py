@@ -100,6 +100,11 @@ def default_folder(trainer: Trainer, name: str) -> Path | None:
     return Path(parent, name)
 
 
+def _is_superseded(row: list[str], stage: str, epoch: int) -> bool:
+    ours = len(row) == len(_COLUMNS) and row[0] == stage and row[1].isdecimal()
+    return ours and (stage != "fit" or int(row[1]) >= epoch)
+
+
 def write_files(
     folder: Path,
     trainer: Trainer,
@@ -116,10 +121,9 @@ def write_files(
         return
     table, rows = folder / "scores.csv", []
     if table.is_file():
-        _, *earlier = csv.reader(io.StringIO(table.read_text(encoding="utf-8")))
-        rows = [
-            row for row in earlier if row[0] != stage or (stage == "fit" and int(row[1]) < epoch)
-        ]
+        # A file that was edited must not stop a training, so its rows are kept as they are.
+        earlier = list(csv.reader(io.StringIO(table.read_text("utf-8", errors="replace"))))[1:]
+        rows = [row for row in earlier if row and not _is_superseded(row, stage, epoch)]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([_COLUMNS, *rows])
