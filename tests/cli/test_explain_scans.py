@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import lightning_xai as lx
 from lightning_xai.cli.main import main
 from lightning_xai.core import Explainer
+from tests.cli.shorthand import summary
 from tests.cli.test_explain import Page, index, own_model, photo
+from tests.data.test_channels import write_folder as write_band_folder
+from tests.data.test_dicom import write_folder as write_dicom_folder
 
 
 class Pixels(Explainer):
@@ -79,3 +83,26 @@ def test_a_run_sees_scans_as_in_its_training(run, refused):
 def test_a_depth_is_refused_for_ordinary_pictures(refused):
     photo("a.png")
     assert "would do nothing" in refused("explain", "a.png", *own_model(), "--bit_depth=12")
+
+
+def test_a_run_keeps_its_channel_and_its_window_for_later_commands(run):
+    scans = write_dicom_folder(Path("ct"))
+    data = ["--config=data/folder.yaml", "--data.root=ct", "--data.image_size=16"]
+    scale = ["--data.channels=1", "--data.window=[-160, 240]", "--data.color_jitter=0.1"]
+    brief = ["--data.num_workers=0", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
+    run("fit", "--config=classifier.yaml", *data, *scale, *brief, "--run_dir=fit")
+    assert lx.load_classifier("fit").channels == 1
+    assert "as in the model's run" in run(
+        "explain", "ct/a/0.dcm", "--model=fit", "--out=out", *PIXELS
+    )
+    assert_seen("0", (scans["a/0.dcm"] - 1024.0 + 160) / 400)
+    lx.evaluate("fit", "ct", "ixg", "deletion", out="scores")
+    assert summary("scores")["data"]["window"] == [-160, 240]
+
+
+def test_a_new_model_gets_all_the_bands_of_its_files(run):
+    write_band_folder(Path("bands"), 5, top=4096, dtype="u2")
+    data = ["--config=data/folder.yaml", "--data.root=bands", "--data.image_size=16"]
+    brief = ["--data.num_workers=0", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
+    run("fit", "--config=classifier.yaml", *data, *brief, "--run_dir=fit")
+    assert lx.load_classifier("fit").channels == 5
