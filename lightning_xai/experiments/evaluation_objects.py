@@ -22,6 +22,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
+from torch.export import ExportedProgram
 from torchmetrics import Metric
 
 import lightning_xai.data
@@ -60,6 +61,7 @@ from lightning_xai.experiments.trainer import (
 from lightning_xai.methods import PostHoc
 from lightning_xai.methods.class_paths import constructor_arguments, trusting
 from lightning_xai.methods.loading import explained_classifier, load_model, source_name
+from lightning_xai.models.loading.sources import as_network
 from lightning_xai.results import Results, Run
 from lightning_xai.results.spec import DATA, SOURCE
 
@@ -80,6 +82,8 @@ def evaluate_objects(
 ) -> Results:
     """Carry out ``lightning_xai.evaluate``, which describes the arguments."""
     entries = read_entries(explainers), read_entries(metrics)
+    if isinstance(source, ExportedProgram):
+        source = as_network(source)
     is_seed = isinstance(seed, Integral) and 0 <= seed < 2**32
     require_valid(("seed", seed, is_seed, "a whole number from 0 to 2³² − 1"))
     with _process_restored(), quiet_lightning(), lightning_refusals(), ExitStack() as stack:

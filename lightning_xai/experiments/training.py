@@ -182,6 +182,7 @@ def _source(experiment: Experiment) -> str | Path:
 
 
 def _require_same_data(model: Method, data: ImageDataModule, source: Path) -> None:
+    model.check_data(data)
     size, names = model.model.image_size, model.model.class_names or ()
     if size and size != (data.image_size, data.image_size):
         raise CheckpointError(
@@ -289,6 +290,7 @@ def _starting_point(experiment: Experiment, run: Run) -> tuple[Method, str | Non
     if experiment.config.resume:
         rank_zero_print("No checkpoint yet: starting from the beginning.")
     model, start = experiment.new_model(), experiment.config.ckpt_path
+    model.check_data(experiment.datamodule)
     if start:
         model.check_continues(read_checkpoint(start), start)
     return model, start, 0

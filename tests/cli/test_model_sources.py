@@ -19,6 +19,8 @@ from lightning_xai.cli.short_evaluate import spelt_out
 from lightning_xai.core import CheckpointError
 from lightning_xai.experiments.evaluation import can_grow_into
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
+from lightning_xai.experiments.sweeps.running import placed, trial_arguments
+from lightning_xai.experiments.sweeps.trials import SweepFile
 from lightning_xai.methods import AHA
 from lightning_xai.results import Run
 from tests.cli.shorthand import COMMAND, contents
@@ -280,3 +282,77 @@ def test_explain_and_report_draw_a_figure_for_a_paper(run, refused):
     table = Path("paper/table.tex").read_text()
     assert r"\caption{Ours" in table
     assert r"\label{tab:ours}" in table
+
+
+@pytest.mark.filterwarnings("ignore:.*(legacy TorchScript|feature will be removed)")
+def test_a_program_and_an_onnx_file_get_their_networks_scores(nets):
+    network, example = nets["load"]().eval(), (torch.rand(1, 3, 16, 16),)
+    torch.onnx.export(network, example, "net.onnx", dynamo=False)
+    sources = (
+        lx.load_classifier(network, image_size=16),
+        torch.export.export(network, example),
+        "net.onnx",
+    )
+    right, *others = (
+        lx.evaluate(
+            source, "images", "occlusion,window=8", "deletion,points=3", progress=False
+        ).table
+        for source in sources
+    )
+    for table in others:
+        pd.testing.assert_frame_equal(table, right, atol=1e-5)
+
+
+def test_a_sweep_gives_a_changed_factory_a_new_folder(run, nets):
+    options = [
+        "--data=Folder",
+        "--data.root=images",
+        "--data.image_size=16",
+        "--evaluation.metrics=[passes]",
+    ]
+    sweep = {
+        "method": "grid",
+        "command": ["lightning_xai", "evaluate", *options, "${args}"],
+        "parameters": {"evaluation.classifier": {"values": ["own_nets:load"]}},
+    }
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
+    trials = SweepFile.read(Path("sweep.yaml")).trials(["--trainer.accelerator=cpu"])
+    (first,) = placed(trials, Path("out"))
+    run(*trial_arguments(first, Path("out")))
+    assert placed(trials, Path("out")) == [first]
+    change_weights(nets)
+    (second,) = placed(trials, Path("out"))
+    assert (second.name, second.base_run) == (f"{first.name}-2", None)
+
+
+def test_diffmask_trains_for_a_factorys_transformer(run):
+    code = "import timm\ndef vit():\n return timm.create_model('test_vit', img_size=32, depth=1)\n"
+    Path("own_nets.py").write_text(code)
+    shared = [word for word in FIT[1:] if not word.startswith("--model")]
+    run(
+        "fit",
+        "--model=DiffMask",
+        "--model.classifier=own_nets:vit",
+        *shared,
+        "--data.image_size=32",
+        "--run_dir=mask",
+    )
+    line = ["images/a/0.png", "--model=own_nets:vit", "--method=mask", "--out=maps"]
+    assert "Explained 1 of 1" in run("explain", *line)
+
+
+def test_a_trained_run_reads_its_table_for_its_own_task(run):
+    for index in range(20):
+        pixels = np.random.default_rng(index).integers(0, 256, (32, 32, 3), np.uint8)
+        Image.fromarray(pixels).save(f"{index}.png")
+    rows = [f"{index}.png,{['a', 'a|b'][index % 2]}" for index in range(20)]
+    Path("table.csv").write_text("\n".join(["path,label", *rows]))
+    line = ["--config=classifier.yaml", "--config=data/folder.yaml", "--data.root=table.csv"]
+    line += ["--data.image_size=32", "--trainer.accelerator=cpu", "--trainer.max_epochs=1"]
+    run("fit", *line, "--data.task=multiclass", "--run_dir=run")
+    # Without the option, as in a run of 0.1.0, this table has several labels in a cell.
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    del config["data"]["init_args"]["task"]
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    assert "test/accuracy" in run("test", "--ckpt_path=run")
+    assert "already finished" in run("fit", "--run_dir=run", "--resume")
