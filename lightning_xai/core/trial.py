@@ -146,8 +146,10 @@ class _Trial:
             refuse_probabilities(outputs, origin, flow, partial(self._pushed, origin))
             are_logarithms = are_log_probabilities(outputs, origin)
             log_softmax = are_logarithms and self._can_skip(dim, origin, flow)
-        counts = {"outputs": outputs.shape[1], "classes": self.model.as_logits(outputs).shape[1]}
-        found = partial(Behaviour, log_softmax, activation=activation, **counts)
+        width, classes = outputs.shape[1], self.model.as_logits(outputs).shape[1]
+        found = partial(
+            Behaviour, log_softmax, outputs=width, classes=classes, activation=activation
+        )
         if not dim.requires_grad:
             return found(full_gradient=False)
         if origin.cut and self._cut_matters(outputs):

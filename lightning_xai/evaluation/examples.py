@@ -61,7 +61,7 @@ class Examples:
                 if (own := comparison.maps(model, batch, name, records)) is not None:
                     for at, values in zip(batch.indices, own.float().cpu().numpy(), strict=True):
                         found[at] = values[places[at][1]]
-        pixels = np.stack([as_picture(image.images[0]) for image in group])
+        pixels = np.stack([np.asarray(as_picture(image.images[0])) for image in group])
         bare = np.zeros(pixels.shape[1:3], bool)
         shown = [(one, column) for one, (_, column) in zip(chosen, places, strict=True)]
         arrays = {

@@ -44,6 +44,8 @@ from lightning_xai.results import Run
 from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
 from lightning_xai.results.run import ImageStore
 
+_DATA_FACTS: tuple[str, ...] = ("overlap", "bit_depth", "window")
+
 
 class Evaluation(LightningModule):
     """Scores explainers by metrics, with ``Trainer.test``, and writes the results to a folder.
@@ -311,11 +313,7 @@ class Evaluation(LightningModule):
                 "split": self.selection.split,
                 "images": images,
                 **data.view,
-                **{
-                    name: facts[name]
-                    for name in ("overlap", "bit_depth", "window")
-                    if name in facts
-                },
+                **{name: facts[name] for name in _DATA_FACTS if name in facts},
                 "digest": inputs,
             },
             "explainers": explainers,
