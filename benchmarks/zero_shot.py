@@ -23,14 +23,16 @@ WORDS = ("cat", "dog")
 _SIDE, _PER_ROW = 224, 4
 
 
-def choose_pairs(folder: Path, split: str, count: int) -> list[tuple[Path, Path]]:
-    """Return pairs of a cat's photo and a dog's, drawn without replacement from one split."""
+def choose_pairs(folder: Path, split: str, count: int, draws: int = 1) -> list[tuple[Path, Path]]:
+    """Return pairs of a cat's photo and a dog's, ``count`` in each draw. No photo is used twice."""
     lines = (folder / "annotations" / f"{split}.txt").read_text(encoding="utf-8").splitlines()
     rows, generator = [line.split() for line in lines], random.Random(0)
-    cats, dogs = (
-        generator.sample([folder / "images" / f"{r[0]}.jpg" for r in rows if r[2] == kind], count)
-        for kind in "12"
-    )
+    cats: list[Path] = []
+    dogs: list[Path] = []
+    for _ in range(draws):
+        for kind, drawn in (("1", cats), ("2", dogs)):
+            photos = (folder / "images" / f"{row[0]}.jpg" for row in rows if row[2] == kind)
+            drawn += generator.sample([photo for photo in photos if photo not in drawn], count)
     return list(zip(cats, dogs, strict=True))
 
 
@@ -81,11 +83,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="google/siglip-base-patch16-224")
     parser.add_argument("--methods", nargs="+", help="by default, the default of lx.explain")
     parser.add_argument("--pairs", type=int, default=48)
+    parser.add_argument("--draw", type=int, default=1, help="2, 3 and so on give other photos")
     parser.add_argument("--split", choices=["test", "trainval"], default="test")
     parser.add_argument("--sheet", type=Path, help="a picture of the first method's maps")
     options = parser.parse_args(arguments)
 
-    pairs = choose_pairs(options.pets, options.split, options.pairs)
+    pairs = choose_pairs(options.pets, options.split, options.pairs, options.draw)[-options.pairs :]
     cat_is_left = torch.arange(len(pairs)) % 2 == 0
     pictures = [
         side_by_side(cat, dog) if left else side_by_side(dog, cat)

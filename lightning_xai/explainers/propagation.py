@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import UnsupportedModelError, check_int
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.explainers.cam import GradCAM
 from lightning_xai.explainers.gradients import ChannelExplainer, input_gradients
 from lightning_xai.models.optimize import optimize
-from lightning_xai.models.probing import trial_pass
+from lightning_xai.models.probing import count_classes, trial_pass
 from lightning_xai.models.relevance import relevance_logits
 from lightning_xai.models.tracing.interception import guided_logits
 from lightning_xai.models.vit.adapter import ViT
@@ -146,3 +148,62 @@ class LibraFullGrad(Explainer):
         scores = [inputs.sum(0) + biases for inputs, biases in map(trace.terms, targets.T)]
         maps = torch.stack(scores, dim=1)[..., vit.prefix :].unflatten(-1, trace.grid)
         return vit.placed(maps, images.shape[2:])
+
+
+@dataclass(kw_only=True)
+class LibraContrast(Explainer):
+    """Libra FullGrad+ of the last blocks, for the target's logit less the mean of the others.
+
+    It shows what speaks for a class rather than for the other classes, and is made for zero-shot
+    models. Their texts have much in common, which the contrast removes. SigLIP's middle blocks turn
+    a few background tokens into stores for the whole image, which then get large terms for any
+    class, so those blocks are left out. The map says which late tokens carry the evidence, and
+    does not follow it back to the pixels. It is not a published method.
+
+    Args:
+        start_block: The first block whose terms count, from 0. By default the last two count.
+
+    Example:
+        >>> from timm.models import VisionTransformer
+        >>> network = VisionTransformer(16, 8, num_classes=2, embed_dim=8, depth=3, num_heads=2)
+        >>> maps = LibraContrast()(Classifier(network), torch.rand(1, 3, 16, 16), [[0, 1]]).values
+        >>> torch.allclose(maps[0, 0], -maps[0, 1])
+        True
+    """
+
+    start_block: int | None = None
+
+    tasks = CLASSIFICATION
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start_block is not None:
+            check_int("start_block", self.start_block, 0)
+
+    def check(self, model: Classifier) -> None:
+        """Require a vision transformer with a rule for each layer, and a second class."""
+        vit = ViT(model, self, class_token=False)
+        vit.require_known_layers()
+        vit.start_block(self.start_block)
+        if model.task == "multilabel" and model.image_size is not None:
+            _require_rivals(count_classes(model, model.image_size))
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) signed maps, in the logit's units."""
+        vit = ViT(model, self, class_token=False)
+        start = max(vit.depth - 2, 0) if self.start_block is None else self.start_block
+        trace = LibraTrace(vit, model.normalize(images), start)
+        _require_rivals(count := trace.logits.shape[1])
+        own = trace.logits.gather(1, targets)
+        leads = own - (trace.logits.sum(1, keepdim=True) - own) / (count - 1)
+        scores = [inputs.sum(0) + biases for inputs, biases in map(trace.terms_of, leads.T)]
+        maps = torch.stack(scores, dim=1)[..., vit.prefix :].unflatten(-1, trace.grid)
+        return vit.placed(maps, images.shape[2:])
+
+
+def _require_rivals(classes: int) -> None:
+    if classes < 2:
+        raise UnsupportedModelError(
+            "LibraContrast compares a class with the others, and this model has only one. Use "
+            "LibraFullGrad, or give a zero-shot model a second class name."
+        )

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from lightning_xai.core import InputError, ModelRunner, UnsupportedModelError
 from lightning_xai.explainers import TIS, GradCAM, LeGrad, LibraFullGrad, Rollout, TransformerLRP
+from lightning_xai.explainers.propagation import LibraContrast
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.libra import LibraTrace
 from lightning_xai.models.vit.relevance import propagate
@@ -22,7 +23,7 @@ from tests.models import other_vits
 from tests.models.other_vits import CLASS_TOKEN, PAIRS, POOLED, SIZE, HandWritten, classifier
 from tests.models.tiny_vits import TARGETS, pictures
 
-ANY_POOLING = [LeGrad(), LibraFullGrad(), TIS()]
+ANY_POOLING = [LeGrad(), LibraContrast(), LibraFullGrad(), TIS()]
 IMAGES = pictures(2, SIZE)
 
 
@@ -50,7 +51,7 @@ def test_the_same_weights_give_timms_maps_and_the_model_is_left_as_found(name):
     twin, model = pair(name)
     model(IMAGES)  # transformers installs its own hooks at a first call.
     before = state(model)
-    assert_same_maps(ALL if name in CLASS_TOKEN else ANY_POOLING, model, twin)
+    assert_same_maps([*ALL, LibraContrast()] if name in CLASS_TOKEN else ANY_POOLING, model, twin)
     assert state(model) == before
 
 

@@ -23,22 +23,23 @@ class LibraTrace:
     Args:
         vit: A network that passes ``require_known_layers``.
         inputs: (B, channels, H, W), normalised.
+        start: The first block that gets probes. Earlier ones run fused and without a graph.
 
     Attributes:
         logits: (B, C).
         grid: The patches' (h, w).
     """
 
-    def __init__(self, vit: ViT, inputs: Tensor) -> None:
+    def __init__(self, vit: ViT, inputs: Tensor, start: int = 0) -> None:
         self._input_probes: list[Tensor] = []
         vit.fit(inputs.shape[2:])
-        with vit.opened() as stack:
+        with vit.opened(start) as stack:
             _hold_constant(vit, stack)
-            for block in vit.blocks:
+            for block in vit.blocks[start:]:
                 stack.enter_context(block.register_forward_pre_hook(self._probe_input))
                 # BEiT and EVA hold this bias apart, and call the layer only under this flag.
                 override(stack, block.attn, "qkv_bias_separate", True)
-            for module, bias in _token_biases(vit):
+            for module, bias in _token_biases(vit, start):
                 stack.enter_context(module.register_forward_hook(partial(self._probe_bias, bias)))
             self.logits, self.grid = vit.run(inputs)
 
@@ -50,10 +51,13 @@ class LibraTrace:
             biases that are added to tokens. The first block's input terms, the bias terms and the
             terms of biases added after pooling sum to the logit.
         """
-        score = self.logits.gather(1, targets[:, None]).sum()
+        return self.terms_of(self.logits.gather(1, targets[:, None]))
+
+    def terms_of(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """As :meth:`terms`, for each image's score that is linear in its :attr:`logits`."""
         probes = [self._bias_probe, *self._input_probes]
         biases, *inputs = torch.autograd.grad(
-            score, probes, retain_graph=True, materialize_grads=True
+            scores.sum(), probes, retain_graph=True, materialize_grads=True
         )
         return torch.stack(inputs)[..., 0], biases[..., 0]
 
@@ -88,13 +92,13 @@ def _hold_constant(vit: ViT, stack: ExitStack) -> None:
         stack.enter_context(module.register_forward_hook(lambda _, _args, out: out.detach()))
 
 
-def _token_biases(vit: ViT) -> list[tuple[nn.Module, Tensor]]:
+def _token_biases(vit: ViT, start: int) -> list[tuple[nn.Module, Tensor]]:
     """Return each bias that is added to tokens, with the module whose output it joins."""
-    found = []
+    found, skipped = [], tuple(f"blocks.{index}." for index in range(start))
     for name, module in vit.layers():
         on_tokens = name.startswith("blocks.") or name in ("norm", "attn_pool.kv")
         # Queries and keys reach the logits only through the attention, which is constant.
-        if not on_tokens or name.endswith(("q_norm", "k_norm")):
+        if not on_tokens or name.startswith(skipped) or name.endswith(("q_norm", "k_norm")):
             continue
         if getattr(module, "bias", None) is not None:
             found.append((module, module.bias))
