@@ -64,8 +64,10 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         split_seed: Chooses the held-out images and the ``limit`` subset. The training seed
             changes neither.
         crop_scale: The least share of an image's area in a random training crop. With 1,
-            nothing is cropped: the whole image is resized to the square.
-        flip: Mirror half the training images from left to right.
+            nothing is cropped: the whole image is resized to the square. By default 0.08, but 1
+            for multi-label and regression data, whose labels a crop could make untrue.
+        flip: Mirror half the training images from left to right. By default, unless the task is
+            regression.
         color_jitter: Scale training images' brightness, contrast and saturation by up to this
             share either way. 0 turns it off.
         resize: How evaluation images become square: ``crop`` takes the central square, and
@@ -102,8 +104,8 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         limit: int | None = None,
         val_fraction: float | None = None,
         split_seed: int = 0,
-        crop_scale: float = 0.08,
-        flip: bool = True,
+        crop_scale: float | None = None,
+        flip: bool | None = None,
         color_jitter: float = 0.0,
         resize: Resize | None = None,
         crop_fraction: float | None = None,
@@ -120,7 +122,12 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
             ("num_workers", num_workers, num_workers >= 0, "0 or more"),
             ("limit", limit, limit is None or limit > 0, "a number above 0, or null"),
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share above 0 and below 1"),
-            ("crop_scale", crop_scale, 0 < crop_scale <= 1, "a share above 0, up to 1"),
+            (
+                "crop_scale",
+                crop_scale,
+                crop_scale is None or 0 < crop_scale <= 1,
+                "a share above 0, up to 1",
+            ),
             ("color_jitter", color_jitter, 0 <= color_jitter <= 1, "a share from 0 to 1"),
         )
         super().__init__(limit, val_fraction, split_seed, bit_depth)
@@ -133,7 +140,7 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         self.num_workers = num_workers
         self.cache = cache
         self.missing = dict.fromkeys(SPLITS, 0)
-        self._augmentation = crop_scale, flip, color_jitter
+        self._given_augmentation = crop_scale, flip, color_jitter
         values = image_size, resize, crop_fraction, interpolation
         view = zip(("image_size", *_FRAMING), values, strict=True)
         #: The parts of :attr:`view` that were asked for, and so hold for every model.
@@ -170,8 +177,9 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
 
     @property
     def resolved_options(self) -> dict[str, Any]:
-        """The values in force of those options that a model decides, for a run to store."""
-        return self.view
+        """The values in force of those options that a model or the task decides."""
+        training = self._training()
+        return self.view | {"crop_scale": training.crop_scale, "flip": training.flip}
 
     def for_evaluation(self) -> Self:
         """Return this data as it is used only to evaluate. A :class:`Folder` may then be whole."""
@@ -339,12 +347,17 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         self.image_size, self.resize = image_size, resize
         self.crop_fraction, self.interpolation = crop_fraction, interpolation
         self._check_view()
-        self._training = TrainingTransform(image_size, *self._augmentation)
         self._evaluation = EvaluationTransform(image_size, resize, crop_fraction, interpolation)
         self._datasets = {}
         # Images that are no files may be drawn at the size that is asked for.
         if self._catalogue is None or self._catalogue.files.null_count:
             self._list_anew()
+
+    def _training(self) -> TrainingTransform:
+        crop_scale, flip, color_jitter = self._given_augmentation
+        crop_scale = crop_scale or (0.08 if self.task == "multiclass" else 1.0)
+        flip = self.task != "regression" if flip is None else flip
+        return TrainingTransform(self.image_size, crop_scale, flip, color_jitter)
 
     def _check_view(self) -> None:
         """Let a subclass refuse a size or a crop."""
@@ -358,7 +371,7 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
                     self.channels, sample.image if isinstance(sample.image, Path) else sample.id
                 )
             for split in SPLITS:
-                transform = self._training if split == "train" else self._evaluation
+                transform = self._training() if split == "train" else self._evaluation
                 samples = partition.catalogue.take(partition.rows[split])
                 self._datasets[split] = ImageDataset(
                     samples, transform, self.cache, partition.scaling, self.channels

@@ -125,7 +125,7 @@ def load_model(source: Any, **options: Any) -> tuple[Classifier, "Method | None"
         options["trust_code"] = may_run_file(source, bool(trust_code))
     model = load_network(source if method is None else method.model, **options)
     if name is not None:
-        vars(model)["source_name"] = name
+        model.source_name = name
     return model, method
 
 
@@ -133,7 +133,7 @@ def source_name(source: object) -> str | None:
     """Return the text that names a model, or that named a classifier when it was loaded."""
     if isinstance(source, str | Path):
         return str(source)
-    return vars(source).get("source_name") if isinstance(source, Classifier) else None
+    return source.source_name if isinstance(source, Classifier) else None
 
 
 def network_hash(model: Classifier) -> str:
@@ -204,7 +204,7 @@ def explained_classifier(
         model = copy.copy(built)
         model.image_size = (image_size, image_size)
         drop_assumptions(model, ["image_size"])
-    vars(model)["source_name"] = name
+    model.source_name = name
     return model
 
 

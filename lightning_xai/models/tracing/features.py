@@ -14,6 +14,8 @@ from lightning_xai.core import (
     near_names,
 )
 from lightning_xai.core.paths import forward_path
+from lightning_xai.models.loading.exported import ExportedNetwork
+from lightning_xai.models.loading.scripted import ScriptedNetwork
 from lightning_xai.models.tracing.interception import (
     Site,
     captured,
@@ -55,7 +57,13 @@ class FeatureLayer:
 
 def check_layer(model: Classifier, name: str | None) -> None:
     """Refuse a network that cannot be hooked, or a name that is not one of its layers."""
-    if isinstance(model.network, torch.jit.ScriptModule):
+    network = model.network
+    if isinstance(network, ExportedNetwork) and network.input_shape.batch is not None:
+        raise UnsupportedModelError(
+            "This exported program takes batches of one size only, so its layers cannot be read. "
+            "Export it with dynamic_shapes for the batch, or give the nn.Module."
+        )
+    if isinstance(network, torch.jit.ScriptModule | ScriptedNetwork):
         raise UnsupportedModelError(
             "A TorchScript network hides its layers. Give the nn.Module that it was made from."
         )
