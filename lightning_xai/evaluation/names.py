@@ -46,6 +46,7 @@ EXPLAINERS: dict[str, type[Explainer]] = {
     "attngradcam": explainers.AttentionGradCAM,
     "legrad": explainers.LeGrad,
     "libra": explainers.LibraFullGrad,
+    "libracontrast": explainers.LibraContrast,
     "tis": explainers.TIS,
     "random": explainers.Random,
     "centre": explainers.Centre,

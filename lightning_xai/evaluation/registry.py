@@ -235,7 +235,7 @@ def default_name(model: Classifier) -> str:
     """Return the first of the default methods that fits the model."""
     # What all texts have in common takes up much of a zero-shot map, and a contrast removes it.
     contrasts = isinstance(model.network, ZeroShot) and len(model.network.class_names) > 1
-    for name in ("var:libra", *_DEFAULTS) if contrasts else _DEFAULTS:
+    for name in ("libracontrast", *_DEFAULTS) if contrasts else _DEFAULTS:
         if (reason := _refusal(parse_method(name).explainer, model)) is None:
             return name
     raise UnsupportedModelError(reason)

@@ -17,7 +17,13 @@ from lightning_xai.explainers.gradients import (
     Saliency,
 )
 from lightning_xai.explainers.perturbation import RISE, TIS, Occlusion
-from lightning_xai.explainers.propagation import LRP, GuidedBackprop, GuidedGradCAM, LibraFullGrad
+from lightning_xai.explainers.propagation import (
+    LRP,
+    GuidedBackprop,
+    GuidedGradCAM,
+    LibraContrast,
+    LibraFullGrad,
+)
 from lightning_xai.explainers.rollout import (
     GenericRelevance,
     GradRollout,
@@ -49,6 +55,7 @@ __all__ = [
     "InputXGradient",
     "IntegratedGradients",
     "LeGrad",
+    "LibraContrast",
     "LibraFullGrad",
     "Occlusion",
     "Random",
