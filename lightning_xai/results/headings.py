@@ -32,6 +32,7 @@ HEADINGS = {
     "attngradcam": "Attention Grad-CAM",
     "legrad": "LeGrad",
     "libra": "Libra FullGrad+",
+    "libracontrast": "Libra Contrast",
     "tis": "TiS",
     "random": "Random",
     "centre": "Centre",
