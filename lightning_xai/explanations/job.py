@@ -48,6 +48,7 @@ _OUTPUTS = {
     "multilabel": "a probability for each label, on its own, so they need not add up to 100%",
     "regression": "values, and not probabilities",
 }
+_ASSUMED_OUTPUTS = "assumed to be classes that exclude each other; if they are not, give task"
 
 
 class ExplainedImage(NamedTuple):
@@ -121,6 +122,8 @@ class Job:
             self.facts["Scans"] = " ".join(self._scans.notes)
         if self.model.task in _OUTPUTS:
             self.facts["Outputs"] = _OUTPUTS[self.model.task]
+        elif self.model.stated_task is None:
+            self.facts["Outputs"] = _ASSUMED_OUTPUTS
         self.skipped: list[str] = []
         self.defects = self.done = 0
         self.methods = [self._with_saved_maps(method) for method in self.methods]
