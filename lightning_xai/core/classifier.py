@@ -142,8 +142,8 @@ class Classifier(nn.Module):
         return self._facts
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in ("runner", "_facts")}
+        state, passing = super().__getstate__(), ("runner", "_facts", "_may_give_probabilities")
+        return {name: value for name, value in state.items() if name not in passing}
 
     def __copy__(self) -> Self:
         shallow = object.__new__(type(self))
