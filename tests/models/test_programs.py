@@ -192,6 +192,50 @@ def test_a_regression_keeps_its_sigmoid(form):
         assert_same(ready(x), network(x))
 
 
+class Then(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.net, self.ending = Net(), ending
+        self.eval()
+
+    def forward(self, x):
+        return self.ending(self.net(x))
+
+
+@pytest.mark.parametrize(
+    ("form", "ending", "right"),
+    [
+        (as_onnx, lambda z: (z.sigmoid(), z.argmax(1)), torch.sigmoid),
+        (as_onnx, lambda z: (z.softmax(1), z.argmax(1)), nn.Softmax(1)),
+        (as_onnx, lambda z: (z[..., None] * z[:, None], z.sigmoid()), torch.sigmoid),
+        (as_onnx, lambda z: z.double().sigmoid().float(), torch.sigmoid),
+        (as_onnx, lambda z: z[..., None, None].softmax(1).flatten(1), nn.Softmax(1)),
+        (as_onnx, lambda z: z * z.sigmoid(), lambda z: F.silu(z).softmax(1)),
+        (as_trace, lambda z: z[..., None].sigmoid().squeeze(2), torch.sigmoid),
+    ],
+)
+def test_an_activation_is_found_among_outputs_and_behind_casts(form, ending, right):
+    x = images()
+    with frozen_eval(load(form(Then(ending), x[:1]))) as ready:
+        assert_same(ready.predictions(ready(x)), right(Net()(x)))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda z: z.sigmoid()[:, :3],
+        lambda z: z.softmax(1)[:, 1:2],
+        lambda z: (z.sigmoid() + (2 * z).sigmoid()) / 2,
+        lambda z: z.view(-1, 2, 2).softmax(2).flatten(1),
+    ],
+)
+def test_onnx_probabilities_are_never_read_as_logits(ending):
+    path, x = as_onnx(Then(ending), images(1)), images()
+    with pytest.raises(UnsupportedModelError, match="cannot be taken off"):
+        load(path)
+    assert_same(load(path, task="regression")(x), Then(ending)(x))
+
+
 def test_the_users_torchscript_is_left_as_it_was():
     script = torch.jit.script(Net(ending=nn.Softmax(1)).train())
     assert_same_maps(Saliency(), load_classifier(script), Net(), images())

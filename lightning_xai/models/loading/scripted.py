@@ -17,6 +17,7 @@ from lightning_xai.models.loading.programs import Ending, InputShape, Program, i
 
 _KIND = "The TorchScript module"
 _ENDINGS = re.compile(r"aten::(softmax|log_softmax|sigmoid)_?")
+_RESHAPES = re.compile(r"aten::(squeeze|flatten|view|reshape|contiguous)")
 
 
 class ScriptedNetwork(Program):
@@ -161,8 +162,13 @@ def _require_eval_mode(graph: Any) -> None:
 def _cut_ending(script: Any) -> Ending | None:
     """Make the graph return the input of its final activation, and return that activation."""
     (output,) = script.graph.outputs()
+    is_reshaped = False
+    while _RESHAPES.fullmatch(output.node().kind()) and len(output.uses()) == 1:
+        output, is_reshaped = output.node().inputsAt(0), True
     node = output.node()
     if not (found := _ENDINGS.fullmatch(node.kind())) or len(output.uses()) > 1:
+        return None
+    if is_reshaped and found[1] != "sigmoid":  # Its axis would be another afterwards.
         return None
     logits, *options = node.inputs()
     axis = options[0].toIValue() if options else -1

@@ -138,6 +138,8 @@ def load_network(
     model = Classifier(found.network, **found.settings | given)
     model.assumptions, model.floors_crop = found.notes, found.floors_crop
     model.stated_task = model.stated_task or nested_task(model)
+    if isinstance(found.network, OnnxNetwork) and model.task != "regression":
+        found.network.require_logits()
     if isinstance(source, Classifier):
         model.announced, model.trained_here = source.announced, source.trained_here
         model.history = source.history
