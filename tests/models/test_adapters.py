@@ -11,6 +11,7 @@ import transformers
 
 from lightning_xai.core.errors import CheckpointError, UnsupportedModelError
 from lightning_xai.data import preprocess
+from lightning_xai.models.identity import weights_hash
 from lightning_xai.models.loading.sources import load_network
 from tests.models.test_transformers_models import CONVNEXT, RESNET, edit
 from tests.models.tiny_hub import (
@@ -28,7 +29,7 @@ HEAD = {"modules_to_save": ["classifier"]}
 
 
 def trained(module, **settings):
-    adapted = peft.get_peft_model(module, peft.LoraConfig(r=2, lora_alpha=8, **settings))
+    adapted = peft.get_peft_model(module, peft.LoraConfig(**{"r": 2, "lora_alpha": 8} | settings))
     with torch.no_grad():
         for parameter in adapted.parameters():
             parameter.add_(0.2 * parameter.requires_grad * torch.randn_like(parameter))
@@ -71,6 +72,17 @@ def test_logits_equal_pefts(tmp_path, kind, outputs, settings):
     torch.testing.assert_close(adapted.state_dict(), before, rtol=0, atol=0)
     assert_same_logits(held, adapted, tmp_path)
     assert not any("lora" in key for key in held.state_dict() | model.state_dict())
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}])
+def test_the_hash_of_merged_weights_does_not_depend_on_the_order_of_a_sum(tmp_path, settings):
+    adapted = save(tmp_path, **ATTENTION | settings | {"r": 16})
+    hashes = {weights_hash(load_network(one)) for one in (adapted, tmp_path / "adapter")}
+    for name, weight in adapted.named_parameters():
+        if "lora_A" in name or "lora_B" in name:
+            weight.data = weight.data.flip(int("lora_B" in name))
+    assert hashes == {weights_hash(load_network(adapted))}
+    assert {weight.dtype for weight in load_network(adapted).parameters()} == {torch.float32}
 
 
 def test_an_adapters_own_files_come_before_its_bases(tmp_path):

@@ -78,10 +78,20 @@ def merge_adapters(module: nn.Module) -> nn.Module:
     plain = adapted.peft_type == "LORA" and adapted.get_model_status().enabled is True
     # In half precision, adding the adapter to the weights would round much of it away.
     exact = all(p.dtype in (torch.float32, torch.float64) for p in module.parameters())
-    inner: nn.Module = (
-        copied(adapted).merge_and_unload() if plain and exact else adapted.get_base_model()
-    )
-    return inner
+    return _merge(peft, copied(adapted)) if plain and exact else adapted.get_base_model()
+
+
+def _merge(peft: Any, adapted: Any) -> nn.Module:
+    """Merge in float64 on the CPU, so that every machine gets the same weights and their hash."""
+    layers = [one for one in adapted.modules() if isinstance(one, peft.tuners.lora.LoraLayer)]
+    weights = [(one.get_base_layer(), next(one.get_base_layer().parameters())) for one in layers]
+    homes = [(base, weight.device, weight.dtype) for base, weight in weights]
+    for layer in layers:
+        layer.to("cpu").double()
+    merged: nn.Module = adapted.merge_and_unload(safe_merge=True)
+    for base, device, dtype in homes:
+        base.to(dtype).to(device)
+    return merged
 
 
 def _base(repository: Repository, settings: Mapping[str, Any]) -> Repository:
@@ -145,7 +155,7 @@ def _merged(
             warnings.simplefilter("ignore")
             adapted = peft.PeftModel(module, peft.LoraConfig.from_peft_type(**settings))
             report = peft.set_peft_model_state_dict(adapted, dict(weights))
-            merged: nn.Module = adapted.merge_and_unload(safe_merge=True)
+            merged = _merge(peft, adapted)
     except MemoryError:
         raise
     except Exception as error:  # peft raises errors of many types on an adapter that does not fit.
