@@ -33,7 +33,8 @@ def weights_hash(network: nn.Module) -> str:
     # Position embeddings are resampled on loading, which each machine rounds in its own way.
     computed: tuple[str, ...] = ("pos_embed",)
     for place, module in network.named_modules():
-        if isinstance(module, ZeroShot):  # So are the vectors of its texts, which stand for them.
+        # So are the vectors of a zero-shot model's texts, which stand for them.
+        if isinstance(module, ZeroShot) and module.has_own_head():
             state.update(ascii([module.class_names, module.prompts]).encode())
             computed += (f"{place}.head.linear.weight".removeprefix("."),)
     for name, tensor in network.state_dict().items():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from lightning_xai.core import InputError
 from lightning_xai.data import preprocess
 from lightning_xai.explainers import Saliency
+from lightning_xai.models.identity import weights_hash
 from lightning_xai.models.loading.sources import load_network
 from tests.models.tiny_hub import photos, processed, save_zero_shot
 
@@ -134,3 +135,19 @@ def test_a_missing_tokenizer_is_not_replaced_by_an_empty_one(saved, tmp_path):
     for source in folder, saved.model:
         with pytest.raises(InputError, match="has no tokenizer"):
             load_network(source, class_names=NAMES)
+
+
+def test_the_hash_covers_all_that_makes_the_head_but_not_its_rounding(saved):
+    def loaded(change=None):
+        module = type(saved.model).from_pretrained(saved.folder)
+        if change:
+            module.get_parameter(change).data += 0.1
+        return load_network(module, class_names=NAMES)
+
+    first, rounded, trained = weights_hash(loaded()), loaded(), loaded()
+    for weight in rounded.network.head.linear.weight, rounded.network._first_head:
+        weight.data += 1e-6
+    trained.network.head.linear.weight.data += 0.1
+    assert weights_hash(rounded) == first
+    others = [trained, loaded("logit_scale"), loaded("text_model.final_layer_norm.bias")]
+    assert first not in map(weights_hash, others)

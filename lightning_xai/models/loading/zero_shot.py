@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core import InputError, Task
 from lightning_xai.core.freezing import copied
+from lightning_xai.core.seeding import hash_tensors
 
 Prompt: TypeAlias = str | Sequence[str]
 
@@ -62,9 +63,20 @@ class ZeroShot(nn.Module):
             weight = (model.logit_scale.float().exp() * texts).to(model.logit_scale)
             offsets = weight.new_zeros(len(weight)) + (0 if bias is None else bias)
         self.head = CosineHead(weight, offsets).train(model.training)
+        # Each machine rounds the head in its own way, so a hash reads what it was made from.
+        makers = [model.text_model, getattr(model, "text_projection", nn.Identity())]
+        weights = [model.logit_scale, *(one for maker in makers for one in maker.parameters())]
+        digest = torch.tensor(list(hash_tensors(*weights)), dtype=torch.uint8)
+        self.register_buffer("_digest", digest.to(weight.device))
+        self.register_buffer("_first_head", weight.clone(), persistent=False)
         self.training = model.training
         if isinstance(self.projection, nn.Identity):
             self.projection.train(model.training)
+
+    def has_own_head(self) -> bool:
+        """Return whether the head is still the one that the texts gave, and was not trained."""
+        weight = self.state_dict().get("head.linear.weight")
+        return weight is not None and torch.equal(weight, self.get_buffer("_first_head"))
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return (B, C) logits for normalised images."""
