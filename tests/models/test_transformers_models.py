@@ -244,6 +244,26 @@ def test_the_task_is_the_configs(tmp_path, case, stated, task):
     assert load_network(tmp_path, task="multiclass").task == "multiclass"
 
 
+class Retrained(torch.nn.Module):
+    """Its own head comes first among its modules, and last in a pass."""
+
+    def __init__(self, inner, width):
+        super().__init__()
+        self.head, self.inner = torch.nn.Linear(width, 3), inner
+
+    def forward(self, images):
+        return self.head(self.inner(images).logits.flatten(1))
+
+
+@pytest.mark.parametrize("stated", ["multi_label_classification", "regression"])
+def test_a_model_that_serves_as_a_backbone_does_not_give_its_task(tmp_path, stated):
+    inner = save(tmp_path, "vit, converted", problem_type=stated)
+    assert load_network(Retrained(inner, len(LABELS)), image_size=32).stated_task is None
+    inner.classifier = torch.nn.Identity()
+    retrained = Retrained(inner, inner.config.hidden_size)
+    assert load_network(retrained, image_size=32).stated_task is None
+
+
 @pytest.mark.parametrize("case", ["resnet", "vit, converted"])
 def test_one_output_is_binary_unless_it_is_a_regression(tmp_path, case):
     images, one = torch.rand(2, 3, 32, 32), {"id2label": {0: "age"}}

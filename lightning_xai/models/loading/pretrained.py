@@ -1,6 +1,7 @@
 """Models that timm or Hugging Face publish, by name or as modules, with their preprocessing."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from lightning_xai.core import Classifier, InputError, Task, UnsupportedModelError
 from lightning_xai.core.checks import FAILURES
 from lightning_xai.core.classifier import output_rows
-from lightning_xai.core.runner import frozen_eval
+from lightning_xai.core.freezing import frozen
 from lightning_xai.core.tasks import task_in_config
 from lightning_xai.models.loading.adapters import load_adapter, merge_adapters
 from lightning_xai.models.loading.building import (
@@ -26,7 +27,11 @@ from lightning_xai.models.loading.building import (
 )
 from lightning_xai.models.loading.class_names import published_class_names
 from lightning_xai.models.loading.hub import ADAPTER_CONFIG, NotTimmError, find_published
-from lightning_xai.models.loading.transformers_models import load_transformers, transformers_module
+from lightning_xai.models.loading.transformers_models import (
+    HEADS,
+    load_transformers,
+    transformers_module,
+)
 from lightning_xai.models.loading.zero_shot import Prompt, ZeroShot, check_zero_shot
 
 __all__ = [
@@ -113,7 +118,8 @@ def _timm_module(module: nn.Module, config: dict[str, Any]) -> LoadedNetwork:
 def nested_task(model: Classifier) -> Task | None:
     """Return the task of a multi-label or regression model inside a user's own module.
 
-    A module that picks out a single label's logit is a binary classifier, and has no such task.
+    It counts only if that model's head is the last layer to run. A module that picks out a single
+    label's logit is a binary classifier, and has no such task.
     """
     for module in model.network.modules():
         config: Any = getattr(getattr(module, "vision_model", module), "config", None)
@@ -125,21 +131,32 @@ def nested_task(model: Classifier) -> Task | None:
             task = task_in_config({"problem_type": stated})
         else:
             continue
-        if task == "regression":
-            return task
-        if task == "multilabel":
-            size = model.image_size or as_size(getattr(config, "image_size", None) or 224)
-            return None if _has_one_output(model, size) else task
+        if task not in ("multilabel", "regression"):
+            continue
+        size = model.image_size or as_size(getattr(config, "image_size", None) or 224)
+        last, outputs = _last_layer(model, size)
+        holder = getattr(module, "timm_model", module)
+        heads = [head for name, head in holder.named_children() if name in (*HEADS, "fc")]
+        is_own = module is model.network or any(last in head.modules() for head in heads)
+        if last is None or is_own:
+            return None if (task, outputs) == ("multilabel", 1) else task
     return None
 
 
-def _has_one_output(model: Classifier, size: tuple[int, int]) -> bool:
+def _last_layer(model: Classifier, size: tuple[int, int]) -> tuple[nn.Module | None, int | None]:
+    """Return the last layer in a pass that mixes features, and the number of outputs."""
     images = torch.zeros(2, model.channels, *size, device=model.device, dtype=model.dtype)
+    called: list[nn.Module | None] = [None]
     try:
-        with frozen_eval(model) as ready, torch.no_grad():
-            return output_rows(ready.network(images), 2).shape[1] == 1
+        with frozen(model.network), torch.no_grad(), ExitStack() as hooks:
+            for layer in model.network.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    hook = layer.register_forward_hook(lambda one, *_: called.append(one))
+                    hooks.enter_context(hook)
+            outputs = output_rows(model.network(images), 2).shape[1]
     except (*FAILURES, InputError, TypeError):
-        return False  # The model's own trial says what is wrong.
+        return None, None  # The model's own trial says what is wrong.
+    return called[-1], outputs
 
 
 def class_count(network: Any) -> int | None:
