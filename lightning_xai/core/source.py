@@ -11,14 +11,14 @@ import inspect
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -36,22 +36,24 @@ _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "set
 _CONSTRUCTORS = ("__init__", "__post_init__")
 #: The attributes that every ``nn.Module`` has.
 INHERITED = vars(nn.Module()).keys()
+#: Returns what stands for a library's object or module, or ``None`` if its name is enough.
+Opener: TypeAlias = Callable[[Any], Any]
 
 
-def source_hash(subject: Any) -> str | None:
+def source_hash(subject: Any, opener: Opener | None = None) -> str | None:
     """Return a name for a user's class or function, or ``None`` if it belongs to a library.
 
     It covers the parents, and the user's functions, classes and constants that the code names.
     Counters and caches, which the code itself changes, are left out.
     """
-    return None if _package_of(subject) in _LIBRARIES else value_hash(subject)
+    return None if _package_of(subject) in _LIBRARIES else value_hash(subject, opener=opener)
 
 
-def value_hash(value: Any, state: Iterable[str] = ()) -> str:
+def value_hash(value: Any, state: Iterable[str] = (), opener: Opener | None = None) -> str:
     """Return a name for any value and the user's code in it, without attributes that are state."""
-    first = _Walk(_package_of(value), set(state))
+    first = _Walk(_package_of(value), set(state), opener)
     first.spelt(value)
-    text = repr(_Walk(first.package, first.written).spelt(value))
+    text = repr(_Walk(first.package, first.written, opener).spelt(value))
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
@@ -81,10 +83,12 @@ class _Walk:
     Args:
         package: It counts as the user's even where it is installed like a library.
         written: Names whose values are state. The walk adds those that it finds.
+        opener: Asked first about each object, and about each module that a function imports.
     """
 
-    def __init__(self, package: str, written: set[str]) -> None:
+    def __init__(self, package: str, written: set[str], opener: Opener | None = None) -> None:
         self.package, self.written = package, written
+        self._opener = opener or (lambda _: None)
         self._seen: dict[int, Any] = {}
 
     def spelt(self, value: Any) -> Any:
@@ -113,11 +117,13 @@ class _Walk:
         if id(value) in self._seen:
             return "again"
         self._seen[id(value)] = value
+        if (inside := self._opener(value)) is not None:
+            return self.spelt(inside)
         return self._followed(value)
 
     def _apart(self, item: Any) -> str:
         """Spell out a set's item as if it came first, since each process has its own order."""
-        walk = _Walk(self.package, self.written)
+        walk = _Walk(self.package, self.written, self._opener)
         walk._seen = dict(self._seen)
         return repr(walk.spelt(item))
 
@@ -182,11 +188,17 @@ class _Walk:
                     if module not in entered:
                         scopes.append({k: v for k, v in vars(module).items() if k in names})
                     entered.add(module)
-        imported = [_file_of(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
+        imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+        libraries = filter(None, (self._opener(ModuleType(name)) for name in imports))
         return [
             self.spelt((function.__code__, function.__defaults__, function.__kwdefaults__)),
             [*map(self._named, scopes)],
-            [file.read_bytes() for file in imported if file and not _is_installed(file)],
+            [
+                file.read_bytes()
+                for file in map(_file_of, imports)
+                if file and not _is_installed(file)
+            ],
+            *map(self.spelt, libraries),
         ]
 
     def _named(self, values: dict[str, Any]) -> list[Any]:

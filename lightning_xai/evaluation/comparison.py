@@ -76,7 +76,7 @@ class Comparison:
                 classes = 1 + max(output for outputs in choice.outputs for output in outputs)
                 self.explainers[name] = matched(
                     explainer,
-                    *image_sources(selection),
+                    *image_sources(selection, choice),
                     channels=selection.data.channels,
                     classes=classes,
                 )

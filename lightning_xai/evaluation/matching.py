@@ -2,18 +2,22 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from lightning_xai.core import InputError
+import torch
+
+from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.data.images import decode_image
 from lightning_xai.evaluation.stored_maps import Box, MapFolder
+from lightning_xai.results.run import Record
 
 if TYPE_CHECKING:
     from lightning_xai.data import Sample
     from lightning_xai.evaluation.selection import Selection
+    from lightning_xai.evaluation.targets import TargetChoice
 
 Size: TypeAlias = tuple[int, int]
 Parts: TypeAlias = tuple[str, ...]
@@ -28,17 +32,25 @@ class ImageSource(NamedTuple):
     Attributes:
         id: Its name in the results.
         file: If it has one.
-        framing: Returns the picture's (H, W), and the part that the model sees. It may be slow.
+        framing: Returns the picture's (H, W), and the part that the model sees. It may be slow. A
+            grid has none.
         view: In an evaluation, the ``resize`` and ``crop_fraction`` that give that part.
+        targets: For each target that is known without the model, the classes that it may be.
+        differs: Given an earlier evaluation's ``data`` settings and its record under this id,
+            returns whether that is known to be of other pixels.
     """
 
     id: str
     file: Path | None
-    framing: Callable[[], tuple[Size, Box]]
+    framing: Callable[[], tuple[Size, Box]] | None
     view: tuple[str, float] | None = None
+    targets: Sequence[Collection[int]] = ()
+    differs: Callable[[dict[str, Any], Record], bool] | None = None
 
 
-def image_sources(selection: "Selection") -> tuple[list[ImageSource], list[ImageSource]]:
+def image_sources(
+    selection: "Selection", choice: "TargetChoice"
+) -> tuple[list[ImageSource], list[ImageSource]]:
     """Return the images that an evaluation scores, and the others of their split."""
     from lightning_xai.data import Grid  # It imports Lightning, which explain does without.
 
@@ -46,20 +58,39 @@ def image_sources(selection: "Selection") -> tuple[list[ImageSource], list[Image
     view = data.view["resize"], data.view["crop_fraction"]
 
     def framing(sample: "Sample") -> tuple[Size, Box]:
-        if isinstance(data, Grid):
-            raise InputError(
-                "Each cell of a grid is cropped by itself, so no map of another frame fits it. "
-                "Give maps of the grids as the model sees them."
-            )
         if isinstance(sample.image, Path):
             size = decode_image(sample.image, _SMALL_SIDE, dataset.scaling, None)[1].shape
         else:
             size = sample.read()[0].shape[:2]
         return size, centre_box(size, *view)
 
+    def targets(sample: "Sample") -> list[tuple[int, ...]]:
+        if choice.rule != "label" or choice.data_task == "regression":
+            return []
+        row = sample.label
+        labels = [at for at, one in enumerate(row) if one == 1] if isinstance(row, tuple) else [row]
+        return [choice.outputs[label] for label in labels if choice.outputs[label]]
+
+    def differs(image: str, settings: dict[str, Any], record: Record) -> bool:
+        if any(settings.get(name) != value for name, value in data.view.items()):
+            return False
+        batch = selection.load(image)
+        # A record's hash also covers the label and the masks, which may have been changed since.
+        parts = [batch.images, torch.from_numpy(record["label"].copy())]
+        regions = [part for part in (batch.objects, batch.masks) if part is not None]
+        if "layout" in record and not regions:
+            return False
+        stored = record["inputs"].tobytes()
+        return stored not in (hash_tensors(*parts), hash_tensors(*parts, *regions))
+
     sources = [
         ImageSource(
-            one.id, one.image if isinstance(one.image, Path) else None, partial(framing, one), view
+            one.id,
+            one.image if isinstance(one.image, Path) else None,
+            None if isinstance(data, Grid) else partial(framing, one),
+            view,
+            targets(one),
+            partial(differs, one.id),
         )
         for one in dataset.samples
     ]

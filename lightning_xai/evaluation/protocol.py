@@ -1,15 +1,11 @@
 """Describing the model, explainers and metrics, so that a stored score says how it was made."""
 
 import inspect
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +15,7 @@ from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer
 from lightning_xai.core.seeding import hash_tensors
-from lightning_xai.core.source import is_own_code, source_hash, value_hash
+from lightning_xai.core.source import source_hash, value_hash
 from lightning_xai.data import Folder, Grid, ImageDataModule
 from lightning_xai.data.sources import TorchDataset
 from lightning_xai.evaluation.names import LIBRARIES
@@ -27,6 +23,7 @@ from lightning_xai.evaluation.saved import Saved
 from lightning_xai.evaluation.targets import TargetChoice
 from lightning_xai.explainers.adapters import Function
 from lightning_xai.explainers.adapters.library import LibraryMethod
+from lightning_xai.explainers.var import VAR
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
@@ -70,14 +67,25 @@ class Description:
 
 def describe(subject: Explainer | Metric) -> Description:
     """Read an explainer's or a metric's settings from its attributes, before it is first used."""
+    cls, settings = _settings(subject)
+    if isinstance(subject, Function):
+        settings["code"] = value_hash(subject.function, opener=_opened_with_libraries)
+    if source := source_hash(cls, _opened):
+        # The user's class may have a setting of that name.
+        settings["source"] = [settings["source"], source] if "source" in settings else source
+    return Description(class_path(cls), _plain(settings))
+
+
+def _settings(subject: Explainer | Metric) -> tuple[type, dict[str, Any]]:
+    """Return the class that does the work, and the values that decide its results."""
     if isinstance(subject, Learned):
         method, weights = subject.method, weights_hash(subject.method)
         settings = {name: method.hparams.get(name) for name in method.adjustable}
         settings |= {"weights": weights, "training": recipe_of(subject.source) or weights}
-        return _described(type(method), settings)
+        return type(method), settings
     cls, attributes = type(subject), vars(subject)
     if (adapted := _adapted(subject)) is not None:
-        return _described(cls, adapted)
+        return cls, adapted
     if cls.__module__.startswith("lightning_xai."):
         names = [name for name in constructor_arguments(cls) if name in attributes]
     else:
@@ -89,8 +97,7 @@ def describe(subject: Explainer | Metric) -> Description:
         if isinstance(subject, Metric):
             held = {**subject._modules, **subject._parameters, **subject._buffers}
             attributes, names = attributes | held, [*names, *held]
-    settings = {name: attributes[name] for name in names if name not in _INCIDENTAL}
-    return _described(cls, settings)
+    return cls, {name: attributes[name] for name in names if name not in _INCIDENTAL}
 
 
 def _adapted(subject: object) -> dict[str, Any] | None:
@@ -101,64 +108,38 @@ def _adapted(subject: object) -> dict[str, Any] | None:
             return own | {"options": subject.settings, "version": subject.version}
         case Function():
             own = {"signed": subject.signed, "class_specific": subject.class_specific}
-            code = [value_hash(subject.function), *_beyond_the_source(subject.function, set())]
-            return own | {"name": subject.title, "seed": subject.seed, "code": code}
+            return own | {"name": subject.title, "seed": subject.seed, "code": subject.function}
         case Saved():
-            own = {"frame": subject.frame, "skip_other_classes": subject.skip_other_classes}
+            own = {"frame": subject.frame or "input"}
+            own |= {"skip_other_classes": subject.skip_other_classes}
             contents = subject.contents()
             return own | {"method": contents.method, "contents": contents.digest}
     return None
 
 
-def _beyond_the_source(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Yield what a function's hash leaves out: the explainers and the libraries that it uses."""
-    if id(value) in seen or isinstance(value, nn.Module | Tensor):
-        return
-    seen.add(id(value))
+def _opened(value: Any) -> Any:
+    """Return the class and the settings of one of our explainers or metrics in a user's code."""
+    is_ours = type(value).__module__.startswith("lightning_xai.")
+    if not (is_ours and isinstance(value, Explainer | Metric)):
+        return None
+    cls, settings = _settings(value)
+    if isinstance(value, VAR):  # Its base may be the very class whose code names it.
+        return cls, settings
+    return cls, without_added_options(class_path(cls), settings)
+
+
+def _opened_with_libraries(value: Any) -> Any:
+    """Also return the version of Captum or grad-cam, and all that one of their objects holds."""
     home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
     for library in LIBRARIES.values():
         if str(home).partition(".")[0] == library.prefix:
-            yield f"{library.distribution} {version(library.distribution)}"
-            if not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)):
-                yield value_hash(vars(value))
-            return
-    held: Iterable[Any] = ()
-    if isinstance(value, Explainer):
-        yield describe(value).key
-    elif isinstance(value, partial):
-        held = value.func, *value.args, *value.keywords.values()
-    elif isinstance(value, list | tuple | dict):
-        held = value.values() if isinstance(value, dict) else value
-    elif inspect.ismethod(value):
-        held = value.__func__, value.__self__
-    elif inspect.isfunction(value) and is_own_code(value):
-        held = _named_by(value)
-    elif callable(value) and not inspect.isclass(value) and is_own_code(value):
-        held = type(value).__call__, *getattr(value, "__dict__", {}).values()
-    for one in held:
-        yield from _beyond_the_source(one, seen)
-
-
-def _named_by(function: FunctionType) -> list[Any]:
-    """Return a function's defaults, its closure, and the globals and modules that it names."""
-    codes, found = [function.__code__], [*(function.__defaults__ or ())]
-    found += (function.__kwdefaults__ or {}).values()
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It has not been assigned yet.
-            found.append(cell.cell_contents)
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-        found += [function.__globals__.get(name) for name in code.co_names]
-        packages = {name.partition(".")[0] for name in code.co_names} & LIBRARIES.keys()
-        found += [import_module(name) for name in sorted(packages) if find_spec(name)]
-    return found
-
-
-def _described(cls: type, settings: dict[str, Any]) -> Description:
-    if source := source_hash(cls):
-        # The user's class may have a setting of that name.
-        settings["source"] = [settings["source"], source] if "source" in settings else source
-    return Description(class_path(cls), _plain(settings))
+            release = None
+            with suppress(PackageNotFoundError):  # The import may be optional.
+                release = version(library.distribution)
+            if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+                return release, value.__name__
+            return release, type(value).__name__, getattr(value, "__dict__", None)
+    return _opened(value)
 
 
 def classifier_identity(
@@ -234,10 +215,10 @@ def _plain(value: Any) -> Any:
         case partial():
             return _plain([value.func, value.args, value.keywords])
     if inspect.isroutine(value) or inspect.isclass(value):
-        name, source = f"{value.__module__}.{value.__qualname__}", source_hash(value)
+        name, source = f"{value.__module__}.{value.__qualname__}", source_hash(value, _opened)
         return f"{name} {source}" if source else name
     # The repr of a plain object is its address, which says nothing of its content.
-    return source_hash(value) or repr(value)
+    return source_hash(value, _opened) or repr(value)
 
 
 def _unseeded(settings: Any) -> Any:

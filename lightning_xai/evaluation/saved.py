@@ -51,25 +51,25 @@ class Saved(Explainer):
             It is (h, w) at any resolution, perhaps with the image's channels, which are summed.
         method: Whose maps, if the folder holds those of several methods.
         frame: What a bare array covers: the model's ``"input"``, after any centre crop, or the
-            whole ``"picture"``. The other folders say it themselves.
+            whole ``"picture"``. It is needed if those differ. The other folders say it themselves.
         skip_other_classes: Whether an image whose map is for another class gets no score, and
             counts among the maps that are not finite. By default it stops the work.
     """
 
     folder: str | Path = field(kw_only=False)
     method: str | None = None
-    frame: Literal["input", "picture"] = "input"
+    frame: Literal["input", "picture"] | None = None
     skip_other_classes: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("frame", self.frame, ("input", "picture"))
+        check_choice("frame", self.frame, ("input", "picture", None))
         self._root = Path(self.folder).expanduser().absolute()
         self._stamp: object = None
         self._matches: dict[str, _Match] = {}
         self._batch: Sequence[str] | None = None
         self._as_stored = True
-        if self.contents().kind != "arrays" and self.frame != "input":
+        if self.contents().kind != "arrays" and self.frame is not None:
             raise InputError(
                 f"frame would do nothing: {self.folder} says what its maps cover. Leave it out."
             )
@@ -85,6 +85,17 @@ class Saved(Explainer):
             self._contents, self._stamp = open_maps(self._root, self.method), stamp
             self.signed, self.class_specific = self._contents.signed, self._contents.class_specific
         return self._contents
+
+    def check(self, model: Classifier) -> None:
+        """Refuse maps that were made for a model whose classes have another order."""
+        names = model.class_names or ()
+        for index, name in self.contents().class_names.items():
+            if name in names and names[index : index + 1] != (name,) and name != str(index):
+                raise InputError(
+                    f"In {self.folder}, {name!r} is class {index}, and in this model it is class "
+                    f"{names.index(name)}. Give the model, and the order of class_names, that the "
+                    "maps were made for."
+                )
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps: as they are stored, or else fitted to the images' size."""
@@ -144,6 +155,11 @@ class Saved(Explainer):
                 faults["an ambiguous map"].append(f"{shared[0]} fits {rivals}")
             elif len(maps) < len(stored):
                 faults["an ambiguous map"].append(f"{' and '.join(found)} fit {source.id}")
+            lacking = [one for one in source.targets if maps.keys().isdisjoint([None, *one])]
+            if maps and lacking and not self.skip_other_classes:
+                faults["only a map of another class"].append(
+                    f"{source.id} needs class {min(lacking[0])}"
+                )
             for one in maps.values():
                 if (shape := contents.shapes.get(one)) is None:
                     faults["a map that cannot be read"].append(
@@ -165,11 +181,41 @@ class Saved(Explainer):
                 problems[fault].append(examples[0])
         if problems:
             raise InputError(self._refusal(problems, len(sources), channels))
+        self._require_frame(sources)
+        self._require_same_images(sources)
         ready = copy.copy(self)
         ready._matches = {image: matches[image] for image in wanted}
         # The whole split decides, so that a run which gains images keeps one resolution.
         ready._as_stored = len(shapes) == 1 and not any(one.window for one in matches.values())
         return ready
+
+    def _require_frame(self, sources: Sequence[ImageSource]) -> None:
+        """Refuse to guess what a bare array covers, if the model sees only part of a picture."""
+        if self._contents.kind != "arrays" or self.frame is not None:
+            return
+        for source in sources:
+            if source.view != ("squash", 1) and source.framing is not None:
+                whole = StoredMap(self._root)
+                if self._window_in(whole, None, source.framing) is not None:
+                    raise InputError(
+                        f"The model sees only the centre of {source.id}, and the arrays in "
+                        f"{self.folder} do not say what they cover. Add ,frame=input if they were "
+                        "made from that crop, or ,frame=picture if from the whole pictures."
+                    )
+
+    def _require_same_images(self, sources: Sequence[ImageSource]) -> None:
+        """Refuse an evaluation of other images with the same ids, such as another seed's."""
+        if self._contents.kind != "evaluation":
+            return
+        store, tried = ImageStore(self._root / "images"), sources[:_MAX_NAMED]
+        with suppress(DataError):
+            records = [(one.differs, store.read(one.id, maps=False)) for one in tried]
+            if all(differs and differs(self._contents.data, one) for differs, one in records):
+                raise InputError(
+                    f"{self.folder} scored other pixels or masks under the ids "
+                    f"{', '.join(one.id for one in tried)}. Give the data that it was run on, with "
+                    "the same options, or make the maps for these images."
+                )
 
     def _had_no_targets(self, source: ImageSource) -> bool:
         """Return whether the evaluation saw this image, and found no object to explain in it."""
@@ -181,11 +227,22 @@ class Saved(Explainer):
     def _window(self, source: ImageSource, stored: StoredMap) -> Box | None:
         """Return the model's input in the frame of a map, or ``None`` if they are the same."""
         kind, view = self._contents.kind, self._contents.view
-        if (kind == "arrays" and self.frame == "input") or (view and view == source.view):
+        if (kind == "arrays" and self.frame != "picture") or (view and view == source.view):
             return None
+        if source.framing is None:
+            raise InputError(
+                "Each cell of a grid is cropped by itself, so no map of another frame fits it. "
+                "Give maps of the grids as the model sees them."
+            )
+        return self._window_in(stored, view, source.framing)
+
+    @staticmethod
+    def _window_in(
+        stored: StoredMap, view: tuple[str, float] | None, framing: Callable[[], tuple[Size, Box]]
+    ) -> Box | None:
         # An unreadable image is named when its turn comes.
         with suppress(DataError):
-            size, seen = source.framing()
+            size, seen = framing()
             box = stored.box or (centre_box(size, *view) if view else _WHOLE)
             sides = (size[1], size[0]) * 2
             edges = [
@@ -207,7 +264,9 @@ class Saved(Explainer):
         remedies = {
             "no map": by_name,
             "an ambiguous map": "Keep one map for each, in the images' own subfolders.",
-            "a map that cannot be read": "Save plain arrays of numbers with numpy.save.",
+            "only a map of another class": "Save the maps of the classes that are explained, or "
+            "add ,skip_other_classes=true to give such images no score.",
+            "a map that cannot be read": "Save plain arrays of scores with numpy.save.",
             "a map of the wrong shape": f"Save (h, w), (1, h, w) or ({channels}, h, w).",
             "a map whose planes could be channels or classes": "Save the sum over the channels, "
             "or each class as <image name>.<class index>.npy.",

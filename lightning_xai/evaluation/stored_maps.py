@@ -54,6 +54,8 @@ class StoredMap(NamedTuple):
             raise ValueError(fault) from None
         if values.dtype.kind not in "biuf":
             raise ValueError("does not hold real numbers")
+        if values.dtype == np.uint8 and values.ndim == 3 and values.shape[2] == 3:
+            raise ValueError("is an RGB picture of 8 bits, whose colours are no scores")
         return np.array(values, np.float64 if values.dtype.itemsize > 4 else np.float32, order="C")
 
 
@@ -69,6 +71,8 @@ class MapFolder:
         signed: Whether they can be negative.
         caveat: Why they cannot be trusted, if they cannot.
         view: An evaluation's ``resize`` and ``crop_fraction``.
+        data: All that an evaluation's protocol says of its data.
+        class_names: By their indices, those that an index states.
         shapes: Of the maps that can be read.
         faults: What is wrong with each of the others.
         digest: A hash of all of this, and of the values.
@@ -80,6 +84,8 @@ class MapFolder:
     signed: bool = False
     caveat: str | None = None
     view: tuple[str, float] | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    class_names: dict[int, str] = field(default_factory=dict)
     shapes: dict[StoredMap, tuple[int, ...]] = field(default_factory=dict)
     faults: dict[StoredMap, str] = field(default_factory=dict)
     digest: str = ""
@@ -212,7 +218,11 @@ def _of_explain(folder: Path, method: str | None) -> MapFolder:
         path = folder / f"{line['name']}.npy"
         images[line["image"]].append(StoredMap(path, line["target"], tuple(line["box"])))
     first = lines[title][0]
-    return MapFolder("explain", dict(images), title, first["signed"], first.get("caveat"))
+    names = {
+        one["target"]: one["class"] for one in lines[title] if isinstance(one.get("class"), str)
+    }
+    facts = title, first["signed"], first.get("caveat")
+    return MapFolder("explain", dict(images), *facts, class_names=names)
 
 
 def _index_line(text: bytes) -> dict[str, Any] | None:
@@ -257,4 +267,6 @@ def _of_evaluation(run: Run, method: str | None) -> MapFolder:
             f"{run.folder} did not keep the maps of {title}. Evaluate again with keep_maps."
         )
     view = protocol["data"]["resize"], protocol["data"]["crop_fraction"]
-    return MapFolder("evaluation", images, title, row["signed"], row.get("caveat"), view)
+    return MapFolder(
+        "evaluation", images, title, row["signed"], row.get("caveat"), view, protocol["data"]
+    )

@@ -145,9 +145,10 @@ class Job:
 
         if not reads_saved(method.explainer):
             return method
+        targets = [[[one] for one in row] for row in self.targets or [[]] * len(self.images)]
         sources = [
-            ImageSource(image.id, image.path, partial(framing, position))
-            for position, image in enumerate(self.images)
+            ImageSource(image.id, image.path, partial(framing, at), targets=targets[at])
+            for at, image in enumerate(self.images)
         ]
         channels, classes = self.model.channels, count_classes(self.model, self.size)
         explainer = matched(method.explainer, sources, channels=channels, classes=classes)

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -127,13 +129,15 @@ def test_a_map_of_the_whole_picture_is_placed_on_the_centre_crop():
         save(f"{image[:-4]}.npy", across(None, [0], None).numpy(), "bare")
     data = Folder(root="images", resize="crop", crop_fraction=0.8, image_size=SIDE)
     names = ["saved:maps", "saved:bare,frame=picture"]
-    evaluate([*names, "saved:bare"], data=data, out="cropped")
+    with pytest.raises(InputError, match=r"only the centre of ant/ant0.png.*frame=picture"):
+        evaluate("saved:bare", data=data)
+    evaluate([*names, as_input := "saved:bare,frame=input"], data=data, out="cropped")
     centres = (torch.arange(SIDE) + 0.5) / SIDE
     expected = (0.3 + 0.4 * centres) + (0.1 + 0.8 * centres[:, None]) / 10
     for name in names:
         found = read_maps("cropped", name)[IDS[0]].values[0, 0]
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    assert read_maps("cropped", "saved:bare")[IDS[0]].values.equal(across(None, [0], None)[None])
+    assert read_maps("cropped", as_input)[IDS[0]].values.equal(across(None, [0], None)[None])
     with pytest.raises(InputError, match="4 have a map of less than the model sees"):
         explain(small_model(), "images", "saved:cropped,method=saved:maps")
 
@@ -152,7 +156,8 @@ def test_all_that_is_wrong_with_a_folder_is_named_with_counts_before_any_work():
         "do not fit 9 images",
         "3 have no map (ant/e.png; ant/f.png; ant/g.png)",
         "2 have an ambiguous map (same fits ant/same.png and bee/same.png",
-        "2 have a map that cannot be read (a.npy holds pickled objects; d.npy is not a readable",
+        "3 have a map that cannot be read (a.npy holds pickled objects; c.npy is an RGB picture",
+        "d.npy is not a readable",
         "1 has a map of the wrong shape (b.npy is (5, 4, 4))",
     ):
         assert part in str(refusal.value)
@@ -169,10 +174,30 @@ def test_an_image_never_gets_the_map_of_its_namesake_in_another_class():
 def test_a_map_of_another_class_is_refused_or_else_left_without_a_score():
     write_images()
     explain(small_model(), "images", "ixg", "ant", out="maps")
-    with pytest.raises(InputError, match=r"bee/bee\d.png for class 0, and class 1 \(bee\)"):
-        evaluate("saved:maps", targets="label")
+    with pytest.raises(InputError, match=r"2 have only a map of another class \(bee/bee0.png"):
+        evaluate("saved:maps", targets="label", out="run")
+    assert not Path("run/images").exists()
+    with pytest.raises(InputError, match="4 have only a map of another class"):
+        explain(small_model(), "images", "saved:maps", "bee")
+    prefers_bee = small_model()
+    prefers_bee.network[-1].bias.data[1] += 10
+    with pytest.raises(InputError, match=r"ant0.png for class 0, and class 1 \(bee\)"):
+        explain(prefers_bee, "images", "saved:maps")
+    prefers_bee.class_names = NAMES[::-1]
+    with pytest.raises(InputError, match="'ant' is class 0, and in this model it is class 1"):
+        explain(prefers_bee, "images", "saved:maps", "bee")
     name = "saved:maps,skip_other_classes=true"
     assert scores(evaluate(name, targets="label"), name).isna().tolist() == [0, 0, 1, 1]
+
+
+def test_an_evaluation_of_other_images_with_the_same_ids_is_refused():
+    labels = torch.tensor([0, 1, 0])
+    first, second = (
+        torch.utils.data.TensorDataset(images, labels) for images in torch.rand(2, 3, 3, SIDE, SIDE)
+    )
+    evaluate("ixg", data=first, targets="label", out="first")
+    with pytest.raises(InputError, match="scored other pixels"):
+        evaluate("saved:first", data=second, targets="label")
 
 
 def test_maps_that_overwrite_left_behind_do_not_count():
@@ -236,6 +261,63 @@ def test_a_methods_key_covers_its_options_its_library_and_all_that_its_code_uses
         monkeypatch.setattr(module, "version", lambda _: "99")
     changed = [old != new for old, new in zip(before, keys(), strict=True)]
     assert changed == [0, 0, 0, 0, 1, 0, 0, 1, 1, 1]
+
+
+OWN_CODE = """
+import helpers
+from lightning_xai import Explainer
+from lightning_xai.explainers import VAR, IntegratedGradients
+from lightning_xai.metrics import Deletion
+
+METHOD, METRIC = IntegratedGradients(steps=STEPS), Deletion(points=STEPS)
+
+
+class ByGlobal(Explainer):
+    def attribute(self, model, images, targets):
+        return METHOD(model, images, targets).values, REFINED
+
+
+class ByMetric(Explainer):
+    def attribute(self, model, images, targets):
+        return METRIC
+
+
+class ByClassAttribute(Explainer):
+    method = VAR(METHOD)
+
+    def attribute(self, model, images, targets):
+        return self.method(model, images, targets).values
+
+
+class ByFunction(Explainer):
+    def __init__(self):
+        self.function = lambda *inputs: METHOD(*inputs).values
+
+    def attribute(self, *inputs):
+        return self.function(*inputs)
+
+
+def by_module(model, images, targets):
+    return helpers.METHOD(model, images, targets).values
+
+
+REFINED = VAR(ByGlobal())
+ALL = [ByGlobal(), ByMetric(), ByClassAttribute(), ByFunction(), Function(by_module)]
+"""
+
+
+def test_a_key_covers_the_settings_of_our_explainers_that_the_users_code_names(monkeypatch):
+    def keys(steps):
+        monkeypatch.setitem(sys.modules, "helpers", helpers := ModuleType("helpers"))
+        helpers.METHOD = IntegratedGradients(steps=steps, chunk_size=len(made) + 1)
+        exec(OWN_CODE, scope := {"__name__": "mine", "STEPS": steps, "Function": Function})
+        made.append([describe(one).key for one in scope["ALL"]])
+
+    made = []
+    for steps in 2, 2, 3:
+        keys(steps)
+    assert made[0] == made[1]
+    assert [old != new for old, new in zip(*made[1:], strict=True)] == [True] * 5
 
 
 def test_libraries_and_functions_go_through_var_every_kind_of_metric_and_resuming():
