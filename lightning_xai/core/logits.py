@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -97,6 +97,20 @@ class _Squashed(NamedTuple):
     probabilities: Tensor
     logits: Tensor
     activation: Activation
+    versions: tuple[int, ...]
+
+    @classmethod
+    def of(cls, probabilities: Tensor, logits: Tensor, activation: Activation) -> Self:
+        return cls(probabilities, logits, activation, _versions(probabilities, logits))
+
+    @property
+    def is_current(self) -> bool:
+        """Whether neither has been changed in place since, even through a view."""
+        return self.versions == _versions(self.probabilities, self.logits)
+
+
+def _versions(*tensors: Tensor) -> tuple[int, ...]:
+    return tuple(tensor._version for tensor in tensors if not tensor.is_inference())
 
 
 class FinalActivation(CallMode):
@@ -142,12 +156,12 @@ class FinalActivation(CallMode):
         known = (self._squashed.pop if in_place else self._squashed.get)(id(first), None)
         if name in _ACTIVATIONS and _over_classes(name, first, args, kwargs):
             logits, result = first.clone() if in_place else first, func(*args, **kwargs)
-            self._squashed[id(result)] = _Squashed(result, logits, _ACTIVATIONS[name])
+            self._squashed[id(result)] = _Squashed.of(result, logits, _ACTIVATIONS[name])
             return result
         result = func(*args, **kwargs)
-        if known and name in _RESHAPES:
+        if known and name in _RESHAPES and known.is_current:
             logits = known.logits.reshape(result.shape)
-            self._squashed[id(result)] = _Squashed(result, logits, known.activation)
+            self._squashed[id(result)] = _Squashed.of(result, logits, known.activation)
         return result
 
     def _start(self, *_: Any) -> None:
@@ -161,7 +175,7 @@ class FinalActivation(CallMode):
         squashed, self._squashed, self._running = self._squashed, {}, False
 
         def unsquashed(part: Tensor) -> Tensor:
-            if (known := squashed.get(id(part))) is None:
+            if (known := squashed.get(id(part))) is None or not known.is_current:
                 return part
             self._returned[id(known.logits)] = known.activation
             return known.logits

@@ -111,6 +111,7 @@ class Scan:
         has_alpha: Whether the last band is opacity, which has the whole range of its type.
         voi: The window or lookup table of a DICOM file, from values to [0, 1].
         inverted: Whether the lowest value is white.
+        has_depth: Whether the extent is all that the file's bits can hold.
         orientation: The EXIF turn that shows it upright.
         profile: Its ICC profile.
     """
@@ -121,6 +122,7 @@ class Scan:
     has_alpha: bool = False
     voi: Callable[[np.ndarray], np.ndarray] | None = None
     inverted: bool = False
+    has_depth: bool = False
     orientation: int = 1
     profile: bytes | None = None
 
@@ -182,6 +184,10 @@ class Scan:
         else:
             black, white = scaling.of_file(self.extent)
             pixels = (_finite(values) - black) / (white - black)
+            low, high = self.extent[:2]
+            if self.inverted and self.has_depth and scaling.window is None and high < white:
+                # Turned over within its own bits, so that its darkest value is black on any scale.
+                pixels += (white + black - high - low) / (white - black)
         return (1 - pixels if self.inverted else pixels).clip(0, 1).astype(np.float32, copy=False)
 
 

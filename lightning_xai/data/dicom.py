@@ -115,7 +115,7 @@ def _grey(pydicom: Any, file: Any, stored: np.ndarray) -> Scan:
         rescale.RescaleIntercept = modality.get("RescaleIntercept") or 0
     values = pydicom.pixels.apply_modality_lut(stored, rescale)[..., None]
     voi, window = _voi(pydicom, file)
-    low, high = extent_of(values)[:2]
+    (low, high), has_depth = extent_of(values)[:2], False
     if not (is_float or is_table or window):
         bits, signed = file.BitsStored, file.PixelRepresentation
         least = -(2 ** (bits - 1)) if signed else 0
@@ -125,12 +125,13 @@ def _grey(pydicom: Any, file: Any, stored: np.ndarray) -> Scan:
             window = 0.0, 2.0**bits - 1  # An ordinary picture.
         elif bits < 16:
             # Files declare 16 bits whatever they use, but fewer only if that is their depth.
-            low, high = possible
+            (low, high), has_depth = possible, True
     if not is_float:
         low, high = float(math.floor(low)), float(math.ceil(high))
     inverted = file.PhotometricInterpretation == "MONOCHROME1"
     inverted |= file.get("PresentationLUTShape") == "INVERSE"
-    return Scan(values, Extent(low, high, is_float, window), 1, voi=voi, inverted=inverted)
+    extent = Extent(low, high, is_float, window)
+    return Scan(values, extent, 1, voi=voi, inverted=inverted, has_depth=has_depth)
 
 
 def _voi(

@@ -31,6 +31,8 @@ from lightning_xai.data.image_files import (
 # TIFF's codes for the meaning of its first samples, and of an extra one.
 _GREY, _RGB, _ALPHA = (0, 1), 2, (1, 2)
 _ORIENTATION = 274
+# A codestream's SOC and SIZ markers, the place of its depth after them, and how far they may lie.
+_JPEG2000_START, _JPEG2000_DEPTH, _JPEG2000_HEADER = b"\xff\x4f\xff\x51", 38, 1 << 20
 
 
 @contextmanager
@@ -76,8 +78,7 @@ def _scan_in(file: ImageFile, path: str | Path, channels: int | None) -> Scan | 
         for rows in strips(file.height, file.width):
             values[rows] = file.crop((0, rows.start, file.width, rows.stop))
         return Scan.of(values[..., None], **_facts(file))
-    coloured = file.format in ("PNG", "TIFF") and file.mode in ("RGB", "RGBA")
-    if coloured and any(";16" in str(tile.args) for tile in file.tile):
+    if file.mode in ("RGB", "RGBA") and _has_16_bits(file, path):
         # Pillow keeps only the high byte of 16-bit colour, but it finds damage and reads the EXIF.
         file.load()
         values = _deep_colours(path)[..., [2, 1, 0, 3][: bands.number]]
@@ -88,6 +89,18 @@ def _scan_in(file: ImageFile, path: str | Path, channels: int | None) -> Scan | 
         file.load()
         return Scan.of(np.asarray(file), **_facts(file))
     return None
+
+
+def _has_16_bits(file: ImageFile, path: str | Path) -> bool:
+    """Say whether a colour file stores them, which Pillow's mode does not tell."""
+    settings = str([tile.args for tile in file.tile])
+    if file.format == "JPEG2000":
+        with Path(path).open("rb") as stream:
+            header = stream.read(_JPEG2000_HEADER).partition(_JPEG2000_START)[2]
+        return header[_JPEG2000_DEPTH:].startswith(bytes([16 - 1]))
+    if file.format == "PPM":
+        return "65535" in settings
+    return file.format in ("PNG", "TIFF") and ";16" in settings
 
 
 def _facts(file: ImageFile) -> dict[str, Any]:
@@ -107,12 +120,12 @@ def _deep_colours(path: str | Path) -> np.ndarray:
 def _is_beyond_pillow(file: Any, path: str | Path) -> bool:
     """Say whether Pillow, which has opened a TIFF, would read only a part of it or misread it."""
     tags, samples = file.tag_v2, bands_of(file).number
-    if samples == 1:
-        if not file.is_animated:
-            return False
+    if file.is_animated:
         with _tiff_series(path) as series:
-            # Pages that state no axis are separate pictures, of which a viewer shows the first.
-            return not set(series.axes) <= set("IYX")
+            if _full_pages(series) > 1:
+                return True
+    if samples == 1:
+        return False
     meaning = tags.get(Tags.PHOTOMETRIC_INTERPRETATION)
     if meaning in _GREY:
         return file.mode != "LA"
@@ -139,9 +152,21 @@ def _tiff_series(path: str | Path) -> Iterator[Any]:
         raise ValueError(f"it is a damaged TIFF ({error})") from None
 
 
+def _full_pages(series: Any) -> int:
+    """Count the pages of a series' file that have its size, and are no preview or mask."""
+    pages = (page.keyframe for page in series.parent.pages)
+    return sum(page.shape == series.keyframe.shape and not page.is_mask for page in pages)
+
+
 def _read_tiff(path: str | Path) -> Scan:
     with _tiff_series(path) as series:
-        page, axes = series.keyframe, series.axes.replace("I", "")
+        page, axes = series.keyframe, series.axes
+        if "I" in axes or _full_pages(series) > len(series.pages):
+            raise UnknownFormatError(
+                f"{path} has {_full_pages(series):,} pages of one size, and does not say whether "
+                "they are slices or bands. Save each slice as a file of its own. Save bands with "
+                "tifffile.imwrite(path, bands, metadata={'axes': 'CYX'})."
+            )
         if len(axes) > 3 or not set(axes) <= set("YXSCQ"):
             raise UnknownFormatError(
                 f"{path} is a volume or a series, of the shape {series.shape} and the axes "
@@ -152,7 +177,7 @@ def _read_tiff(path: str | Path) -> Scan:
                 f"{path} is a TIFF in a colour space that cannot be read. Save it as RGB."
             )
         with within_limits(path, page.imagelength, page.imagewidth):
-            values = (series if axes == series.axes else page).asarray()
+            values = series.asarray()
         if named := set(axes) & set("SC"):
             values = np.moveaxis(values, axes.index(named.pop()), 2)
         else:

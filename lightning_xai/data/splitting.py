@@ -255,6 +255,19 @@ class SplitDataModule(LightningDataModule, ABC):
                 )
             self._warn_of_unknown(run)
 
+    def _warn_of_own_scale(self) -> None:
+        """Say that these files chose the scale of their scans, for a model trained elsewhere."""
+        if self._partition is None or self.window is not None:
+            return
+        scaling = self._partition.scaling
+        if ends := (self.bit_depth is None and scaling.integers) or scaling.floats:
+            self._warn(
+                f"The model's scale for scans is unknown. These are read from {ends[0]:.10g} "
+                f"(black) to {ends[1]:.10g}, which holds them all, and other files would get "
+                "another scale. Give the one of its training as bit_depth or window, here and to "
+                "explain."
+            )
+
     def _warn_of_unknown(self, run: UnrecordedRun) -> None:
         known = f"The images that {run.name} was trained on are not known"
         self._warn(f"{known}, so these are assumed to be others.")

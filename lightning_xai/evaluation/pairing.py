@@ -44,6 +44,12 @@ def match_preprocessing(
         model, data = match_task(explained_classifier(classifier, data.image_size, options), data)
         # A size that was only assumed is not known any better for being passed on.
         assumed += [text for text in earlier if text not in model.assumptions]
+    if model.stated_task is None:
+        # The trial finds a final sigmoid, which states the task as surely as the user can.
+        with frozen_eval(model, (data.image_size, data.image_size)):
+            pass
+        if model.task != "multiclass":
+            model, data = match_task(model, data)
     if own is None:
         assumed.append(
             f"The model's image size is unknown, so it sees {data.image_size} pixels. If it was "

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.evaluation.targets import TargetChoice
-from lightning_xai.results.performance import label_scores, regression_scores
+from lightning_xai.metrics.task_scores import decision_scores, error_scores, ranking_scores
 from lightning_xai.results.run import Record, printable
 
 _COLUMNS = ("id", "label", "prediction", "prediction_name", "probability", "label_name", "correct")
@@ -140,8 +141,18 @@ class RowPredictions(Predictions):
         return tables
 
     def _scores(self) -> pd.DataFrame:
-        score = regression_scores if self._is_regression else label_scores
-        return score(np.stack(self._labels), np.stack(self._predicted)).set_axis(self._names)
+        outputs, labels = (
+            torch.from_numpy(np.stack(rows)).double() for rows in (self._predicted, self._labels)
+        )
+        if self._is_regression:
+            scores = error_scores(outputs, labels)
+        else:
+            scores = {
+                "positives": labels.sum(0).long(),
+                "auroc": ranking_scores(outputs, labels)["auroc"],
+                **decision_scores(outputs, labels),
+            }
+        return pd.DataFrame({name: one.numpy() for name, one in scores.items()}, self._names)
 
     def _text(self, row: np.ndarray) -> str:
         pairs = zip(self._names, row, strict=True)

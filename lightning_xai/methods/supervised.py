@@ -175,6 +175,19 @@ class Supervised(Method):
                 f"have {counted(data.num_classes, 'column')}. Give num_classes={data.num_classes}."
             )
 
+    def _check_order(self, data: ImageDataModule) -> None:
+        """Refuse data that has one of the model's classes in another place."""
+        ours = self.hparams["class_names"] or ()
+        places = {name: at for at, name in enumerate(ours)}
+        for at, name in enumerate(data.class_names):
+            if name in places and name not in ours[at : at + 1]:
+                raise InputError(
+                    f"{name!r} is output {places[name]} of this {type(self).__name__}, and label "
+                    f"{at} of {type(data).__name__}. Give data with the model's classes in their "
+                    "order, as keep_labels does for a table's columns. Or use evaluate, which "
+                    "pairs them by name."
+                )
+
     def setup(self, stage: str) -> None:
         """Also refuse what would leave the scores without a meaning."""
         super().setup(stage)
@@ -184,6 +197,8 @@ class Supervised(Method):
                 f"precision is {trainer.precision}, which would round a regression's labels and "
                 "outputs. Give bf16-mixed, 16-mixed or 32-true."
             )
+        if stage != "predict" and isinstance(data, ImageDataModule):
+            self._check_order(data)
         judged = self.task == "multilabel" and stage == "fit" and trainer.limit_val_batches != 0
         if judged and isinstance(data, ImageDataModule):
             labels = all_labels(data.dataset("val"))

@@ -1,4 +1,4 @@
-"""How well a multi-label or a regression model predicts, over all the images of an epoch."""
+"""How well a multi-label or a regression model predicts, over all the images of a split."""
 
 import logging
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_xai.core import Task
+from lightning_xai.core.tasks import THRESHOLD
 
 #: The score by which a task's predictions are summed up in one number, where higher is better.
 MAIN_SCORES: dict[Task, str] = {"multiclass": "accuracy", "multilabel": "auroc", "regression": "r2"}
@@ -25,8 +26,8 @@ def has_both_values(labels: Tensor) -> Tensor:
 def ranking_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Return each label's (C,) ``auroc`` and ``average_precision``, from (N, C) values.
 
-    Both are NaN for a label that all images have, or none. Logits are ranked as they are, since
-    their sigmoids round to ties.
+    Both are NaN for a label that all images have, or none, or that has a NaN. Logits are ranked as
+    they are, since their sigmoids round to ties.
 
     Example:
         >>> logits, labels = torch.tensor([[3.0, 2.0, 1.0]]).T, torch.tensor([[1.0, 0.0, 1.0]]).T
@@ -43,13 +44,25 @@ def ranking_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
     def mean_over_positives(values: Tensor) -> Tensor:
         means = values.where(present, 0).sum(1) / present.sum(1)
-        return means.where(has_both_values(labels), torch.nan)
+        return means.where(has_both_values(labels) & ~logits.isnan().any(0), torch.nan)
 
     hits, false_alarms = count(positives, True), count(negatives, True)
     outranked = (false_alarms + count(negatives, False)) / 2 / (~present).sum(1, keepdim=True)
     return {
         "auroc": mean_over_positives(1 - outranked),
         "average_precision": mean_over_positives(hits / (hits + false_alarms)),
+    }
+
+
+def decision_scores(probabilities: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Return each label's (C,) ``sensitivity`` and ``specificity``, at a probability of 0.5.
+
+    A score is NaN if the images that it needs, with the label or without it, are missing.
+    """
+    present, found = labels > 0.5, probabilities >= THRESHOLD
+    return {
+        "sensitivity": (found & present).sum(0).to(labels) / present.sum(0),
+        "specificity": (~found & ~present).sum(0).to(labels) / (~present).sum(0),
     }
 
 

@@ -79,6 +79,17 @@ def test_randomised_copies_lose_their_activation_too(images):
     torch.testing.assert_close(score(Classifier(Net(lambda z, _: z.sigmoid()))), score(plain))
 
 
+@pytest.mark.parametrize("changed", ["probabilities", "logits"])
+def test_logits_that_no_longer_give_the_probabilities_are_refused(images, changed):
+    def ending(logits, _):
+        parts = {"logits": logits, "probabilities": logits.sigmoid()}
+        parts[changed][:, 1].zero_()
+        return parts["probabilities"].flatten(1)
+
+    with pytest.raises(UnsupportedModelError, match="cannot be taken off"):
+        Occlusion(window=4, stride=4)(Classifier(Net(ending)), images)
+
+
 def test_a_regression_keeps_its_sigmoid(images):
     network = Net(lambda z, _: z.sigmoid(), outputs=1)
     model = Classifier(network, task="regression")

@@ -129,6 +129,16 @@ def test_without_a_window_a_dark_file_stays_dark(tmp_path):
     assert dark == close((RAMP // 8 * 0.5 + 1000) / 4095)
 
 
+@pytest.mark.parametrize(("bits", "shared"), [(10, 14), (15, 16), (12, 12)])
+@pytest.mark.parametrize("rescale", [{}, CT])
+def test_one_picture_in_either_polarity_has_the_same_pixels(tmp_path, bits, shared, rescale):
+    shades = RAMP // 4
+    plain = write(tmp_path / "a.dcm", shades, bits, **rescale)
+    turned = write(tmp_path / "b.dcm", 2**bits - 1 - shades, bits, "MONOCHROME1", **rescale)
+    for path in (plain, turned):
+        assert grey(path, bit_depth=shared) == close(shades / (2**shared - 1))
+
+
 def test_colours(tmp_path):
     rgb = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
     planar = {"PlanarConfiguration": 1, "PixelData": rgb.transpose(2, 0, 1).tobytes()}

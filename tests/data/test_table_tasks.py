@@ -86,7 +86,6 @@ def test_joined_labels_are_sets_and_no_finding_is_the_empty_one(tmp_path, join):
         ("label", ["[3, 12]", "[]", "[3]"], [{"3", "12"}, set(), {"3"}]),
         ("label", ["[0, 1, 1]", "[0, 0, 0]"], [{"1", "2"}, set()]),
         ("tags", ["haze road", "haze road sea"], [{"haze", "road"}, {"haze", "road", "sea"}]),
-        ("label", ["a b", "a c", "a b c", "a b d", "a c d"], ["ab", "ac", "abc", "abd", "acd"]),
         ("label", ["sea, calm|blue sky", "blue sky"], [{"sea, calm", "blue sky"}, {"blue sky"}]),
         ("label", ["['sea, calm', \"cat's\"]", "[]"], [{"sea, calm", "cat's"}, set()]),
     ],
@@ -99,6 +98,9 @@ def test_usual_ways_to_join_labels(tmp_path, heading, cells, expected):
     "cells",
     [
         ["tiger", "cat", "tiger cat"],
+        ["apple", "pear", "plum", "rotten apple", "rotten pear", "rotten plum"],
+        ["cyst", "mass", "node", "cyst, benign", "mass, benign", "node, benign"],
+        ["a b", "a c", "a b c", "a b d", "a c d"],
         ["melanoma", "nevus", "melanoma, in situ"],
         ["cat", "dog", "cat+dog"],
         ["animal;bird;owl", "animal;mammal;cat"],
@@ -332,42 +334,37 @@ def test_labels_find_their_outputs_by_name(nih):
     assert kept.pair_with(fewer) == kept.pair_with(model(outputs=2)) == [(0,), (1,)]
 
 
-def test_a_model_without_names_is_paired_by_position(nih, tmp_path, caplog):
-    assert Folder(root=nih).pair_with(model(outputs=4)) == [(0,), (1,), (2,), (3,)]
-    assert "in sorted order: 'Edema', 'Mass'" in caplog.text
+def test_a_model_without_names_is_paired_by_position_only_in_a_given_order(nih, tmp_path):
+    for nameless in (model(outputs=4), model(list("0123"))):
+        with pytest.raises(InputError, match=r"no order.*class_names.*keep_labels"):
+            Folder(root=nih).pair_with(nameless)
     with pytest.raises(InputError, match=r"4 labels .* 14 outputs with no names.*class_names"):
         Folder(root=nih).pair_with(model(outputs=14))
-    with pytest.raises(InputError, match="ambiguous"):
-        Folder(root=write(tmp_path, "label", ["Bee|ant"])).pair_with(model(outputs=2))
+    data = Folder(root=write(tmp_path, "label", ["2|0", "1"]))
+    assert data.pair_with(model(outputs=3)) == [(0,), (1,), (2,)]
     data = Folder(root=write(tmp_path, "y,x", [(0.5, 1.5)]))
     assert data.pair_with(model(outputs=2)) == [(0,), (1,)]
     assert data.pair_with(model(["x", "y"])) == [(1,), (0,)]
     assert Folder(root=tmp_path, label_column="x").pair_with(model(outputs=1)) == [(0,)]
 
 
-@pytest.mark.parametrize(
-    ("numbers", "are_outputs"),
-    [
-        ([207, 281], True),
-        (range(1000), True),
-        (range(10), False),
-        ([0, 3, 17, 35], False),
-        (range(1, 1001), False),
-        (range(1, 1000), False),
-        ([281, 1000], False),
-    ],
-)
-def test_a_tables_numbers_are_imagenets_only_if_nothing_else_is_likely(
-    tmp_path, numbers, are_outputs
-):
-    data = Folder(root=write(tmp_path, "label", list(numbers)))
-    named = model(list(imagenet_classes().values()))
-    if are_outputs:
-        expected = [(number,) for number in numbers]
-        assert data.pair_with(named) == data.pair_with(model(outputs=1000)) == expected
-    else:
-        with pytest.raises(InputError, match="may be the dataset's own"):
-            data.pair_with(named)
+@pytest.mark.parametrize("numbers", [[207, 281], [208, 282, 950], range(10), range(1000)])
+def test_a_tables_numbers_are_outputs_only_if_the_user_says_so(tmp_path, numbers):
+    write(tmp_path, "label", list(numbers))
+    # Models from TensorFlow have a background class first.
+    for one in (model(list(imagenet_classes().values())), model(outputs=1001)):
+        with pytest.raises(InputError, match=r"may be the dataset's own.*labels_are_outputs true"):
+            Folder(root=tmp_path).pair_with(one)
+        found = Folder(root=tmp_path, labels_are_outputs=True).pair_with(one)
+        assert found == [(number,) for number in numbers]
+
+
+@pytest.mark.parametrize("cells", [[1, 3], [-1, 1], ["cat", "dog"]])
+def test_labels_that_cannot_be_outputs_are_refused(tmp_path, cells):
+    with pytest.raises(InputError, match="have the numbers 0 to 2"):
+        Folder(root=write(tmp_path, "label", cells), labels_are_outputs=True).pair_with(
+            model(outputs=3)
+        )
 
 
 def test_the_command_line_can_give_lists_and_turn_groups_off():

@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from sklearn import metrics as oracle
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_xai as lx
-from lightning_xai.results.performance import label_scores
+from lightning_xai.metrics.task_scores import decision_scores, ranking_scores
 
 NAMES = ["Edema", "<b>Mass</b>", "Nodule"]
 
@@ -105,9 +106,25 @@ def test_what_has_no_meaning_is_refused_before_any_work(images, tmp_path):
 def test_label_scores_count_ties_and_leave_out_labels_that_never_occur():
     labels = np.array([[1, 0], [0, 0], [1, 0], [0, 0], [0, 0]])
     probabilities = np.array([[0.5, 0.1], [0.5, 0.9], [0.2, 0.1], [0.1, 0.2], [0.3, 0.3]])
-    scores = label_scores(labels, probabilities)
+    pair = torch.tensor(probabilities), torch.tensor(labels).double()
+    scores = pd.DataFrame(ranking_scores(*pair) | decision_scores(*pair))
     assert scores["auroc"][0] == pytest.approx(
         oracle.roc_auc_score(labels[:, 0], probabilities[:, 0])
     )
     assert scores["specificity"].tolist() == pytest.approx([2 / 3, 4 / 5])
     assert scores[["auroc", "sensitivity"]].iloc[1].isna().all()
+
+
+def test_a_final_sigmoid_decides_how_one_label_for_each_image_is_read(images, tmp_path):
+    names = ["Edema", "Mass", "Nodule"]
+    for at, image in enumerate((images[:, 0] * 255).byte().numpy()):
+        (folder := tmp_path / "data" / names[at % 3]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{at}.png")
+    found = []
+    for task in (None, "multilabel"):
+        model = classifier(network().append(nn.Sigmoid()), class_names=names, task=task)
+        out = tmp_path / str(task)
+        lx.evaluate(model, tmp_path / "data", ["ixg"], ["deletion"], out=out, progress=False)
+        found.append([pd.read_csv(out / f"{name}.csv") for name in ("predictions", "performance")])
+    for unstated, stated in zip(*found, strict=True):
+        pd.testing.assert_frame_equal(unstated, stated)

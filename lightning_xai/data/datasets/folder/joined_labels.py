@@ -123,8 +123,10 @@ def _joiner_within_names(
     uses = Counter(part for own in sets for part in own)
     several = [one for one in labels if len(set(parts[one])) == len(parts[one]) > 1]
     made = [one for one in several if all(part in parts for part in parts[one])]
+    is_sure = are_tags or len(made) > (separator == " ")
     if len(uses) < len(labels) or are_tags:
-        # Tags that never occur alone: few words make many labels, and some extend others.
+        # Tags that never occur alone: few words make many labels, and some extend others. So do
+        # "apple", "rotten apple" and "rotten pear", which is why this is not sure.
         longer = {
             one for one in several if any(frozenset(parts[one]) - {p} in sets for p in parts[one])
         }
@@ -132,10 +134,10 @@ def _joiner_within_names(
     if separator == " ":
         if made and (are_tags or len(made) >= 0.25 * len(labels)):
             # "tiger", "cat" and "tiger cat" may be three animals.
-            return Joiner(separator, made[0], are_tags or len(made) > 1)
+            return Joiner(separator, made[0], is_sure)
         return Joiner(separator, several[0], False) if several and are_tags else None
     if made and len(made) >= 0.1 * len(labels):
-        return Joiner(separator, made[0], separator == ",")
+        return Joiner(separator, made[0], separator == "," and (is_sure or ", " not in made[0]))
     partly = [one for one in several if any(part in parts for part in parts[one])]
     if partly and len(partly) >= 0.1 * len(labels):
         return Joiner(separator, partly[0], False)

@@ -71,6 +71,7 @@ class Folder(DiskDataModule):
         blank_labels: Count an empty label cell as ``negative``, or ``drop`` its row.
         uncertain_labels: Count a -1 among ones and zeros as ``negative`` or ``positive``, or
             ``drop`` its row.
+        labels_are_outputs: The labels are the numbers of the model's outputs, from 0.
         **options: See :class:`DiskDataModule`.
     """
 
@@ -93,6 +94,7 @@ class Folder(DiskDataModule):
         keep_labels: list[str] | None = None,
         blank_labels: BlankLabels | None = None,
         uncertain_labels: UncertainLabels | None = None,
+        labels_are_outputs: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -111,6 +113,7 @@ class Folder(DiskDataModule):
         self.masks = masks
         self.image_folder = image_folder
         self.ignore_splits = ignore_splits
+        self.labels_are_outputs = labels_are_outputs
         given: dict[Split, int | str | None] = {"test": test_fold, "val": val_fold}
         folds = {as_value(str(fold)): split for split, fold in given.items() if fold is not None}
         if folds and split_column is None:
@@ -213,13 +216,14 @@ class Folder(DiskDataModule):
         return whole
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
-        """Pair by name or by position, unless a model without names leaves the order in doubt.
-
-        A table's whole numbers are the positions of the outputs, where nothing else can be meant.
-        """
+        """Pair by name or by position, unless the names or the numbers leave that in doubt."""
         named = with_names(model, self.image_size, self.task)
+        if not model.trained_here:
+            self._warn_of_own_scale()
         try:
-            return pair_labels(self._inventory, self.class_names, named, self._warn)
+            return pair_labels(
+                self._inventory, self.class_names, named, self._warn, self.labels_are_outputs
+            )
         except InputError as error:
             if self.task != "multiclass" or self._given_task or not self._inventory.tables:
                 raise

@@ -19,7 +19,11 @@ from lightning_xai.data.pairing import (
 
 
 def pair_labels(
-    inventory: Inventory, names: Sequence[str], model: Classifier, warn: Callable[[str], None]
+    inventory: Inventory,
+    names: Sequence[str],
+    model: Classifier,
+    warn: Callable[[str], None],
+    are_outputs: bool = False,
 ) -> list[tuple[int, ...]]:
     """Return the output for each name. Only a "No Finding" column may be left without one.
 
@@ -28,16 +32,20 @@ def pair_labels(
         names: Its classes, labels or targets.
         model: From :func:`with_names`.
         warn: Tells the user what is assumed.
+        are_outputs: Whether the user says that the names are the numbers of the outputs.
     """
     outputs, has_rows = list(model.class_names or ()), inventory.task != "multiclass"
     is_counted = _are_counted(outputs)
     has_each = has_rows and inventory.is_ordered and len(names) == len(outputs)
+    if are_outputs:
+        return [(index,) for index in _as_positions(names, len(outputs))]
     if has_each and _are_counted(names) and not are_numbers(outputs):
         return [(index,) for index in range(len(names))]
     if inventory.tables and are_numbers(names) and not has_each:
-        positions = _as_positions(names, model, warn)
-        if positions is not None:
-            return [(index,) for index in positions]
+        if {*names} <= {*outputs} and (len(names) == len(outputs) or not is_unnamed(model)):
+            return [(outputs.index(name),) for name in names]
+        if len(outputs) > 1 and (not are_numbers(outputs) or len(names) != len(outputs)):
+            raise _unknown_numbers(names, model)
     if has_rows and not (is_counted or len(names) == len(outputs) == 1):
         return _by_name(names, outputs)
     if has_rows and len(names) != len(outputs):
@@ -51,12 +59,16 @@ def pair_labels(
     found = match_classes(names, outputs)
     if is_unnamed(model) and not has_rows:
         require_one_order(names, inventory.names)
-    elif is_unnamed(model) and not inventory.is_ordered and len(names) > 1:
+    elif is_counted and not (model.trained_here or inventory.is_ordered or len(names) == 1):
+        # Sorted order is the custom for class folders. For joined labels there is none.
+        if inventory.tables:
+            raise InputError(
+                f"The model has no class names, and the table gives its labels "
+                f"({quote_names(list(names))}) no order, so any output could stand for any of "
+                "them. Give the model class_names, or list the labels in the order of its outputs "
+                "in --data.keep_labels."
+            )
         require_one_order(names)
-        warn(
-            "The model has no class names, so its outputs are taken to be in sorted order: "
-            f"{quote_names(list(names))}. If they are not, give it class_names."
-        )
     elif has_rows and not is_counted and not _may_be_same(names[0], outputs[0]):
         warn(f"Taking the model's only output, {outputs[0]!r}, for the data's {names[0]!r}.")
     return [(index,) for index in found]
@@ -66,45 +78,34 @@ def _are_counted(names: Sequence[str]) -> bool:
     return list(names) == list(map(str, range(len(names))))
 
 
-def _as_positions(
-    names: Sequence[str], model: Classifier, warn: Callable[[str], None]
-) -> list[int] | None:
-    """Return a table's whole numbers if they are the model's outputs, and not names to look for."""
-    outputs, numbers = model.class_names or (), list(map(int, names))
-    if _are_counted(outputs):
-        are_named = not is_unnamed(model) and {*names} <= {*outputs}
-        return numbers if are_named or _are_positions(numbers, len(outputs)) else None
-    if are_numbers(outputs) or {*names} <= {*outputs} or len(outputs) == 1:
-        return None
-    if not _are_positions(numbers, len(outputs)):
+def _as_positions(names: Sequence[str], outputs: int) -> list[int]:
+    if strays := [name for name in names if name not in map(str, range(outputs))]:
         raise InputError(
-            f"The labels are numbers from {min(numbers)} to {max(numbers)}, which may be the "
-            f"dataset's own, and not those of the model's {len(outputs)} outputs from 0. Write the "
-            f"classes' names in the table, such as {outputs[0]!r}."
+            f"labels_are_outputs is set, and the data has the label {strays[0]!r}. The model's "
+            f"outputs have the numbers 0 to {outputs - 1}. Correct the labels, or leave it out."
         )
-    warn(
-        "The labels are taken for the numbers of the model's outputs, from 0: "
-        f"{numbers[-1]} is {outputs[numbers[-1]]!r}."
+    return list(map(int, names))
+
+
+def _unknown_numbers(names: Sequence[str], model: Classifier) -> InputError:
+    """Numbers that count from 1, or in another order, look just like the positions of outputs."""
+    outputs, numbers = model.class_names or (), list(map(int, names))
+    low, high = min(numbers), max(numbers)
+    remedy = "Write the classes' names in the table, and give the model class_names."
+    if not are_numbers(outputs):
+        remedy = f"Write the classes' names in the table, such as {outputs[0]!r}."
+    if low >= 0 and high < len(outputs) and (is_unnamed(model) or not are_numbers(outputs)):
+        meaning = "" if is_unnamed(model) else f", so that {high} is {outputs[high]!r}"
+        remedy += f" Or, if they are the outputs' numbers{meaning}, give "
+        remedy += "--data.labels_are_outputs true."
+    return InputError(
+        f"The labels are {len(numbers):,} numbers from {low} to {high}, which may be the dataset's "
+        f"own, and not those of the model's {len(outputs)} outputs from 0. {remedy}"
     )
-    return numbers
 
 
 def _may_be_same(name: str, output: str) -> bool:
     return name.casefold() in LABEL_HEADINGS or bool(class_finder([output])(name))
-
-
-def _are_positions(numbers: list[int], outputs: int) -> bool:
-    """Say whether whole numbers can only be the positions of that many outputs.
-
-    A dataset that numbers its own classes uses most numbers up to its last, or only small ones. If
-    it counts from 1, it has no 0.
-    """
-    low, high = min(numbers), max(numbers)
-    if low < 0 or high >= outputs or len(set(numbers)) < len(numbers):
-        return False
-    if low == 0 and high >= 0.9 * (outputs - 1):
-        return True
-    return outputs >= 100 and 2 * len(numbers) < high and 5 * high > outputs
 
 
 def _by_name(names: Sequence[str], outputs: Sequence[str]) -> list[tuple[int, ...]]:
