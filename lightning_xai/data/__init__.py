@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.pets import Pets
     from lightning_xai.data.datasets.synthetic import Counting, Synthetic
     from lightning_xai.data.image_files import find_images
-    from lightning_xai.data.images import read_image, read_mask
+    from lightning_xai.data.images import read_image
     from lightning_xai.data.inputs import preprocess
+    from lightning_xai.data.masks import read_mask
     from lightning_xai.data.sample import Boxes, Sample
     from lightning_xai.data.sources import TorchDataset, as_datamodule
 else:

@@ -13,7 +13,8 @@ from PIL import Image
 
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.bit_depth import Scaling
-from lightning_xai.data.images import ColourProfiles, Frame, array_pixels, decode_image, read_mask
+from lightning_xai.data.images import ColourProfiles, Frame, array_pixels, decode_image
+from lightning_xai.data.masks import read_mask
 from lightning_xai.data.transforms import resize_mask
 
 PixelSource = Path | np.ndarray | Callable[[], np.ndarray]

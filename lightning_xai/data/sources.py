@@ -22,8 +22,9 @@ from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.datasets.folder.module import Folder
 from lightning_xai.data.hashing import HASHES, IDENTIFYING, MANY, hash_array, hash_files, hash_of
 from lightning_xai.data.image_files import is_readable_name
-from lightning_xai.data.images import as_mask, as_pixels
+from lightning_xai.data.images import as_pixels
 from lightning_xai.data.item_labels import ItemLabels, as_numbers
+from lightning_xai.data.masks import as_mask
 from lightning_xai.data.pairing import is_unnamed, with_names
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.data.disk import DiskDataModule, read_rows
 from lightning_xai.data.download import Archive
-from lightning_xai.data.images import read_mask
+from lightning_xai.data.masks import read_mask
 from lightning_xai.data.sample import Boxes, LazyArray, PixelSource, Sample
 from lightning_xai.data.splits import Split
 

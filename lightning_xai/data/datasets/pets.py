@@ -9,7 +9,7 @@ import numpy as np
 from lightning_xai.core.errors import DataError
 from lightning_xai.data.disk import DiskDataModule, read_rows
 from lightning_xai.data.download import Archive
-from lightning_xai.data.images import read_levels
+from lightning_xai.data.masks import read_levels
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
 

@@ -59,7 +59,7 @@ def pair_labels(
     found = match_classes(names, outputs)
     if is_unnamed(model) and not has_rows:
         require_one_order(names, inventory.names)
-    elif is_counted and not (model.trained_here or inventory.is_ordered or len(names) == 1):
+    elif has_rows and len(names) > 1 and not (model.trained_here or inventory.is_ordered):
         # Sorted order is the custom for class folders. For joined labels there is none.
         if inventory.tables:
             raise InputError(
