@@ -1,6 +1,7 @@
 """A network together with what is needed to use it."""
 
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -83,7 +84,8 @@ class Classifier(nn.Module):
         task: Task | None = None,
     ) -> None:
         super().__init__()
-        if len(mean) != len(std) or not len(std) or min(std) <= 0:
+        is_finite = all(map(math.isfinite, [*mean, *std]))
+        if len(mean) != len(std) or not len(std) or min(std) <= 0 or not is_finite:
             raise InputError(
                 f"Got mean {list(mean)} and std {list(std)}. Give both with one number for each "
                 "channel, for pixels in [0, 1], with std above 0."

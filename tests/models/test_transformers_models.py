@@ -282,3 +282,11 @@ def test_timms_own_weights_are_single_label_and_a_module_may_have_been_retrained
     monkeypatch.setattr(PublishedModel, "build", lambda *_: network)
     assert load_network("test_resnet").stated_task == "multiclass"
     assert load_network(network).stated_task is None
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_mean_that_is_not_finite_is_refused(tmp_path, value):
+    save(tmp_path, "vit, converted")
+    edit(tmp_path / "preprocessor_config.json", image_mean=[value, 0.5, 0.5])
+    with pytest.raises(InputError, match="Got mean"):
+        load_network(tmp_path)

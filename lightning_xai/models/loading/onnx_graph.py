@@ -163,7 +163,8 @@ def _find_endings(model: Any) -> tuple[dict[str, tuple[str, Ending]], list[str]]
             continue
         node, is_reshaped = makers.get(output.name), False
         while node is not None and node.op_type in _IDLE:
-            node, is_reshaped = makers.get(node.input[0]), is_reshaped or node.op_type != "Identity"
+            is_reshaped |= node.op_type != "Identity"
+            node = makers.get(node.input[0])
         if node is not None and _is_ending(onnx, model, node, is_reshaped):
             endings[output.name] = node.input[0], Ending(_ENDINGS[node.op_type])
         elif output.name in squashed:
