@@ -26,12 +26,16 @@ from lightning_xai.experiments.trainer import launched_outside, lightning_refusa
 from lightning_xai.experiments.training import fit, score
 from lightning_xai.results.report import write_report
 
+_SHORT = (
+    f"It has a short form: {USAGE}. For that form's options, run: lightning_xai evaluate . --help"
+)
+
 
 def run(name: str, args: list[str]) -> int:
     """Run one of the commands, and return 0, or the status of the signal that stopped it."""
     description = COMMANDS[name]
     if name == "evaluate":
-        args, description = spelt_out(args), f"{description} In short: {USAGE}"
+        args, description = spelt_out(args), f"{description} {_SHORT}"
     try:
         with guarding_imports(name, args), stopping(stop_now):
             watch_parent()

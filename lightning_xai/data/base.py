@@ -22,6 +22,7 @@ from lightning_xai.data.splitting import SplitDataModule
 from lightning_xai.data.transforms import (
     EvaluationTransform,
     Interpolation,
+    Library,
     Resize,
     TrainingTransform,
 )
@@ -91,6 +92,8 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     #: What the labels are. For ``multilabel`` and ``regression``, each is a row of numbers, with
     #: one for each of the ``class_names``.
     task: Task = "multiclass"
+    #: Whose code resizes and crops evaluation images. See :meth:`resized_by`.
+    library: Library = "opencv"
     #: Whether an image holds several objects, each of which is to be explained.
     several_objects: bool = False
     #: Objects to which the model gives a lower probability are not worth explaining.
@@ -217,6 +220,15 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         framed.channels = model.channels
         framed._set_view(**view)
         return framed
+
+    def resized_by(self, library: Library) -> Self:
+        """Return this data, or a copy whose evaluation images have that library's very pixels."""
+        if library == self.library:
+            return self
+        resized = copy.copy(self)
+        resized.library = library
+        resized._set_view(**self.view)
+        return resized
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Return, for each class, the model's outputs that stand for it. Call before ``setup``.
@@ -347,7 +359,9 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         self.image_size, self.resize = image_size, resize
         self.crop_fraction, self.interpolation = crop_fraction, interpolation
         self._check_view()
-        self._evaluation = EvaluationTransform(image_size, resize, crop_fraction, interpolation)
+        self._evaluation = EvaluationTransform(
+            image_size, resize, crop_fraction, interpolation, self.library
+        )
         self._datasets = {}
         # Images that are no files may be drawn at the size that is asked for.
         if self._catalogue is None or self._catalogue.files.null_count:

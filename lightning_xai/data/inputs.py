@@ -26,7 +26,7 @@ from lightning_xai.data.images import (
     read_extent,
     scan_of_array,
 )
-from lightning_xai.data.transforms import EvaluationTransform, Interpolation, Resize
+from lightning_xai.data.transforms import EvaluationTransform
 
 logger = logging.getLogger(__name__)
 
@@ -168,11 +168,10 @@ def _pipeline(
     model: Classifier, height: int, width: int
 ) -> tuple[Callable[[np.ndarray], np.ndarray], int | None]:
     """Return the model's test transform, and how coarsely a file may be decoded for it."""
-    if model.trained_here and height == width:
-        resize: Resize = "crop" if model.crop_mode == "center" else "squash"
-        interpolation = cast(Interpolation, model.interpolation)
-        ours = EvaluationTransform(height, resize, model.crop_fraction, interpolation)
-        return lambda pixels: ours(pixels, None)[0], ours.min_side
+    pads = model.crop_mode == "border" or model.crop_fraction > 1
+    if height == width and not pads:
+        square = EvaluationTransform.of(model, height)
+        return lambda pixels: square(pixels, None)[0], square.min_side
     mean = model.mean.flatten().tolist()
     of_colours = _published(model, height, width, mean)
     of_bands = [_published(model, height, width, [one]) for one in mean]

@@ -116,12 +116,12 @@ class ImageDataset(Dataset[Item]):
         if position in self._cached:
             return self._cached[position]
         side = self.transform.min_side
-        if self.cache and self.transform.is_random:
+        if self.cache and self.transform.is_random and side:
             side = min(side, 2 * self.transform.size)
         image, mask = self.samples[position].read(side, self.scaling, self._profiles, self.channels)
         if not self.transform.is_random:
             image, mask = self.transform(image, mask)
-        elif self.cache and (scale := side / min(image.shape[:2])) < 1:
+        elif self.cache and side and (scale := side / min(image.shape[:2])) < 1:
             height, width = (round(length * scale) for length in image.shape[:2])
             image = resize_image(image, height, width)
             mask = None if mask is None else resize_mask(mask, height, width)

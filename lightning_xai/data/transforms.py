@@ -9,16 +9,21 @@ import os
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
 import cv2
 import numpy as np
 from PIL import Image
 
+from lightning_xai.core import Classifier
 from lightning_xai.data.channels import is_rgb, with_pillow
 
 Resize = Literal["crop", "squash"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
+#: Whose code resizes and crops test images. Models that were trained here know OpenCV's.
+Library = Literal["opencv", "torchvision", "transformers"]
+#: The left, top, right and bottom of a part of a picture, from 0 to 1.
+Box = tuple[float, float, float, float]
 
 _CROP_RATIO = (3 / 4, 4 / 3)
 
@@ -50,38 +55,84 @@ def resize_mask(mask: np.ndarray, height: int, width: int) -> np.ndarray:
     return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
+def library_of(model: Classifier) -> Library:
+    """Return the library that prepared a model's test images. timm uses torchvision."""
+    if model.trained_here:
+        return "opencv"
+    return "transformers" if model.floors_crop else "torchvision"
+
+
 @dataclass(frozen=True)
 class EvaluationTransform:
-    """Resizes the middle of an image to a square. ``ImageDataModule`` describes the options."""
+    """Resizes the middle of an image to a square. ``ImageDataModule`` describes the options.
+
+    With OpenCV, the crop comes first, and ``bilinear`` averages areas. The other libraries resize
+    with Pillow and then crop, and each rounds the crop's place in its own way. A prediction can
+    change by tens of percentage points between them.
+    """
 
     size: int
     resize: Resize
     crop_fraction: float
     interpolation: Interpolation = "bilinear"
+    library: Library = "opencv"
 
     is_random = False
 
+    @classmethod
+    def of(cls, model: Classifier, size: int, crop: bool = True) -> Self:
+        """Return a model's own test transform, or without ``crop`` its way to squash an image."""
+        resize: Resize = "crop" if crop and model.crop_mode == "center" else "squash"
+        fraction = min(model.crop_fraction, 1.0) if crop else 1.0
+        interpolation = cast(Interpolation, model.interpolation)
+        return cls(size, resize, fraction, interpolation, library_of(model))
+
     @property
-    def min_side(self) -> int:
-        """The short side to which a large file may be reduced while it is decoded."""
+    def min_side(self) -> int | None:
+        """The short side to which a large file may be reduced while it is decoded, if any."""
         # Twice the need, so that a coarsely decoded image is still averaged down to the result.
-        return math.ceil(2 * self.size / self.crop_fraction)
+        return math.ceil(2 * self.size / self.crop_fraction) if self.library == "opencv" else None
 
     def __call__(
         self, image: np.ndarray, mask: np.ndarray | None, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Transform pixels, and an optional (H, W) or (H, W, K) mask."""
-        if mask is not None:
-            mask = resize_mask(self._middle(mask), self.size, self.size)
+        (height, width), rows, columns = self._frame(*image.shape[:2])
+        if self.library == "opencv":
+            image = self._resized(image[rows, columns])
+            mask = None if mask is None else resize_mask(mask[rows, columns], self.size, self.size)
+        else:
+            resample = Image.Resampling[self.interpolation.upper()]
+            if image.shape[:2] != (height, width):
+                image = with_pillow(image, lambda part: part.resize((width, height), resample))
+            image = image[rows, columns]
+            mask = None if mask is None else resize_mask(mask, height, width)[rows, columns].copy()
         # A bare crop is a view, which would keep its whole source in the cache.
-        return np.ascontiguousarray(self._resized(self._middle(image))), mask
+        return np.ascontiguousarray(image), mask
 
-    def _middle(self, pixels: np.ndarray) -> np.ndarray:
-        shape = pixels.shape[:2]
-        kept = (min(shape),) * 2 if self.resize == "crop" else shape
-        height, width = (max(1, round(side * self.crop_fraction)) for side in kept)
-        top, left = (shape[0] - height) // 2, (shape[1] - width) // 2
-        return pixels[top : top + height, left : left + width]
+    def box(self, shape: tuple[int, ...]) -> Box:
+        """Return the part that it keeps of a picture of (H, W).
+
+        Example:
+            >>> EvaluationTransform(8, "crop", 0.8).box((100, 200))
+            (0.3, 0.1, 0.7, 0.9)
+        """
+        (height, width), rows, columns = self._frame(*shape[:2])
+        return columns.start / width, rows.start / height, columns.stop / width, rows.stop / height
+
+    def _frame(self, height: int, width: int) -> tuple[tuple[int, int], slice, slice]:
+        """Return the (H, W) at which a picture is cropped, and the rows and columns that stay."""
+        short = min(height, width)
+        if self.library == "opencv":
+            whole = (short, short) if self.resize == "crop" else (height, width)
+            kept = [max(1, round(side * self.crop_fraction)) for side in whole]
+        else:
+            kept, scaled = [self.size] * 2, math.floor(self.size / self.crop_fraction)
+            sides = (height, width) if self.resize == "crop" else (short, short)
+            height, width = (int(scaled * side / short) for side in sides)
+        to_whole = round if self.library == "torchvision" else math.floor
+        top, left = to_whole((height - kept[0]) / 2), to_whole((width - kept[1]) / 2)
+        return (height, width), slice(top, top + kept[0]), slice(left, left + kept[1])
 
     def _resized(self, image: np.ndarray) -> np.ndarray:
         if self.interpolation == "bilinear":

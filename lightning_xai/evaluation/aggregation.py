@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.evaluation.comparison import DEFECTS, LAYOUT, Comparison
 from lightning_xai.evaluation.predictions import Predictions, RowPredictions
 from lightning_xai.results import Run
@@ -99,6 +100,14 @@ class ScoreAggregator:
         """Return a row for each image and target, and a column for each explainer and metric."""
         columns = pd.MultiIndex.from_tuples(self.cells)
         return pd.DataFrame(self._grid(), columns=columns, copy=False)
+
+    def unpredicted(self) -> list[int]:
+        """Return the rows that explain a label which a multi-label model does not predict."""
+        if self.comparison.choice.data_task != "multilabel":
+            return []
+        return [
+            row for row, (*_, probability, _) in enumerate(self._targets) if probability < THRESHOLD
+        ]
 
     def layout(self, explainer: str | None) -> np.ndarray:
         """Return an explainer's mean share of attribution in each cell, or else the mean mask."""

@@ -113,6 +113,9 @@ def _by_score(scores: ScoreAggregator, shown: list[int]) -> tuple[str, list[int]
     trusted = [name for name in methods if not comparison.explainers[name].caveat]
     table = values.xs(metric, axis=1, level=1)[trusted or methods or list(comparison.explainers)]
     means = table.mean(axis=1).drop(shown)
+    # The map of a finding that is not there has nothing to show, and would always score worst.
+    if not (predicted := means.drop(scores.unpredicted(), errors="ignore")).empty:
+        means = predicted
     rising = comparison.metrics[metric].higher_is_better is not False
     ranked = means.dropna().sort_values(ascending=rising, kind="stable").index.tolist()
     worst = min(_WORST, (len(ranked) + 1) // 2)

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import torch
 
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.data.images import decode_image
+from lightning_xai.data.transforms import EvaluationTransform, Resize
 from lightning_xai.evaluation.stored_maps import Box, MapFolder
+from lightning_xai.results.migrations import library_of_evaluation
 from lightning_xai.results.run import Record
 
 if TYPE_CHECKING:
@@ -56,13 +58,14 @@ def image_sources(
 
     data, dataset = selection.data, selection.dataset
     view = data.view["resize"], data.view["crop_fraction"]
+    transform = EvaluationTransform(data.image_size, *view, library=data.library)
 
     def framing(sample: "Sample") -> tuple[Size, Box]:
         if isinstance(sample.image, Path):
             size = decode_image(sample.image, _SMALL_SIDE, dataset.scaling, None)[1].shape
         else:
             size = sample.read()[0].shape[:2]
-        return size, centre_box(size, *view)
+        return size, transform.box(size)
 
     def targets(sample: "Sample") -> list[tuple[int, ...]]:
         if choice.rule != "label" or choice.data_task == "regression":
@@ -73,6 +76,8 @@ def image_sources(
 
     def differs(image: str, settings: dict[str, Any], record: Record) -> bool:
         if any(settings.get(name) != value for name, value in data.view.items()):
+            return False
+        if library_of_evaluation({"data": settings}) != data.library:
             return False
         batch = selection.load(image)
         # A record's hash also covers the label and the masks, which may have been changed since.
@@ -99,16 +104,13 @@ def image_sources(
 
 
 def centre_box(size: Size, resize: str, crop_fraction: float) -> Box:
-    """Return the part of a picture of (H, W) that an evaluation shows the model.
+    """Return, to within its rounding, the part of a picture of (H, W) that an evaluation shows.
 
     Example:
         >>> centre_box((100, 200), "crop", 0.8)
         (0.3, 0.1, 0.7, 0.9)
     """
-    kept = (min(size),) * 2 if resize == "crop" else size
-    height, width = (max(1, round(side * crop_fraction)) for side in kept)
-    top, left = (size[0] - height) // 2, (size[1] - width) // 2
-    return left / size[1], top / size[0], (left + width) / size[1], (top + height) / size[0]
+    return EvaluationTransform(1, cast(Resize, resize), crop_fraction).box(size)
 
 
 class MapFinder:

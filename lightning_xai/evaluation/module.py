@@ -41,7 +41,7 @@ from lightning_xai.methods.loading import announce
 from lightning_xai.metrics import ImageMean
 from lightning_xai.models.optimize import scoring_type
 from lightning_xai.results import Run
-from lightning_xai.results.migrations import allowed_tf32, predates_the_trial
+from lightning_xai.results.migrations import allowed_tf32, library_of_evaluation, predates_the_trial
 from lightning_xai.results.run import ImageStore
 
 _DATA_FACTS: tuple[str, ...] = ("overlap", "bit_depth", "window")
@@ -132,6 +132,8 @@ class Evaluation(LightningModule):
         model, data = (
             (loaded, data) if loaded else match_preprocessing(classifier, data, classifier_options)
         )
+        if self.run.protocol.is_file():
+            data = data.resized_by(library_of_evaluation(self.run.read_protocol()))
         data = data.for_history((*_histories(explainers), *model.history))
         announce(model)
         self.model = model.eval()
@@ -313,6 +315,7 @@ class Evaluation(LightningModule):
                 "split": self.selection.split,
                 "images": images,
                 **data.view,
+                "library": data.library,
                 **{name: facts[name] for name in _DATA_FACTS if name in facts},
                 "digest": inputs,
             },

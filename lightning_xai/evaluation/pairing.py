@@ -11,6 +11,7 @@ from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data.transforms import library_of
 from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.targets import TargetRule
 from lightning_xai.explainers.var import VAR, base_method
@@ -53,7 +54,7 @@ def match_preprocessing(
     if own is None:
         assumed.append(
             f"The model's image size is unknown, so it sees {data.image_size} pixels. If it was "
-            "trained on another size, give that as the data's image_size."
+            "trained on another size, give image_size."
         )
     if model.crop_mode == "border" and given.keys() <= {"image_size"}:
         raise InputError(
@@ -63,7 +64,7 @@ def match_preprocessing(
     if given.keys() - {"image_size"}:
         drop_assumptions(model, ["crop"])
     model.assumptions = (*model.assumptions, *assumed)
-    return model, data
+    return model, data.resized_by(library_of(model))
 
 
 def match_task(model: Classifier, data: Data) -> tuple[Classifier, Data]:

@@ -273,7 +273,7 @@ class Saved(Explainer):
             "a map of less than the model sees": "It was made for a centre crop. Show the model "
             "the same crop, with resize and crop_fraction, or make maps of the whole pictures.",
         }
-        lines = [f"The maps in {self.folder} do not fit {counted(total, 'image')}."]
+        lines = [f"Some of the {counted(total, 'image')} cannot be scored from {self.folder}."]
         for fault, examples in problems.items():
             named = "; ".join(examples[:_MAX_NAMED]) + ("; …" if examples[_MAX_NAMED:] else "")
             verb = "has" if len(examples) == 1 else "have"

@@ -16,11 +16,11 @@ from lightning_xai.data.bit_depth import Window
 from lightning_xai.data.channels import as_floats, channels_last, is_rgb, with_pillow
 from lightning_xai.data.image_files import find_images
 from lightning_xai.data.inputs import Images, InputImage, InputReader, single_inputs
+from lightning_xai.data.transforms import Box, EvaluationTransform
 from lightning_xai.viz.overlays import as_picture, overlay
 
 Size: TypeAlias = tuple[int, int]
-#: The left, top, right and bottom of a part of a picture, from 0 to 1.
-Box: TypeAlias = tuple[float, float, float, float]
+
 
 #: Overlays of larger pictures are shrunk to this long side.
 MAX_SIDE = 2048
@@ -150,17 +150,14 @@ class View(NamedTuple):
     ) -> Self:
         """Squash all of an image's pixels to (H, W), or take the model's centre crop."""
         picture = Image.fromarray(pixels) if is_rgb(pixels) else as_picture(_as_tensor(pixels))
-        width = height = 1.0
-        if crop and model.crop_mode == "center":
-            scale = min(picture.height / size[0], picture.width / size[1])
-            width, height = scale * size[1] / picture.width, scale * size[0] / picture.height
-        if crop:
-            width, height = (side * min(model.crop_fraction, 1) for side in (width, height))
-        left, top = max(1 - width, 0) / 2, max(1 - height, 0) / 2
-        box = (left, top, 1 - left, 1 - top)
-        resample = Image.Resampling[model.interpolation.upper()]
-        corners = _in_pixels(box, picture)
-        seen = with_pillow(pixels, lambda part: part.resize(size[::-1], resample, corners))
+        if size[0] == size[1]:
+            transform = EvaluationTransform.of(model, size[0], crop)
+            seen, box = transform(pixels, None)[0], transform.box(pixels.shape)
+        else:
+            box = _oblong_crop(picture, model, size) if crop else (0.0, 0.0, 1.0, 1.0)
+            resample = Image.Resampling[model.interpolation.upper()]
+            corners = _in_pixels(box, picture)
+            seen = with_pillow(pixels, lambda part: part.resize(size[::-1], resample, corners))
         picture.thumbnail((MAX_SIDE, MAX_SIDE))
         return cls(position, picture, box, _as_tensor(seen))
 
@@ -189,6 +186,16 @@ class Panel(NamedTuple):
 
 def _as_tensor(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(as_floats(pixels)).permute(2, 0, 1)
+
+
+def _oblong_crop(picture: Image.Image, model: Classifier, size: Size) -> Box:
+    width = height = min(model.crop_fraction, 1)
+    if model.crop_mode == "center":
+        scale = min(picture.height / size[0], picture.width / size[1])
+        width *= scale * size[1] / picture.width
+        height *= scale * size[0] / picture.height
+    left, top = max(1 - width, 0) / 2, max(1 - height, 0) / 2
+    return left, top, 1 - left, 1 - top
 
 
 def _in_pixels(box: Box, picture: Image.Image) -> Box:

@@ -166,6 +166,11 @@ def devices_of_released_run(run: Run) -> int | None:
     return None
 
 
+def library_of_evaluation(protocol: dict[str, Any]) -> Any:
+    """Return the library that resized an evaluation's images. In 0.1 it was always OpenCV."""
+    return protocol["data"].get("library", "opencv")
+
+
 def view_of_checkpoint(source: str | Path) -> dict[str, Any]:
     """Return how a checkpoint's run framed its test images, which only that run's config says."""
     run = Run.of(source)

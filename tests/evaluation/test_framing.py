@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -8,13 +9,14 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms
 
-from lightning_xai import Classifier, InputError, load_classifier
+from lightning_xai import Classifier, InputError, explain, load_classifier
 from lightning_xai.cli.main import main
 from lightning_xai.data import Folder, Grid, Synthetic
+from lightning_xai.data.transforms import EvaluationTransform
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.pairing import match_preprocessing
 from lightning_xai.explainers import Saliency
-from lightning_xai.metrics import Passes
+from lightning_xai.metrics import Deletion, Passes
 
 
 def model(classes=8, **view):
@@ -37,8 +39,8 @@ def test_a_model_gets_its_own_size_crop_and_filter(images):
     data = Folder(root=str(images))
     batch = match_preprocessing(own, data, None)[1].preview(1, "test")
     steps = [
-        transforms.CenterCrop(32),
-        transforms.Resize(16, transforms.InterpolationMode.BICUBIC),
+        transforms.Resize(20, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(16),
         transforms.ToTensor(),
     ]
     with Image.open(images / batch.ids[0]) as picture:
@@ -96,3 +98,59 @@ def test_a_run_is_tested_and_evaluated_as_it_was_trained(images, tmp_path, monke
 
     for folder in ("scores", "t"):
         np.testing.assert_allclose(chances(folder), chances("run"), atol=1e-4)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+def test_evaluate_and_explain_show_a_model_the_pixels_of_its_own_loader(
+    tmp_path, interpolation, crop_mode
+):
+    shapes = [(60, 80), (60, 82), (83, 60), (85, 60), (61, 87), (300, 400), (9, 12)]
+    for index, shape in enumerate(shapes):
+        (folder := tmp_path / "images" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(index).integers(0, 256, (*shape, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg")
+    view = {"crop_fraction": 0.875, "interpolation": interpolation, "crop_mode": crop_mode}
+    own = Classifier(nn.Sequential(nn.Flatten(), nn.Linear(768, 2)), image_size=(16, 16), **view)
+    scaled = 18 if crop_mode == "center" else (18, 18)
+    resize = transforms.Resize(scaled, transforms.InterpolationMode(interpolation))
+    loader = transforms.Compose([resize, transforms.CenterCrop(16), transforms.ToTensor()])
+
+    data = Folder(root=str(tmp_path / "images")).for_evaluation()
+    batch = match_preprocessing(own, data, None)[1].preview(len(shapes), "test")
+    files = [tmp_path / "images" / name for name in batch.ids]
+    expected = torch.stack([loader(Image.open(io.BytesIO(file.read_bytes()))) for file in files])
+    assert len(expected) == len(shapes)
+    assert torch.equal(batch.images, expected)
+    found = explain(own, files, "centre", resize="crop", progress=False).probabilities
+    torch.testing.assert_close(found, own(expected).softmax(1).detach())
+
+
+@pytest.mark.parametrize("library", ["opencv", "torchvision", "transformers"])
+def test_a_mask_and_a_box_stay_on_their_image(library):
+    mask = np.zeros((90, 150), np.uint8)
+    mask[20:50, 60:100] = 1
+    transform = EvaluationTransform(30, "crop", 0.8, library=library)
+    image, moved = transform(np.dstack([255 * mask] * 3), mask)
+    assert ((image[..., 0] > 127) == moved).mean() > 0.98
+    left, top, right, bottom = transform.box(mask.shape)
+    rows, columns = (np.flatnonzero(moved.any(axis)) for axis in (1, 0))
+    assert 90 * (top + rows[0] / 30 * (bottom - top)) == pytest.approx(20, abs=1.5)
+    assert 150 * (left + columns[0] / 30 * (right - left)) == pytest.approx(60, abs=1.5)
+
+
+def test_an_evaluation_that_opencv_resized_goes_on_with_the_same_pixels(images, tmp_path):
+    own, out = model(2, image_size=(16, 16)), tmp_path / "run"
+
+    def scored(metrics, data=None, **options):
+        data = data or Folder(root=str(images))
+        evaluation = Evaluation(own, data, {"s": Saliency()}, metrics, out, **options)
+        Trainer(logger=False, accelerator="cpu").test(evaluation, verbose=False)
+        return json.loads((out / "protocol.json").read_text())
+
+    loaded, data = match_preprocessing(own, Folder(root=str(images)), None)
+    protocol = scored({"p": Passes()}, data=data.resized_by("opencv"), loaded=loaded)
+    assert protocol["data"].pop("library") == "opencv"
+    (out / "protocol.json").write_text(json.dumps(protocol))
+    again = scored({"p": Passes(), "d": Deletion(points=2)})
+    assert again["data"]["digest"] == protocol["data"]["digest"]

@@ -153,7 +153,7 @@ def test_all_that_is_wrong_with_a_folder_is_named_with_counts_before_any_work():
     with pytest.raises(InputError) as refusal:
         evaluate("saved:maps", out="run")
     for part in (
-        "do not fit 9 images",
+        "of the 9 images cannot be scored",
         "3 have no map (ant/e.png; ant/f.png; ant/g.png)",
         "2 have an ambiguous map (same fits ant/same.png and bee/same.png",
         "3 have a map that cannot be read (a.npy holds pickled objects; c.npy is an RGB picture",

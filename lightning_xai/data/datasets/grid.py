@@ -23,6 +23,7 @@ from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.pairing import with_names
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split, mixed_groups
+from lightning_xai.data.transforms import Library
 from lightning_xai.models.identity import structure_hash, weights_hash
 
 GridRegions = Literal["cells", "masks"]
@@ -117,6 +118,10 @@ class Grid(ImageDataModule):
         """Return grids whose cells are as the model expects an image."""
         return self._over(self.source.framed_for(model))
 
+    def resized_by(self, library: Library) -> Self:
+        """Return grids whose cells are resized so."""
+        return self._over(self.source.resized_by(library))
+
     def for_evaluation(self) -> Self:
         """Return grids of the source as it is used only to evaluate."""
         return self._over(self.source.for_evaluation())
@@ -139,6 +144,7 @@ class Grid(ImageDataModule):
         if source is self.source:
             return self
         framed = copy.copy(self)
+        framed.library = source.library
         framed.source, framed._confident, framed._catalogue = source, None, None
         view: dict[str, Any] = {**super().view, "image_size": self.side * source.image_size}
         framed._set_view(**view)
@@ -214,7 +220,7 @@ class Grid(ImageDataModule):
         inputs = self.source.view, model.mean.flatten().tolist(), model.std.flatten().tolist()
         order = [[one.id for one in self._view(split).samples] for split in self.splits]
         images = self.source.describe(), source_hash(type(self.source)), order, self.regions
-        key = "confidence", confidence, outputs, network, inputs, images
+        key = "confidence", self.library, confidence, outputs, network, inputs, images
         kept = cached(key, build, lambda _: True).table["kept"].to_pylist()
         return dict(zip(self.splits, kept, strict=True))
 

@@ -307,7 +307,10 @@ def _assume(model: Classifier, reasons: Mapping[str, str]) -> None:
         if (reason := reasons.get(name)) is None:
             continue
         if name == "crop":
-            sentences.append(f"{subject} is assumed to be {crop}, {reason}.")
+            remedy = (
+                " For whole images, set resize to squash." if model.crop_mode == "center" else ""
+            )
+            sentences.append(f"{subject} is assumed to be {crop}, {reason}.{remedy}")
         elif name == "class_names":
             sentences.append(f"{subject} are assumed to be {reason}. If they are not, give {name}.")
         else:

@@ -82,6 +82,9 @@ def decimals(table: ScoreTable, column: Column) -> int:
     if column.cost and all(size.is_integer() for size in sizes):
         return 0
     size = sizes[len(sizes) // 2] if column.cost else sizes[-1]
+    # A regression's scores can lie close together, far from 0.
+    if size >= 10 and not column.cost and 0 < (spread := sizes[-1] - sizes[0]) < 1:
+        return min(1 - math.floor(math.log10(spread)), _MOST_DECIMALS)
     return 3 if 0.01 <= size < 10 else min(max(2 - math.floor(math.log10(size)), 1), _MOST_DECIMALS)
 
 

@@ -41,6 +41,8 @@ def verdict_on(runs: Sequence[EvaluationRun]) -> str:
         return f"{who} off by {errors}, on average over {images}."
     wrong = listed([f"{len(run.mistakes):,}" for run in runs if run.mistakes is not None])
     sentence = f"{who} wrong about at least one label on {wrong} of {images}."
+    if all(run.mistakes is not None and run.mistakes.empty for run in runs):
+        sentence = f"{who} right about every label of {images}."
     if (areas := scores["auroc"].dropna()).empty:
         return sentence
     return f"{sentence} The mean AUROC of {counted(len(areas), 'label')} is {areas.mean():.3f}."
