@@ -331,7 +331,7 @@ def _facts(image: Batch, chosen: ImageTargets) -> Record:
     probabilities, targets = chosen.probabilities, np.array(chosen.targets, np.int64)
     facts = {
         "label": image.labels.numpy(),
-        "prediction": np.array([probabilities.argmax()], np.int64),
+        "prediction": np.array([chosen.logits.argmax()], np.int64),
         "confidence": np.array([probabilities.max()], np.float32),
         "targets": targets,
         "objects": np.array(chosen.objects, np.int64),
@@ -340,6 +340,7 @@ def _facts(image: Batch, chosen: ImageTargets) -> Record:
     }
     if image.labels.ndim == 2:
         facts["outputs"] = probabilities.astype(np.float32)
+        facts["logits"] = chosen.logits.astype(np.float32)
     if chosen.masks is not None:
         masks = chosen.masks.float()
         facts["chance"] = _array(masks.mean((1, 2)))

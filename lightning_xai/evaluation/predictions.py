@@ -87,12 +87,14 @@ class RowPredictions(Predictions):
         self._is_judged = choice.model_task == choice.data_task
         self._labels: list[np.ndarray] = []
         self._predicted: list[np.ndarray] = []
+        self._logits: list[np.ndarray] = []
 
     def add(self, image: str, record: Record) -> None:
         """Take in one image."""
         labels, outputs = record["label"][0][self._columns], record["outputs"][self._outputs]
         self._labels.append(labels)
         self._predicted.append(outputs)
+        self._logits.append(record["logits"][self._outputs])
         top, error = int(record["prediction"][0]), float(np.abs(labels - outputs).max())
         correct = not self._is_regression and np.array_equal(outputs >= THRESHOLD, labels)
         if self._is_judged and not correct:
@@ -141,15 +143,16 @@ class RowPredictions(Predictions):
         return tables
 
     def _scores(self) -> pd.DataFrame:
-        outputs, labels = (
-            torch.from_numpy(np.stack(rows)).double() for rows in (self._predicted, self._labels)
+        outputs, logits, labels = (
+            torch.from_numpy(np.stack(rows)).double()
+            for rows in (self._predicted, self._logits, self._labels)
         )
         if self._is_regression:
             scores = error_scores(outputs, labels)
         else:
             scores = {
                 "positives": labels.sum(0).long(),
-                "auroc": ranking_scores(outputs, labels)["auroc"],
+                "auroc": ranking_scores(logits, labels)["auroc"],
                 **decision_scores(outputs, labels),
             }
         return pd.DataFrame({name: one.numpy() for name, one in scores.items()}, self._names)

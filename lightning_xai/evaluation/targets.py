@@ -50,6 +50,7 @@ class ImageTargets:
 
     Attributes:
         probabilities: (C,) of the model's outputs, or a regression's values.
+        logits: (C,) of the same, by which they are ranked. Confident sigmoids all round to 1.
         label: As one of those outputs, or a row with NaN for those that the data lacks; ``None``
             if no one label fits.
         targets: The K outputs to explain, in rising order. K may be 0.
@@ -59,6 +60,7 @@ class ImageTargets:
     """
 
     probabilities: np.ndarray
+    logits: np.ndarray
     label: int | list[float] | None
     targets: list[int]
     objects: list[int]
@@ -101,9 +103,10 @@ def eval_batches(
         return runner.adopt(to_device(values, model.device, dtype))
 
     images = own(torch.cat([one.images for one in group]), model.dtype)
-    logits = runner.in_batches(lambda rows: plain_logits(model, runner.rows(images, rows)), images)
-    probabilities = model.predictions(torch.cat(logits)).cpu().numpy()
-    chosen = [select_targets(*pair, choice) for pair in zip(group, probabilities, strict=True)]
+    parts = runner.in_batches(lambda rows: plain_logits(model, runner.rows(images, rows)), images)
+    logits = torch.cat(parts)
+    outputs = zip(group, model.predictions(logits).cpu().numpy(), logits.cpu().numpy(), strict=True)
+    chosen = [select_targets(*one, choice) for one in outputs]
 
     alike: dict[tuple[int, bool], list[int]] = defaultdict(list)
     for row, one in enumerate(chosen):
@@ -124,13 +127,15 @@ def eval_batches(
     return chosen, batches
 
 
-def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice) -> ImageTargets:
-    """Return the targets of a batch of one image, to which the model gives (C,) probabilities."""
+def select_targets(
+    image: Batch, probabilities: np.ndarray, logits: np.ndarray, choice: TargetChoice
+) -> ImageTargets:
+    """Return the targets of a batch of one image, from the model's (C,) outputs for it."""
     if choice.data_task != "multiclass":
-        return _targets_of_row(image, probabilities, choice)
+        return _targets_of_row(image, probabilities, logits, choice)
 
     def likeliest(label: int) -> int:
-        return max(choice.outputs[label], key=lambda output: probabilities[output])
+        return max(choice.outputs[label], key=lambda output: logits[output])
 
     label = int(image.labels[0])
     regions: dict[int, Tensor] = {}
@@ -143,7 +148,7 @@ def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice
             if probabilities[target := likeliest(name)] >= choice.min_probability:
                 chosen.setdefault(target, []).append(name)
     else:
-        target = likeliest(label) if choice.rule == "label" else int(probabilities.argmax())
+        target = likeliest(label) if choice.rule == "label" else int(logits.argmax())
         chosen[target] = list(regions) or [label]
     targets = sorted(chosen)
     masks = None
@@ -152,6 +157,7 @@ def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice
         masks = torch.stack(layers)
     return ImageTargets(
         probabilities=probabilities,
+        logits=logits,
         label=None if choice.several_objects else likeliest(label),
         targets=targets,
         objects=[chosen[target][0] for target in targets],
@@ -159,7 +165,9 @@ def select_targets(image: Batch, probabilities: np.ndarray, choice: TargetChoice
     )
 
 
-def _targets_of_row(image: Batch, outputs: np.ndarray, choice: TargetChoice) -> ImageTargets:
+def _targets_of_row(
+    image: Batch, outputs: np.ndarray, logits: np.ndarray, choice: TargetChoice
+) -> ImageTargets:
     """Return the targets of an image whose label is a row. Its one mask serves all of them."""
     columns = {output: column for column, found in enumerate(choice.outputs) for output in found}
     row = image.labels[0].tolist()
@@ -169,9 +177,10 @@ def _targets_of_row(image: Batch, outputs: np.ndarray, choice: TargetChoice) -> 
     elif choice.rule == "label":
         targets = [output for output, label in enumerate(labels) if label == 1]
     else:
-        targets = np.flatnonzero(outputs >= THRESHOLD).tolist() or [int(outputs.argmax())]
+        targets = np.flatnonzero(outputs >= THRESHOLD).tolist() or [int(logits.argmax())]
     masks = None
     if targets and image.masks is not None and image.masks.any():
         masks = image.masks[0].any(0).expand(len(targets), -1, -1)
     objects = [columns.get(target, -1) for target in targets]
-    return ImageTargets(outputs, labels if choice.has_labels else None, targets, objects, masks)
+    truth = labels if choice.has_labels else None
+    return ImageTargets(outputs, logits, truth, targets, objects, masks)

@@ -128,3 +128,13 @@ def test_a_final_sigmoid_decides_how_one_label_for_each_image_is_read(images, tm
         found.append([pd.read_csv(out / f"{name}.csv") for name in ("predictions", "performance")])
     for unstated, stated in zip(*found, strict=True):
         pd.testing.assert_frame_equal(unstated, stated)
+
+
+def test_auroc_ranks_sigmoids_that_all_round_to_one(images, labels, tmp_path):
+    net = network()
+    net[1].bias.data += 60
+    logits = net((images - 0.5) / 0.25).detach()
+    assert (logits.sigmoid() == 1).all()
+    evaluate(classifier(net, task="multilabel"), images, labels, tmp_path)
+    found = pd.read_csv(tmp_path / "performance.csv")["auroc"]
+    np.testing.assert_allclose(found, oracle.roc_auc_score(labels, logits, average=None), atol=1e-6)
