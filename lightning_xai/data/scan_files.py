@@ -30,6 +30,7 @@ from lightning_xai.data.image_files import (
 
 # TIFF's codes for the meaning of its first samples, and of an extra one.
 _GREY, _RGB, _ALPHA = (0, 1), 2, (1, 2)
+_WHITE_IS_ZERO = 0
 _ORIENTATION = 274
 # A codestream's SOC and SIZ markers, the place of its depth after them, and how far they may lie.
 _JPEG2000_START, _JPEG2000_DEPTH, _JPEG2000_HEADER = b"\xff\x4f\xff\x51", 38, 1 << 20
@@ -77,7 +78,8 @@ def _scan_in(file: ImageFile, path: str | Path, channels: int | None) -> Scan | 
         values = np.empty((file.height, file.width), np.asarray(file.crop((0, 0, 1, 1))).dtype)
         for rows in strips(file.height, file.width):
             values[rows] = file.crop((0, rows.start, file.width, rows.stop))
-        return Scan.of(values[..., None], **_facts(file))
+        meaning = getattr(file, "tag_v2", {}).get(Tags.PHOTOMETRIC_INTERPRETATION)
+        return Scan.of(values[..., None], inverted=meaning == _WHITE_IS_ZERO, **_facts(file))
     if file.mode in ("RGB", "RGBA") and _has_16_bits(file, path):
         # Pillow keeps only the high byte of 16-bit colour, but it finds damage and reads the EXIF.
         file.load()
@@ -185,7 +187,8 @@ def _read_tiff(path: str | Path) -> Scan:
         alpha = len(page.extrasamples) == 1 and page.extrasamples[0] in _ALPHA
         colours = 3 if page.photometric == _RGB else int(alpha)
         turn = int(page.tags.valueof(_ORIENTATION, 1))
-        return Scan.of(values, colours, alpha, orientation=turn, profile=page.iccprofile)
+        facts = {"orientation": turn, "inverted": page.photometric == _WHITE_IS_ZERO}
+        return Scan.of(values, colours, alpha, profile=page.iccprofile, **facts)
 
 
 def _read_numpy(path: str | Path) -> Scan:

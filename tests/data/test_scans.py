@@ -188,3 +188,11 @@ def test_a_file_of_another_format_among_pictures_is_named(tmp_path, name, kind):
     (folder / "ant" / name).write_bytes(bytes(200))
     with pytest.raises(DataError, match=f"{name} is a {kind} file"):
         Folder(root=folder).setup()
+
+
+@pytest.mark.parametrize("order", ["<", ">"])
+def test_a_deep_tiff_whose_zero_is_white_is_read_as_an_8_bit_one_is(tmp_path, order):
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    for name, values in (("8.tif", levels), ("16.tif", levels.astype(np.uint16) * 257)):
+        tifffile.imwrite(tmp_path / name, values, photometric="miniswhite", byteorder=order)
+        np.testing.assert_array_equal(read_image(tmp_path / name)[..., 0], 255 - levels)

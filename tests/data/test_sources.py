@@ -236,7 +236,7 @@ def test_joined_datasets_need_the_same_classes(folder):
 def test_a_stored_description_is_not_taken_for_a_dataset():
     with pytest.raises(InputError, match="Pass that object"):
         TorchDataset(**TorchDataset(noise()).resolved_options)
-    assert Synthetic().resolved_options == Synthetic().view
+    assert Synthetic().resolved_options.items() > Synthetic().view.items()
 
 
 def test_slow_libraries_are_imported_only_by_the_work_that_needs_them(folder):

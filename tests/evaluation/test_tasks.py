@@ -72,7 +72,7 @@ def test_true_labels_can_be_explained_and_a_run_keeps_its_task(images, labels, t
     evaluate(classifier(network()), images, labels, tmp_path, targets="label")
     explained = pd.read_parquet(tmp_path / "targets.parquet")
     assert explained["target"].value_counts().sort_index().tolist() == labels.sum(0).tolist()
-    with pytest.raises(lx.InputError, match=r"another (task|classifier)"):
+    with pytest.raises(lx.InputError, match="start a new run"):
         evaluate(
             classifier(network(), task="regression"), images, labels, tmp_path, targets="label"
         )
