@@ -259,7 +259,7 @@ def test_every_evaluation_makes_and_scores_its_maps(name, datasets, done):
     images = selection.load(next(iter(selection.positions))).images
     targets = torch.tensor([[0, 1][: 1 + several]])
     masks = torch.ones(*targets.shape, *images.shape[2:], dtype=torch.bool).triu()
-    batch = EvalBatch([0], images, targets[0, :1], targets, masks)
+    batch = EvalBatch([0], ["image"], images, targets[0, :1], targets, masks)
     network = type(model.network)
     with sharing(model):
         for entry, explainer in zip(ready, rows.values(), strict=True):

@@ -3,7 +3,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-import torchvision
 from torch import nn
 
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError
@@ -170,7 +169,6 @@ def test_the_chunk_size_bounds_every_pass_and_no_graph_is_kept(images):
 @pytest.mark.parametrize("first", [lambda: nn.Conv2d(1, 1, 1), nn.Identity])
 def test_a_grey_network_is_refused_with_a_remedy_that_works(images, first, image_size):
     network = nn.Sequential(first(), nn.Flatten(), nn.Linear(96, 3))
-    with pytest.raises(UnsupportedModelError, match=r"only RGB.*Grayscale\(\), network"):
+    with pytest.raises(UnsupportedModelError, match=r"1 channel.*mean=\[0.0\], std=\[1.0\]"):
         Gradient()(Classifier(network, image_size=image_size), images)
-    wrapped = nn.Sequential(torchvision.transforms.Grayscale(), network)
-    assert Gradient()(Classifier(wrapped), images).values.any()
+    assert Gradient()(Classifier(network, [0.0], [1.0]), images[:, :1]).values.any()

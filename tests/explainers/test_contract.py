@@ -236,10 +236,13 @@ def test_gradient_checkpointing_changes_nothing_and_stays_on(name):
 
 
 @every_explainer
-def test_probabilities_are_refused(name):
-    for explainer, model, images, _ in cases(name):
+def test_a_final_softmax_is_taken_off_and_percentages_are_refused(name):
+    for explainer, model, images, expected in cases(name):
         model.network.register_forward_hook(lambda _module, _inputs, logits: logits.softmax(1))
-        with pytest.raises(UnsupportedModelError, match="ends in a softmax"):
+        found = explainer(model, images, TARGETS).values
+        assert (found - expected).norm() <= 1e-3 * expected.norm()
+        model.network.register_forward_hook(lambda _module, _inputs, shares: 100 * shares)
+        with pytest.raises(UnsupportedModelError, match="softmax that cannot be taken off"):
             explainer(model, images, TARGETS)
 
 

@@ -196,7 +196,9 @@ def test_two_processes_with_uneven_shards_give_the_same_bits(tmp_path):
 
 
 def squashed():
-    return Classifier(nn.Sequential(convnet().network, nn.Softmax(1)))
+    network = convnet().network
+    network.register_forward_hook(lambda _module, _inputs, logits: 100 * logits.softmax(1))
+    return Classifier(network)
 
 
 BAD_INPUTS = [

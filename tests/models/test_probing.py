@@ -26,5 +26,5 @@ def test_a_refusal_is_not_taken_for_a_misfit():
 @pytest.mark.parametrize("explainer", [GradCAM(), GuidedBackprop()])
 def test_a_grey_network_is_refused_before_any_work(explainer):
     network = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.Flatten(), nn.Linear(72, 3))
-    with pytest.raises(UnsupportedModelError, match="only RGB"):
+    with pytest.raises(UnsupportedModelError, match="images of 1 channel"):
         explainer.check(Classifier(network, image_size=(8, 8)))

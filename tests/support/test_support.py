@@ -88,6 +88,11 @@ def test_each_method_is_right_or_refused_before_any_work(source, task):
     assert {name: e for name, e in errors.items() if e is not None and not e < 1e-4} == {}
 
 
+def test_a_users_own_scanner_fits_the_usual_methods():
+    errors = outcomes("your own CNN", "multilabel")
+    assert all(errors[name] < 1e-4 for name in ("gradcam", "ig", "lrp", "captum:DeepLift"))
+
+
 def table():
     """Return Markdown in which methods, and sources, that behave alike stand together."""
 
