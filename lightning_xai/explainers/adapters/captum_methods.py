@@ -153,12 +153,12 @@ class Captum(LibraryMethod):
 
     Args:
         name: The class, such as ``"DeepLift"`` or ``"LayerConductance"``.
-        layer: For a layer method, a name from ``model.network.named_modules()``. By default, the
-            layer that ``GradCAM`` chooses.
-        seed: Combined with each image's pixels.
-        chunk_size: A bound on each pass that is tighter than the runner's batch size.
         **options: Those of the class's constructor and of its ``attribute``, with these changes.
 
+            - ``layer``, for a layer method, is a name from ``model.network.named_modules()``. By
+              default it is the layer that ``GradCAM`` chooses.
+            - ``seed`` is combined with each image's pixels.
+            - ``chunk_size`` is a bound on each pass that is tighter than the runner's batch size.
             - ``baselines`` is in [0, 1], as images are: a grey level, a colour, an
               (N, channels, H, W) tensor, or names from ``model_mean`` (the default), ``black``,
               ``blur`` and ``noise``. The DeepLiftShap classes take all four by default.

@@ -31,12 +31,13 @@ class PytorchGradCAM(LibraryMethod):
 
     Args:
         name: The class, such as ``"EigenCAM"`` or ``"ScoreCAM"``.
-        layer: A name from ``model.network.named_modules()``. By default, the layer that
-            ``GradCAM`` chooses. FullGrad reads every layer that has a bias.
-        seed: Combined with each image's pixels.
-        chunk_size: A bound on each pass that is tighter than the runner's batch size.
         **options: Those of the class's constructor and of its call, such as ``aug_smooth`` and
-            ``eigen_smooth``.
+            ``eigen_smooth``, and these three.
+
+            - ``layer`` is a name from ``model.network.named_modules()``. By default it is the layer
+              that ``GradCAM`` chooses. FullGrad reads every layer that has a bias.
+            - ``seed`` is combined with each image's pixels.
+            - ``chunk_size`` is a bound on each pass that is tighter than the runner's batch size.
 
     Example:
         >>> import timm
