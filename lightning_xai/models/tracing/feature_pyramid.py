@@ -96,7 +96,7 @@ class FeaturePyramid:
 
         Args:
             model: In eval mode.
-            images: (B, 3, H, W) in [0, 1], of the size that the stages were found for.
+            images: (B, channels, H, W) in [0, 1], of the size that the stages were found for.
             traced: How many of the last stages give evidence. The graph starts at the first.
         """
         sites = [layer.site for layer in self.layers]
