@@ -47,13 +47,22 @@ def log_probabilities(logits: Tensor, task: Task) -> Tensor:
     return logits.log_softmax(1) if task == "multiclass" else F.logsigmoid(logits)
 
 
-def divergence(first: Tensor, second: Tensor, task: Task) -> Tensor:
-    """Return the (B,) KL(first ‖ second) of two sets of logits, in nats, summed over labels."""
-    if task == "multilabel":
-        first, second = (torch.cat([logits, -logits], 1) for logits in (first, second))
-    first, second = log_probabilities(first, task), log_probabilities(second, task)
+def log_outcomes(logits: Tensor, task: Task) -> Tensor:
+    """Return :func:`log_probabilities`, and for separate labels then those of their absence."""
+    return log_probabilities(
+        torch.cat([logits, -logits], 1) if task == "multilabel" else logits, task
+    )
+
+
+def outcome_divergence(first: Tensor, second: Tensor) -> Tensor:
+    """Return the (B,) KL(first ‖ second) of two results of :func:`log_outcomes`, in nats."""
     probabilities = first.exp()
     return (probabilities * (first - second)).where(probabilities != 0, 0).sum(1).clamp(min=0)
+
+
+def divergence(first: Tensor, second: Tensor, task: Task) -> Tensor:
+    """Return the (B,) KL(first ‖ second) of two sets of logits, in nats, summed over labels."""
+    return outcome_divergence(log_outcomes(first, task), log_outcomes(second, task))
 
 
 def require_task(task: Task, allowed: Collection[Task], subject: str, remedy: str = "") -> None:

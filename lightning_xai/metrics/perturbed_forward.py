@@ -22,7 +22,7 @@ from lightning_xai.core.explainer import class_count
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, reference_images
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.tasks import divergence
+from lightning_xai.core.tasks import log_outcomes, outcome_divergence
 from lightning_xai.metrics.base import ImageMetric
 from lightning_xai.metrics.maps import (
     Negatives,
@@ -122,7 +122,7 @@ class PerturbedForward:
         Returns:
             (N, K + 2) rows: each target's log-probability, the top class, and the divergence.
         """
-        clean, targets = self._clean_logits(), self.targets
+        clean, targets = self._clean_outcomes(), self.targets
 
         def read(logits: Tensor, rows: slice) -> Tensor:
             return _rows(self.model, logits, clean[owners[rows]], targets[owners[rows]])
@@ -135,9 +135,9 @@ class PerturbedForward:
 
     def clean(self) -> Tensor:
         """Return the (B, K + 2) rows of the images themselves."""
-        logits = self._clean_logits()
+        logits, outcomes = self._clean_logits(), self._clean_outcomes()
         return self.once_for_images(
-            "clean rows", lambda: _rows(self.model, logits, logits, self.targets)
+            "clean rows", lambda: _rows(self.model, logits, outcomes, self.targets)
         )
 
     def ranks(self, negatives: Negatives, seed: int) -> Tensor:
@@ -231,6 +231,9 @@ class PerturbedForward:
         return self.once_for_images(
             "clean", lambda: self._runner.cached(forward_only, [self.images], run)
         )
+
+    def _clean_outcomes(self) -> Tensor:
+        return self.once_for_images("outcomes", lambda: _outcomes(self.model, self._clean_logits()))
 
     def _whole(self, pictures: Tensor) -> Queued[Tensor]:
         """Return the rows of the images, or of their references. All maps share them."""
@@ -339,14 +342,17 @@ def _distinct(maps: Tensor) -> Tensor:
     return maps[:, :1] if maps.shape[1] > 1 and (maps == maps[:, :1]).all() else maps
 
 
+def _outcomes(model: Classifier, logits: Tensor) -> Tensor:
+    return logits if model.task == "regression" else log_outcomes(logits, model.task)
+
+
 def _rows(model: Classifier, logits: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
-    """Return (N, K + 2) rows from the (N, C) logits of copies and of their images."""
-    read = logits if model.task == "regression" else model.log_probabilities(logits)
+    """Return (N, K + 2) rows from the (N, C) logits of copies, and their images' outcomes."""
+    read = _outcomes(model, logits)
     highest, top = (read if model.task == "multiclass" else logits).max(1)
     top_class = top.to(logits.dtype).where(~highest.isnan(), torch.nan)
-    gap = torch.full_like(highest, torch.nan)
-    if model.task != "regression":
-        gap = divergence(clean, logits, model.task)
+    is_regression = model.task == "regression"
+    gap = torch.full_like(highest, torch.nan) if is_regression else outcome_divergence(clean, read)
     return torch.cat([read.gather(1, targets), top_class[:, None], gap[:, None]], 1)
 
 
