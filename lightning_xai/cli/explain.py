@@ -14,11 +14,9 @@ from lightning_xai.evaluation.registry import EXPLAINERS
 from lightning_xai.experiments.signals import STOPPED, Stopped, stop_now, stopping
 from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.output import PAGE
-from lightning_xai.explanations.result import Explanations
+from lightning_xai.explanations.result import FIGURE_IMAGES, Explanations
 from lightning_xai.methods.class_paths import import_modules, trusting
 from lightning_xai.viz.paper import check_format
-
-_FIGURE_IMAGES = 6
 
 
 def explain(args: list[str]) -> int:
@@ -35,7 +33,7 @@ def explain(args: list[str]) -> int:
                 if figure is None:
                     job.run(progress, on_start)
                 else:
-                    Explanations(job, progress, on_start, keep=_FIGURE_IMAGES).figure(figure)
+                    Explanations(job, progress, on_start, keep=FIGURE_IMAGES).figure(figure)
             finally:
                 for reason in job.skipped:
                     print(f"lightning_xai: skipped: {reason}", file=sys.stderr)

@@ -16,7 +16,7 @@ from lightning_xai.core.hardware import Speed
 from lightning_xai.core.history import History
 from lightning_xai.core.logits import Activation, FinalActivation, output_rows, select_logits
 from lightning_xai.core.memoize import NetworkFacts
-from lightning_xai.core.tasks import TASK_WORDS, TASKS, Task, log_probabilities, predictions
+from lightning_xai.core.tasks import TASK_WORDS, TASKS, Task, predictions
 
 
 class Classifier(nn.Module):
@@ -208,10 +208,6 @@ class Classifier(nn.Module):
     def predictions(self, logits: Tensor) -> Tensor:
         """Return the probabilities of (B, C) logits. A regression's outputs stay as they are."""
         return predictions(logits, self.task)
-
-    def log_probabilities(self, logits: Tensor) -> Tensor:
-        """Return the logarithms of the probabilities of (B, C) logits. A regression has none."""
-        return log_probabilities(logits, self.task)
 
     def as_logits(self, output: Tensor, count: int | None = None) -> Tensor:
         """Return (B, C) logits from the output for ``count`` images."""

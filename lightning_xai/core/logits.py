@@ -70,7 +70,7 @@ def _has_rows(part: object, count: int | None) -> bool:
     return count == 1 or (part.ndim > 0 and count in (None, len(part)))
 
 
-def output_rows(output: object, count: int | None = None, width: int | None = None) -> Tensor:
+def output_rows(output: object, count: int | None = None) -> Tensor:
     """Return a network's logits as (B, outputs), with the axes that a ``squeeze()`` took away.
 
     Example:
@@ -78,7 +78,7 @@ def output_rows(output: object, count: int | None = None, width: int | None = No
         >>> output_rows(torch.zeros(4), 1).shape, output_rows(torch.zeros(4), 4).shape
         (torch.Size([1, 4]), torch.Size([4, 1]))
     """
-    output = select_logits(output, count, width)
+    output = select_logits(output, count)
     found = type(output).__name__
     if isinstance(output, Tensor):
         found = f"{str(output.dtype).removeprefix('torch.')} of shape {tuple(output.shape)}"

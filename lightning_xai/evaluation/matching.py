@@ -11,8 +11,8 @@ import torch
 
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.data.images import decode_image
-from lightning_xai.data.transforms import EvaluationTransform, Resize
-from lightning_xai.evaluation.stored_maps import Box, MapFolder
+from lightning_xai.data.transforms import Box, EvaluationTransform, Resize
+from lightning_xai.evaluation.stored_maps import MapFolder
 from lightning_xai.results.migrations import library_of_evaluation
 from lightning_xai.results.run import Record
 

@@ -20,8 +20,9 @@ from torch import Tensor
 from lightning_xai.core import Attribution, Classifier, DataError, Explainer, InputError
 from lightning_xai.core.errors import check_choice, counted
 from lightning_xai.core.hardware import to_device
+from lightning_xai.data.transforms import Box
 from lightning_xai.evaluation.matching import ImageSource, MapFinder, Size, centre_box
-from lightning_xai.evaluation.stored_maps import Box, MapFolder, StoredMap, folder_stamp, open_maps
+from lightning_xai.evaluation.stored_maps import MapFolder, StoredMap, folder_stamp, open_maps
 from lightning_xai.explainers.var import VAR
 from lightning_xai.results.run import ImageStore
 

@@ -5,19 +5,17 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from safetensors import safe_open
 
 from lightning_xai.core import Attribution, InputError, near_names
+from lightning_xai.data.transforms import Box
 from lightning_xai.results.migrations import without_added_options
 from lightning_xai.results.run import ImageStore, Run
 from lightning_xai.results.spec import config_hash
-
-#: The left, top, right and bottom of a part of a picture, from 0 to 1.
-Box: TypeAlias = tuple[float, float, float, float]
 
 INDEX = "index.jsonl"
 _SUFFIXES = (".npy", ".safetensors", ".jsonl", ".json", ".parquet")

@@ -105,8 +105,9 @@ def eval_batches(
     images = own(torch.cat([one.images for one in group]), model.dtype)
     parts = runner.in_batches(lambda rows: plain_logits(model, runner.rows(images, rows)), images)
     logits = torch.cat(parts)
-    outputs = zip(group, model.predictions(logits).cpu().numpy(), logits.cpu().numpy(), strict=True)
-    chosen = [select_targets(*one, choice) for one in outputs]
+    # One transfer, since each waits for the device.
+    predictions, outputs = torch.stack([model.predictions(logits), logits]).cpu().numpy()
+    chosen = [select_targets(*one, choice) for one in zip(group, predictions, outputs, strict=True)]
 
     alike: dict[tuple[int, bool], list[int]] = defaultdict(list)
     for row, one in enumerate(chosen):

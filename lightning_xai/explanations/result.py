@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lightning_xai.core import Attribution, DataError, InputError, near_names
+from lightning_xai.core import Attribution, DataError, InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.explanations.images import Panel, View
 from lightning_xai.explanations.job import ExplainedImage, Job, any_class
-from lightning_xai.results.headings import Captions, captions_of, headings
+from lightning_xai.results.headings import Captions, captions_of, chosen_methods, headings
 from lightning_xai.viz.overlays import map_defect
 from lightning_xai.viz.paper import FigureRow, paper_figure, save_figure
 from lightning_xai.viz.sheets import marked
@@ -33,7 +33,8 @@ ImageChoice: TypeAlias = int | str | slice | Iterable[int | str] | None
 _SIDE = 512
 # By default, a figure shows as many images as give it about this many pictures.
 _MAX_PANELS = 36
-_PAPER_ROWS = 6
+#: How many images a figure for a paper has, unless they are chosen.
+FIGURE_IMAGES = 6
 
 
 class Explanations(Mapping[str, Attribution]):
@@ -151,9 +152,9 @@ class Explanations(Mapping[str, Attribution]):
             names: What to print above any of the methods.
             width: The most that the figure may take, in inches. Text keeps its size of 8 points.
         """
-        chosen = self._methods(methods)
+        chosen = chosen_methods(methods, self)
         targets = self[chosen[0]].targets
-        rows = self._rows(slice(_PAPER_ROWS) if images is None else images)
+        rows = self._rows(slice(FIGURE_IMAGES) if images is None else images)
         places = list(itertools.product(rows, range(max(map(self._columns, chosen)))))
         usual = [self._described(row, targets[row, column], "{}\n{}") for row, column in places]
         texts, drawn = captions_of([self.ids[row] for row, _ in places], usual, captions), []
@@ -176,7 +177,7 @@ class Explanations(Mapping[str, Attribution]):
         # matplotlib is slow to import, and making maps does not need it.
         from lightning_xai.explanations.figure import draw
 
-        names = self._methods(methods)
+        names = chosen_methods(methods, self)
         fitting = max(1, _MAX_PANELS // (1 + sum(map(self._columns, names))))
         rows = self._rows(slice(fitting) if images is None else images)
         notes = ["Each map has its own scale."]
@@ -193,16 +194,6 @@ class Explanations(Mapping[str, Attribution]):
         if self.skipped:
             warnings.append(f"{counted(len(self.skipped), 'file')} skipped. {self.skipped[0]}")
         return draw([self._panels(row, names) for row in rows], notes, warnings, in_pyplot)
-
-    def _methods(self, methods: str | Sequence[str]) -> list[str]:
-        names = [methods] if isinstance(methods, str) else list(methods or self)
-        for name in names:
-            if name not in self:
-                raise InputError(
-                    f"There are no maps of {name!r}.{near_names(str(name), self)} Give any of: "
-                    f"{', '.join(self)}."
-                )
-        return names
 
     def _described(self, row: int, target: Tensor | int, form: str = "{} ({})") -> str:
         """Return a target's name, and what the model predicts for it in an image."""

@@ -1,4 +1,4 @@
-"""What a paper calls each method and metric, and the user's own choice of names and captions."""
+"""What a paper calls each method and metric, and the user's own choice of what a figure has."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -90,6 +90,20 @@ def headings(known: Collection[str], given: Mapping[str, str] | None) -> dict[st
                 f"{', '.join(known)}."
             )
     return {name: heading(name) for name in known} | {k: str(v) for k, v in (given or {}).items()}
+
+
+def chosen_methods(
+    given: str | Sequence[str], known: Collection[str], usual: Sequence[str] = ()
+) -> list[str]:
+    """Return the methods to draw: those that are given, or else the usual ones, or else all."""
+    names = [given] if isinstance(given, str) else list(given or usual or known)
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"There are no maps of {name!r}.{near_names(str(name), known)} Give any of: "
+                f"{', '.join(known)}."
+            )
+    return names
 
 
 def captions_of(ids: Sequence[str], usual: Sequence[str], given: Captions) -> list[str]:

@@ -1,6 +1,5 @@
 """torchvision's pretrained classifiers, by names such as ``torchvision:resnet50``."""
 
-import math
 from typing import Any
 
 from torchvision import models
@@ -8,6 +7,7 @@ from torchvision import models
 from lightning_xai.core.checks import first_line
 from lightning_xai.core.errors import InputError, UnsupportedModelError, near_names
 from lightning_xai.models.loading.building import LoadedNetwork
+from lightning_xai.models.loading.huggingface import crop_fraction
 
 PREFIX = "torchvision:"
 
@@ -33,14 +33,11 @@ def load_torchvision(source: str) -> LoadedNetwork:
         ) from error
     steps = weights.transforms()
     (side,), (resized,) = steps.crop_size, steps.resize_size
-    fraction = side / resized
-    if side / fraction < resized:  # Images are resized to this quotient, rounded down.
-        fraction = math.nextafter(fraction, 0)
     settings = {
         "mean": steps.mean,
         "std": steps.std,
         "image_size": (side, side),
-        "crop_fraction": fraction,
+        "crop_fraction": crop_fraction(side, resized),
         "interpolation": steps.interpolation.value,
         "class_names": weights.meta["categories"],
         "task": "multiclass",

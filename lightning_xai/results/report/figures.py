@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from PIL import Image, ImageOps
 
-from lightning_xai.core import InputError, near_names
-from lightning_xai.results.headings import Captions, captions_of, headings
+from lightning_xai.core import InputError
+from lightning_xai.results.headings import Captions, captions_of, chosen_methods, headings
 from lightning_xai.results.report.runs import EvaluationRun
 from lightning_xai.viz.overlays import outlined, overlay
 from lightning_xai.viz.paper import FigureRow, paper_figure
@@ -29,14 +29,8 @@ def examples_figure(
 ) -> "Figure":
     """Return the figure that ``Results.figure`` describes."""
     stored = run.examples
-    usual = [name for name in stored.maps if not run.explainers[name].control] or [*stored.maps]
-    chosen = [methods] if isinstance(methods, str) else list(methods or usual)
-    for name in chosen:
-        if name not in stored.maps:
-            raise InputError(
-                f"There are no maps of {name!r}.{near_names(str(name), stored.maps)} Give any of: "
-                f"{', '.join(stored.maps)}."
-            )
+    usual = [name for name in stored.maps if not run.explainers[name].control]
+    chosen = chosen_methods(methods, stored.maps, usual)
     places = _places(run, images)
     targets = [run.targets.loc[run.weights, *stored.keys[at]] for at in places]
     form = "{}\n{:,.4g}" if run.model_task == "regression" else "{}\n{:.0%}"
