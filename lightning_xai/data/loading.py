@@ -94,11 +94,11 @@ class ImageDataset(Dataset[Item]):
 
     def batch(self, positions: Iterable[int]) -> Batch:
         """Return the images at these positions as one batch."""
-        return self._stack([self[position] for position in positions])
+        return self.stack([self[position] for position in positions])
 
     def collate(self, items: list[Item] | DataError) -> Batch | DataError:
         """Stack items into a batch, or pass an error on to the :class:`Loader`."""
-        return items if isinstance(items, DataError) else self._stack(items)
+        return items if isinstance(items, DataError) else self.stack(items)
 
     def uncached(self) -> "ImageDataset":
         """Return the same split for a reader that sees each image once, and need keep none."""
@@ -129,7 +129,8 @@ class ImageDataset(Dataset[Item]):
             self._cached[position] = image, mask
         return image, mask
 
-    def _stack(self, items: list[Item]) -> Batch:
+    def stack(self, items: list[Item]) -> Batch:
+        """Return transformed samples as one batch."""
         planes = of_one_type([item.image.transpose(2, 0, 1) for item in items])
         # Left to itself, NumPy would keep the channels last, which torch is slower to undo.
         pixels = np.stack(planes, out=np.empty((len(items), *planes[0].shape), planes[0].dtype))

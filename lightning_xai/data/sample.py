@@ -109,6 +109,16 @@ class Sample:
         channels: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the pixels, perhaps decoded smaller, and a 0/1 uint8 mask of the same size."""
+        return self.read_with_frame(min_side, scaling, profiles, channels)[:2]
+
+    def read_with_frame(
+        self,
+        min_side: int | None,
+        scaling: Scaling | None,
+        profiles: ColourProfiles | None,
+        channels: int | None,
+    ) -> tuple[np.ndarray, np.ndarray | None, Frame]:
+        """As :meth:`read`, with the picture's full size too."""
         mask: Any = self.mask
         made: Any = None
         if isinstance(self.image, Path):
@@ -119,7 +129,7 @@ class Sample:
             image = array_pixels(values, self.id, scaling, channels)
             frame = Frame(image.shape[0], image.shape[1])
         if mask is None:
-            return image, None
+            return image, None, frame
         if isinstance(mask, Boxes):
             mask = mask.draw(frame)
         elif isinstance(mask, Path):
@@ -135,7 +145,8 @@ class Sample:
                 f"its mask{file} is {mask.shape[1]} × {mask.shape[0]}. Save both at one size and "
                 "the same way up."
             )
-        return image, resize_mask((mask != 0).view(np.uint8), image.shape[0], image.shape[1])
+        mask = resize_mask((mask != 0).view(np.uint8), image.shape[0], image.shape[1])
+        return image, mask, frame
 
 
 def pixels_of(source: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:

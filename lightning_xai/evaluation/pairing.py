@@ -10,13 +10,14 @@ from torchmetrics import Metric
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
-from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data import Grid, ImageDataModule, as_datamodule
+from lightning_xai.data.splits import Split
 from lightning_xai.data.transforms import library_of
 from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.targets import TargetRule
 from lightning_xai.explainers.var import VAR, base_method
 from lightning_xai.methods import Learned
-from lightning_xai.methods.loading import explained_classifier
+from lightning_xai.methods.loading import explained_classifier, load_model
 from lightning_xai.metrics.base import ImageMetric
 from lightning_xai.models.loading.sources import drop_assumptions
 from lightning_xai.models.loading.zero_shot import ZeroShot
@@ -24,6 +25,21 @@ from lightning_xai.models.loading.zero_shot import ZeroShot
 _MAX_SHOWN = 4
 
 Data = TypeVar("Data", bound=ImageDataModule)
+
+
+def load_pair(
+    source: str | Path | nn.Module, images: Any, split: Split = "test"
+) -> tuple[Classifier, ImageDataModule]:
+    """Return :func:`match_preprocessing` of a model and data, as Python's users give them."""
+    if isinstance(images, ImageDataModule):
+        model, data = source, images.for_evaluation() if split == "test" else images
+    else:
+        # Only match_preprocessing copies a user's network.
+        is_own = isinstance(source, nn.Module)
+        model = load_model(source)[0] if is_own else explained_classifier(source, None, None)
+        data = as_datamodule(images, model, split)
+    data.prepare_data()
+    return match_preprocessing(model, data, None)
 
 
 def match_preprocessing(

@@ -32,9 +32,9 @@ from lightning_xai.core.errors import require_valid
 from lightning_xai.core.hardware import Speed
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.unused import allowing_unused
-from lightning_xai.data import Grid, ImageDataModule, as_datamodule
+from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.pairing import match_preprocessing
+from lightning_xai.evaluation.pairing import load_pair
 from lightning_xai.evaluation.registry import (
     Entry,
     Given,
@@ -60,7 +60,7 @@ from lightning_xai.experiments.trainer import (
 )
 from lightning_xai.methods import PostHoc
 from lightning_xai.methods.class_paths import constructor_arguments, trusting
-from lightning_xai.methods.loading import explained_classifier, load_model, source_name
+from lightning_xai.methods.loading import source_name
 from lightning_xai.models.loading.sources import as_network
 from lightning_xai.results import Results, Run
 from lightning_xai.results.spec import DATA, SOURCE
@@ -136,15 +136,7 @@ def _job(
             "folder of its finished run."
         )
     explainers = build_explainers([row for row in rows if row.text != "all"], seed)
-    if isinstance(images, ImageDataModule):
-        model, data = source, images.for_evaluation() if plan.split == "test" else images
-    else:
-        # Only match_preprocessing copies a user's network.
-        is_own = isinstance(source, nn.Module)
-        model = load_model(source)[0] if is_own else explained_classifier(source, None, None)
-        data = as_datamodule(images, model, plan.split)
-    data.prepare_data()
-    model, data = match_preprocessing(model, data, None)
+    model, data = load_pair(source, images, plan.split)
     columns, metrics = checked_metrics(columns, plan, data, seed)
     if (completed := for_model(rows, model)) != rows:
         rows, explainers = completed, build_explainers(completed, seed)
