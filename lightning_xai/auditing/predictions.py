@@ -241,7 +241,7 @@ class Predictor:
             record["output_count"] = np.array([logits.shape[1]])
         return record | {
             "unreadable": np.array(list(unreadable), np.int64),
-            "reasons": np.array(list(unreadable.values()), str),
+            "reasons": np.frombuffer("\0".join([*unreadable.values(), ""]).encode(), np.uint8),
         }
 
     def join(self, records: Iterable[Record]) -> Predictions:
@@ -251,13 +251,12 @@ class Predictor:
             for name, values in record.items():
                 parts.setdefault(name, []).append(values)
         columns = {name: np.concatenate(values) for name, values in parts.items()}
-        reasons = zip(columns.pop("unreadable"), columns.pop("reasons").tolist(), strict=True)
+        texts = columns.pop("reasons").tobytes().decode().split("\0")[:-1]
+        reasons = zip(columns.pop("unreadable"), texts, strict=True)
         unreadable = {self._ids[position]: reason for position, reason in reasons}
         if not len(positions := columns.get("positions", ())):
             image, reason = next(iter(unreadable.items()))
-            raise DataError(
-                f"None of the {len(unreadable):,} images can be used. {image}: {reason}"
-            )
+            raise DataError(f"No image can be used. The first is {image}: {reason}")
         count, none = int(columns.pop("output_count")[0]), np.zeros(0)
         absent = dict.fromkeys(("label_outputs", "label_probabilities", "margins", "logits"), none)
         return Predictions(
@@ -306,7 +305,8 @@ def predict(
         >>> from lightning_xai.data import Synthetic
         >>> from lightning_xai.evaluation.pairing import load_pair
         >>> network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 8))
-        >>> predictions, images = predict(*load_pair(network, Synthetic(test_size=6, image_size=16)))
+        >>> model, data = load_pair(network, Synthetic(test_size=6, image_size=16))
+        >>> predictions, images = predict(model, data)
         >>> predictions.top.shape, images.members.shape
         ((6, 5), (6, 8))
     """
