@@ -219,6 +219,9 @@ class Classifier(nn.Module):
                 f"The network has {output.shape[1]} classes but {len(self.class_names)} class "
                 "names. Give one name for each class, in the order of the outputs."
             )
+        if self.runner is not None and self.runner.contrasts is not None:
+            first, second = output[:, self.runner.contrasts].unbind(2)
+            return torch.cat([output, first - second], dim=1)
         return output
 
     def class_name(self, index: int) -> str:

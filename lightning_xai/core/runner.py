@@ -84,6 +84,8 @@ class ModelRunner:
         self.behaviour: Behaviour | None = None
         #: Whether the library, and not the user, chooses which images share a batch.
         self.fills_batches = True
+        #: The (P, 2) classes that :meth:`contrasting` was given.
+        self.contrasts: Tensor | None = None
         self._halvings = 0
         self._is_frozen = self._weights_fixed = False
         self._outer: ModelRunner | None = None
@@ -159,10 +161,11 @@ class ModelRunner:
             return self._setup[key]
         passes, cost, self._cost = self.passes, self._cost, None
         started = clock(self.model.device) if cost else 0.0
+        contrasts, self.contrasts = self.contrasts, None
         try:
             result = set_up()
         finally:
-            self.passes, self._cost = passes, cost
+            self.passes, self._cost, self.contrasts = passes, cost, contrasts
         if cost:
             cost.seconds -= clock(self.model.device) - started
         if self._weights_fixed:
@@ -232,6 +235,20 @@ class ModelRunner:
             yield
         finally:
             self._scope = outer
+
+    @contextmanager
+    def contrasting(self, pairs: Tensor) -> Iterator[None]:
+        """Give the model a further logit for each of (P, 2) pairs: the first less the second.
+
+        These follow its own C logits, so a method explains pair p as the class C + p. They are no
+        classes, and must not go into a softmax. No earlier result is reused in the block.
+        """
+        outer, self.contrasts = self.contrasts, pairs
+        try:
+            with self.scope():
+                yield
+        finally:
+            self.contrasts = outer
 
     def call_scope(self) -> AbstractContextManager[None]:
         """Return the scope for one batch of a call: the current one if it shares, or a new one."""
