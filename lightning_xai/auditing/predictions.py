@@ -1,5 +1,6 @@
 """The first stage of an audit: what the model says of every readable image."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,9 +15,10 @@ from lightning_xai.core import Classifier, DataError, InputError, ModelRunner, T
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
-from lightning_xai.data import ImageDataModule
+from lightning_xai.data import Folder, ImageDataModule
 from lightning_xai.data.images import ColourProfiles
 from lightning_xai.data.loading import ImageDataset, Item
+from lightning_xai.data.pairing import LackingClassError
 from lightning_xai.models.optimize import forward_only
 from lightning_xai.results.run import Record, printable
 
@@ -79,9 +81,7 @@ class Predictions:
     @cached_property
     def class_names(self) -> list[str]:
         """The audit's C classes."""
-        if self.task != "regression":
-            return self.names
-        return [f"{side} {name}" for name in self.names for side in ("high", "low")]
+        return _class_names(self.names, self.task)
 
     @cached_property
     def decisions(self) -> Decisions:
@@ -178,9 +178,13 @@ class Predictor:
     ) -> None:
         _require_labels(model, data)
         self.dataset, self.task = data.dataset(split).uncached(), data.task
-        outputs, catalogue = data.pair_with(model), data.catalogue()
-        self._rows = data.partition().rows[split]
-        self._ids = [printable(one.id) for one in catalogue.annotations(self._rows)]
+        catalogue, self._rows = data.catalogue(), data.partition().rows[split]
+        try:
+            outputs = data.pair_with(model)
+        except LackingClassError as error:
+            if not any(outputs := error.outputs):
+                raise
+        self._ids = image_ids(data, self._rows)
         self._related, labels = catalogue.split_groups[self._rows], catalogue.labels[self._rows]
         names = [printable(name) for name in data.class_names]
         kept = [at for at, own in enumerate(outputs) if own]
@@ -193,6 +197,8 @@ class Predictor:
         else:
             counts, self._labels = np.count_nonzero(labels, axis=0), labels[:, kept]
             usable = np.arange(len(labels) if kept else 0)
+        # A table may name one file in two ways.
+        usable = np.array(list({self._ids[at]: at for at in usable.tolist()}.values()), int)
         pairs = zip(names, outputs, counts.tolist(), strict=True)
         self._lacking = {name: count for name, own, count in pairs if count and not own}
         if not len(usable):
@@ -205,6 +211,11 @@ class Predictor:
         self.groups = [usable[at : at + size].tolist() for at in range(0, len(usable), size)]
         self._output_names = model.class_names
         self._profiles = ColourProfiles()
+
+    @property
+    def class_names(self) -> list[str]:
+        """The audit's classes, as the predictions will have them."""
+        return _class_names(self._names, self.task)
 
     def read(self, group: int) -> ImageGroup:
         """Read a group. A loader's worker can do this."""
@@ -315,6 +326,25 @@ def predict(
         groups = map(predictor.read, range(len(predictor.groups)))
         predictions = predictor.join(predictor.predict(ready, group) for group in groups)
     return predictions, predictions.images(predictor.dataset)
+
+
+def image_ids(data: ImageDataModule, rows: np.ndarray) -> list[str]:
+    """Return the ids of some rows of a catalogue. A user's files have their paths from the folder.
+
+    An evaluation's id is what a table has written, which may be only the end of such a path.
+    """
+    catalogue = data.catalogue()
+    if not isinstance(data, Folder):
+        return [printable(one.id) for one in catalogue.annotations(rows)]
+    start, files = bytes(data.folder.absolute() / "x")[:-1], catalogue.files.take(rows).to_pylist()
+    paths = (os.fsdecode(file.removeprefix(start)).replace(os.sep, "/") for file in files)
+    return list(map(printable, paths))
+
+
+def _class_names(names: list[str], task: Task) -> list[str]:
+    if task != "regression":
+        return names
+    return [f"{side} {name}" for name in names for side in ("high", "low")]
 
 
 def _require_labels(model: Classifier, data: ImageDataModule) -> None:

@@ -379,7 +379,8 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
     def _all_datasets(self) -> dict[Split, ImageDataset]:
         if not self._datasets:
             partition = self.partition()
-            for bands, rows in bands_in(partition.catalogue.images).items():
+            kinds = {} if self.is_tolerant else bands_in(partition.catalogue.images)
+            for bands, rows in kinds.items():
                 sample = partition.catalogue.sample(rows[0])
                 bands.require(
                     self.channels, sample.image if isinstance(sample.image, Path) else sample.id

@@ -43,6 +43,7 @@ class Catalogue:
     Args:
         listed: The samples of each split.
         hashes: Their images' ``HASHES``, if these are known already.
+        tolerant: Whether to list the files that are absent or cannot be read too.
 
     Attributes:
         given: The rows of each split that is listed.
@@ -54,7 +55,9 @@ class Catalogue:
         last_modified: When an image or a mask file last changed, if there are any.
     """
 
-    def __init__(self, listed: Splits, hashes: np.ndarray | None = None) -> None:
+    def __init__(
+        self, listed: Splits, hashes: np.ndarray | None = None, tolerant: bool = False
+    ) -> None:
         self._listed = {split: listed[split] for split in SPLITS if split in listed}
         parts = list(self._listed.values())
         starts = accumulate(map(len, parts), initial=0)
@@ -84,9 +87,9 @@ class Catalogue:
         paths = self.files.drop_null().to_numpy(zero_copy_only=False).tolist()
         self._place = common_folder(paths) if paths else len(self)
         self.images, images_changed = (
-            self._hash_images(paths, loose) if hashes is None else (hashes, None)
+            self._hash_images(paths, loose, tolerant) if hashes is None else (hashes, None)
         )
-        self._masks, masks_changed = _hash_masks(loose, len(self))
+        self._masks, masks_changed = _hash_masks(loose, len(self), tolerant)
         self.last_modified = max(filter(None, (images_changed, masks_changed)), default=None)
         self._objects = {row: sample.objects for row, sample in loose.items() if sample.objects}
         self._named_groups = {row: one.group for row, one in loose.items() if one.group is not None}
@@ -192,11 +195,11 @@ class Catalogue:
         return hash_of(ids, places, self.labels, self.images["hash"])
 
     def _hash_images(
-        self, paths: list[bytes], loose: dict[int, Sample]
+        self, paths: list[bytes], loose: dict[int, Sample], tolerant: bool
     ) -> tuple[np.ndarray, float | None]:
         hashes = np.zeros(len(self), HASHES)
         is_file = self.files.is_valid().to_numpy(zero_copy_only=False)
-        hashes[is_file], changed = hash_files(paths, images=True)
+        hashes[is_file], changed = hash_files(paths, images=True, tolerant=tolerant)
         in_memory = {}
         for row, sample in loose.items():
             if isinstance(sample.image, LazyArray):
@@ -240,14 +243,16 @@ def _components(pairs: np.ndarray, count: int) -> np.ndarray:
     return csgraph.connected_components(graph, directed=False)[1]
 
 
-def _hash_masks(samples: dict[int, Sample], count: int) -> tuple[np.ndarray, float | None]:
+def _hash_masks(
+    samples: dict[int, Sample], count: int, tolerant: bool
+) -> tuple[np.ndarray, float | None]:
     """Hash each mask but boxes, with its objects. A row without one has 0."""
     masks = {row: one.mask for row, one in samples.items() if one.mask is not None}
     sources = {
         row: mask.file if isinstance(mask, LazyArray) else mask for row, mask in masks.items()
     }
     files = {row: bytes(one.absolute()) for row, one in sources.items() if isinstance(one, Path)}
-    hashed, changed = hash_files(list(files.values()), images=False)
+    hashed, changed = hash_files(list(files.values()), images=False, tolerant=tolerant)
     of_file = dict(zip(files, hashed["hash"].tolist(), strict=True))
     hashes = np.zeros(count, np.uint64)
     for row, mask in masks.items():

@@ -60,15 +60,18 @@ def hash_of(*parts: bytes | np.ndarray) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
-def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float | None]:
+def hash_files(
+    paths: Sequence[bytes], images: bool, tolerant: bool = False
+) -> tuple[np.ndarray, float | None]:
     """Return the ``HASHES`` of files with these absolute paths, and when one last changed.
 
     A file is read only if its size, its inode or its time of modification or change is new.
+    With ``tolerant``, one that would be refused is hashed by its path, and tried again next time.
     """
     if not len(paths):
         return np.zeros(0, HASHES), None
     # Stamped first, so that a file that changes while it is read is read again next time.
-    now, stamps = time.time_ns(), file_stamps(paths)
+    now, stamps = time.time_ns(), file_stamps(paths, tolerant)
     names, folder = pa.array(paths, pa.large_binary()), common_folder(paths)
     hashes = np.zeros(len(paths), HASHES)
 
@@ -82,13 +85,21 @@ def hash_files(paths: Sequence[bytes], images: bool) -> tuple[np.ndarray, float 
         return np.flatnonzero(~same)
 
     def build(stored: CachedTable | None) -> CachedTable:
-        new = unknown(stored)
+        new, trusted = unknown(stored), stamps.copy()
+
+        def hashed(at: int) -> np.ndarray:
+            try:
+                return _hash_file(Path(os.fsdecode(paths[at])), images)
+            except DataError:
+                if not tolerant:
+                    raise
+                trusted["size"][at] = -1
+                return _row(hash_of(paths[at][len(folder) :]), None)
+
         if len(new) >= MANY:
             logger.warning(f"Hashing {len(new):,} files in {os.fsdecode(folder)}.")
-        rows = thread_map(lambda at: _hash_file(Path(os.fsdecode(paths[at])), images), new.tolist())
-        for at, row in zip(new, rows, strict=True):
+        for at, row in zip(new, thread_map(hashed, new.tolist()), strict=True):
             hashes[at] = row
-        trusted = stamps.copy()
         trusted["size"][~are_settled(stamps["modified"], stamps["changed"], now)] = -1
         table = pa.table({"path": names, "stamp": _column(trusted), "hashes": _column(hashes)})
         if stored is not None:

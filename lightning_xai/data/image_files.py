@@ -38,6 +38,8 @@ _UNREADABLE = {
 _SUFFIXES = (*sorted(_READABLE), *_UNREADABLE)
 #: A folder with these files is one of our runs, whose pictures are figures.
 _RUN_FILES = frozenset({"config.yaml", "start.json"})
+#: The first file of an audit's folder, whose pictures are crops.
+AUDIT_START = "audit-start.json"
 #: Where some formats have their marks. DICOM comes first, since it may begin as a TIFF does.
 _MARKS = {
     "DICOM": (128, (b"DICM",)),
@@ -103,7 +105,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the path.") from None
-    if {entry.name for entry in entries} >= _RUN_FILES:
+    if (names := {entry.name for entry in entries}) >= _RUN_FILES or AUDIT_START in names:
         return
     for entry in entries:
         if is_clutter(entry.name):

@@ -21,13 +21,22 @@ Stamps = dict[str, list[int]]
 STAMP = np.dtype([("size", "<i8"), ("modified", "<i8"), ("changed", "<i8"), ("inode", "<u8")])
 
 
-def file_stamps(paths: Sequence[bytes]) -> np.ndarray:
-    """Return what changes whenever a file does. No tool puts the time of change back."""
-    stamps = ((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
-    try:
-        return np.fromiter(stamps, STAMP, len(paths))
-    except OSError as error:
-        raise unreadable(os.fsdecode(error.filename), error) from None
+def file_stamps(paths: Sequence[bytes], tolerant: bool = False) -> np.ndarray:
+    """Return what changes whenever a file does. No tool puts the time of change back.
+
+    A file that is absent is refused, or with ``tolerant`` gets zeros.
+    """
+
+    def stamp(path: bytes) -> tuple[int, int, int, int]:
+        try:
+            status = os.stat(path)  # noqa: PTH116 (bytes)
+        except OSError as error:
+            if tolerant:
+                return 0, 0, 0, 0
+            raise unreadable(os.fsdecode(path), error) from None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+    return np.fromiter(map(stamp, paths), STAMP, len(paths))
 
 
 def last_change(stamps: np.ndarray) -> float | None:

@@ -20,6 +20,18 @@ class _Positions(tuple[str, ...]):
     """Numbers that stand in for the class names of a model that has none."""
 
 
+class LackingClassError(InputError):
+    """The model has no output for some of the data's classes.
+
+    Attributes:
+        outputs: For each of the data's classes, the outputs that stand for it, if any.
+    """
+
+    def __init__(self, message: str, outputs: Sequence[tuple[int, ...]] = ()) -> None:
+        super().__init__(message)
+        self.outputs = list(outputs)
+
+
 def imagenet_classes() -> dict[str, str]:
     """Return each WordNet id with its name, in the order of a 1000-class model's outputs."""
     from timm.data import ImageNetInfo  # timm takes seconds to import.
@@ -137,12 +149,7 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
     for name in classes:
         found = find(name)
         if not found:
-            synonyms = [part for output in outputs for part in _synonyms(output)]
-            raise InputError(
-                f"The data's class {name!r} is not among the model's {len(outputs)} classes, "
-                f"which start with {outputs[0]!r}.{near_names(name, synonyms)} If the model "
-                f"has it under another name, rename its folder or label. Otherwise: {_REMEDY}"
-            )
+            continue
         if len(found) > 1:
             choices = " or ".join(f"{index} ({outputs[index]!r})" for index in found)
             raise InputError(
@@ -155,6 +162,15 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str]) -> list[int]:
                 f"{outputs[found[0]]!r}. Merge them, or rename one."
             )
         owners[found[0]] = name
+    paired = {name: (output,) for output, name in owners.items()}
+    if lacking := [name for name in classes if name not in paired]:
+        synonyms = [part for output in outputs for part in _synonyms(output)]
+        raise LackingClassError(
+            f"The data's class {lacking[0]!r} is not among the model's {len(outputs)} classes, "
+            f"which start with {outputs[0]!r}.{near_names(lacking[0], synonyms)} If the model "
+            f"has it under another name, rename its folder or label. Otherwise: {_REMEDY}",
+            [paired.get(name, ()) for name in classes],
+        )
     return list(owners)
 
 

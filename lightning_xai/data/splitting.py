@@ -40,6 +40,8 @@ class SplitDataModule(LightningDataModule, ABC):
 
     default_val_fraction: ClassVar[float] = 0.1
     task: Task = "multiclass"
+    #: Set by :meth:`tolerant`.
+    is_tolerant = False
 
     def __init__(
         self, limit: int | None, val_fraction: float, split_seed: int, bit_depth: int | None
@@ -83,10 +85,21 @@ class SplitDataModule(LightningDataModule, ABC):
             f"is a {TASK_WORDS[self.task]} one, load it with task={self.task!r}."
         )
 
+    def tolerant(self) -> Self:
+        """Return a copy for a reader that skips bad files, and trains nothing.
+
+        It lists the files that cannot be read, each of which raises when it is. A folder may then
+        have one class, or classes without training images.
+        """
+        other = copy.copy(self)
+        other.is_tolerant = True
+        return other
+
     def catalogue(self) -> Catalogue:
         """Return the listed images, with their hashes."""
         if self._catalogue is None:
-            self._catalogue = Catalogue(self._checked(self._usable_samples()))
+            listed = self._checked(self._usable_samples())
+            self._catalogue = Catalogue(listed, tolerant=self.is_tolerant)
         return self._catalogue
 
     def partition(self) -> Partition:

@@ -225,7 +225,8 @@ class Folder(DiskDataModule):
         except InputError as error:
             if self.task != "multiclass" or self._given_task or not self._inventory.tables:
                 raise
-            raise InputError(f"{error}{self._other_tasks(model)}") from None
+            error.args = (f"{error}{self._other_tasks(model)}",)
+            raise
 
     def setup(self, stage: str | None = None) -> None:
         """List the images, and say if training would have no example of some label."""
@@ -264,6 +265,11 @@ class Folder(DiskDataModule):
             )
         return super().dataset(split)
 
+    def _listing(self) -> tuple[dict[Split, list[Sample]], dict[Split, list[Path]]]:
+        if self.is_tolerant and not self.allow_missing:
+            return self.list_samples(), {}
+        return super()._listing()
+
     def _read_for(self, task: Task) -> Self:
         other = copy.copy(self)
         other.columns = self.columns._replace(task=task)
@@ -289,7 +295,7 @@ class Folder(DiskDataModule):
         self._require_enough_groups(splits)
         if self.task == "multilabel" and not self._inventory.tables:
             self._refuse_copies_in_two_folders()
-        if self.task != "multiclass":
+        if self.task != "multiclass" or self.is_tolerant:
             return
         trained = {sample.label for sample in splits["train"]}
         unseen = {sample.label for samples in splits.values() for sample in samples} - trained
@@ -337,7 +343,7 @@ class Folder(DiskDataModule):
         reader = FolderReader(self.folder, self._lookup, self.columns, self._warn)
         inventory = reader.of_table(table, not self.ignore_splits) if table else reader.of_folder()
         names = {entry.label for entry in inventory.entries}
-        if len(names) < (2 if inventory.task == "multiclass" else 1):
+        if len(names) < (2 if inventory.task == "multiclass" and not self.is_tolerant else 1):
             found = f"only the class {names.pop()!r}" if names else "no images"
             remedy = "list paths and labels in a CSV"
             if not table and (unread := files_in(self.folder, TABLE_SUFFIXES)):
@@ -355,7 +361,7 @@ class Folder(DiskDataModule):
         if self.ignore_splits:
             return []
         found = self.folder, self._inventory, self._lookup, self.columns
-        return SplitSearch(*found, self.allow_missing, self._warn).statements()
+        return SplitSearch(*found, self.allow_missing or self.is_tolerant, self._warn).statements()
 
     @cached_property
     def _mask_folder(self) -> Path | None:
@@ -375,6 +381,8 @@ class Folder(DiskDataModule):
         if not listed:
             ids = sorted({entry.id for entry in entries})
             return match_masks(ids, self._mask_folder) if self._mask_folder else {}
+        if self.is_tolerant and not self.allow_missing:
+            return listed
         if absent := [mask for mask in listed.values() if not mask.is_file()]:
             self._tolerate(absent, f"the {len(listed):,} masks")
         return {name: mask for name, mask in listed.items() if mask.is_file()}

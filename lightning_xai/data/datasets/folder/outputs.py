@@ -10,6 +10,7 @@ from lightning_xai.data.datasets.folder.inventory import Inventory
 from lightning_xai.data.datasets.folder.joined_labels import means_no_label
 from lightning_xai.data.datasets.folder.table import LABEL_HEADINGS, quote_names
 from lightning_xai.data.pairing import (
+    LackingClassError,
     are_numbers,
     class_finder,
     is_unnamed,
@@ -111,13 +112,15 @@ def _may_be_same(name: str, output: str) -> bool:
 def _by_name(names: Sequence[str], outputs: Sequence[str]) -> list[tuple[int, ...]]:
     find = class_finder(outputs)
     known = [name for name in names if find(name)]
+    found = dict(zip(known, match_classes(known, outputs), strict=True))
+    paired: list[tuple[int, ...]] = [(found[name],) if name in found else () for name in names]
     if absent := [name for name in names if name not in known and not means_no_label(name)]:
         option = f"--data.keep_labels {shlex.quote(json.dumps(known, ensure_ascii=False))}"
         keep = f", or use only the others with {option}" if known else ""
-        raise InputError(
+        raise LackingClassError(
             f"The model has no output for the data's {quote_names(absent)}. Its outputs are "
             f"{quote_names(list(outputs))}.{near_names(absent[0], outputs)} Use one name in the "
-            f"table and in the model's class_names{keep}."
+            f"table and in the model's class_names{keep}.",
+            paired,
         )
-    found = dict(zip(known, match_classes(known, outputs), strict=True))
-    return [(found[name],) if name in found else () for name in names]
+    return paired
