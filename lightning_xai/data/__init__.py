@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.grid import Grid
     from lightning_xai.data.datasets.imagenet import ImageNet, Imagenette
     from lightning_xai.data.datasets.pets import Pets
+    from lightning_xai.data.datasets.planted.marks import Mark
+    from lightning_xai.data.datasets.planted.module import Planted
     from lightning_xai.data.datasets.synthetic import Counting, Synthetic
     from lightning_xai.data.image_files import find_images
     from lightning_xai.data.images import read_image
@@ -36,7 +38,9 @@ __all__ = [
     "ImageDataModule",
     "ImageNet",
     "Imagenette",
+    "Mark",
     "Pets",
+    "Planted",
     "Sample",
     "Synthetic",
     "TorchDataset",

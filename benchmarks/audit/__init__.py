@@ -1,0 +1,1 @@
+"""Does the audit find planted cues, and leave clean models alone?"""

@@ -1,0 +1,1 @@
+"""Cues that are put on the images of another dataset."""

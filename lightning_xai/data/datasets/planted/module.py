@@ -1,0 +1,308 @@
+"""Another dataset with cues on its images, so that what a model may rely on is known."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+
+from lightning_xai.core import Classifier, Task, derive_seed
+from lightning_xai.core.errors import InputError, check_choice, counted, near_names
+from lightning_xai.core.history import History
+from lightning_xai.data.base import ImageDataModule
+from lightning_xai.data.catalogue import Catalogue
+from lightning_xai.data.datasets.planted.marks import Mark
+from lightning_xai.data.datasets.planted.painting import Painter, Picture, classes_of
+from lightning_xai.data.hashing import hash_files
+from lightning_xai.data.loading import ImageDataset
+from lightning_xai.data.partition import Partition
+from lightning_xai.data.sample import LazyArray, Sample
+from lightning_xai.data.splits import Split
+from lightning_xai.data.transforms import EvaluationTransform, Library
+
+PlantedRegions = Literal["source", "marks"]
+
+_INHERITED = (
+    *("task", "splits", "library", "several_objects", "min_probability", "missing", "limit"),
+    *("cache", "given_view", "image_size", "resize", "crop_fraction", "interpolation"),
+)
+
+
+class Planted(ImageDataModule):
+    """Another dataset, with marks, backgrounds or tints on some of its images.
+
+    Marks are drawn before an image is cropped or augmented, inside the part that evaluation
+    keeps. One that is not fixed overlaps no other. The ids and the splits are the source's, and
+    a model that is trained here counts as trained on the source's images.
+
+    Args:
+        source: Gives the images, the classes, the augmentation, the batch size and the workers.
+        marks: The cues. From Python, each may also be a dict of :class:`Mark`'s options.
+        regions: An image's mask is that of the ``source``, or covers those of its ``marks`` that
+            name its class. An image without such a mark then has none.
+        apply: The indices of marks to put on every image. No other mark moves for them.
+        withhold: Those of marks to leave off every image.
+        seed: With an image's id, decides its marks and their places. The training seed does not.
+
+    Example:
+        >>> from lightning_xai.data import Synthetic
+        >>> corner = Mark("square", classes=[0], size=0.25, place=(0, 0))
+        >>> data = Planted(Synthetic(test_size=4, image_size=32), [corner])
+        >>> data.intervened(apply=[0]).picture("test", 1).marks[0].box
+        (0.0, 0.0, 0.25, 0.25)
+    """
+
+    def __init__(
+        self,
+        source: ImageDataModule,
+        marks: list[Mark],
+        regions: PlantedRegions = "source",
+        apply: list[int] | None = None,
+        withhold: list[int] | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(source, ImageDataModule):
+            raise InputError(
+                f"Planted's source is a {type(source).__name__}. Give a data module, such as "
+                "Folder(root=...) or TorchDataset(...)."
+            )
+        if not isinstance(marks, list | tuple):
+            raise InputError(f"marks is {marks!r}. Give a list of marks.")
+        check_choice("Planted's regions", regions, get_args(PlantedRegions))
+        super().__init__(source.image_size, source.batch_size, source.num_workers)
+        self.marks = list(map(_as_mark, marks))
+        self.regions, self.seed = regions, seed
+        self.apply, self.withhold = sorted({*(apply or ())}), sorted({*(withhold or ())})
+        for index in (*self.apply, *self.withhold):
+            check_choice("A mark to apply or withhold", index, range(len(marks)))
+        if both := {*self.apply} & {*self.withhold}:
+            raise InputError(f"Mark {min(both)} is both applied and withheld. Choose one.")
+        if regions == "marks" and all(mark.classes is None for mark in self.marks):
+            raise InputError(
+                "regions is 'marks', and no mark names a class, so no image would have a mask. "
+                "Give a mark its classes."
+            )
+        for mark in self.marks:
+            _ = mark.artwork if mark.has_place else mark.files
+        self._wrapped: object = None
+        self._wrap(source)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The source's."""
+        return self.source.class_names
+
+    @property
+    def channels(self) -> int:
+        """The source's."""
+        return self.source.channels
+
+    @property
+    def resolved_options(self) -> dict[str, Any]:
+        """The source's."""
+        return self.source.resolved_options
+
+    def picture(self, split: Split, position: int) -> Picture:
+        """Return an image of a split before cropping, with the box and the mask of each mark."""
+        samples = self.dataset(split).samples
+        assert isinstance(samples, _PlantedSamples)
+        return samples.picture(position)[0]
+
+    def intervened(self, apply: Sequence[int] = (), withhold: Sequence[int] = ()) -> "Planted":
+        """Return the same data with these marks on every image, and those on none."""
+        return Planted(self.source, self.marks, self.regions, [*apply], [*withhold], self.seed)
+
+    def prepare_data(self) -> None:
+        """Find or download the source."""
+        self.source.prepare_data()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Set up the source, and refuse marks of classes that it lacks."""
+        self.source.setup(stage)
+        super().setup(stage)
+
+    def list_samples(self) -> dict[Split, list[Sample]]:
+        """List the images of each split. Each is painted when it is read."""
+        return {split: list(one.samples) for split, one in self._all_datasets().items()}
+
+    def dataset(self, split: Split) -> ImageDataset:
+        """Return a split, unless the source refuses it."""
+        self.source.dataset(split)
+        return super().dataset(split)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the source's facts, with ``contents`` that also cover the marks."""
+        description = self.source.describe()
+        for split, dataset in self._all_datasets().items():
+            description[split] = description[split] | {"masks": dataset.mask_count}
+        looks = [
+            (asdict(mark) | {"file": None}, self._hashes(mark)[0]["hash"].tolist())
+            for mark in self.marks
+        ]
+        settings = ascii([looks, self.regions, self.apply, self.withhold, self.seed])
+        # The ids count, since they decide which images bear a mark.
+        contents = derive_seed(description["contents"], description["digest"], settings)
+        return description | {"contents": f"{contents:016x}"}
+
+    def last_modified(self) -> float | None:
+        """Return when the source or a mark's picture was last changed."""
+        times = [self.source.last_modified(), *(self._hashes(mark)[1] for mark in self.marks)]
+        return max(filter(None, times), default=None)
+
+    def catalogue(self) -> Catalogue:
+        """Return the source's, whose images have no marks."""
+        return self.source.catalogue()
+
+    def partition(self) -> Partition:
+        """Return the source's."""
+        return self.source.partition()
+
+    def history_after_training(self) -> History:
+        """Return the source's."""
+        return self.source.history_after_training()
+
+    def follow(self, history: History) -> None:
+        """Mark the source's images as a model's history leaves them."""
+        self._wrap(self.source.for_history(history))
+
+    def for_history(self, history: History) -> Self:
+        """Return the marks on the source as it is after a model's history."""
+        return self._over(self.source.for_history(history))
+
+    def for_task(self, task: Task | None) -> Self:
+        """Return the marks on the source as a model of this task needs it."""
+        return self._over(self.source.for_task(task))
+
+    def for_evaluation(self) -> Self:
+        """Return the marks on the source as it is used only to evaluate."""
+        return self._over(self.source.for_evaluation())
+
+    def framed_for(self, model: Classifier) -> Self:
+        """Return the marks on the source as the model expects it."""
+        return self._over(self.source.framed_for(model))
+
+    def resized_by(self, library: Library) -> Self:
+        """Return the marks on the source as that library resizes it."""
+        return self._over(self.source.resized_by(library))
+
+    def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
+        """Pair the source's classes with the model's outputs."""
+        return self.source.pair_with(model)
+
+    def _over(self, source: ImageDataModule) -> Self:
+        if source is self.source:
+            return self
+        other = copy.copy(self)
+        other._wrap(source)
+        return other
+
+    def _wrap(self, source: ImageDataModule) -> None:
+        self.source = source
+        vars(self).update({name: getattr(source, name) for name in _INHERITED})
+        # Plain values, so that a run from Python stores a config that makes this data again.
+        chosen = {"apply": self.apply or None, "withhold": self.withhold or None}
+        options = {"marks": list(map(asdict, self.marks)), "regions": self.regions, **chosen}
+        self.constructor_call = (), {"source": source, **options, "seed": self.seed}
+
+    def _require_known(self, split: Split) -> None:
+        """Leave it to the source, which has the history."""
+
+    def _all_datasets(self) -> dict[Split, ImageDataset]:
+        # The source makes a new dict whenever its images change.
+        if (plain := self.source._all_datasets()) is not self._wrapped:
+            if self.channels not in (1, 3):
+                raise InputError(
+                    f"Marks are grey or in colour, and the images of {type(self.source).__name__} "
+                    f"have {counted(self.channels, 'channel')}. Give images of 1 or 3."
+                )
+            labels = [self._labels(mark) for mark in self.marks]
+            painter = Painter(self.marks, labels, self.seed, self.apply, self.withhold)
+            self._wrapped, self._datasets = plain, {}
+            for split, one in plain.items():
+                samples = _PlantedSamples(one, painter, self.source._evaluation, self.regions)
+                self._datasets[split] = ImageDataset(
+                    samples, one.transform, one.cache, None, one.channels
+                )
+        return self._datasets
+
+    def _labels(self, mark: Mark) -> frozenset[int] | None:
+        if mark.classes is None:
+            return None
+        names, source = self.class_names, type(self.source).__name__
+        if self.task == "regression":
+            raise InputError(
+                f"A mark names classes, and {source} is regression data. Leave classes out."
+            )
+        for one in mark.classes:
+            if one not in names and not (type(one) is int and 0 <= one < len(names)):
+                raise InputError(
+                    f"A mark names the class {one!r}, which {source} lacks. Give a class's name, "
+                    f"or an index from 0 to {len(names) - 1}.{near_names(str(one), names)}"
+                )
+            if isinstance(one, int) and str(one) in names and names[one] != str(one):
+                raise InputError(
+                    f"A mark's class {one} could be the one of that name, or {names[one]!r}, which "
+                    "has that index. Give the name, in quotes."
+                )
+        return frozenset(one if isinstance(one, int) else names.index(one) for one in mark.classes)
+
+    @staticmethod
+    def _hashes(mark: Mark) -> tuple[np.ndarray, float | None]:
+        return hash_files(list(map(bytes, mark.files)), images=False)
+
+
+@dataclass(frozen=True, eq=False)
+class _PlantedSamples(Sequence[Sample]):
+    """The samples of a split with their marks, each made on request."""
+
+    plain: ImageDataset
+    painter: Painter
+    view: EvaluationTransform
+    regions: PlantedRegions
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return [self[position] for position in range(len(self))[key]]
+        sample = self.plain.samples[key]
+        pair = LazyArray(partial(self._pair, key), sample.id)
+        if self.regions == "marks":
+            has_mask = bool(self.painter.deciding(sample, classes_of(sample)))
+        else:
+            has_mask = sample.mask is not None
+        return replace(sample, image=pair, mask=pair if has_mask else None)
+
+    def picture(self, position: int) -> tuple[Picture, np.ndarray | None]:
+        """Return an image with its marks, and the source's mask."""
+        plain, sample = self.plain, self.plain.samples[position]
+        image, mask = sample.read(
+            plain.transform.min_side, plain.scaling, plain._profiles, plain.channels
+        )
+        return self.painter.paint(sample, image, mask, self.view.box(image.shape)), mask
+
+    def _pair(self, position: int) -> tuple[np.ndarray, np.ndarray | None]:
+        (picture, mask), sample = self.picture(position), self.plain.samples[position]
+        if self.regions == "marks":
+            layers = [[label] for label in sample.objects] or [classes_of(sample)]
+            mask = np.zeros((*picture.foreground.shape, len(layers)), bool)
+            for layer, classes in enumerate(layers):
+                for at in self.painter.deciding(sample, classes):
+                    mask[..., layer] |= picture.marks[at].mask
+            mask = mask if sample.objects else mask[..., 0]
+        return picture.image, mask
+
+
+def _as_mark(mark: object) -> Mark:
+    if isinstance(mark, Mark):
+        return mark
+    if not isinstance(mark, Mapping):
+        raise InputError(f"A mark is {mark!r}. Give a Mark, or a dict of its options.")
+    options = [option.name for option in fields(Mark)]
+    for name in mark:
+        if name not in options:
+            raise InputError(f"A mark has no option {name!r}.{near_names(str(name), options)}")
+    return Mark(**mark)
