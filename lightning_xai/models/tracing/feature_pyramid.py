@@ -51,7 +51,7 @@ class PyramidPass:
         maps = []
         for layer, output, gradient in zip(layers, outputs, gradients, strict=True):
             cells = _evidence(*map(layer.layout.arrange, (output.detach(), gradient)))
-            maps.append(_on_image(layer, cells, self.size))
+            maps.append(on_image(layer, cells, self.size))
         return maps
 
 
@@ -109,7 +109,7 @@ class FeaturePyramid:
             )
         pairs = [(layer, found[layer.site]) for layer in self.layers]
         size = images.shape[2:]
-        features = [_on_image(layer, layer.layout.arrange(x.detach()), size) for layer, x in pairs]
+        features = [on_image(layer, layer.layout.arrange(x.detach()), size) for layer, x in pairs]
         return PyramidPass(features, logits, pairs[first:], size)
 
 
@@ -143,7 +143,7 @@ def _grid(layer: FeatureLayer) -> tuple[int, int]:
     return rows, columns
 
 
-def _on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor:
+def on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor:
     """Return (B, D, h, w) cells, resampled so that their grid covers the whole image."""
     if layer.extent.is_whole(size):
         return cells

@@ -1,0 +1,225 @@
+"""The study of one class: find candidates in half of its images, and test them on the others."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.auditing.cells import Cells
+from lightning_xai.auditing.concepts import Concept, artefact_signs, find_concepts
+from lightning_xai.auditing.cues import CUES, Shift, give_background, give_corners
+from lightning_xai.auditing.findings import ClassAudit, Finding, Kind
+from lightning_xai.auditing.images import AuditImages
+from lightning_xai.auditing.interventions import FEWEST_PAIRS, LARGE, Outcome, Trials
+from lightning_xai.auditing.marks import CORRELATION, SHARE, Colour, Mark, find_marks
+from lightning_xai.auditing.pixels import area, box_of
+from lightning_xai.auditing.sampling import HALF, Half, ImageSet, draw_halves
+from lightning_xai.auditing.verdict import could_be_flagged
+from lightning_xai.core import Classifier, derive_seed
+from lightning_xai.core.errors import counted
+
+#: A class needs this many images, and as many of other classes. Copies count once.
+FEWEST_IMAGES = 20
+# The most pairs in a test. Whatever can be flagged gets more.
+_PAIRS, _MORE_PAIRS = 24, 40
+_EXAMPLES = 8
+
+
+class Locator(Protocol):
+    """Anything that can be looked for in images."""
+
+    def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
+        """Return (B, H, W) masks, empty where an image lacks it, and (B,) scores."""
+
+
+def audit_class(model: Classifier, images: AuditImages, label: int, seed: int = 0) -> ClassAudit:
+    """Find what may make a model say one class, and test each candidate by intervention.
+
+    The work is bounded: at most 96 images of the class and 96 of others are studied. Only what
+    may be flagged is then looked for in all the images.
+
+    Args:
+        model: As ``frozen_eval`` yields it, inside a ``ModelRunner``.
+        images: All that are audited.
+        label: The class.
+        seed: Draws the images and places the controls.
+    """
+    name, cells = images.class_names[label], Cells.of(model, images.transform.size)
+    discovery, confirmation = draw_halves(images, label, cells, seed)
+    own, others = (len(a) + len(b) for a, b in zip(discovery, confirmation, strict=True))
+    if own < FEWEST_IMAGES:
+        have = counted(own, "independent image")
+        return ClassAudit(name, not_tested=[f"It has {have}, and needs {FEWEST_IMAGES}."])
+    audit = ClassAudit(name, len(discovery.own), len(confirmation.own), others >= FEWEST_IMAGES)
+    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    if not audit.complete:
+        audit.not_tested.append(
+            f"Other classes have {counted(others, 'independent image')} that the model does not "
+            f"take for it, and {FEWEST_IMAGES} are needed. So its concepts were only removed, and "
+            "not pasted, and no mark or cue was looked for."
+        )
+        nobody = ImageSet(images, np.arange(0), cells)
+        discovery, confirmation = Half(discovery.own, discovery.own), Half(confirmation.own, nobody)
+    _Study(audit, discovery, Trials(confirmation, label, generator)).run()
+    return audit
+
+
+@dataclass
+class _Study:
+    """Adds findings to an audit. ``marked`` has the marks found so far in the testing images."""
+
+    audit: ClassAudit
+    discovery: Half
+    trials: Trials
+    marked: Tensor = field(init=False)
+
+    def run(self) -> None:
+        own, others = self.discovery
+        cells, decisions = own.cells, own.audited.decisions
+        usual = others.features.mean((0, 2, 3))
+        margin = partial(decisions.margin, label=self.trials.label)
+        features, relevance = cells.relevance(own.images[: cells.most_images], margin, usual)
+        self.marked = torch.zeros_like(self.trials.half.own.objects)
+        if self.audit.complete:
+            self._test_marks(find_marks(self.discovery, relevance))
+        for concept in find_concepts(features, relevance, usual, self.trials.generator):
+            self._test_concept(concept)
+        self.audit.tested.append(f"concepts in {cells.name}")
+        if self.audit.complete:
+            self.audit.tested.append("marks that recur")
+            self._test_background()
+            self._test_cues()
+
+    def _test_marks(self, marks: list[Mark]) -> None:
+        own = self.trials.half.own
+        located = [(mark, *mark.locate(own)) for mark in marks]
+        # Of several that are one mark, the one that is found most often comes first.
+        for mark, masks, scores in sorted(located, key=lambda one: -int((area(one[1]) > 0).sum())):
+            has = area(masks) > 0
+            if has.sum() < max(SHARE * len(own), FEWEST_PAIRS) or self._is_marked(masks):
+                continue
+            if not isinstance(mark, Colour) and scores[has].median() < CORRELATION:
+                continue
+            if _is_the_object(masks, own.objects):
+                continue
+            is_large = area(masks[has]).median() > LARGE
+            noun = "colour" if isinstance(mark, Colour) else "background" if is_large else "mark"
+            outcome = self.trials.move(masks, self.marked, _MORE_PAIRS)
+            kind: Kind = "background" if is_large else "mark"
+            self._add(kind, f"A recurring {noun}", [mark.sign(scores[has])], outcome, mark)
+            self.marked |= masks
+
+    def _test_concept(self, concept: Concept) -> None:
+        own = self.trials.half.own
+        masks = concept.locate(own)[0]
+        if self._is_marked(masks):
+            return
+        # A region that holds part of a mark would be given the mark's effect.
+        masks &= (area(masks & self.marked) <= 0.1 * area(self.marked))[:, None, None]
+        signs = artefact_signs(masks, own.objects)
+        outcome = self.trials.move(masks, self.marked, _MORE_PAIRS if signs else _PAIRS)
+        number = 1 + sum(finding.kind == "concept" for finding in self.audit.findings)
+        self._add("concept", f"Concept {number}", signs, outcome, concept)
+
+    def _test_background(self) -> None:
+        own, others = (_has_background(images) for images in self.trials.half)
+        if min(own.sum(), others.sum()) >= FEWEST_IMAGES // 2:
+            outcome = self.trials.exchange(give_background, own, others, _MORE_PAIRS)
+            title, sign = "The background", "It is all that lies off the object."
+            self.audit.tested.append("the background")
+        else:
+            own, others = torch.ones_like(own), torch.ones_like(others)
+            outcome = self.trials.exchange(give_corners, own, others, _PAIRS)
+            title, sign = (
+                "The corners",
+                "They are the fifth of the picture furthest from its middle.",
+            )
+            self.audit.tested.append("the corners")
+            self.audit.not_tested.append(
+                "Too few images have masks, so the corners stood for the background, and no "
+                "concept could be placed on or off the object."
+            )
+        self._add("background", title, [sign], outcome, _Everywhere(self.trials.label))
+
+    def _test_cues(self) -> None:
+        own, others = self.trials.half
+        for cue in CUES:
+            if not cue.fits(own):
+                self.audit.not_tested.append(f"Its images cannot have {cue.kind} as it is tested.")
+                continue
+            self.audit.tested.append(cue.kind)
+            if shift := Shift.find(cue, self.discovery):
+                has, has_too = (area(shift.locate(images)[0]) > 0 for images in (own, others))
+                outcome = self.trials.exchange(cue.give, has, ~has_too, _MORE_PAIRS)
+                how = cue.describe(shift.direction)
+                sign = (
+                    f"It belongs to the whole picture: {has.float().mean():.0%} of the class's "
+                    f"images are clearly {how} than usual, and {has_too.float().mean():.0%} of "
+                    "the others."
+                )
+                self._add(cue.kind, f"Images that are {how}", [sign], outcome, shift)
+
+    def _is_marked(self, masks: Tensor) -> bool:
+        """Return whether most of these regions are where a mark has been found."""
+        shared, has = area(masks & self.marked), area(masks) > 0
+        is_same = shared > 0.5 * torch.minimum(area(masks), area(self.marked))
+        return bool(is_same.sum() > 0.5 * has.sum())
+
+    def _add(
+        self, kind: Kind, title: str, signs: list[str], outcome: Outcome, locator: Locator
+    ) -> None:
+        if not (outcome.transplant or outcome.removal):
+            return
+        finding = Finding(self.audit.class_name, kind, title, signs, *outcome[:2])
+        finding.trials = outcome.pictures
+        own, others = self.trials.half
+        audited, sets = own.audited, iter([one for one in (own, others) if len(one)])
+        if could_be_flagged(finding):
+            starts = range(0, len(audited.ids), HALF)
+            rows = (np.arange(start, min(start + HALF, len(audited.ids))) for start in starts)
+            sets = (ImageSet(audited, part, own.cells) for part in rows)
+        searched, having, ranked = Counter[int](), Counter[int](), []
+        for images in sets:
+            for row, mask, score in zip(images.rows, *locator.locate(images), strict=True):
+                searched.update(labels := np.flatnonzero(audited.members[row]).tolist())
+                if mask.any():
+                    having.update(labels)
+                    finding.regions[audited.ids[row]] = audited.in_picture(row, box_of(mask))
+                    ranked.append(
+                        (self.trials.label not in labels, -float(score), audited.ids[row])
+                    )
+        finding.examples = [image for *_, image in sorted(ranked)[:_EXAMPLES]]
+        if not isinstance(locator, _Everywhere):
+            names = audited.class_names
+            finding.frequency = {names[at]: (having[at], searched[at]) for at in sorted(searched)}
+        self.audit.findings.append(finding)
+
+
+@dataclass(frozen=True)
+class _Everywhere:
+    """The whole of each image of a class."""
+
+    label: int
+
+    def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
+        has, size = (
+            torch.from_numpy(images.audited.members[images.rows, self.label]),
+            images.cells.size,
+        )
+        return has[:, None, None].expand(-1, size, size), torch.zeros(len(images))
+
+
+def _has_background(images: ImageSet) -> Tensor:
+    return (area(images.objects) > 0) & (area(images.objects) < 0.9)
+
+
+def _is_the_object(masks: Tensor, objects: Tensor) -> bool:
+    """Return whether what recurs is the object itself, as a sign or a drawn shape does."""
+    known = (area(masks) > 0) & (area(objects) > 0)
+    shared = area(masks & objects)[known]
+    is_object = (shared > 0.4 * area(objects)[known]) & (shared > 0.3 * area(masks)[known])
+    return bool(known.any() and is_object.float().mean() > 0.5)

@@ -1,0 +1,145 @@
+"""From the tests of every class to what the audit may claim."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from lightning_xai.auditing.findings import ClassAudit, Effect, Finding
+from lightning_xai.core.errors import counted
+from lightning_xai.results.report.labels import listed
+from lightning_xai.results.report.statistics import ALPHA, holm
+
+#: To be flagged, an artefact must turn this share of predictions more than its control does.
+LEAST_SWITCH = 0.1
+#: Every photo has a background and colours, which often say something true of its class.
+LEAST_SWITCH_OF_A_CUE = 0.2
+_MOST_NAMES = 5
+_LIMIT = (
+    "A shortcut is missed if these images do not show it, and is not flagged if it looks like a "
+    "natural part of them."
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What an audit concludes. No verdict says that a model is free of shortcuts.
+
+    Attributes:
+        verdict: In one word.
+        headline: In a sentence or two.
+        findings: The flagged ones, then the other confirmed ones, then the rest. In each group
+            the strongest comes first.
+        tested: Sentences on what was looked for.
+        not_tested: Sentences on what was not.
+    """
+
+    verdict: Literal["flagged", "nothing_flagged", "too_few_images"]
+    headline: str
+    findings: list[Finding]
+    tested: list[str]
+    not_tested: list[str]
+
+
+def judge(audits: Sequence[ClassAudit]) -> Verdict:
+    """Correct all the tests together by Holm's method, and flag the artefacts that matter."""
+    candidates = [finding for audit in audits for finding in audit.findings]
+    corrected = iter(holm([effect.p for one in candidates for effect in _effects(one)]))
+    findings = [_judged(one, [next(corrected) for _ in _effects(one)]) for one in candidates]
+    findings.sort(key=lambda one: (not one.flagged, not one.confirmed, -_strength(one), one.p))
+
+    studied = [audit for audit in audits if audit.tested]
+    tested = [
+        f"For {_names(names)}: {what}."
+        for what, names in _by_text([(listed(a.tested), a.class_name) for a in studied]).items()
+    ]
+    if studied:
+        found, held = (sum(getattr(a, n) for a in studied) for n in ("discovery", "confirmation"))
+        tested.append(
+            f"{counted(found, 'image')} suggested {counted(len(findings), 'candidate')}, and "
+            f"{held:,} other images tested them."
+        )
+    gaps = _by_text([(text, audit.class_name) for audit in audits for text in audit.not_tested])
+    not_tested = [f"{_names(names)}: {text}" for text, names in gaps.items()] + [_LIMIT]
+
+    if flagged := [finding for finding in findings if finding.flagged]:
+        top, more = flagged[0], flagged[1:]
+        headline = f"The model uses a likely shortcut for “{top.class_name}”: {top.title.lower()}."
+        headline += f" In all, {len(flagged):,} findings are flagged." if more else ""
+        return Verdict("flagged", headline, findings, tested, not_tested)
+    if not (complete := sum(audit.complete for audit in audits)):
+        headline = "There are too few images to look for shortcuts."
+        return Verdict("too_few_images", headline, findings, tested, not_tested)
+    headline = (
+        f"Nothing was flagged in the {'class' if complete == 1 else f'{complete:,} classes'} that "
+        f"{'was' if complete == 1 else 'were'} tested. That does not rule out a shortcut."
+    )
+    return Verdict("nothing_flagged", headline, findings, tested, not_tested)
+
+
+def could_be_flagged(finding: Finding) -> bool:
+    """Return whether a finding is flagged, unless the correction for many tests prevents it."""
+    return _judged(finding, [effect.p for effect in _effects(finding)]).flagged
+
+
+def _judged(finding: Finding, p_values: list[float]) -> Finding:
+    shown = [effect for effect, p in zip(_effects(finding), p_values, strict=True) if p < ALPHA]
+    least = LEAST_SWITCH if finding.kind in ("mark", "concept") else LEAST_SWITCH_OF_A_CUE
+    # Rounding must not decide whether 4 of 40 is a tenth.
+    matters = any(_net(effect) >= least - 1e-9 for effect in shown)
+    signs = " ".join(finding.signs)
+    if not shown:
+        reason = "The model is not shown to use it."
+        reason = f"It is in the data. {signs} {reason}" if finding.kind == "mark" else reason
+    elif not signs:
+        reason = "The model uses it, and nothing shows it to be an artefact. Judge it by its crops."
+    elif not matters:
+        reason = f"It moves the model's score, but changes few predictions. {signs}"
+    else:
+        reason = signs
+    flagged = bool(signs) and matters
+    judged = replace(finding, p=min(p_values), confirmed=bool(shown), flagged=flagged)
+    return replace(judged, reason=reason, summary=_summary(finding))
+
+
+def _summary(finding: Finding) -> str:
+    name, has_place = f"“{finding.class_name}”", finding.kind in ("mark", "concept")
+    sentences = []
+    if effect := finding.transplant:
+        action = "Pasting this into" if has_place else "Giving this to"
+        sentences.append(
+            f"{action} other classes' images turns {effect.switched:.0%} of them into {name}; a "
+            f"control {'patch ' if has_place else ''}turns {effect.control_switched:.0%}."
+        )
+    if effect := finding.removal:
+        sentences.append(
+            f"Without it, {effect.switched:.0%} of the images that were called {name} no longer "
+            f"are; with a control, {effect.control_switched:.0%}."
+        )
+    return " ".join(sentences)
+
+
+def _effects(finding: Finding) -> list[Effect]:
+    return [effect for effect in (finding.transplant, finding.removal) if effect]
+
+
+def _net(effect: Effect) -> float:
+    return effect.switched - effect.control_switched
+
+
+def _strength(finding: Finding) -> float:
+    return sum(map(_net, _effects(finding)))
+
+
+def _by_text(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for text, name in pairs:
+        names[text].append(name)
+    return names
+
+
+def _names(names: list[str]) -> str:
+    quoted = [f"“{name}”" for name in names]
+    if len(quoted) > _MOST_NAMES:
+        quoted[_MOST_NAMES - 1 :] = [f"{len(quoted) - _MOST_NAMES + 1:,} more classes"]
+    return listed(quoted)
