@@ -61,8 +61,8 @@ class Cells(ABC):
         return self._in_batches(lambda part: [forward(self.model.normalize(part))], images)[0]
 
     @abstractmethod
-    def features(self, images: Tensor) -> Tensor:
-        """Return (B, D, h, w) features."""
+    def read(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (B, D, h, w) features, and the logits."""
 
     @abstractmethod
     def relevance(self, images: Tensor, margin: Margin, usual: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +94,7 @@ class LayerCells(Cells):
         spot = spotted[..., size // 2 - reach : -(size // 2 - reach), :]
         spot = spot[..., size // 2 - reach : -(size // 2 - reach)]
         spot.copy_(torch.rand(spot.shape, generator=generator))
-        change = (self.features(spotted) - self.features(plain)).square().sum((0, 1))
+        change = (self.read(spotted)[0] - self.read(plain)[0]).square().sum((0, 1))
         change = (change - change.max() / 4).relu()
         offsets = []
         for profile in (change.sum(1), change.sum(0)):
@@ -103,21 +103,27 @@ class LayerCells(Cells):
             offsets.append(float((cells / 2 - found).nan_to_num().clamp(-0.5, 0.5)) * size / cells)
         return offsets[0], offsets[1]
 
-    def features(self, images: Tensor) -> Tensor:
-        """Return (B, D, h, w) features."""
-        return self._in_batches(lambda part: [self._grid(self._forward(part)[0])], images)[0]
+    def read(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features and the logits of one pass."""
+
+        def forward(part: Tensor) -> list[Tensor]:
+            output, logits = self._forward(part)
+            return [self._grid(output), logits.detach()]
+
+        features, logits = self._in_batches(forward, images)
+        return features, logits
 
     def relevance(self, images: Tensor, margin: Margin, usual: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features and their relevance, from one pass forward and one back."""
 
-        def read(part: Tensor) -> list[Tensor]:
+        def both_ways(part: Tensor) -> list[Tensor]:
             output, logits = self._forward(part)
             (gradient,) = torch.autograd.grad(margin(logits).sum(), output)
             features, gradient = map(self.layer.layout.arrange, (output.detach(), gradient))
             change = features - to_device(usual, features.device, features.dtype)[:, None, None]
             return [self._grid(output), self._pooled((change * gradient).sum(1, keepdim=True))]
 
-        features, relevance = self._in_batches(read, images)
+        features, relevance = self._in_batches(both_ways, images)
         return features, relevance[:, 0]
 
     def _forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,7 +144,11 @@ class PixelCells(Cells):
     name = "colours and edges, because the model's layers cannot be read"
     most_images = 12
 
-    def features(self, images: Tensor) -> Tensor:
+    def read(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features and the logits."""
+        return self._features(images), self.logits(images)
+
+    def _features(self, images: Tensor) -> Tensor:
         """Return each cell's mean colour, and how strong its edges are at two scales."""
         planes = [colours := to_opponent(images)]
         for step in (1, 3):
@@ -149,7 +159,7 @@ class PixelCells(Cells):
 
     def relevance(self, images: Tensor, margin: Margin, usual: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features, and how far the margin falls without each of 25 squares."""
-        count, features = _OCCLUSION_CELLS, self.features(images)
+        count, features = _OCCLUSION_CELLS, self._features(images)
         squares = torch.eye(count**2).view(-1, 1, count, count)
         squares = F.interpolate(squares, (self.size, self.size))[:, 0].bool()
         falls = []

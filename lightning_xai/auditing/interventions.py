@@ -75,7 +75,7 @@ class Trials:
     label: int
     generator: torch.Generator
 
-    def move(self, masks: Tensor, avoid: Tensor, most: int) -> Outcome:
+    def move(self, masks: Tensor, most: int) -> Outcome:
         """Paste a region into other classes' images, and fill it in where it is from.
 
         The control is a region of the same shape from elsewhere in the same image. It is pasted
@@ -83,7 +83,6 @@ class Trials:
 
         Args:
             masks: (B, H, W) for the class's images, empty where one lacks the region.
-            avoid: (B, H, W) where else a control should not be taken from.
             most: The most pairs in each test.
         """
         own, others = self.half
@@ -92,7 +91,7 @@ class Trials:
             return self._replace(masks, has, most)
         shifts = torch.zeros(len(own), 2, dtype=torch.long)
         for place in has.nonzero()[:, 0]:
-            shifts[place] = _control_shift(masks[place], avoid[place], self.generator)
+            shifts[place] = _control_shift(masks[place], self.generator)
 
         donors = Picked(own, has.nonzero()[:, 0]).first(min(most, len(others)))
         hosts = Picked(others, torch.arange(len(donors.places)))
@@ -198,15 +197,15 @@ def paired_effect(rises: np.ndarray, turned: np.ndarray, removes: bool) -> Effec
     return Effect(count, margin, control_margin, (mean - reach, mean + reach), switched, control, p)
 
 
-def _control_shift(mask: Tensor, avoid: Tensor, generator: torch.Generator) -> Tensor:
-    """Return a random move down and across that takes a region off itself and off ``avoid``."""
+def _control_shift(mask: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a random move down and across that takes a region off itself, as far as it can."""
     (left, top, right, bottom), size = edges_of(mask), len(mask)
     shifts = []
     for start, stop in ((top, bottom), (left, right)):
         # What spans most of the image, such as a border, wraps around it.
         least, most = (-start, size - stop) if stop - start <= 0.6 * size else (0, size - 1)
         shifts.append(torch.randint(least, most + 1, (32,), generator=generator))
-    moves, points, taken = torch.stack(shifts, 1), mask.nonzero(), grow(mask | avoid, 2)
+    moves, points, taken = torch.stack(shifts, 1), mask.nonzero(), grow(mask, 2)
     rows, columns = ((points + moves[:, None]) % size).unbind(2)
     return moves[taken[rows, columns].sum(1).argmin()]
 

@@ -25,7 +25,7 @@ _SEEDS, _SPOTS, _SEARCHED = 4, 3, 32
 # A match counts if it passes the usual best match in other classes by both of these.
 _DEVIATIONS, _RATIO = 5.0, 1.3
 #: The least correlation of a mark with its template, and the least share of images that have it.
-CORRELATION, SHARE = 0.0, 0.2
+CORRELATION, SHARE = 0.45, 0.2
 _FEWEST_HITS = 4
 _MOST_REPEATS = 24
 _UPRIGHT = [Pose()]

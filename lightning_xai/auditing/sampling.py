@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_xai.auditing.cells import Cells
 from lightning_xai.auditing.images import AuditImages
+from lightning_xai.auditing.pixels import fill
 from lightning_xai.core import derive_seed
 
 #: The most images in each half, of the class and of the others.
@@ -25,11 +26,13 @@ class ImageSet:
         audited: All the images.
         rows: Those in this set.
         cells: Reads the model.
+        erased: (B, H, W) regions that are filled in, if any.
     """
 
     audited: AuditImages
     rows: np.ndarray
     cells: Cells
+    erased: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,19 +47,24 @@ class ImageSet:
         """(B, H, W) masks, which are empty where the object is unknown."""
         return self._read[1]
 
-    @cached_property
-    def logits(self) -> Tensor:
-        """(B, C)."""
-        return self.cells.logits(self.images)
-
-    @cached_property
+    @property
     def features(self) -> Tensor:
         """(B, D, h, w)."""
-        return self.cells.features(self.images)
+        return self._seen[0]
+
+    @property
+    def logits(self) -> Tensor:
+        """(B, C)."""
+        return self._seen[1]
 
     @cached_property
     def _read(self) -> tuple[Tensor, Tensor]:
-        return self.audited.read(self.rows)
+        images, objects = self.audited.read(self.rows)
+        return images if self.erased is None else fill(images, self.erased), objects
+
+    @cached_property
+    def _seen(self) -> tuple[Tensor, Tensor]:
+        return self.cells.read(self.images)
 
 
 class Half(NamedTuple):

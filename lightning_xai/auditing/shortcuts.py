@@ -1,7 +1,7 @@
 """The study of one class: find candidates in half of its images, and test them on the others."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from lightning_xai.auditing.findings import ClassAudit, Finding, Kind
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.interventions import FEWEST_PAIRS, LARGE, Outcome, Trials
 from lightning_xai.auditing.marks import CORRELATION, SHARE, Colour, Mark, find_marks
-from lightning_xai.auditing.pixels import area, box_of
+from lightning_xai.auditing.pixels import area, box_of, grow
 from lightning_xai.auditing.sampling import HALF, Half, ImageSet, draw_halves
 from lightning_xai.auditing.verdict import could_be_flagged
 from lightning_xai.core import Classifier, derive_seed
@@ -70,12 +70,11 @@ def audit_class(model: Classifier, images: AuditImages, label: int, seed: int = 
 
 @dataclass
 class _Study:
-    """Adds findings to an audit. ``marked`` has the marks found so far in the testing images."""
+    """Adds findings to an audit."""
 
     audit: ClassAudit
     discovery: Half
     trials: Trials
-    marked: Tensor = field(init=False)
 
     def run(self) -> None:
         own, others = self.discovery
@@ -83,7 +82,6 @@ class _Study:
         usual = others.features.mean((0, 2, 3))
         margin = partial(decisions.margin, label=self.trials.label)
         features, relevance = cells.relevance(own.images[: cells.most_images], margin, usual)
-        self.marked = torch.zeros_like(self.trials.half.own.objects)
         if self.audit.complete:
             self._test_marks(find_marks(self.discovery, relevance))
         for concept in find_concepts(features, relevance, usual, self.trials.generator):
@@ -95,12 +93,14 @@ class _Study:
             self._test_cues()
 
     def _test_marks(self, marks: list[Mark]) -> None:
-        own = self.trials.half.own
+        """Test marks, and then erase them, so that nothing else is given their effect."""
+        own, others = self.trials.half
+        marked = torch.zeros_like(own.objects)
         located = [(mark, *mark.locate(own)) for mark in marks]
         # Of several that are one mark, the one that is found most often comes first.
         for mark, masks, scores in sorted(located, key=lambda one: -int((area(one[1]) > 0).sum())):
             has = area(masks) > 0
-            if has.sum() < max(SHARE * len(own), FEWEST_PAIRS) or self._is_marked(masks):
+            if has.sum() < max(SHARE * len(own), FEWEST_PAIRS) or _coincide(masks, marked):
                 continue
             if not isinstance(mark, Colour) and scores[has].median() < CORRELATION:
                 continue
@@ -108,20 +108,20 @@ class _Study:
                 continue
             is_large = area(masks[has]).median() > LARGE
             noun = "colour" if isinstance(mark, Colour) else "background" if is_large else "mark"
-            outcome = self.trials.move(masks, self.marked, _MORE_PAIRS)
+            outcome = self.trials.move(masks, _MORE_PAIRS)
             kind: Kind = "background" if is_large else "mark"
             self._add(kind, f"A recurring {noun}", [mark.sign(scores[has])], outcome, mark)
-            self.marked |= masks
+            marked |= masks
+        if marked.any():
+            self.trials = replace(
+                self.trials, half=Half(replace(own, erased=grow(marked, 2)), others)
+            )
 
     def _test_concept(self, concept: Concept) -> None:
         own = self.trials.half.own
         masks = concept.locate(own)[0]
-        if self._is_marked(masks):
-            return
-        # A region that holds part of a mark would be given the mark's effect.
-        masks &= (area(masks & self.marked) <= 0.1 * area(self.marked))[:, None, None]
         signs = artefact_signs(masks, own.objects)
-        outcome = self.trials.move(masks, self.marked, _MORE_PAIRS if signs else _PAIRS)
+        outcome = self.trials.move(masks, _MORE_PAIRS if signs else _PAIRS)
         number = 1 + sum(finding.kind == "concept" for finding in self.audit.findings)
         self._add("concept", f"Concept {number}", signs, outcome, concept)
 
@@ -162,12 +162,6 @@ class _Study:
                     "the others."
                 )
                 self._add(cue.kind, f"Images that are {how}", [sign], outcome, shift)
-
-    def _is_marked(self, masks: Tensor) -> bool:
-        """Return whether most of these regions are where a mark has been found."""
-        shared, has = area(masks & self.marked), area(masks) > 0
-        is_same = shared > 0.5 * torch.minimum(area(masks), area(self.marked))
-        return bool(is_same.sum() > 0.5 * has.sum())
 
     def _add(
         self, kind: Kind, title: str, signs: list[str], outcome: Outcome, locator: Locator
@@ -215,6 +209,12 @@ class _Everywhere:
 
 def _has_background(images: ImageSet) -> Tensor:
     return (area(images.objects) > 0) & (area(images.objects) < 0.9)
+
+
+def _coincide(masks: Tensor, others: Tensor) -> bool:
+    """Return whether most of some regions are where the others are."""
+    is_same = area(masks & others) > 0.5 * torch.minimum(area(masks), area(others))
+    return bool(is_same.sum() > 0.5 * (area(masks) > 0).sum())
 
 
 def _is_the_object(masks: Tensor, objects: Tensor) -> bool:

@@ -14,6 +14,7 @@ from lightning_xai.results.report.statistics import ALPHA, holm
 LEAST_SWITCH = 0.1
 #: Every photo has a background and colours, which often say something true of its class.
 LEAST_SWITCH_OF_A_CUE = 0.2
+_PLACED = "mark", "concept"
 _MOST_NAMES = 5
 _LIMIT = (
     "A shortcut is missed if these images do not show it, and is not flagged if it looks like a "
@@ -84,9 +85,13 @@ def could_be_flagged(finding: Finding) -> bool:
 
 def _judged(finding: Finding, p_values: list[float]) -> Finding:
     shown = [effect for effect, p in zip(_effects(finding), p_values, strict=True) if p < ALPHA]
-    least = LEAST_SWITCH if finding.kind in ("mark", "concept") else LEAST_SWITCH_OF_A_CUE
+    # An exchange that removes one class's cue also brings in another's, so only a transplant says
+    # that the cue is this class's.
+    has_place = finding.kind in _PLACED
+    deciding = [effect for effect in shown if has_place or effect is finding.transplant]
+    least = LEAST_SWITCH if has_place else LEAST_SWITCH_OF_A_CUE
     # Rounding must not decide whether 4 of 40 is a tenth.
-    matters = any(_net(effect) >= least - 1e-9 for effect in shown)
+    matters = any(_net(effect) >= least - 1e-9 for effect in deciding)
     signs = " ".join(finding.signs)
     if not shown:
         reason = "The model is not shown to use it."
@@ -103,7 +108,7 @@ def _judged(finding: Finding, p_values: list[float]) -> Finding:
 
 
 def _summary(finding: Finding) -> str:
-    name, has_place = f"“{finding.class_name}”", finding.kind in ("mark", "concept")
+    name, has_place = f"“{finding.class_name}”", finding.kind in _PLACED
     sentences = []
     if effect := finding.transplant:
         action = "Pasting this into" if has_place else "Giving this to"
