@@ -52,7 +52,14 @@ jobs:
       - name: Choose the versions of the dependencies
         run: uv pip compile pyproject.toml --resolution ${{ matrix.resolution }} -o versions.txt
       - run: uv pip install -e '.[dev]' --constraint versions.txt
+      - name: Install Chromium, unless the runner has it
+        run: |
+          command -v chromium && exit
+          sudo apt-get update
+          sudo apt-get install -y chromium-browser
       - run: .venv/bin/pytest -n auto --dist loadfile
+        env:
+          LIGHTNING_XAI_REQUIRE_BROWSER: "1"
 
   wheel:
     runs-on: ubuntu-latest

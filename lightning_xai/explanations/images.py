@@ -174,14 +174,13 @@ class View(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """A picture on the page or in a figure. A ``wide`` one takes a whole row of the page."""
+    """A picture in a figure."""
 
     picture: Image.Image
     title: str
     caption: str
     defect: str | None = None
     unreliable: bool = False
-    wide: bool = False
 
 
 def _as_tensor(pixels: np.ndarray) -> Tensor:

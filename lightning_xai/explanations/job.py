@@ -28,7 +28,6 @@ from lightning_xai.explanations import planning
 from lightning_xai.explanations.images import (
     MAX_SIDE,
     Box,
-    Panel,
     Scans,
     View,
     gather_images,
@@ -36,6 +35,7 @@ from lightning_xai.explanations.images import (
 from lightning_xai.explanations.output import EarlierResults, Output, distinct, image_stems
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.probing import count_classes
+from lightning_xai.results.gallery import Card, Layer
 from lightning_xai.viz.overlays import map_defect
 from lightning_xai.viz.sheets import depth_sheet
 
@@ -277,15 +277,23 @@ class Job:
         if self.model.task == "regression" and self.targets:
             best = self.targets[view.position]
         top = [(self.model.class_name(at), self._shown(probabilities[at])) for at in best]
-        panels = (panel for m in self.methods for panel in self._write_maps(output, explained, m))
-        output.add_section(self.images[view.position].id, view.picture, top, panels)
+        card = Card(self.images[view.position].id, view.picture, box=view.box, rows=top)
+        if self.model.task != "regression":
+            said = [at for at in best if probabilities[at] >= THRESHOLD]
+            said = said if self.model.task == "multilabel" else best[:1]
+            card.predicted = [self.model.class_name(at) for at in said]
+            card.confidence = float(probabilities.max())
+        for method in self.methods:
+            self._write_maps(output, explained, method, card)
+        output.add_card(card)
 
     def _shown(self, output: Tensor) -> str:
         return f"{output:.4g}" if self.model.task == "regression" else f"{output:.1%}"
 
     def _write_maps(
-        self, output: Output, explained: ExplainedImage, method: NamedExplainer
-    ) -> Iterator[Panel]:
+        self, output: Output, explained: ExplainedImage, method: NamedExplainer, card: Card
+    ) -> None:
+        """Write one method's files, and add its maps to the image's card."""
         view, probabilities, maps = explained
         image, attribution = self.images[view.position], maps[method.title]
         explainer: Any = method.explainer
@@ -309,12 +317,15 @@ class Job:
                 **self._scans.describe(image),
             }
             picture = view.overlay(values, attribution.signed)
-            output.add_map(picture, values.float().numpy(), line)
+            raw = values.float().numpy()
+            output.add_map(picture, raw, line)
             self.defects += defect is not None
             caption = (
                 any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
             )
-            yield Panel(picture, method.title, caption, defect, unreliable)
+            card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
+            if defect and not card.tags:
+                card.tags = ["Maps that show nothing"]
             if _has_depths(explainer):
                 with frozen_eval(self.model) as model:
                     inputs = explainer.at_own_size(view.image[None].to(model.device, model.dtype))
@@ -322,7 +333,7 @@ class Job:
                         view.image[None], explainer.method.depth_maps(model, inputs)
                     )
                 output.add_picture(f"{name}.depths.png", sheet, line)
-                yield Panel(sheet, method.title, _DEPTHS, None, unreliable, wide=True)
+                card.sheets.append((Layer(method.title, _DEPTHS, None, False, unreliable), sheet))
 
 
 def any_class(explainer: Explainer) -> str | None:

@@ -20,9 +20,9 @@ from lightning_xai.core.files import append_whole, atomic_write, lock_folder
 from lightning_xai.evaluation.names import SPELLINGS
 from lightning_xai.evaluation.options import spelling
 from lightning_xai.evaluation.stored_maps import INDEX
-from lightning_xai.explanations.images import Panel
 from lightning_xai.methods.class_paths import descendants
-from lightning_xai.results.escaping import embedded, html_templates
+from lightning_xai.results.escaping import html_templates, readable
+from lightning_xai.results.gallery import Card, Gallery, is_page_picture
 
 PAGE = "index.html"
 
@@ -58,9 +58,10 @@ class Output:
         task: Task = "multiclass",
     ) -> None:
         self.folder = folder
-        source = Path(__file__).with_name("gallery.html").read_text(encoding="utf-8")
-        self._macros = html_templates().from_string(source).module
-        self._heading = self._html("heading", facts, assumed, caveats, task)
+        source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+        self._macros: Any = html_templates().from_string(source).module
+        self._gallery = Gallery(folder / PAGE)
+        self._heading = self._macros.heading(facts, assumed, caveats, task, self._gallery)
         self._begun = False
 
     @contextmanager
@@ -85,11 +86,12 @@ class Output:
                 yield
             except BaseException:
                 with suppress(OSError):  # On a full disk, the page says that it is unfinished.
-                    self._append("end", notes())
+                    self._append(self._macros.end(notes(), self._gallery))
                 raise
-            self._append("end", notes())
+            self._append(self._macros.end(notes(), self._gallery))
 
     def _require_free(self, names: Iterable[str], images: list[Path], overwrite: bool) -> None:
+        self._gallery.require_free()
         paths = (self.folder / name for name in (PAGE, INDEX, *names))
         existing = [path for path in paths if path.exists() or path.is_symlink()]
         inputs = {image.resolve() for image in images} if existing else set()
@@ -128,30 +130,20 @@ class Output:
                 stream.flush()  # On a disk that is already full, the earlier indexes stay.
                 self._begin()
 
-    def add_section(
-        self, name: str, picture: Image.Image, top: list[tuple[str, str]], panels: Iterable[Panel]
-    ) -> None:
-        """Add an image to the page, with its top outputs' names and values, and its maps."""
-        shown = []
-        for panel in panels:
-            drawn = panel.picture
-            url = embedded(drawn, drawn.size) if panel.wide else embedded(drawn)
-            shown.append(panel._asdict() | {"picture": url})
-        self._append("section", name, embedded(picture), top, shown)
+    def add_card(self, card: Card) -> None:
+        """Add an image to the page."""
+        self._append(self._gallery.card(card))
 
-    def _append(self, macro: str, *values: object) -> None:
+    def _append(self, html: str) -> None:
         if self._begun:
-            append_whole(self.folder / PAGE, self._html(macro, *values))
-
-    def _html(self, macro: str, *values: object) -> bytes:
-        # A file name need not be valid Unicode.
-        return str(getattr(self._macros, macro)(*values)).encode(errors="replace")
+            append_whole(self.folder / PAGE, readable(html).encode())
 
     def _begin(self) -> None:
         """Replace the earlier indexes, before any file that they describe is replaced."""
-        for name, content in ((PAGE, self._heading), (INDEX, b"")):
+        for name, content in ((PAGE, readable(self._heading).encode()), (INDEX, b"")):
             with atomic_write(self.folder / name) as stream:
                 stream.write(content)
+        self._gallery.clear()
         self._begun = True
 
 
@@ -169,7 +161,7 @@ class EarlierResults:
         if path.name == INDEX:
             return self._index(path.parent) is not None
         if path.suffix not in (".png", ".npy"):
-            return False
+            return is_page_picture(path)
         name = path.stem.removesuffix(".depths")
         listed = self._index(path.parent) or {}
         picture = path.with_suffix(".png")

@@ -8,17 +8,40 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-_THUMBNAIL = (440, 440)
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def embedded(picture: Image.Image, size: tuple[int, int] = _THUMBNAIL) -> str:
-    """Return a small copy of a picture as a data URL."""
-    small = picture.copy()
-    small.thumbnail(size)
+def as_jpeg(
+    picture: Image.Image, size: tuple[int, int] | None = None, sharp_colours: bool = True
+) -> bytes:
+    """Return a picture as a JPEG of at most this size. A photograph needs no sharp colours."""
+    if size is not None:
+        picture = picture.copy()
+        picture.thumbnail(size)
     stream = io.BytesIO()
-    small.save(stream, "jpeg", quality=85, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
+    picture.save(stream, "jpeg", quality=80, subsampling=0 if sharp_colours else 2, optimize=True)
+    return stream.getvalue()
+
+
+def data_url(content: bytes, kind: str = "jpeg") -> str:
+    """Return an address that holds a picture's file."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def embedded(picture: Image.Image) -> str:
+    """Return a picture as a data URL."""
+    return data_url(as_jpeg(picture))
+
+
+def readable(text: str) -> str:
+    r"""Spell out the bytes of a file's name that are not UTF-8, which no page can hold.
+
+    Example:
+        >>> readable(b"caf\xe9".decode(errors="surrogateescape"))
+        'caf\\xe9'
+    """
+    return _SURROGATE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
 
 
 def html_templates() -> Environment:

@@ -1,5 +1,6 @@
 """Maps, outlines and boxes drawn over an image."""
 
+import io
 from typing import Any
 
 import cv2
@@ -11,7 +12,9 @@ from torch import Tensor
 _CLIP_QUANTILE = 0.995
 _PAPER = (238, 238, 238)
 _OUTLINE = (0, 255, 255)
-_FRAME = (230, 30, 30)
+_FOR, _AGAINST = (0.80, 0.05, 0.10), (0.05, 0.30, 0.80)
+# The least and the most pixels along a side of a map that a page draws.
+_LAYER_SIDES = (64, 256)
 
 
 def as_rgb(images: Tensor) -> Tensor:
@@ -68,12 +71,29 @@ def overlay(
     level = np.asarray(Image.fromarray(scaled.astype(np.float32)).resize(picture.size, resample))
     grey = np.asarray(picture.convert("L"), np.float32)[..., None] / 255
     if signed:
-        strength = np.abs(level).clip(0, 1)[..., None] ** 0.75
-        colour = np.where(level[..., None] > 0, (0.80, 0.05, 0.10), (0.05, 0.30, 0.80))
-        blend = (0.6 + 0.4 * grey) * (1 - strength) + colour * strength
+        blend = _diverging(level, 0.6 + 0.4 * grey)
     else:
         blend = 0.4 * grey + 0.6 * _inferno(level) / 255
     return Image.fromarray((blend * 255).round().astype(np.uint8))
+
+
+def map_layer(values: np.ndarray, signed: bool) -> Image.Image:
+    """Colour an (h, w) map as :func:`overlay` does, but small and with no picture under it.
+
+    A browser would blend colours and not values, so a coarse map is first enlarged.
+    """
+    scaled = Image.fromarray(_own_scale(values.astype(float), signed).astype(np.float32))
+    width, height = np.clip(scaled.size, *_LAYER_SIDES).tolist()
+    level = np.asarray(scaled.resize((width, height), Image.Resampling.BILINEAR))
+    if not signed:
+        return Image.fromarray(_inferno(level))
+    return Image.fromarray((_diverging(level, 1.0) * 255).round().astype(np.uint8))
+
+
+def _diverging(level: np.ndarray, ground: np.ndarray | float) -> np.ndarray:
+    """Colour (H, W) levels from −1 to 1 as floats, with the ground's own grey at zero."""
+    strength = np.abs(level).clip(0, 1)[..., None] ** 0.75
+    return ground * (1 - strength) + np.where(level[..., None] > 0, _FOR, _AGAINST) * strength
 
 
 def _inferno(level: np.ndarray) -> np.ndarray:
@@ -99,20 +119,22 @@ def blank_picture(size: tuple[int, int], text: str) -> Image.Image:
 
 def outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
     """Return a copy of a picture with the edge of an (H, W) mask drawn on it."""
-    inside = Image.fromarray(mask).convert("L").resize(picture.size, Image.Resampling.NEAREST)
-    edge = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
+    edge = _edge(mask, picture.size, 1)
     return Image.composite(Image.new("RGB", picture.size, _OUTLINE), picture, edge)
 
 
-def boxed(picture: Image.Image, box: tuple[int, int, int], grid: tuple[int, ...]) -> Image.Image:
-    """Return a copy with a frame around a square of an (h, w) grid: its top, left and side."""
-    top, left, side = box
-    height, width = picture.height / grid[0], picture.width / grid[1]
-    corners = (left * width, top * height, (left + side) * width + 2, (top + side) * height + 2)
-    framed = picture.copy()
-    ImageDraw.Draw(framed).rectangle(corners, outline=_FRAME, width=4)
-    ImageDraw.Draw(framed).rectangle(corners, outline="white", width=1)
-    return framed
+def outline_layer(mask: np.ndarray, side: int) -> bytes:
+    """Return a transparent square PNG of a mask's edge, to be stretched over its picture."""
+    edge = _edge(mask, (side, side), 2).point(lambda level: level > 0)
+    edge.putpalette((0, 0, 0, *_OUTLINE))
+    stream = io.BytesIO()
+    edge.save(stream, "png", transparency=0, bits=1)
+    return stream.getvalue()
+
+
+def _edge(mask: np.ndarray, size: tuple[int, int], width: int) -> Image.Image:
+    inside = Image.fromarray(mask).convert("L").resize(size, Image.Resampling.NEAREST)
+    return ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(2 * width + 1)))
 
 
 def share_picture(shares: np.ndarray, side: int) -> Image.Image:

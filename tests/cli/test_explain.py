@@ -129,8 +129,8 @@ def test_names_stay_text_in_a_page_that_needs_no_other_file(run):
     run("explain", "<img src=x onerror=f()>&é.png", *own_model(), "--target=1", "--top=4")
     page = Page("out/index.html")
     assert {"<img src=x onerror=f()>&é.png", *NAMES} <= set(page.text)
-    assert "script" not in page.tags
-    assert [link[:22] for link in page.links] == ["data:image/jpeg;base64"] * 2
+    assert (page.tags.count("script"), page.tags.count("img")) == (1, 1)
+    assert all(link.startswith("data:") for link in page.links)
 
 
 def test_an_unreadable_file_is_named_and_skipped(capsys):

@@ -132,7 +132,7 @@ def test_the_indexes_are_true_after_a_signal_during_overwrite(name, status, args
     assert _finished([_started({"SIGNAL": int(getattr(signal, name))}, _call, again)]) == [status]
     assert listed_targets() == [2, 2]
     page = Page("out/index.html")
-    assert (page.tags.count("img"), "footer" in page.tags) == (4, name == "SIGTERM")
+    assert (page.tags.count("article"), "footer" in page.tags) == (2, name == "SIGTERM")
     run(*again)
     assert listed_targets() == [2] * 4
     assert not list(Path("out").glob(".*"))
@@ -141,12 +141,12 @@ def test_the_indexes_are_true_after_a_signal_during_overwrite(name, status, args
 @needs_fork
 def test_the_indexes_are_whole_after_a_full_disk(args, run):
     run(*args, *TARGET, "--target=1", "--out=whole")
-    room = Path("whole/index.html").stat().st_size * 3 // 4
+    room = Path("whole/index.html").read_bytes().rindex(b"<article")
     assert _finished([_started({}, _call, [*args, *TARGET, "--target=1"], room)]) == [2]
     assert 2 <= len(listed_targets()) <= 4
     page = Page("out/index.html")
-    assert 4 <= page.tags.count("img") < 8
-    assert Path("out/index.html").read_text().rstrip().endswith(("</section>", "</html>"))
+    assert 2 <= page.tags.count("article") < 4
+    assert Path("out/index.html").read_text().rstrip().endswith(("</noscript>", "</html>"))
 
 
 def test_a_call_that_explains_nothing_leaves_the_earlier_results(args, run):

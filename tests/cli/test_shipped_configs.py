@@ -367,7 +367,7 @@ def test_the_wheel_holds_every_config_and_finds_them_from_anywhere(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("site")
-    assert Path("site/lightning_xai/explanations/gallery.html").is_file()
+    assert Path("site/lightning_xai/results/gallery/gallery.js").is_file()
     code = (
         "from lightning_xai.experiments import configs; "
         "print(configs.PACKAGED, *configs.packaged_names())"

@@ -388,7 +388,7 @@ def test_a_regression_has_every_output_explained_and_shown_as_a_value():
     values, page = outputs_of_the_first_image(model), Path("maps/index.html").read_text()
     assert [line["output"] for line in lines("maps")] == pytest.approx(values.tolist())
     assert f"ant ({values[0]:.4g})" in page
-    assert "%" not in page.partition("<body>")[2]
+    assert "%" not in page.partition("<article")[2]
 
 
 def test_a_config_names_them_all_and_a_stored_one_runs_no_function_unasked(capsys):

@@ -145,8 +145,8 @@ def test_mistakes_are_counted_listed_and_shown_first(runs, written):
         ("20", "cat", "dog", "80"),
         ("01", "dog", "cat", "60"),
     ]
-    first = html.partition("the most confident first (2 of 3)")[2].partition("Worst-scoring")[0]
-    assert re.findall(r"test/000(\d+)", first) == ["02", "01"]
+    assert "They hold 2 of the model’s 3 mistakes, the most confident first." in html
+    assert re.findall(r"<bdi>test/000(\d+)", html) == ["02", "01", "00", "03"]
 
 
 def test_mistakes_do_not_depend_on_how_the_model_numbers_its_classes(runs, written):

@@ -3,17 +3,9 @@ import re
 import numpy as np
 import pytest
 
-from lightning_xai.results.report.localisation import find_hotspot
 from tests.results.fake_runs import EVEN, OBJECT, evaluated, noisy
 
-
-def gathered(share, rows, columns):
-    cells = np.zeros((16, 16))
-    cells[rows, columns] = 1
-    return (1 - share) * EVEN + share * cells / cells.sum()
-
-
-MARK = gathered(0.5, slice(0, 2), slice(0, 2))
+MARK = EVEN / 2 + np.pad(np.full((2, 2), 1 / 8), (0, 14))
 
 
 def inside(images=32, **means):
@@ -21,82 +13,31 @@ def inside(images=32, **means):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "place"),
+    ("scores", "level", "said"),
     [
-        (slice(0, 2), slice(0, 2), "the top left corner"),
-        (slice(14, 16), slice(0, 2), "the bottom left corner"),
-        (slice(7, 9), slice(14, 16), "the right of the image"),
+        (inside(a=0.7, b=0.7), "measured", "falls on the object. That does not rule out"),
+        (inside(a=0.4, centre=0.3), "measured", "favours the object"),
+        (inside(a=0.4, centre=0.5), "unclear", "no more than a centred blob"),
+        (inside(a=0.25, b=0.2), "unclear", "does not significantly favour"),
+        (inside(4, a=0.1), "unclear", "Too few images"),
     ],
 )
-def test_a_hotspot_is_found_and_placed(rows, columns, place):
-    spot = find_hotspot(gathered(0.3, rows, columns), OBJECT)
-    assert (spot.box, spot.place) == ((rows.start, columns.start, 2), place)
-    assert spot.share == pytest.approx(0.3 + 0.7 * 4 / 256)
-
-
-@pytest.mark.parametrize(
-    ("mean_map", "mean_mask"),
-    [
-        (EVEN, OBJECT),
-        (0 * EVEN, OBJECT),
-        (gathered(0.05, slice(0, 2), slice(0, 2)), OBJECT),
-        (gathered(0.9, slice(4, 6), slice(4, 6)), OBJECT),
-        (gathered(0.9, slice(7, 9), slice(7, 9)), 0 * OBJECT),
-        (MARK, np.full((16, 16), 0.25)),
-    ],
-    ids=["even", "empty", "faint", "part of the object", "middle, no masks", "objects anywhere"],
-)
-def test_no_hotspot(mean_map, mean_mask):
-    assert find_hotspot(mean_map, mean_mask) is None
-
-
-@pytest.mark.parametrize(
-    ("scores", "options", "level", "said"),
-    [
-        (
-            inside(a=0.1, b=0.3),
-            {"mean_maps": {"a": MARK, "b": MARK}},
-            "alert",
-            "top left corner, away",
-        ),
-        (
-            inside(a=0.7, b=0.7, c=0.7),
-            {"mean_maps": {"a": MARK}},
-            "measured",
-            "falls on the object. That does not rule out",
-        ),
-        (
-            inside(a=0.7, random=0.25),
-            {"mean_maps": {"random": MARK}},
-            "measured",
-            "falls on the object. That does not rule out",
-        ),
-        (inside(a=0.4, centre=0.3), {}, "measured", "favours the object"),
-        (inside(a=0.4, centre=0.5), {}, "unclear", "no more than a centred blob"),
-        (inside(a=0.25, b=0.2), {}, "unclear", "does not significantly favour"),
-        (inside(4, a=0.1), {"mean_maps": {"a": MARK}}, "unclear", "Too few images"),
-        (
-            inside(a=np.nan),
-            {"mean_maps": {"a": MARK}, "mean_mask": 0 * OBJECT},
-            "unclear",
-            "top left corner.",
-        ),
-    ],
-)
-def test_the_verdict(runs, written, scores, options, level, said):
-    evaluated(runs / "a", scores, **options)
+def test_the_verdict_rests_on_the_share_inside_alone(runs, written, scores, level, said):
+    evaluated(runs / "a", scores, mean_maps=dict.fromkeys(scores, MARK))
     result = written()
     (verdict,) = result.report.verdicts
     assert said in verdict
-    assert "A shortcut that moves from image to image, or that lies on the object" in result.html
+    assert "<code>lightning_xai audit</code>" in result.html
     assert re.search(rf'class="{level}">\s*<strong>[^<]*{said}', result.html)
 
 
-def test_without_masks_or_a_hotspot_only_the_mistakes_are_counted(runs, written):
-    evaluated(runs / "a", inside(a=np.nan), mean_mask=0 * OBJECT, wrong={3: 0.9})
+def test_without_masks_only_the_mistakes_are_counted(runs, written):
+    options = {"mean_maps": {"a": MARK}, "mean_mask": 0 * OBJECT, "wrong": {3: 0.9}}
+    evaluated(runs / "a", inside(a=np.nan), **options)
     result = written()
     assert result.report.verdicts == ["net on Toy: The model is wrong on 1 of 32 images."]
     assert "cannot say whether it falls on the object" in result.html
+    assert "<code>lightning_xai audit</code>" in result.html
 
 
 def test_many_classes_show_the_worst_and_fold_the_rest_away(runs, written):

@@ -75,19 +75,14 @@ def test_the_page_needs_nothing_else(odd):
     links = Page(html).links
     assert len(links) > 10
     assert all(link.startswith(("data:", "#")) for link in links)
-    assert not re.search(r"url\(|@import|<script", html)
+    assert not re.search(r"url\((?!data:)|@import", html)
 
 
 def test_the_page_counts_defects_over_seeds_and_starts_with_the_worst_map(odd):
     texts = list(filter(None, Page((odd / "report.html").read_text("utf-8")).texts))
     counts = texts[texts.index("Not finite") :]
     assert counts[counts.index(NAMES[1]) + 1 :][:4] == ["32", "0", "4", "0"]
-    order = [
-        "Worst-scoring maps (1)",
-        "test/00000",
-        "Typical maps, the best last (1)",
-        "test/00001",
-    ]
+    order = ["test/00000", "worst-scoring", "test/00001", "typical"]
     assert [text for text in texts if text in order] == order
 
 

@@ -1,4 +1,4 @@
-"""Where attribution falls: inside the object or at a fixed place, and the verdict on that."""
+"""Where attribution falls: its share inside the object, and the verdict on that."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_xai.core.errors import counted
 from lightning_xai.results.report.statistics import (
@@ -20,72 +19,7 @@ from lightning_xai.results.report.statistics import (
 )
 from lightning_xai.results.report.tables import Row
 
-# The mean of fewer maps has peaks by accident.
 _FEWEST_IMAGES = 16
-# A square counts if it holds this many times its share of the area, and this much more than it.
-_LEAST_RATIO = 3.0
-_LEAST_EXCESS = 0.10
-_SIDES = (2, 3, 4)
-_ROWS, _COLUMNS = ("top", "", "bottom"), ("left", "", "right")
-
-
-class Hotspot(NamedTuple):
-    """A square of cells in a mean map.
-
-    Attributes:
-        box: Its top row, left column and side.
-        share: Of all positive attribution.
-        area: Its share of the image.
-        place: Where it is, in words.
-    """
-
-    box: tuple[int, int, int]
-    share: float
-    area: float
-    place: str
-
-    def overlaps(self, other: "Hotspot") -> bool:
-        """Return whether the two squares have a cell in common."""
-        *ours, side = self.box
-        *theirs, other_side = other.box
-        return all(-side < a - b < other_side for a, b in zip(ours, theirs, strict=True))
-
-
-def find_hotspot(mean_map: np.ndarray, mean_mask: np.ndarray) -> Hotspot | None:
-    """Return the square whose attribution most exceeds its area, if by enough to matter.
-
-    Only cells where the object is rarer than on average count, so attribution that gathers on
-    part of the object is no hotspot. Without masks, that is taken to be away from the middle.
-
-    Example:
-        >>> mean_map = np.ones((16, 16))
-        >>> mean_map[:2, :2] = 100
-        >>> find_hotspot(mean_map, np.zeros((16, 16))).place
-        'the top left corner'
-    """
-    if not mean_map.sum() > 0:
-        return None
-    height, width = mean_map.shape
-    if not mean_mask.any():
-        mean_mask = np.outer(np.hanning(height), np.hanning(width))
-    off_object = mean_map / mean_map.sum() * (mean_mask < mean_mask.mean() * (1 - 1e-6))
-    found = []
-    for side in (side for side in _SIDES if side < min(height, width)):
-        area = side**2 / mean_map.size
-        shares = sliding_window_view(off_object, (side, side)).sum((2, 3))
-        top, left = map(int, np.unravel_index(shares.argmax(), shares.shape))
-        share = float(shares[top, left])
-        if share >= max(_LEAST_RATIO * area, area + _LEAST_EXCESS):
-            place = _place((top + side / 2) / height, (left + side / 2) / width)
-            found.append(Hotspot((top, left, side), share, area, place))
-    return max(found, key=lambda spot: spot.share - _LEAST_RATIO * spot.area, default=None)
-
-
-def _place(down: float, across: float) -> str:
-    row, column = _ROWS[int(3 * down)], _COLUMNS[int(3 * across)]
-    if row and column:
-        return f"the {row} {column} corner"
-    return f"the {row or column} of the image" if row or column else "the middle of the image"
 
 
 class LocalisationScore(NamedTuple):
@@ -115,7 +49,7 @@ class Verdict(NamedTuple):
     No level clears a model: ``measured`` only says that these heatmaps raise no doubt.
     """
 
-    level: Literal["measured", "unclear", "alert"]
+    level: Literal["measured", "unclear"]
     headline: str
     grounds: list[str]
 
@@ -135,8 +69,6 @@ class Localisation:
         methods: The score of each row that was compared with masks.
         classes: The mean of the trusted methods for each class, furthest below chance first.
         by_class: Each method's mean, with classes as rows.
-        hotspots: Of the methods that have one.
-        agreeing: The largest set of the trusted methods' hotspots that overlap, strongest first.
         verdict: What most of the methods show, or ``None`` if they can show nothing.
     """
 
@@ -159,27 +91,8 @@ class Localisation:
         self.methods = _against_chance(shares, chance)
         self.by_class, self.classes = _classes(shares, targets, self.trusted)
 
-        enough = len(targets.index.unique("id")) >= _FEWEST_IMAGES
-        found = {row: find_hotspot(mean_map, mean_mask) for row, mean_map in mean_maps.items()}
-        self.hotspots = {row: spot for row, spot in found.items() if spot and enough}
-        spots = [self.hotspots[row] for row in self.trusted if row in self.hotspots]
-        ranked = sorted(spots, key=lambda spot: -spot.share)
-        groups = ([other for other in ranked if other.overlaps(spot)] for spot in spots)
-        self.agreeing = max(groups, key=len, default=[])
-
         scored = [self.methods[row] for row in self.trusted if row in self.methods]
         self.verdict = self._of_the_object(scored) if scored else None
-        if self.agreeing and 2 * len(self.agreeing) >= len(self.trusted):
-            self.verdict = self._of_a_hotspot(scored)
-
-    def _of_a_hotspot(self, scored: list[LocalisationScore]) -> Verdict:
-        headline = f"The attribution gathers in {self.agreeing[0].place}"
-        if not self.mean_mask.any():
-            advice = "The data has no masks: check in the examples whether the object is there."
-            return Verdict("unclear", f"{headline}.", [self._hotspot_sentence(), advice])
-        advice = "Look there for a mark, a logo or a border that gives the class away."
-        grounds = [self._hotspot_sentence(), advice, *([_share_sentence(scored)] if scored else [])]
-        return Verdict("alert", f"{headline}, away from the object.", grounds)
 
     def _of_the_object(self, scored: list[LocalisationScore]) -> Verdict:
         grounds = [_share_sentence(scored)]
@@ -189,7 +102,6 @@ class Localisation:
             return Verdict("unclear", headline, [*grounds, advice])
         above = sum(one.side > 0 for one in scored)
         grounds.append(f"Significantly above that: {above} of {counted(len(scored), 'method')}.")
-        grounds.append(self._hotspot_sentence())
         if 2 * above <= len(scored):
             headline = "The attribution does not significantly favour the object."
             return Verdict("unclear", headline, grounds)
@@ -204,16 +116,6 @@ class Localisation:
         else:
             headline = "Most of the attribution falls on the object."
         return Verdict("measured", f"{headline} That does not rule out a shortcut.", grounds)
-
-    def _hotspot_sentence(self) -> str:
-        if not self.agreeing:
-            return "No fixed place off the object stands out in the mean maps."
-        spot, at_most = self.agreeing[0], "up to " if len(self.agreeing) > 1 else ""
-        return (
-            f"For {len(self.agreeing)} of {counted(len(self.trusted), 'method')}, {spot.place} "
-            f"stands out: {at_most}{spot.share:.0%} of the attribution falls on {spot.area:.1%} of "
-            "the image."
-        )
 
 
 def _against_chance(

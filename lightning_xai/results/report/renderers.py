@@ -18,7 +18,8 @@ from markupsafe import Markup
 
 from lightning_xai.core import InputError
 from lightning_xai.core.errors import counted
-from lightning_xai.results.escaping import as_text, html_templates
+from lightning_xai.results.escaping import as_text, html_templates, readable
+from lightning_xai.results.gallery import Gallery
 from lightning_xai.results.headings import headings
 from lightning_xai.results.report import formatting, labels, pictures
 from lightning_xai.results.report.groups import RunGroup
@@ -98,9 +99,9 @@ def as_html(groups: Sequence[RunGroup], left_out: Sequence[str], template: str) 
     """Fill in ``page.html``, which needs no other file, or ``notebook.html``."""
     templates = html_templates()
     templates.globals.update(text=formatting, labels=labels, pictures=pictures, version=__version__)
-    templates.globals.update(counted=counted, is_page=template == "page.html")
+    templates.globals.update(counted=counted, gallery=Gallery(), is_page=template == "page.html")
     chosen = templates.get_template(f"report/templates/{template}")
-    return chosen.render(groups=groups, left_out=left_out)
+    return readable(chosen.render(groups=groups, left_out=left_out))
 
 
 def as_plain_text(table: ScoreTable) -> str:
