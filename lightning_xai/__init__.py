@@ -6,7 +6,8 @@ from lightning_xai.lazy import lazy_exports
 from lightning_xai.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lightning_xai.api import evaluate, explain, load_results
+    from lightning_xai.api import audit, evaluate, explain, load_audit, load_results
+    from lightning_xai.auditing.result import Audit
     from lightning_xai.core import (
         Attribution,
         Batch,
@@ -25,6 +26,7 @@ else:
 
 __all__ = [
     "Attribution",
+    "Audit",
     "Batch",
     "Classifier",
     "Explainer",
@@ -33,8 +35,10 @@ __all__ = [
     "InputError",
     "ModelRunner",
     "Results",
+    "audit",
     "evaluate",
     "explain",
+    "load_audit",
     "load_classifier",
     "load_results",
     "read_maps",

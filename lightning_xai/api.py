@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader, Dataset
     from torchmetrics import Metric
 
+    from lightning_xai.auditing.result import Audit
     from lightning_xai.core import Explainer
     from lightning_xai.core.hardware import Speed
     from lightning_xai.data import ImageDataModule
@@ -205,6 +206,89 @@ def evaluate(
         logger=logger,
         progress=progress,
     )
+
+
+def audit(
+    model: str | Path | nn.Module,
+    data: str | Path | ImageDataModule | Dataset | DataLoader,
+    out: str | Path | None = None,
+    *,
+    classes: str | Sequence[str] | None = None,
+    max_classes: int = 20,
+    methods: Given[Explainer] | None = None,
+    baseline: str | Path | Audit | None = None,
+    split: Literal["test", "val"] = "test",
+    batch_size: int | None = None,
+    seed: int = 0,
+    accelerator: str = "auto",
+    devices: int | list[int] | str = 1,
+    logger: Logger | list[Logger] | None = None,
+    progress: bool = True,
+) -> Audit:
+    """Find what a model gets wrong and which shortcuts it uses, as the ``audit`` command does.
+
+    Files that cannot be read, and the images of classes that the model lacks, are left out. The
+    result's ``not_tested`` says so.
+
+    Args:
+        model: A ``Classifier``, or anything that ``load_classifier`` takes. It is never changed.
+        data: As :func:`evaluate` takes it. A folder with no splits is used whole, unless the model
+            is a run that was trained on it.
+        out: A folder for the page, the tables and the crops. Without it, nothing is left on disk.
+            If it holds an audit of this model and these images, only what that lacks is computed:
+            the rest of one that was stopped, or more classes. It never loses a class.
+        classes: The names of the classes in which to look for shortcuts. A regression has "high
+            NAME" and "low NAME" for each target, and NAME means both.
+        max_classes: Without ``classes``, how many to take, the most suspicious first: those that
+            are given to other classes' images, or are missed far more often than the rest.
+        methods: For the maps of the mistakes on the page, as :func:`explain` takes them. By
+            default, a good one for the model and a cheap second one.
+        baseline: An earlier audit, or its folder. The result's ``changes`` compares the two, and
+            the classes that it flagged are tested whatever ``max_classes`` is.
+        split: ``"test"``, or ``"val"``.
+        batch_size: The most images in one pass through the model. By default, what suits the
+            device. It halves if memory runs out.
+        seed: Chooses the images that find candidates, those that test them, and the controls.
+        accelerator: As in :func:`evaluate`.
+        devices: Likewise. They share the images, and then the classes, with the result of one.
+        logger: Lightning loggers that get the accuracy and the counts. W&B's also gets the
+            verdict, the findings with their crops, and the page.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The verdict, the findings and the mistakes. A notebook shows them by itself.
+
+    Raises:
+        InputError: If no image can be used with this model, or ``out`` holds something that this
+            call cannot continue.
+
+    Example:
+        >>> import lightning_xai as lx, timm, torch
+        >>> model = lx.load_classifier(timm.create_model("resnet10t"), image_size=64)
+        >>> data = torch.utils.data.TensorDataset(torch.rand(4, 3, 64, 64), torch.arange(4) % 2)
+        >>> result = lx.audit(model, data, progress=False)
+        >>> result.verdict, len(result.predictions)
+        ('too_few_images', 4)
+    """
+    from lightning_xai.core.files import optional_folder
+    from lightning_xai.experiments.audit import AuditPlan, opened_audit
+    from lightning_xai.experiments.configs import as_list
+
+    plan = AuditPlan(classes, max_classes, methods, baseline, split, batch_size, seed)
+    hardware = {"accelerator": accelerator, "devices": devices}
+    with opened_audit(model, data, plan, optional_folder("out", out), hardware) as job:
+        return job.run(job.trainer(as_list(logger)), "bar" if progress else None)
+
+
+def load_audit(folder: str | Path) -> Audit:
+    """Return the finished audit in a folder, whether Python or the command wrote it.
+
+    Raises:
+        InputError: If the folder holds none, or its files are damaged.
+    """
+    from lightning_xai.auditing.result import Audit
+
+    return Audit.load(folder)
 
 
 def load_results(folders: str | Path | Sequence[str | Path]) -> Results:

@@ -16,6 +16,7 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.data import Folder, ImageDataModule
+from lightning_xai.data.hashing import hash_of
 from lightning_xai.data.images import ColourProfiles
 from lightning_xai.data.loading import ImageDataset, Item
 from lightning_xai.data.pairing import LackingClassError
@@ -168,6 +169,7 @@ class Predictor:
     Attributes:
         dataset: The split, uncached.
         groups: The positions in it of each group's images.
+        outputs: For each of the data's classes, the model's outputs that stand for it, if any.
 
     Raises:
         InputError: The labels cannot say whether this model is right.
@@ -184,6 +186,7 @@ class Predictor:
         except LackingClassError as error:
             if not any(outputs := error.outputs):
                 raise
+        self.outputs = outputs
         self._ids = image_ids(data, self._rows)
         self._related, labels = catalogue.split_groups[self._rows], catalogue.labels[self._rows]
         names = [printable(name) for name in data.class_names]
@@ -216,6 +219,11 @@ class Predictor:
     def class_names(self) -> list[str]:
         """The audit's classes, as the predictions will have them."""
         return _class_names(self._names, self.task)
+
+    @property
+    def identity(self) -> int:
+        """A hash of what the data's contents leave open: ids, patients and the classes' outputs."""
+        return hash_of(ascii([self._ids, self.outputs]).encode(), self._related)
 
     def read(self, group: int) -> ImageGroup:
         """Read a group. A loader's worker can do this."""

@@ -8,5 +8,6 @@ COMMANDS = {
     "evaluate": "Score explainers by metrics, training what that needs; then write a report.",
     "sweep": "Run a W&B sweep file on this machine, with no account; then write a report.",
     "report": "Write a page and tables that compare finished runs.",
+    "audit": "Find a model's mistakes and shortcuts in labelled images; then write a page.",
     "explain": "Draw heatmaps for image files, with any model and method.",
 }

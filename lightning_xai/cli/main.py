@@ -16,7 +16,7 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.version import __version__
 
 # Each is a function of that name, in a module of that name.
-_OWN_MODULES = ("explain", "report", "sweep")
+_OWN_MODULES = ("audit", "explain", "report", "sweep")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]
@@ -31,6 +31,7 @@ examples:
   lightning_xai fit --config ea.yaml --config data/pets.yaml --data.root ~/data
   lightning_xai evaluate --config evaluate.yaml --evaluation.explainers+=rise
   lightning_xai evaluate labels.csv --model my_module:load_network --out scores
+  lightning_xai audit my-images/ --model resnet50.a1_in1k --out audit
   lightning_xai sweep smoke.yaml --out runs/smoke
   lightning_xai explain photos/ --model resnet50.a1_in1k --method var:gradcam --out maps
 

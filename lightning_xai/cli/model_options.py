@@ -1,4 +1,4 @@
-"""The options that describe a model, which ``explain`` and the short ``evaluate`` share."""
+"""The options that describe a model, which ``explain``, ``audit`` and ``evaluate`` share."""
 
 import argparse
 import os

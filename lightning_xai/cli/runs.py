@@ -1,6 +1,6 @@
 """The commands that make a run from a config: fit, validate, test, predict and evaluate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from rich.console import Console
@@ -36,14 +36,24 @@ def run(name: str, args: list[str]) -> int:
     description = COMMANDS[name]
     if name == "evaluate":
         args, description = spelt_out(args), f"{description} {_SHORT}"
+
+    def work() -> int:
+        with guarding_imports(name, args), quiet_lightning(), lightning_refusals():
+            if name == "evaluate":
+                _evaluate(EvaluationExperiment(name, args, description=description))
+            else:
+                _fit_or_score(Experiment(name, args, description=description))
+        return 0
+
+    return exit_status(work)
+
+
+def exit_status(work: Callable[[], int]) -> int:
+    """Return the status of some work with a Trainer, or that of the signal which stopped it."""
     try:
-        with guarding_imports(name, args), stopping(stop_now):
+        with stopping(stop_now):
             watch_parent()
-            with quiet_lightning(), lightning_refusals():
-                if name == "evaluate":
-                    _evaluate(EvaluationExperiment(name, args, description=description))
-                else:
-                    _fit_or_score(Experiment(name, args, description=description))
+            return work()
     except (Stopped, SIGTERMException, RuntimeError) as error:
         # A signal to the whole job also ends the loaders' workers and the other ranks.
         if isinstance(error, RuntimeError) and not asked.is_set():
@@ -54,7 +64,6 @@ def run(name: str, args: list[str]) -> int:
     except SystemExit as stop:
         # Lightning turns Ctrl-C into status 1.
         return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
-    return 0
 
 
 def _fit_or_score(experiment: Experiment) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from typing import Any
 
 from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.model_options import MODEL_HELP, add_model_options, with_numbers_joined
@@ -28,34 +29,53 @@ def spelt_out(args: list[str]) -> list[str]:
     """
     if not _is_short(args):
         return args
-    own, passed = [], []
-    words = iter(with_numbers_joined(args))
-    for word in words:
-        if word in _LONG_FLAGS or ("=" in word and _LONG.fullmatch(word.partition("=")[0])):
-            passed.append(word)
-        elif _LONG.fullmatch(word):
-            passed += [word, *filter(None, [next(words, None)])]
-        else:
-            own.append(word)
+    own, passed = passed_on(args, _LONG, _LONG_FLAGS)
     parser = _parser()
     names = add_model_options(parser)
     options = vars(parser.parse_args(own))
-    data = {"root": options["data"]}
-    if size := options.pop("image_size"):
-        if size[0] != size[1]:
-            raise InputError("evaluate shows the model square images. Give --image_size one side.")
-        data["image_size"] = size[0]
-    described = {name: options[name] for name in names if options.get(name) is not None}
-    if not options["trust_code"]:
-        del described["trust_code"]
+    data, described = data_and_model("evaluate", options, names)
     plan = {name: options[name] for name in ("classifier", "explainers", "metrics", "images")}
-    plan["classifier_options"] = described or None
+    plan["classifier_options"] = described
     config = {
-        "data": {"class_path": "Folder", "init_args": data},
+        "data": data,
         "evaluation": {name: value for name, value in plan.items() if value is not None},
     }
     folder = ["--run_dir", options["out"]] if options["out"] else []
     return ["--config", as_json(config), *passed, *folder]
+
+
+def passed_on(
+    args: list[str], valued: re.Pattern[str], flags: tuple[str, ...] = ()
+) -> tuple[list[str], list[str]]:
+    """Return a command's own words, and those of these options, which a config's parser reads."""
+    own, passed = [], []
+    words = iter(with_numbers_joined(args))
+    for word in words:
+        if word in flags or ("=" in word and valued.fullmatch(word.partition("=")[0])):
+            passed.append(word)
+        elif valued.fullmatch(word):
+            passed += [word, *filter(None, [next(words, None)])]
+        else:
+            own.append(word)
+    return own, passed
+
+
+def data_and_model(
+    command: str, options: dict[str, Any], model_options: list[str]
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Return the ``data`` of a config and the ``classifier_options``, from parsed options."""
+    data = {"root": options["data"]}
+    if size := options["image_size"]:
+        if size[0] != size[1]:
+            raise InputError(
+                f"{command} shows the model square images. Give --image_size one side."
+            )
+        data["image_size"] = size[0]
+    described = {name: options[name] for name in model_options if options[name] is not None}
+    described.pop("image_size", None)
+    if not options["trust_code"]:
+        del described["trust_code"]
+    return {"class_path": "Folder", "init_args": data}, described or None
 
 
 def _is_short(args: list[str]) -> bool:

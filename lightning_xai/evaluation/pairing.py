@@ -28,9 +28,15 @@ Data = TypeVar("Data", bound=ImageDataModule)
 
 
 def load_pair(
-    source: str | Path | nn.Module, images: Any, split: Split = "test"
+    source: str | Path | nn.Module,
+    images: Any,
+    split: Split = "test",
+    options: dict[str, Any] | None = None,
 ) -> tuple[Classifier, ImageDataModule]:
-    """Return :func:`match_preprocessing` of a model and data, as Python's users give them."""
+    """Return :func:`match_preprocessing` of a model and data, as Python's users give them.
+
+    The ``options`` are a command's ``classifier_options``, which come with a data module.
+    """
     if isinstance(images, ImageDataModule):
         model, data = source, images.for_evaluation() if split == "test" else images
     else:
@@ -39,7 +45,7 @@ def load_pair(
         model = load_model(source)[0] if is_own else explained_classifier(source, None, None)
         data = as_datamodule(images, model, split)
     data.prepare_data()
-    return match_preprocessing(model, data, None)
+    return match_preprocessing(model, data, options)
 
 
 def match_preprocessing(

@@ -157,11 +157,12 @@ def classifier_identity(
         recipe = config_hash([recipe or weights, structure, inputs, outputs])
     if model.task != "multiclass":
         recipe = config_hash([recipe, model.task])
-    name = _classifier_name(source)
+    name = classifier_name(source)
     return {"name": name, "weights": weights, "structure": structure, "recipe": recipe}
 
 
-def _classifier_name(source: str | Path | nn.Module) -> str:
+def classifier_name(source: str | Path | nn.Module) -> str:
+    """Return what a report calls the model."""
     source = source_name(source) or source
     if isinstance(source, nn.Module):
         return type(getattr(source, "network", source)).__name__

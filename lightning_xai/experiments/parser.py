@@ -42,17 +42,22 @@ class Parser(LightningArgumentParser):
 
     def parse(self, args: list[str]) -> Namespace:
         """Parse a command line."""
+        config = self.parse_data(args)
+        if not 0 <= config.seed_everything < 2**32:
+            raise InputError(f"seed_everything is {config.seed_everything}. Give 0 to 2³² − 1.")
+        if config.speed == "fastest" and config.trainer.precision is None:
+            config.trainer.precision = _fastest_precision(config.trainer.accelerator)
+        return config
+
+    def parse_data(self, args: list[str]) -> Namespace:
+        """Parse a command line that gives the data, and perhaps nothing else."""
         try:
             config = self.parse_args(with_configs_read(with_flat_stage_options(args)))
         except ArgumentError as error:
             raise InputError(self._explained(str(error))) from None
-        if not 0 <= config.seed_everything < 2**32:
-            raise InputError(f"seed_everything is {config.seed_everything}. Give 0 to 2³² − 1.")
         source = config.data.get("init_args") or Namespace()
         if isinstance(source.get("root"), str):
             source.root = str(Path(source.root).expanduser().resolve())
-        if config.speed == "fastest" and config.trainer.precision is None:
-            config.trainer.precision = _fastest_precision(config.trainer.accelerator)
         return config
 
     def resolved(self, config: Namespace) -> dict[str, Any]:

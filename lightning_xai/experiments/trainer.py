@@ -67,7 +67,7 @@ def trainer_in_run(
         "default_root_dir": run.folder,
         "enable_model_summary": bool(options.get("enable_model_summary")),
         "logger": [CSVLog(run.folder, resumed_step), *as_list(options.get("logger"))],
-        "plugins": _with_environment(options),
+        "plugins": with_environment(options),
     }
     return Trainer(**options | own)
 
@@ -76,7 +76,7 @@ def bare_trainer(options: dict[str, Any]) -> Trainer:
     """Return a Trainer that only tells which devices these options choose."""
     hardware = {k: v for k, v in options.items() if k in ("accelerator", "devices", "num_nodes")}
     plugins: list[Any] = [
-        one for one in _with_environment(options) if isinstance(one, ClusterEnvironment)
+        one for one in with_environment(options) if isinstance(one, ClusterEnvironment)
     ]
     return Trainer(**hardware, plugins=plugins, logger=False, enable_checkpointing=False)
 
@@ -122,7 +122,7 @@ def launched_outside() -> bool:
     return launched_processes() > 1
 
 
-def _with_environment(options: dict[str, Any]) -> list[Any]:
+def with_environment(options: dict[str, Any]) -> list[Any]:
     """Return a Trainer's plugins, with which SLURM's only task starts a process for each device.
 
     Every Trainer needs them, because making one sets the rank of the process.

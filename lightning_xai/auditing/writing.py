@@ -1,0 +1,93 @@
+"""The last stage of an audit: from its stored steps to a verdict, and its files."""
+
+import json
+from typing import Any
+
+from lightning_xai.auditing import exports
+from lightning_xai.auditing.budget import left_out
+from lightning_xai.auditing.changes import compare
+from lightning_xai.auditing.folder import CONTENTS, PATCHES, PREDICTIONS, REGIONS, strict
+from lightning_xai.auditing.giveaways import check_data
+from lightning_xai.auditing.images import AuditImages
+from lightning_xai.auditing.mistakes import find_mistakes
+from lightning_xai.auditing.module import AuditWork
+from lightning_xai.auditing.predictions import Predictions
+from lightning_xai.auditing.result import Audit
+from lightning_xai.auditing.verdict import judge
+from lightning_xai.core.files import atomic_write
+from lightning_xai.data import ImageDataModule
+from lightning_xai.evaluation.protocol import data_name
+from lightning_xai.results.escaping import as_text
+from lightning_xai.results.run import FORMAT_VERSION
+
+
+def write_results(
+    work: AuditWork,
+    data: ImageDataModule,
+    described: dict[str, Any],
+    methods_hash: str,
+    baseline: Audit | None,
+) -> AuditImages:
+    """Judge every class that the folder holds, write all the results, and return their images.
+
+    Args:
+        work: It is done. Without methods, no page is written.
+        data: Its images.
+        described: The ``model`` and the ``settings`` of audit.json.
+        methods_hash: Names the stored maps.
+        baseline: An earlier audit to compare with.
+    """
+    folder, predictions = work.folder, work.predictions()
+    images = predictions.images(work.predictor.dataset)
+    labels = sorted(folder.audited() & {*range(len(images.class_names))})
+    audits = list(map(folder.read_class, labels))
+    verdict, performance = judge(audits), find_mistakes(predictions)
+    findings, checks = verdict.findings, check_data(data, predictions, images, work.seed)
+    table = exports.predictions_table(
+        predictions, data, work.predictor.outputs, performance.mistakes
+    )
+    headline, tested = verdict.headline, [one.class_name for one in audits if one.complete]
+    if 0 < len(tested) < (classes := len(images.class_names) + len(predictions.lacking)):
+        headline += f" Of the data's {classes:,} classes, {classes - len(tested):,} went untested."
+    not_tested = [*left_out(predictions, labels), *verdict.not_tested, *checks.not_tested]
+    maps = folder.maps(methods_hash)
+    contents = {
+        "format_version": FORMAT_VERSION,
+        "verdict": verdict.verdict,
+        "headline": headline,
+        "tested": verdict.tested,
+        "not_tested": not_tested,
+        **({"changes": compare(baseline, table, findings, tested)} if baseline else {}),
+        "model": described["model"],
+        "data": _described_data(data, predictions),
+        "settings": described["settings"] | {"classes": tested, "methods": list(work.methods)},
+        "findings": [finding.stored() for finding in findings],
+        "mistakes": [mistake.id for mistake in performance.mistakes],
+        "performance": performance.stored(),
+        "giveaways": checks.stored(),
+        "maps": folder.read_step(maps.folder.name) if work.methods else None,
+    }
+    contents = strict(contents)
+    regions = exports.regions_table(findings, dict(zip(table.id, table.label_name, strict=True)))
+    with folder.replacing() as draft:
+        draft.write_table(PREDICTIONS, table.map(as_text))
+        draft.write_table(REGIONS, regions.map(as_text))
+        exports.write_patches(draft.folder / PATCHES, findings, images)
+        # PAGE
+        for finding in contents["findings"]:
+            del finding["trials"]
+        with atomic_write(draft.folder / CONTENTS) as stream:
+            stream.write(json.dumps(contents, indent=1, allow_nan=False).encode() + b"\n")
+    return images
+
+
+def _described_data(data: ImageDataModule, predictions: Predictions) -> dict[str, Any]:
+    return {
+        "name": data_name(data),
+        "images": len(predictions),
+        **data.view,
+        "channels": data.channels,
+        "classes": predictions.class_names,
+        "unreadable": predictions.unreadable,
+        "lacking": predictions.lacking,
+    }
