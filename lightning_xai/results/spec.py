@@ -178,6 +178,8 @@ def _files(name: str, value: str) -> list[Path]:
         path = Path(value).expanduser()
         if path.is_file():
             return [path]
+        if name == "model.mitigate" and (path / "audit.json").is_file():
+            return [path / "audit.json", *sorted(path.glob("patches/*/*.png"))]
         # A word such as "full" names no folder, even where a run happens to be called that.
         if name.endswith(_MODELS):
             if (path / "config.json").is_file():
