@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.auditing.findings import ClassAudit
+from lightning_xai.auditing.page import PICTURES
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.data.image_files import AUDIT_START
@@ -18,7 +19,6 @@ from lightning_xai.results.run import ImageStore, Run, printable
 
 PAGE, CONTENTS, PATCHES = "audit.html", "audit.json", "patches"
 PREDICTIONS, REGIONS = "predictions.csv", "regions.csv"
-_PICTURES = "audit-pictures"
 
 
 class AuditFolder(Run):
@@ -71,7 +71,7 @@ class AuditFolder(Run):
 
     def require_confined(self) -> None:
         """Refuse a folder, perhaps someone else's, that would be written through a link."""
-        inner = (*self.steps.glob("*"), self.steps, self.folder / PATCHES, self.folder / _PICTURES)
+        inner = (*self.steps.glob("*"), self.steps, self.folder / PATCHES, self.folder / PICTURES)
         if link := next(filter(Path.is_symlink, inner), None):
             raise InputError(f"{link} is a link, and an audit would write there. Remove the link.")
 
@@ -84,7 +84,7 @@ class AuditFolder(Run):
         try:
             yield Run(draft)
             (self.folder / CONTENTS).unlink(missing_ok=True)
-            for name in (PATCHES, _PICTURES):
+            for name in (PATCHES, PICTURES):
                 if (self.folder / name).is_dir():
                     shutil.rmtree(self.folder / name)
             for path in sorted(draft.iterdir(), key=lambda path: path.name == CONTENTS):

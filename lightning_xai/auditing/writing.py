@@ -3,14 +3,18 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from lightning_xai.auditing import exports
 from lightning_xai.auditing.budget import left_out
 from lightning_xai.auditing.changes import compare
-from lightning_xai.auditing.folder import CONTENTS, PATCHES, PREDICTIONS, REGIONS, strict
+from lightning_xai.auditing.folder import CONTENTS, PAGE, PATCHES, PREDICTIONS, REGIONS, strict
 from lightning_xai.auditing.giveaways import check_data
 from lightning_xai.auditing.images import AuditImages
+from lightning_xai.auditing.mistake_maps import read_maps
 from lightning_xai.auditing.mistakes import find_mistakes
 from lightning_xai.auditing.module import AuditWork
+from lightning_xai.auditing.page import write_page
 from lightning_xai.auditing.predictions import Predictions
 from lightning_xai.auditing.result import Audit
 from lightning_xai.auditing.verdict import judge
@@ -69,11 +73,16 @@ def write_results(
     }
     contents = strict(contents)
     regions = exports.regions_table(findings, dict(zip(table.id, table.label_name, strict=True)))
+
+    def maps_of(row: int) -> dict[int, dict[str, np.ndarray]] | None:
+        return read_maps(maps, predictions.ids[row]) or None
+
     with folder.replacing() as draft:
         draft.write_table(PREDICTIONS, table.map(as_text))
         draft.write_table(REGIONS, regions.map(as_text))
         exports.write_patches(draft.folder / PATCHES, findings, images)
-        # PAGE
+        if work.methods:
+            write_page(draft.folder / PAGE, contents, predictions, images, maps_of)
         for finding in contents["findings"]:
             del finding["trials"]
         with atomic_write(draft.folder / CONTENTS) as stream:

@@ -262,4 +262,5 @@ def _log(trainer: Trainer, audit: Audit, images: AuditImages, page: Path) -> Non
         logger.experiment.summary.update({"verdict": audit.verdict, "headline": audit.headline})
         logger.log_table("audit/findings", columns, rows, step=0)
         logger.log_table("audit/classes", dataframe=audit.table.reset_index(), step=0)
-        # PAGE
+        html = wandb.Html(page.read_text(encoding="utf-8"), inject=False)
+        logger.log_metrics({"audit/page": html}, step=0)

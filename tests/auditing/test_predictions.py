@@ -31,7 +31,8 @@ def test_a_model_of_many_outputs_is_judged_on_the_few_classes_of_a_folder(tmp_pa
     assert np.array_equal(found.top, probabilities.topk(5).indices)
     assert np.allclose(found.label_probabilities, own, atol=1e-5)
     assert np.allclose(found.margins, own.logit(), atol=1e-3)
-    assert np.array_equal(found.correct, top == outputs) and 0 < found.correct.sum() < 73
+    assert np.array_equal(found.correct, top == outputs)
+    assert 0 < found.correct.sum() < 73
     assert np.array_equal(images.members, outputs[:, None] == [0, 7, 9])
     assert np.array_equal(images.predicted, top[:, None] == [0, 7, 9])
     assert (found.predicted_labels == -1).any()
@@ -87,7 +88,8 @@ def test_shapes_are_upright_and_copies_share_a_group(tmp_path):
     Image.new("RGB", (500, 300), "red").save(tmp_path / "cow/01.jpg", exif=turned)
     found = predict(*load_pair(stamp_model(), tmp_path))[0]
     assert found.shapes.tolist() == [[300, 500]] * 3 + [[500, 300]]
-    assert found.groups[0] == found.groups[1] and len(set(found.groups)) == 3
+    assert found.groups[0] == found.groups[1]
+    assert len(set(found.groups)) == 3
 
 
 def test_an_image_whose_outputs_are_not_numbers_is_left_out():
@@ -114,7 +116,8 @@ def test_classes_that_attract_or_fail_come_first_and_small_ones_last():
     members, predicted = (one[:, None] == np.arange(50) for one in (labels, said))
     assert {*np.argsort(-suspicion(members, predicted))[:3]} == {0, 12, 30}
     order = ranked_classes(type("", (), {"members": members, "predicted": predicted}))
-    assert order[:2] == [30, 12] and order[-1] == 0
+    assert order[:2] == [30, 12]
+    assert order[-1] == 0
 
 
 @pytest.mark.parametrize(

@@ -83,17 +83,19 @@ def test_a_stamp_that_decides_a_class_is_flagged_where_it_is(real):
     home, places, audit = real
     top, contents = audit.findings[0], stored(home / "audit")
     assert (audit.verdict, top.class_name, top.flagged) == ("flagged", "ant", True)
-    assert {one.class_name for one in audit.findings if one.flagged} == {"ant"}
+    assert {one.class_name for one in audit.findings if one.kind == "mark"} == {"ant"}
     regions = audit.regions.query("finding == 1").set_index("id")
     assert set(regions.index) == set(places)
     found = regions.loc[list(places), ["left", "top", "right", "bottom"]] * np.tile(WIDE[::-1], 2)
     assert np.abs(found - list(places.values())).to_numpy().max() <= SIDE / 2
-    assert contents["format_version"] == 1 and "trials" not in contents["findings"][0]
+    assert contents["format_version"] == 1
+    assert "trials" not in contents["findings"][0]
     assert set(contents["mistakes"]) == set(audit.predictions.query("correct == 0")["id"]) != set()
     by_class = audit.predictions.groupby("label_name")["correct"].mean()
     assert np.allclose(audit.table["accuracy"], by_class)
     assert repr(lx.load_audit(home / "audit")) == repr(audit)
-    assert top.summary in repr(audit) and "data:image" in audit._repr_html_()
+    assert top.summary in repr(audit)
+    assert "data:image" in audit._repr_html_()
     assert "data:image" in (home / "audit/audit.html").read_text()
 
 
@@ -146,7 +148,8 @@ def test_the_predictions_are_those_of_an_evaluation(task):
     ours, theirs = (pd.read_csv(f"runs/{name}/predictions.csv") for name in ("audit", "scores"))
     assert all(Path("data", image).is_file() for image in ours["id"])
     pd.testing.assert_frame_equal(ours.iloc[:, 1:-1], theirs.iloc[:, 1:], atol=1e-4)
-    assert audit.verdict == "too_few_images" and (audit.accuracy is None) == (task == "regression")
+    assert audit.verdict == "too_few_images"
+    assert (audit.accuracy is None) == (task == "regression")
     assert audit._repr_html_()
     beside = lx.load_results("runs")
     assert (beside.runs, beside.left_out) == ([Path("runs/scores")], [])
@@ -182,10 +185,12 @@ def test_a_stopped_audit_goes_on_where_it_was(searched, monkeypatch):
 
 def test_a_larger_budget_computes_only_the_new_classes(searched):
     first = lx.audit(stamp_model(), "photos", "audit", classes="Ant", **QUICK)
-    assert "2 of the 3 classes" in first.not_tested[0] and "max_classes" in first.not_tested[0]
+    assert "2 of the 3 classes" in first.not_tested[0]
+    assert "max_classes" in first.not_tested[0]
     assert "2 went untested" in first.headline
     second = lx.audit(stamp_model(), "photos", "audit", classes=["cow"], **QUICK)
-    assert second.verdict == "flagged" and "are, the most suspicious first, “bee”." in str(second)
+    assert second.verdict == "flagged"
+    assert "are, the most suspicious first, “bee”." in str(second)
     lx.audit(stamp_model(), "photos", "audit", max_classes=3, **QUICK | {"methods": "saliency"})
     assert searched == ["ant", "cow", "bee"]
     lx.audit(stamp_model(), "photos", "whole", max_classes=3, **QUICK | {"methods": "saliency"})
@@ -211,7 +216,8 @@ def test_a_folder_of_anything_else_is_refused_and_left_alone(searched):
     refuse("max_classes is 0", out="new", max_classes=0)
     refuse("not a class", out="new", classes="dog")
     refuse("does not fit", out="new", methods="rollout")
-    assert results(".") == before and not Path("new").exists()
+    assert results(".") == before
+    assert not Path("new").exists()
     Path("photos/bee/21.png").rename("photos/bee/22.png")
     refuse("other images")
     Path("photos/bee/22.png").rename("photos/bee/21.png")
@@ -235,7 +241,8 @@ def test_nothing_is_left_without_out_and_crops_are_not_taken_for_images(searched
     monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").resolve()))
     before = sorted(Path().rglob("*"))
     unsaved = lx.audit(stamp_model(), "photos", **QUICK)
-    assert sorted(Path().rglob("*")) == before and unsaved.patches[1]
+    assert sorted(Path().rglob("*")) == before
+    assert unsaved.patches[1]
     for _ in range(2):
         inside = lx.audit(stamp_model(), "photos", "photos/audit", **QUICK)
         pd.testing.assert_frame_equal(inside.predictions, unsaved.predictions)
@@ -255,13 +262,14 @@ def test_a_second_audit_says_what_has_changed(searched):
     assert found == [("not_flagged", 1, 0.8, 0.08)]
     earlier = first.predictions.query("id != 'bee/00.png'")["correct"].mean()
     scores = [weaker.changes[key] for key in ("shared_images", "before", "after")]
-    assert scores == pytest.approx([67, earlier, weaker.accuracy]) and earlier > weaker.accuracy
+    assert scores == pytest.approx([67, earlier, weaker.accuracy])
+    assert earlier > weaker.accuracy
     assert changes(0, first)[1] == [("not_found", None, 0.8, None)]
     again, found = changes(10, weaker)
     assert (found, again.changes["new"]) == ([], [1])
     assert changes(10, first)[1] == [("still_flagged", 1, 0.8, 0.4)]
     regions = first.findings[0].regions
-    regions |= {image: (0, 0, 0.1, 0.1) for image in regions}
+    regions |= dict.fromkeys(regions, (0, 0, 0.1, 0.1))
     moved, found = changes(10, first)
     assert (found[0][0], moved.changes["new"]) == ("not_found", [1])
     shutil.copytree("photos", "others/test")
@@ -282,7 +290,8 @@ def test_bad_files_and_lacking_classes_are_listed_and_the_rest_is_audited():
     data, said = stored("audit")["data"], " ".join(audit.not_tested)
     assert set(data["unreadable"]) == {f"bee/{n}" for n in (*contents, "gone.png", "bands.png")}
     assert (data["lacking"], len(audit.predictions)) == ({"cows": 2}, 6)
-    assert "5 images could not be used" in said and "Did you mean 'cow'" in said
+    assert "5 images could not be used" in said
+    assert "Did you mean 'cow'" in said
     with pytest.raises(lx.InputError, match=r"gone\.png"):
         lx.evaluate(stamp_model(), "photos")
     with pytest.raises(lx.InputError, match="'ant' is not among"):
@@ -298,13 +307,15 @@ def test_a_table_may_list_a_file_that_is_gone_and_a_label_that_the_model_lacks()
     Path("data/images/03.png").unlink()
     audit = lx.audit(stamp_model(["ant", "bee"], task="multilabel"), "data/labels.csv", **QUICK)
     assert list(audit.contents["data"]["unreadable"]) == ["images/03.png"]
-    assert list(audit.table.index) == ["ant"] and "no output for “cow”" in audit.not_tested[0]
+    assert list(audit.table.index) == ["ant"]
+    assert "no output for “cow”" in audit.not_tested[0]
 
 
 def test_one_class_still_gets_its_mistakes():
     write_images("photos", {"bee": 21})
     audit = lx.audit(stamp_model(), "photos", "audit", **QUICK)
-    assert audit.verdict == "too_few_images" and 0 < len(audit.mistakes) < 21
+    assert audit.verdict == "too_few_images"
+    assert 0 < len(audit.mistakes) < 21
     assert "Other classes have 0" in " ".join(audit.not_tested)
 
 
@@ -330,8 +341,10 @@ def test_names_stay_text(searched, boxes):
     assert set(audit.regions["class"]) == {names[0]} == {stored("audit")["findings"][0]["class"]}
     for table in ("predictions", "regions"):
         cells = pd.read_csv(f"audit/{table}.csv", dtype=str).stack()
-        assert not cells.str.startswith("=").any() and cells.str.startswith("'=").any()
-    assert "\x1b" not in repr(audit) and "\nVerdict" not in repr(audit)
+        assert not cells.str.startswith("=").any()
+        assert cells.str.startswith("'=").any()
+    assert "\x1b" not in repr(audit)
+    assert "\nVerdict" not in repr(audit)
     assert "<img src=x" not in audit._repr_html_() + Path("audit/audit.html").read_text()
 
 
@@ -352,7 +365,8 @@ def test_loggers_get_the_numbers_and_wandb_the_findings_and_the_page(searched):
 def test_the_command_takes_the_options_of_the_data_the_model_and_wandb(searched, run, refused):  # noqa: F811
     args = ["audit", "photos", MODEL, "--method=ixg", "--class", "ant", "--out"]
     printed = run(*args, "a", "--data.limit", 30, "--image_size", 40, "--config", "wandb.yaml")
-    assert printed.startswith("Verdict: flagged.") and "Not tested:" in printed
+    assert printed.startswith("Verdict: flagged.")
+    assert "Not tested:" in printed
     assert (stored("a")["data"]["images"], stored("a")["data"]["image_size"]) == (30, 40)
     assert list(Path("a/wandb").glob("offline-run-*/files/media/html/audit/*"))
     assert "is still flagged" in run(*args, "b", "--baseline", "a")
