@@ -30,7 +30,7 @@ class Header(NamedTuple):
     mode: str | None = None
     size: float = np.nan
     quality: float = np.nan
-    tables: str | None = None
+    table: str | None = None
     camera: str | None = None
     software: str | None = None
 
@@ -44,7 +44,8 @@ class Measure:
         values: (N,) floats for a quantity, or else objects that name each image's category. NaN
             and ``None`` mark the images to which it does not apply.
         phrase: Says of an image that it passes a rule, such as "at most 3" or "PNG or GIF".
-        follows_content: Whether it differs between classes by their nature, as colour does.
+        follows_content: Whether it differs between classes by their nature, as colour and
+            proportions do.
         digits: How a quantity is written.
         noun: The images to which it applies.
     """
@@ -76,8 +77,10 @@ def read_header(path: Path) -> Header:
     header = header._replace(camera=camera, software=_text(software))
     if not tables:
         return header
-    quality, mark = jpeg_quality(tables[min(tables)]), zlib.crc32(repr(tables).encode())
-    return header._replace(quality=quality, tables=f"{mark:08x} (quality about {quality})")
+    # Only that for brightness, since a grey file has no other.
+    table = list(tables[min(tables)])
+    quality, mark = jpeg_quality(table), zlib.crc32(repr(table).encode())
+    return header._replace(quality=quality, table=f"{mark:08x} (quality about {quality})")
 
 
 def jpeg_quality(table: Sequence[int]) -> int:
@@ -121,14 +124,14 @@ def measure_images(images: AuditImages, catalogue: Catalogue, rows: np.ndarray) 
     density = 8 * sizes / (width * height)
     return [
         Measure("size", shapes, "is {} pixels".format),
-        Measure("size", width, "is {} pixels wide".format),
-        Measure("size", height, "is {} pixels high".format),
-        Measure("aspect ratio", width / height, "is {} times as wide as high".format, False, ".2f"),
+        Measure("size", width, "is {} pixels wide".format, True),
+        Measure("size", height, "is {} pixels high".format, True),
+        Measure("aspect ratio", width / height, "is {} times as wide as high".format, True, ".2f"),
         Measure("file size per pixel", density, "takes {} bits a pixel".format, True, ".2f"),
         Measure("format", formats, "is stored as {}".format),
         Measure("colour mode", modes, "is stored in {}".format),
         Measure("JPEG quality", qualities, "has a quality of {}".format, noun="JPEG image"),
-        Measure("JPEG quality", tables, "has the quantisation tables {}".format, noun="JPEG image"),
+        Measure("JPEG quality", tables, "has the quantisation table {}".format, noun="JPEG image"),
         Measure("camera", cameras, "has {} as the camera in its header".format),
         Measure("software", software, "has {} as the software in its header".format),
         *(

@@ -21,7 +21,7 @@ from lightning_xai.results.run import printable
 
 #: The balanced accuracy from which a property gives a class away. Chance is 0.5.
 LEAST_ACCURACY = 0.7
-#: The same for colour and for file size, in which classes also differ by their nature.
+#: The same for colour, proportions and file size, in which classes also differ by their nature.
 LEAST_CONTENT_ACCURACY = 0.9
 #: The independent images that a class needs, and the other classes together.
 FEWEST_IMAGES = 10
@@ -240,11 +240,14 @@ def find_giveaways(
         results.sort(key=lambda result: result[:2], reverse=True)
         found, accuracy, p, best = results[0]
         classes = list(dict.fromkeys(names[one[3].label] for one in results if one[0]))
-        sentence = (
-            _sentence(best.levels, rows, members[:, best.label], names[best.label])
-            if found
-            else f"No class was found to stand out by {name}."
-        )
+        sentence = f"No class was found to stand out by {name}."
+        if found:
+            sentence = _sentence(best.levels, rows, members[:, best.label], names[best.label])
+        elif p <= ALPHA:
+            sentence = (
+                f"The class that stands out most by {name} is {names[best.label]!r}, with a "
+                f"balanced accuracy of {accuracy:.0%}. That is too little to give it away."
+            )
         giveaways.append(Giveaway(name, found, classes, names[best.label], accuracy, p, sentence))
     return sorted(giveaways, key=lambda one: (one.found, one.accuracy), reverse=True), not_tested
 

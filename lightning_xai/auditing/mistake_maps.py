@@ -34,7 +34,7 @@ KINDS = ("predicted", "true", "contrast")
 
 _GROUP_MISTAKES, _GROUP_PASSES = 16, 1_000
 # In the order in which a second method is tried. Each takes a pass or two.
-_SECOND_METHODS = ("libra", "gradcam", "ixg")
+_SECOND_METHODS = ("libra", "var:gradcam", "guidedgradcam", "ixg")
 
 _Construction = Literal["linear", "logit", "probability", "relevance", "base", "difference", "none"]
 _OF_LOGITS = "This is the method's map of the predicted class's logit less the true class's."

@@ -179,9 +179,10 @@ def share(hits: np.ndarray, groups: np.ndarray) -> Score:
     value, z = float(hits.mean()), special.ndtri(1 - ALPHA / 2)
     effective, residuals = count**2 / (sizes @ sizes), sums - value * sizes
     if 0 < value < 1 and len(sizes) > 1:
-        variance = len(sizes) / (len(sizes) - 1) * (residuals @ residuals) / count**2
-        # The variance is itself an estimate, from as few values as there are groups.
-        variance *= (special.stdtrit(len(sizes) - 1, 1 - ALPHA / 2) / z) ** 2
+        # The jackknife, which leaves out a group at a time, holds up best when their sizes differ.
+        variance = (1 - 1 / len(sizes)) * np.square(residuals / (count - sizes)).sum()
+        # The variance is itself an estimate, from few groups.
+        variance *= (special.stdtrit(max(effective - 1, 1), 1 - ALPHA / 2) / z) ** 2
         effective = np.clip(value * (1 - value) / max(variance, 1e-300), effective, count)
     pull = z**2 / effective
     centre = (value + pull / 2) / (1 + pull)
