@@ -160,8 +160,8 @@ class _Page:
         self._regions: dict[str, dict[int, Box]] = defaultdict(dict)
         for one in (*self.flagged, *self.confirmed, *self.unused):
             if one["regions"]:
-                flag = " (flagged)" if one["flagged"] else ""
-                self.concepts[one["number"]] = f"{one['class']}: {one['title']}{flag}"
+                flag = "Flagged: " if one["flagged"] else ""
+                self.concepts[one["number"]] = f"{flag}{one['class']}. {one['title']}"
             for image, box in one["regions"].items():
                 self._regions[image][one["number"]] = box
         self.rows = self._chosen_rows()

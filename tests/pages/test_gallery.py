@@ -25,16 +25,18 @@ RAMP = np.linspace(-1, 1, 49).reshape(7, 7)
 
 
 class Redness(Explainer):
+    signed = False
+
     def attribute(self, model, images, targets):
         return (images[:, :1] - images[:, 1:2]).relu()
 
 
-def model(names=HOSTILE[:3]):
+def model():
     """Each class is a channel, and its logit is ten times that channel's mean."""
     network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3, bias=False))
     network[2].weight.data = 10 * torch.eye(3)
     options = {"mean": [0] * 3, "std": [1] * 3}
-    return lx.load_classifier(network, image_size=32, class_names=names, **options)
+    return lx.load_classifier(network, image_size=32, class_names=HOSTILE[:3], **options)
 
 
 def write(folder, cards):
@@ -137,11 +139,11 @@ def test_a_map_looks_like_its_overlay_and_fades_into_the_picture(method, values,
     assert seen.cards.locator("img").count() == 0
 
 
-def test_explain_draws_a_map_of_its_crop_in_the_right_place(tmp_path, visit, width):
+def test_explain_draws_a_map_of_its_crop_in_the_right_place(tmp_path, visit):
     picture = np.full((64, 160, 3), 90, np.uint8)
     picture[8:24, 56:72] = (255, 0, 0)
     lx.explain(model(), picture, Redness(), out=tmp_path, resize="crop", progress=False)
-    seen = visit(tmp_path / "index.html", width)
+    seen = visit(tmp_path / "index.html")
     assert (seen.filters(), seen.status()) == ([], "1 image")
     seen.page.get_by_role("slider").fill("100")
     seen.cards.locator(".stage").last.click()
@@ -213,8 +215,8 @@ def test_a_page_that_is_cut_off_shows_its_whole_cards(hundred, tmp_path, visit):
     assert visit(hundred).page.evaluate(said) == "none"
 
 
-def test_without_scripts_every_image_is_listed(hundred, visit, width):
-    page = visit(hundred, width, java_script_enabled=False).page
+def test_without_scripts_every_image_is_listed(hundred, visit):
+    page = visit(hundred, java_script_enabled=False).page
     assert page.locator("article:visible .name").all_text_contents() == named(range(100))
     assert page.locator("img:visible").count() == 200
     assert page.locator("select:visible").count() == 0

@@ -60,6 +60,7 @@ class Visit:
 
 
 def pixels(element):
+    element.locator("img").evaluate_all("all => Promise.all(all.map(one => one.decode()))")
     return np.asarray(Image.open(io.BytesIO(element.screenshot())).convert("RGB")).astype(int)
 
 

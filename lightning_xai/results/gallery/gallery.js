@@ -160,6 +160,7 @@ class Gallery {
     const template = document.createElement("template");
     template.innerHTML = card.stored.textContent; // The page's own HTML, with every name escaped.
     const article = template.content.firstElementChild;
+    for (const map of article.querySelectorAll("img")) map.loading = "eager";
     const region = card.regions[this.field("concept").value];
     for (const frame of region ? article.querySelectorAll(".frame") : []) {
       const [left, top, right, bottom] = region;
@@ -179,6 +180,7 @@ class Gallery {
       }
       const left = article.querySelectorAll("[data-method]").length;
       article.classList.toggle("covered", left > 0);
+      article.classList.toggle("several", left > 1);
       article.style.setProperty("--n", left || 1);
     }
     const name = article.querySelector(".name");
@@ -241,6 +243,6 @@ addEventListener("DOMContentLoaded", () => {
     // A frame may have no address of its own. Elsewhere, Back returns to the link.
     if (location.protocol !== "about:") location.hash = link.hash;
     if (link.dataset.filter) galleries[0].choose(JSON.parse(link.dataset.filter));
-    document.getElementById(link.hash.slice(1)).scrollIntoView();
+    (link.dataset.filter ? roots[0] : document.getElementById(link.hash.slice(1))).scrollIntoView();
   });
 });
