@@ -1,6 +1,6 @@
 """How well an audit finds wrong labels, and how often it reports a giveaway in clean data.
 
-Run: python benchmarks/data_checks.py DATA, where DATA holds imagenette2 and oxford-iiit-pet.
+Run: python -m benchmarks.data_checks DATA, where DATA holds imagenette2 and oxford-iiit-pet.
 """
 
 import argparse

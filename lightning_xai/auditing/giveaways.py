@@ -11,7 +11,7 @@ import pandas as pd
 
 from lightning_xai.auditing.file_properties import Measure, measure_images
 from lightning_xai.auditing.images import AuditImages
-from lightning_xai.auditing.predictions import Predictions
+from lightning_xai.auditing.predictions import Predictions, image_ids
 from lightning_xai.core import derive_seed
 from lightning_xai.core.errors import counted
 from lightning_xai.data import ImageDataModule
@@ -106,6 +106,7 @@ def check_data(
     )
     across, different = find_copies(data)
     left_out = {str(split): count for split, count in data.partition().overlap.items() if count}
+    undecoded = int((~data.catalogue().images["decoded"][predictions.catalogue_rows]).sum())
     summary = []
     if found := [one.name for one in giveaways if one.found]:
         summary.append(
@@ -119,14 +120,14 @@ def check_data(
         summary.append(f"An earlier split has a copy of {counted(len(across), 'image')}.")
     if different:
         summary.append(f"A copy with another label exists for {counted(len(different), 'image')}.")
-    if not (across or different):
+    if not (across or different or undecoded):
         summary.append("No copies were found across splits, or with different labels.")
     if left_out:
         counts = listed([counted(count, f"{split} image") for split, count in left_out.items()])
         summary.append(
             f"The splits leave out {counts}, which an earlier split or the model's training had."
         )
-    if undecoded := int((~data.catalogue().images["decoded"][predictions.catalogue_rows]).sum()):
+    if undecoded:
         not_tested.append(
             f"Copies were not looked for among {counted(undecoded, 'image')} made on request."
         )
@@ -321,7 +322,8 @@ def find_copies(data: ImageDataModule) -> tuple[list[CopyPair], list[CopyPair]]:
     """
     catalogue, names = data.catalogue(), [printable(name) for name in data.class_names]
     _, firsts, groups = np.unique(catalogue.groups, return_index=True, return_inverse=True)
-    later = np.flatnonzero(firsts[groups] != np.arange(len(catalogue)))
+    # Two empty files are alike, but show no picture.
+    later = np.flatnonzero((firsts[groups] != np.arange(len(groups))) & catalogue.images["decoded"])
     pairs, splits = np.stack([firsts[groups[later]], later], 1), np.empty(len(catalogue), object)
     for split, rows in catalogue.given.items():
         splits[rows] = split
@@ -336,8 +338,8 @@ def find_copies(data: ImageDataModule) -> tuple[list[CopyPair], list[CopyPair]]:
 
     def pair(rows: np.ndarray) -> CopyPair:
         one, other = catalogue.annotations(rows)
-        ids = printable(one.id), printable(other.id)
-        return CopyPair(ids, tuple(splits[rows]), (text(one.label), text(other.label)))
+        first, second = image_ids(data, rows)
+        return CopyPair((first, second), tuple(splits[rows]), (text(one.label), text(other.label)))
 
     labels = catalogue.labels.reshape(len(catalogue), -1)
     across = splits[pairs[:, 0]] != splits[pairs[:, 1]]

@@ -103,6 +103,8 @@ def test_copies_are_listed_in_pairs(tmp_path):
         write(tmp_path / split, 3, seed)
     Image.open(tmp_path / "train/pug/0.jpg").save(tmp_path / "test/pug/again.png")
     shutil.copy(tmp_path / "test/boxer/1.jpg", tmp_path / "test/pug/twin.jpg")
+    for name in NAMES:
+        (tmp_path / "test" / name / "empty.jpg").touch()
     checks = checked(tmp_path)
     ((across,), (different,)) = checks.across_splits, checks.different_labels
     assert across.ids == ("train/pug/0.jpg", "test/pug/again.png")
