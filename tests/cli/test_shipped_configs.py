@@ -160,10 +160,12 @@ def tiny(name, datasets):
     config, recipe = CONFIGS[name], name
     if not ("seed_everything" in config or "model" in config):
         recipe = "ia.yaml" if name in FITTED else "paper/coco_evaluate.yaml"
+    elif "mitigate" in model_options(name):
+        recipe = "classifier.yaml"
     names = list(dict.fromkeys([recipe, name]))
     dataset = config.get("data", CONFIGS[recipe]["data"])["class_path"]
     data = {"num_workers": 0, "limit": 2}
-    if dataset not in ("Synthetic", "Counting"):
+    if dataset not in ("Synthetic", "Counting", "Planted"):
         root = datasets / "my-images" if dataset == "Folder" else datasets
         data |= {"root": str(root), "download": False}
     if dataset != "Counting":
@@ -173,11 +175,15 @@ def tiny(name, datasets):
     if "grid" in plan(name):
         names += ["data/imagenette.yaml"]
         data |= {"limit": 4, "image_size": SIZE // 2}
+    if dataset == "Planted":
+        data = {"source": {"init_args": data}}
     trainer = {"max_epochs": 1, "accelerator": "cpu", "precision": "32-true"}
     # One config is parsed several times faster than as many options.
     overlay = json.dumps({"data": {"init_args": data}, "trainer": trainer})
     args = [f"--config={each}" for each in [*names, overlay]]
-    return args + ["--model.start_from=null"] * ("start_from" in model_options(name))
+    return args + [
+        f"--model.{n}=null" for n in ("start_from", "mitigate") if n in model_options(name)
+    ]
 
 
 def untrained(name, config, data):

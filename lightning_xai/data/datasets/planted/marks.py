@@ -1,11 +1,13 @@
 """What a planted cue looks like, and how it is drawn."""
 
 import io
+import json
 import math
 from dataclasses import dataclass, fields
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import cv2
 import numpy as np
@@ -86,9 +88,18 @@ class Mark:
         check_choice("A mark's texture", self.texture, get_args(Texture))
         check_int("A mark's variant", self.variant, 0)
         self._refuse_unused()
+        for name in ("share", "other_share", "opacity", "size", "rotation", "place"):
+            value = getattr(self, name)
+            is_pair = name in ("size", "place") and isinstance(value, list | tuple)
+            is_free = name == "place" or (value is None and name in ("opacity", "size"))
+            are_numbers = all(isinstance(one, Real) for one in (value if is_pair else [value]))
+            if not are_numbers and (is_pair or not is_free):
+                raise InputError(f"A mark's {name} is {value!r}. Give numbers, such as 0.5.")
         sizes, place, text = self.sizes, self.place, self.text
         is_range = len(sizes) == 2 and 0 < sizes[0] <= sizes[1] <= 1
-        is_point = np.shape(place) == (2,) and all(0 <= float(part) <= 1 for part in place)
+        is_point = (
+            isinstance(place, list | tuple) and [0 <= one <= 1 for one in place] == [True] * 2
+        )
         is_list = isinstance(self.classes, list | tuple) and len(self.classes) > 0
         # Pillow's own font has no other letters, and would draw a box for each.
         is_text = isinstance(text, str) and text.isascii() and text.isprintable() and text.strip()
@@ -117,6 +128,12 @@ class Mark:
                 kind = f"{self.look} from a file" if "file" in used and self.file else self.look
                 raise InputError(f"A mark's {option.name} does nothing for a {kind}. Leave it out.")
 
+    def stored(self) -> dict[str, Any]:
+        """Return the options that are not at their defaults, as a config holds them."""
+        values = {one.name: (getattr(self, one.name), one.default) for one in fields(self)}
+        given = {name: value for name, (value, default) in values.items() if value != default}
+        return json.loads(json.dumps(given, default=_plain))
+
     @property
     def has_place(self) -> bool:
         """Whether it is stamped on a small part of the image."""
@@ -138,9 +155,11 @@ class Mark:
         """The pictures that it is made of."""
         if self.file is None:
             return []
-        path = Path(self.file).expanduser().absolute()
+        path = Path(str(self.file)).expanduser().absolute()
         if self.look == "background" and path.is_dir():
-            return find_images(path)
+            if not (files := find_images(path)):
+                raise DataError(f"{path} holds no pictures. Give a folder of backgrounds.")
+            return files
         if not path.is_file():
             raise DataError(f"A mark's file, {path}, is no file. Give the path of a picture.")
         return [path]
@@ -214,6 +233,10 @@ def with_jpeg(pixels: np.ndarray, quality: int) -> np.ndarray:
         return Image.open(stream)
 
     return with_pillow(pixels, saved)
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else str(value)
 
 
 def _text(text: str) -> Image.Image:

@@ -1,8 +1,9 @@
 """Another dataset with cues on its images, so that what a model may rely on is known."""
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal, Self, get_args
 
@@ -27,6 +28,7 @@ PlantedRegions = Literal["source", "marks"]
 _INHERITED = (
     *("task", "splits", "library", "several_objects", "min_probability", "missing", "limit"),
     *("cache", "given_view", "image_size", "resize", "crop_fraction", "interpolation"),
+    "is_tolerant",
 )
 
 
@@ -39,7 +41,7 @@ class Planted(ImageDataModule):
 
     Args:
         source: Gives the images, the classes, the augmentation, the batch size and the workers.
-        marks: The cues. From Python, each may also be a dict of :class:`Mark`'s options.
+        marks: The cues: each a :class:`Mark`, or a dict of its options.
         regions: An image's mask is that of the ``source``, or covers those of its ``marks`` that
             name its class. An image without such a mark then has none.
         apply: The indices of marks to put on every image. No other mark moves for them.
@@ -57,7 +59,8 @@ class Planted(ImageDataModule):
     def __init__(
         self,
         source: ImageDataModule,
-        marks: list[Mark],
+        # The dict comes first, since a stored config may not make the parser import Mark.
+        marks: Sequence[dict[str, Any] | Mark],
         regions: PlantedRegions = "source",
         apply: list[int] | None = None,
         withhold: list[int] | None = None,
@@ -138,10 +141,12 @@ class Planted(ImageDataModule):
         for split, dataset in self._all_datasets().items():
             description[split] = description[split] | {"masks": dataset.mask_count}
         looks = [
-            (asdict(mark) | {"file": None}, self._hashes(mark)[0]["hash"].tolist())
+            (mark.stored() | {"file": None}, self._hashes(mark)[0]["hash"].tolist())
             for mark in self.marks
         ]
-        settings = ascii([looks, self.regions, self.apply, self.withhold, self.seed])
+        settings = json.dumps(
+            [looks, self.regions, self.apply, self.withhold, self.seed], sort_keys=True
+        )
         # The ids count, since they decide which images bear a mark.
         contents = derive_seed(description["contents"], description["digest"], settings)
         return description | {"contents": f"{contents:016x}"}
@@ -179,6 +184,10 @@ class Planted(ImageDataModule):
         """Return the marks on the source as it is used only to evaluate."""
         return self._over(self.source.for_evaluation())
 
+    def tolerant(self) -> Self:
+        """Return the marks on a source that lists its unreadable files."""
+        return self._over(self.source.tolerant())
+
     def framed_for(self, model: Classifier) -> Self:
         """Return the marks on the source as the model expects it."""
         return self._over(self.source.framed_for(model))
@@ -203,7 +212,11 @@ class Planted(ImageDataModule):
         vars(self).update({name: getattr(source, name) for name in _INHERITED})
         # Plain values, so that a run from Python stores a config that makes this data again.
         chosen = {"apply": self.apply or None, "withhold": self.withhold or None}
-        options = {"marks": list(map(asdict, self.marks)), "regions": self.regions, **chosen}
+        options = {
+            "marks": [mark.stored() for mark in self.marks],
+            "regions": self.regions,
+            **chosen,
+        }
         self.constructor_call = (), {"source": source, **options, "seed": self.seed}
 
     def _require_known(self, split: Split) -> None:
