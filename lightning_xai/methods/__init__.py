@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_xai.methods.diffmask import DiffMask
     from lightning_xai.methods.importance import EA, IA, PA
     from lightning_xai.methods.learned import Learned
+    from lightning_xai.methods.mitigation import Mitigation
     from lightning_xai.methods.posthoc import PostHoc
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
@@ -26,6 +27,7 @@ __all__ = [
     "DiffMask",
     "Learned",
     "Method",
+    "Mitigation",
     "Outcome",
     "PostHoc",
     "SelfExplaining",
