@@ -7,9 +7,9 @@ import argparse
 import itertools
 import resource
 import shutil
-import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,17 +20,15 @@ from lightning_xai.data.image_files import find_images
 from lightning_xai.explanations.output import PAGE, Output
 from lightning_xai.results.gallery import Card, Layer
 
-# Milliseconds from a change of filter until its cards are laid out.
 _FILTER = """at => {
-    const start = performance.now(), menu = document.querySelector("[name=predicted]");
+    const menu = document.querySelector("[name=predicted]");
     menu.selectedIndex = at % menu.length;
     menu.dispatchEvent(new Event("input", {bubbles: true}));
-    document.body.offsetHeight;
-    return performance.now() - start;
+    return new Promise(done => requestAnimationFrame(() => setTimeout(done)));
 }"""
 
 
-def write(folder: Path, photos: list[Path], count: int, pixel_maps: bool) -> None:
+def write(folder: Path, photos: list[Path], count: int) -> None:
     """Write a page as ``explain`` does."""
     random, output = np.random.default_rng(0), Output(folder, {}, [], {})
     with output.writing([], [], False, list):
@@ -39,8 +37,6 @@ def write(folder: Path, photos: list[Path], count: int, pixel_maps: bool) -> Non
         for at, photo in zip(range(count), itertools.cycle(photos)):
             name, confidence = f"class {at % 37}", random.random()
             layers = [Layer("coarse", name, random.random((7, 7)))]
-            if pixel_maps:
-                layers.append(Layer("fine", name, random.laplace(size=(224, 224)) ** 3, True))
             picture, rows = Image.open(photo).convert("RGB"), [(name, f"{confidence:.1%}")] * 3
             card = Card(str(photo), picture, layers, rows=rows, confidence=confidence)
             card.predicted = [name]
@@ -52,25 +48,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--images", type=int, default=5000)
-    parser.add_argument("--pixel_maps", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         folder, photos = Path(name), find_images(options.photos)
         start, memory = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        write(folder, photos, options.images, options.pixel_maps)
+        write(folder, photos, options.images)
         grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1e3
         print(f"Writing: {time.process_time() - start:.1f} CPU seconds, {grown:.0f} MB more memory")
         beside = sum(path.stat().st_size for path in folder.glob("*/*"))
         print(f"Page: {(folder / PAGE).stat().st_size / 1e6:.1f} MB; beside: {beside / 1e6:.1f} MB")
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        loads = []
-        for _ in range(3):
-            page.goto((folder / PAGE).as_uri())
-            loads.append(page.evaluate("performance.getEntriesByType('navigation')[0].duration"))
-        filters = [page.evaluate(_FILTER, at) for at in range(1, 10)]
-        print(
-            f"Load: {statistics.median(loads):.0f} ms; filter: {statistics.median(filters):.0f} ms"
-        )
+        program = shutil.which("chromium")
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+        page = browser.new_page()
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def timed(what: str, work: Callable[[], object], times: int = 1) -> None:
+            def clocks() -> np.ndarray:
+                metrics = session.send("Performance.getMetrics")["metrics"]
+                busy = next(one["value"] for one in metrics if one["name"] == "TaskDuration")
+                return np.array([time.perf_counter(), busy])
+
+            before = clocks()
+            work()
+            waited, busy = 1000 * (clocks() - before) / times
+            print(f"{what}: {waited:.0f} ms, with {busy:.0f} ms of the page's own CPU time")
+
+        timed("Loading", lambda: page.goto((folder / PAGE).as_uri()))
+        timed("A filter", lambda: [page.evaluate(_FILTER, at) for at in range(1, 11)], 10)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The gallery in a browser, on explain's page and on the report."""
 
 import os
+import re
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -74,6 +75,7 @@ def hundred(tmp_path_factory):
 def test_filters_combine_and_clear(hundred, visit, width):
     seen = visit(hundred, width)
     assert (seen.names(), seen.status()) == (named(range(48)), "100 images, showing 1–48")
+    assert seen.page.locator("article").count() == 48
     assert set(seen.options("Class")) == {"Any", *HOSTILE}
     for at, name in enumerate(HOSTILE):
         seen.choose("Class", name)
@@ -185,7 +187,7 @@ def test_each_gallery_of_a_report_has_its_own_controls(tmp_path, visit, width):
     seen = visit(tmp_path / "out/report.html", width)
     first, second = seen.page.locator(".gallery").all()
     order = [f"test/0000{at}" for at in (4, 1, 0, 2, 3, 5)]
-    assert seen.names() == 2 * order
+    assert (seen.names(), seen.fits()) == (2 * order, True)
     second.get_by_role("combobox", name="Show").select_option(label="Mistakes")
     assert seen.names() == order + order[:2]
     first.get_by_role("combobox", name="Class").select_option(label=HOSTILE[1])
@@ -213,6 +215,13 @@ def test_a_page_that_is_cut_off_shows_its_whole_cards(hundred, tmp_path, visit):
         said = "getComputedStyle(document.querySelector('header'), '::after').content"
         assert "unfinished" in seen.page.evaluate(said)
     assert visit(hundred).page.evaluate(said) == "none"
+
+
+def test_a_page_that_is_still_loading_lays_out_no_card(hundred, tmp_path, visit):
+    (tmp_path / "slow.html").write_text(
+        re.sub("<script>.*</script>", "", hundred.read_text(), flags=re.S)
+    )
+    assert visit(tmp_path / "slow.html").page.locator("main").bounding_box()["height"] < 100
 
 
 def test_without_scripts_every_image_is_listed(hundred, visit):

@@ -29,7 +29,6 @@ class Gallery {
     const beside = root.querySelector(".beside");
     if (beside) this.window.before(beside);
     root.querySelector(".controls").hidden = false;
-    root.classList.add("live");
     this.filter();
   }
 
