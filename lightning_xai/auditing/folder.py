@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_xai.auditing.page import PICTURES
 from lightning_xai.core import InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.data.image_files import AUDIT_START
+from lightning_xai.results.gallery import is_page_picture
 from lightning_xai.results.run import ImageStore, Run, printable
 
 PAGE, CONTENTS, PATCHES = "audit.html", "audit.json", "patches"
@@ -71,7 +72,8 @@ class AuditFolder(Run):
 
     def require_confined(self) -> None:
         """Refuse a folder, perhaps someone else's, that would be written through a link."""
-        inner = (*self.steps.glob("*"), self.steps, self.folder / PATCHES, self.folder / PICTURES)
+        outer = (self.steps, self.folder / PATCHES, self.folder / PICTURES, self.folder / "wandb")
+        inner = (*outer, *self.steps.glob("*"), *self.folder.glob(f"{PATCHES}/*"))
         if link := next(filter(Path.is_symlink, inner), None):
             raise InputError(f"{link} is a link, and an audit would write there. Remove the link.")
 
@@ -84,13 +86,28 @@ class AuditFolder(Run):
         try:
             yield Run(draft)
             (self.folder / CONTENTS).unlink(missing_ok=True)
-            for name in (PATCHES, PICTURES):
-                if (self.folder / name).is_dir():
-                    shutil.rmtree(self.folder / name)
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == CONTENTS):
-                path.replace(self.folder / path.name)
+            self._remove_pictures()
+            files = (path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+            for file in sorted(files, key=lambda file: file.name == CONTENTS):
+                (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
+                (draft / file).replace(self.folder / file)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def patch_files(self) -> list[Path]:
+        """Return the crops that an audit has written, by finding and then the best first."""
+        found = self.folder.glob(f"{PATCHES}/*/[0-9][0-9].png")
+        own = (path for path in found if path.parent.name.isdecimal())
+        return sorted(own, key=lambda path: (int(path.parent.name), path.name))
+
+    def _remove_pictures(self) -> None:
+        """Delete those of earlier results, and nothing that a user has put beside them."""
+        paths = [*self.patch_files(), *filter(is_page_picture, self.folder.glob(f"{PICTURES}/*"))]
+        for path in paths:
+            path.unlink()
+        for folder in [*{path.parent for path in paths}, self.folder / PATCHES]:
+            with suppress(OSError):
+                folder.rmdir()
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Any]:

@@ -136,7 +136,6 @@ class AuditModule(LightningModule):
             if self.work.methods:
                 self._explain_mistakes(ready, predictions)
         self._first(None)
-        del self._group, self._advance  # They could not be pickled.
 
     def _test_classes(self, model: Classifier, predictions: Predictions) -> None:
         work, images = self.work, predictions.images(self.work.predictor.dataset)

@@ -16,6 +16,7 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.data import Folder, ImageDataModule
+from lightning_xai.data.datasets.folder.joined_labels import means_no_label
 from lightning_xai.data.hashing import hash_of
 from lightning_xai.data.images import ColourProfiles
 from lightning_xai.data.loading import ImageDataset, Item
@@ -204,6 +205,8 @@ class Predictor:
         usable = np.array(list({self._ids[at]: at for at in usable.tolist()}.values()), int)
         pairs = zip(names, outputs, counts.tolist(), strict=True)
         self._lacking = {name: count for name, own, count in pairs if count and not own}
+        if self.task == "multilabel":
+            self._lacking = {k: n for k, n in self._lacking.items() if not means_no_label(k)}
         if not len(usable):
             raise InputError(
                 f"The model has no output for the class of any of these {len(labels):,} images, "

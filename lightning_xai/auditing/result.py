@@ -91,8 +91,8 @@ class Audit:
                 predictions = _read_table(path, _TEXT_COLUMNS)
             with checking(folder / REGIONS) as path:
                 regions = _read_table(path, (*_TEXT_COLUMNS, "label"))
-            with checking(folder / PATCHES) as path:
-                patches = _read_patches(path)
+            with checking(folder / PATCHES):
+                patches = _read_patches(AuditFolder(folder))
             with checking(folder / CONTENTS) as path:
                 contents = read_json(path)
                 audit, images = (
@@ -174,9 +174,9 @@ def _read_table(path: Path, texts: tuple[str, ...]) -> pd.DataFrame:
     return table.assign(**{name: table[name].map(as_written) for name in own})
 
 
-def _read_patches(folder: Path) -> dict[int, list[Image.Image]]:
+def _read_patches(folder: AuditFolder) -> dict[int, list[Image.Image]]:
     patches: dict[int, list[Image.Image]] = {}
-    for path in sorted(folder.glob("[0-9]*/[0-9]*.png")):
+    for path in folder.patch_files():
         with Image.open(path, formats=["PNG"]) as file:
             patches.setdefault(int(path.parent.name), []).append(file.copy())
-    return dict(sorted(patches.items()))
+    return patches

@@ -107,12 +107,12 @@ class AuditJob:
 
     def trainer(self, loggers: list[Logger], callbacks: Sequence[Callback] = ()) -> Trainer:
         """Return its Trainer. It writes no metrics.csv, by which a report would know a run."""
-        own = {"logger": loggers or False, "callbacks": [QuietWorkers(), *callbacks]}
-        own |= {
-            "default_root_dir": self.call.folder,
-            "plugins": with_environment(self.call.options),
-        }
-        return Trainer(**self.call.options | own)
+        return Trainer(
+            **self.call.options | {"plugins": with_environment(self.call.options)},
+            logger=loggers or False,
+            callbacks=[QuietWorkers(), *callbacks],
+            default_root_dir=self.call.folder,
+        )
 
     def run(self, trainer: Trainer, progress: Progress) -> Audit:
         """Do what the folder lacks, write the results, and log them."""
@@ -194,7 +194,7 @@ def _job(
     contents = config_hash([data.describe()["contents"], predictor.identity])
     spec = RunSpec(fixed, contents, sources={NETWORK: network_hash(model)})
     facts = {"name": classifier_name(source), "task": model.task, "weights": weights_hash(model)}
-    described = {
+    described: dict[str, dict[str, Any]] = {
         "model": facts | {"assumptions": list(model.assumptions)},
         "settings": {"seed": seed, "split": plan.split, "max_classes": plan.max_classes},
     }
@@ -263,4 +263,4 @@ def _log(trainer: Trainer, audit: Audit, images: AuditImages, page: Path) -> Non
         logger.log_table("audit/findings", columns, rows, step=0)
         logger.log_table("audit/classes", dataframe=audit.table.reset_index(), step=0)
         html = wandb.Html(page.read_text(encoding="utf-8"), inject=False)
-        logger.log_metrics({"audit/page": html}, step=0)
+        logger.experiment.log({"audit/page": html})

@@ -200,6 +200,18 @@ def test_a_larger_budget_computes_only_the_new_classes(searched):
     assert searched in (["bee"], ["cow"])  # The stamp makes every ant right.
 
 
+def test_new_results_replace_the_old_crops_and_keep_a_users_files(searched):
+    lx.audit(stamp_model(), "photos", "audit", **QUICK)
+    own = [Path("audit", name) for name in ("notes.txt", "patches/1/mine.png")]
+    stale = Path("audit/patches/7/00.png")
+    for path in (*own, stale):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    lx.audit(stamp_model(), "photos", "audit", **QUICK)
+    assert all(path.exists() for path in own)
+    assert not stale.parent.exists()
+
+
 def test_a_folder_of_anything_else_is_refused_and_left_alone(searched):
     lx.audit(stamp_model(), "photos", "audit", **QUICK)
     before = results(".")
@@ -326,6 +338,14 @@ def test_only_held_out_images_are_audited():
     audit = lx.audit(stamp_model(), "photos", **QUICK)
     expected = [f"test/{name}/0{at}.png" for name in ("ant", "bee") for at in (0, 1)]
     assert list(audit.predictions["id"]) == expected
+
+
+def test_the_images_that_a_model_was_trained_on_are_left_out():
+    write_images("photos", {"ant": 10, "bee": 10})
+    model, trained = stamp_model(), Folder(root="photos", test_fraction=0.3)
+    model.history = trained.history_after_training()
+    held_out = [sample.id for sample in trained.dataset("test").samples]
+    assert list(lx.audit(model, "photos", **QUICK).predictions["id"]) == held_out
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that takes any name")
