@@ -62,7 +62,8 @@ def write_page(
     gallery.clear()
     templates = html_templates()
     assert templates.loader is not None
-    templates.loader = ChoiceLoader([templates.loader, PackageLoader(__package__, "templates")])
+    own = PackageLoader("lightning_xai.auditing", "page_templates")
+    templates.loader = ChoiceLoader([templates.loader, own])
     templates.globals.update(counted=counted, rate=_rate, version=__version__)
     page = _Page(audit, predictions, images, maps)
     with atomic_write(path) as stream:

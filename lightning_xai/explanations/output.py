@@ -59,9 +59,10 @@ class Output:
     ) -> None:
         self.folder = folder
         source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-        self._macros: Any = html_templates().from_string(source).module
+        macros: Any = html_templates().from_string(source).module
+        self._end = macros.end
         self._gallery = Gallery(folder / PAGE)
-        self._heading = self._macros.heading(facts, assumed, caveats, task, self._gallery)
+        self._heading = macros.heading(facts, assumed, caveats, task, self._gallery)
         self._begun = False
 
     @contextmanager
@@ -86,9 +87,9 @@ class Output:
                 yield
             except BaseException:
                 with suppress(OSError):  # On a full disk, the page says that it is unfinished.
-                    self._append(self._macros.end(notes(), self._gallery))
+                    self._append(self._end(notes(), self._gallery))
                 raise
-            self._append(self._macros.end(notes(), self._gallery))
+            self._append(self._end(notes(), self._gallery))
 
     def _require_free(self, names: Iterable[str], images: list[Path], overwrite: bool) -> None:
         self._gallery.require_free()

@@ -92,7 +92,7 @@ def test_a_regression_is_reported_in_its_own_unit(images, tmp_path):
     deletion = results.table["deletion"]
     assert 30 < deletion["ixg"] < deletion["random"] - 3
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert "Errors, the largest first" in page
+    assert " errors, the largest first." in page
     assert "mean predicted value" in page
 
 

@@ -135,7 +135,7 @@ def test_findings_classes_and_cells_lead_to_their_images(written, visit, width):
     assert seen.cards.first.locator("small").all_text_contents() == captions
     seen.choose("Maps", "b")
     assert seen.cards.get_by_text("Not to be trusted").count() == 9
-    seen.press("Enter")
+    seen.cards.first.get_by_role("button").press("Enter")
     assert seen.large.locator("small").all_text_contents() == 2 * captions
     assert seen.large.locator(".diverging").count() == 2
 

@@ -205,6 +205,18 @@ def test_each_gallery_of_a_report_has_its_own_controls(tmp_path, visit, width):
     assert seen.fits()
 
 
+def test_a_sheet_takes_a_row_and_is_left_to_the_larger_view_of_one_method(tmp_path, visit):
+    card = next(numbered(1))
+    card.sheets.append((Layer("one", "each depth", None), Image.new("RGB", (1400, 130))))
+    seen = visit(write(tmp_path, [card]))
+    assert seen.cards.get_by_alt_text("each depth").bounding_box()["width"] > 1000
+    seen.choose("Maps", "one")
+    assert seen.cards.locator("img").count() == 1
+    seen.cards.get_by_role("button").click()
+    assert seen.large.get_by_alt_text("each depth").is_visible()
+    assert seen.fits()
+
+
 def test_a_page_that_is_cut_off_shows_its_whole_cards(hundred, tmp_path, visit):
     content = hundred.read_bytes()
     start = content.index(b"Folder/007")
