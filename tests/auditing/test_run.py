@@ -87,7 +87,7 @@ def test_a_stamp_that_decides_a_class_is_flagged_where_it_is(real):
     regions = audit.regions.query("finding == 1").set_index("id")
     assert set(regions.index) == set(places)
     found = regions.loc[list(places), ["left", "top", "right", "bottom"]] * np.tile(WIDE[::-1], 2)
-    assert np.abs(found - list(places.values())).to_numpy().max() <= SIDE / 2
+    assert np.abs(found.to_numpy() - list(places.values())).max() <= SIDE / 2
     assert contents["format_version"] == 1
     assert "trials" not in contents["findings"][0]
     assert set(contents["mistakes"]) == set(audit.predictions.query("correct == 0")["id"]) != set()
