@@ -26,6 +26,8 @@ Rng = np.random.Generator
 _MOST_COPIES = 3
 #: A patch is up to this many times larger or smaller than it was found.
 _JITTER = 1.2
+#: How often a mark is pasted without its crop's surroundings, and how many crops that needs.
+_CUT_OUT, _FEWEST_CROPS = 0.8, 8
 
 
 class Mitigation:
@@ -33,7 +35,8 @@ class Mitigation:
 
     An image gets each finding with the chance ``share``. For a mark or a concept, that is one to
     three of its crops, up to a fifth larger or smaller. Each goes to a random place, or as often
-    to one where it was found. A tint, brightness, sharpness, noise or compression is drawn at
+    to one where it was found. A mark is mostly pasted without its surroundings, since a model can
+    learn to ignore only the copies that have a square edge. A tint, brightness, sharpness, noise or compression is drawn at
     random. A background is taken from another image of the batch.
 
     ``Classification`` uses this for its ``mitigate``. In your own training loop, call it on each
@@ -129,7 +132,8 @@ class Mitigation:
         if size < 1 or not len(boxes) or not np.isfinite(boxes).all():
             raise ValueError(place)
         crops = [read_image(file, channels=self.channels) for file in files]
-        return _Patches(crops, size, boxes.mean(1).clip(0, 1))
+        cut_out = _cut_out(crops) if finding["kind"] == "mark" else None
+        return _Patches(crops, cut_out, size, boxes.mean(1).clip(0, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +141,7 @@ class _Patches:
     """The crops of one finding, the side of the images that they are from, and where it was."""
 
     crops: list[np.ndarray]
+    cut_out: np.ndarray | None
     size: int
     centres: np.ndarray
 
@@ -149,8 +154,36 @@ class _Patches:
         if rng.random() < 0.5:
             corner = self.centres[rng.integers(len(self.centres)), ::-1] * whole - size / 2
         top, left = np.rint(corner).clip(0, whole - size).astype(int)
-        resized = resize_image(crop, int(height), int(width))
-        image[top : top + height, left : left + width] = as_floats(resized)
+        part = image[top : top + height, left : left + width]
+        if self.cut_out is not None and rng.random() < _CUT_OUT:
+            layer = resize_image(self.cut_out, int(height), int(width))
+            part[:] = (layer[..., :-1] + (1 - layer[..., -1:]) * part).clip(0, 1)
+        else:
+            part[:] = as_floats(resize_image(crop, int(height), int(width)))
+
+
+def _cut_out(crops: list[np.ndarray]) -> np.ndarray | None:
+    """Return what aligned crops share, as (h, w, C + 1) colours times opacity, and that opacity.
+
+    A pixel is αF + (1 − α)B, where only B differs between crops. So it varies 1 − α times as much
+    as the crops' border does. If little varies less than that, there is nothing to return.
+    """
+    if len(crops) < _FEWEST_CROPS:
+        return None
+    height, width = map(int, np.median([crop.shape[:2] for crop in crops], 0))
+    stack = np.stack([as_floats(resize_image(crop, height, width)) for crop in crops])
+    usual = np.median(stack, 0)
+    spread = np.median(abs(stack - usual).mean(3), 0)
+    border = np.ones((height, width), bool)
+    border[1:-1, 1:-1] = False
+    if (scale := np.median(spread[border])) < 0.02:
+        return None
+    alpha = (1 - spread / scale).clip(0, 1)
+    shown = cv2.dilate((alpha > 0.35).view(np.uint8), np.ones((3, 3), np.uint8))
+    if shown.mean() < 0.1:
+        return None
+    colors = usual - (1 - alpha[..., None]) * np.median(usual[border], 0)
+    return np.dstack([colors, alpha]).clip(0, 1) * shown[..., None]
 
 
 def _objects(masks: Tensor | None, images: np.ndarray) -> np.ndarray:

@@ -47,6 +47,22 @@ def test_patches_go_to_their_share_of_images_at_their_scale_and_place(tmp_path):
     assert cover[8, 56] > 5 * cover[56, 8] > 0
 
 
+@pytest.mark.parametrize("opacity", [1.0, 0.6])
+def test_a_mark_is_cut_out_of_its_crops_with_its_opacity(tmp_path, opacity):
+    write_audit(tmp_path, size=64)
+    for number, level in enumerate(np.linspace(0, 1, 16)):
+        crop = np.full((24, 24, 3), level)
+        crop[6:18, 6:18] = (1 - opacity) * level + opacity * np.array([1, 0, 0])
+        Image.fromarray(np.uint8(np.rint(255 * crop))).save(tmp_path / f"patches/1/{number:02}.png")
+    blue = torch.tensor([0.0, 0.0, 1.0]).view(1, 3, 1, 1).expand(100, 3, 64, 64)
+    changed = Mitigation(tmp_path, 1)(blue, seeds=range(100))
+    # Only a crop's surroundings have green in them.
+    clean = changed[changed[:, 1].amax((1, 2)) < 0.02]
+    assert 50 < len(clean) < 85
+    marked = clean.movedim(1, -1)[clean[:, 0] > 0.02]
+    assert marked.median(0).values.tolist() == pytest.approx([opacity, 0, 1 - opacity], abs=0.02)
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize(
     ("kind", "measure"),
