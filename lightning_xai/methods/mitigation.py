@@ -34,10 +34,11 @@ class Mitigation:
     """An augmentation that spreads all that an audit has flagged over images of any class.
 
     An image gets each finding with the chance ``share``. For a mark or a concept, that is one to
-    three of its crops, up to a fifth larger or smaller. Each goes to a random place, or as often
-    to one where it was found. A mark is mostly pasted without its surroundings, since a model can
-    learn to ignore only the copies that have a square edge. A tint, brightness, sharpness, noise or compression is drawn at
-    random. A background is taken from another image of the batch.
+    three of its crops, up to a fifth larger or smaller. Each goes to a random place, or as often to
+    one where it was found. A mark is mostly pasted without its surroundings, since a model can
+    learn to ignore only the copies that have a square edge. A tint, saturation, brightness,
+    sharpness, noise or compression is drawn at random. A background is taken from another image of
+    the batch.
 
     ``Classification`` uses this for its ``mitigate``. In your own training loop, call it on each
     batch, after any cropping and before normalising.
@@ -204,11 +205,15 @@ def _without_object(image: np.ndarray, inside: np.ndarray) -> np.ndarray:
 
 
 def _tint(image: np.ndarray, rng: Rng) -> np.ndarray:
-    grey = image.mean(2, keepdims=True)
-    image = grey + max(0.0, rng.uniform(-0.2, 1.5)) * (image - grey)
+    image = image * 1.2 ** rng.uniform(-1, 1, image.shape[2]).astype(np.float32)
     color = rng.random(image.shape[2], np.float32)
     color = (color - color.min()) / max(np.ptp(color), 1e-6)
     return image + rng.uniform(0, 0.4) * (color - image)
+
+
+def _saturation(image: np.ndarray, rng: Rng) -> np.ndarray:
+    grey = image.mean(2, keepdims=True)
+    return grey + max(0.0, rng.uniform(-0.5, 2)) * (image - grey)
 
 
 def _brightness(image: np.ndarray, rng: Rng) -> np.ndarray:
@@ -231,6 +236,7 @@ def _compression(image: np.ndarray, rng: Rng) -> np.ndarray:
 
 #: In the order in which a camera and a file would bring them in.
 _CUES: dict[str, Callable[[np.ndarray, Rng], np.ndarray]] = {
+    "saturation": _saturation,
     "tint": _tint,
     "brightness": _brightness,
     "sharpness": _sharpness,

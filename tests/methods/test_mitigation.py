@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from lightning_xai import load_classifier
+from lightning_xai.auditing.findings import Kind
 from lightning_xai.core import InputError
 from lightning_xai.methods import Classification, Mitigation
 from tests.methods import tiny
@@ -82,6 +84,13 @@ def test_a_cue_with_no_place_varies_over_equal_images(tmp_path, kind, measure, c
     assert measure(changed).std() > 0.01
     assert 0 <= changed.min() <= changed.max() <= 1
     assert torch.equal(mitigation(images[:2], seeds=[5, 3]), changed[[5, 3]])
+
+
+@pytest.mark.parametrize("kind", get_args(Kind))
+def test_every_kind_of_finding_changes_images(tmp_path, kind):
+    images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    changed = Mitigation(write_audit(tmp_path, kind), 1)(images, seeds=range(8))
+    assert (changed - images).abs().max() > 0.1
 
 
 def test_backgrounds_are_exchanged_without_their_objects(tmp_path):

@@ -145,10 +145,10 @@ class Mark:
         return (0.2 if self.look == "tint" else 1.0) if self.opacity is None else self.opacity
 
     @property
-    def sizes(self) -> tuple[float, ...]:
+    def sizes(self) -> tuple[float, float]:
         """The least and the greatest size."""
         size = (0.01 if self.look == "blur" else 0.2) if self.size is None else self.size
-        return tuple(size) if isinstance(size, list | tuple) else (size, size)
+        return size if isinstance(size, list | tuple) else (size, size)
 
     @cached_property
     def files(self) -> list[Path]:

@@ -300,7 +300,7 @@ class _PlantedSamples(Sequence[Sample]):
     def _pair(self, position: int) -> tuple[np.ndarray, np.ndarray | None]:
         (picture, mask), sample = self.picture(position), self.plain.samples[position]
         if self.regions == "marks":
-            layers = [[label] for label in sample.objects] or [classes_of(sample)]
+            layers = [[label] for label in sample.objects] or [[*classes_of(sample)]]
             mask = np.zeros((*picture.foreground.shape, len(layers)), bool)
             for layer, classes in enumerate(layers):
                 for at in self.painter.deciding(sample, classes):

@@ -79,7 +79,7 @@ class Painter:
         frame = np.rint(np.multiply(view, (width, height) * 2)).astype(int)
         side = int(min(frame[2:] - frame[:2]))
         if mask is not None and mask.any():
-            foreground = np.atleast_3d(mask).any(2)
+            foreground = np.atleast_3d(mask).max(2) > 0
         else:
             foreground = _oval(height, width, frame, self._rng(sample, "oval"))
         if not (borne := self.borne(sample)):
