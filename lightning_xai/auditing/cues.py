@@ -12,16 +12,7 @@ from torch import Tensor
 
 from lightning_xai.auditing.findings import Kind
 from lightning_xai.auditing.interventions import Picked
-from lightning_xai.auditing.pixels import (
-    area,
-    blur,
-    fill,
-    from_opponent,
-    grow,
-    middle,
-    paste,
-    to_opponent,
-)
+from lightning_xai.auditing.pixels import blur, fill, grow, middle, paste, to_opponent
 from lightning_xai.auditing.sampling import Half, ImageSet
 
 # An image has a cue if it goes further than this share of other classes' images. The cue is
@@ -35,13 +26,15 @@ class Cue(ABC):
 
     Attributes:
         kind: Its name in a finding.
+        needs_colour: Whether only RGB images can have it.
     """
 
     kind: ClassVar[Kind]
+    needs_colour: ClassVar[bool] = False
 
     def fits(self, images: ImageSet) -> bool:
         """Return whether such images can have it."""
-        return True
+        return images.images.shape[1] == 3 or not self.needs_colour
 
     @abstractmethod
     def measure(self, images: Picked) -> Tensor:
@@ -57,54 +50,49 @@ class Cue(ABC):
 
 
 class Tint(Cue):
-    """The mean and the spread of chroma away from the object, whose own colour is no artefact."""
+    """The colour of an image's black and of its white.
+
+    A tint moves those. A blue sky or a ginger cat does not, since something else in the picture
+    is still dark or bright in every channel.
+    """
 
     kind = "tint"
-
-    def fits(self, images: ImageSet) -> bool:
-        """Return whether the images are in colour."""
-        return images.images.shape[1] == 3
+    needs_colour = True
 
     def measure(self, images: Picked) -> Tensor:
-        """Return the mean of the blue and of the red chroma, and their spread."""
-        return _moments(to_opponent(images.images)[:, 1:], _surroundings(images))
+        """Return the two chromas of black, and then those of white."""
+        return to_opponent(_levels(images.images))[:, 1:, :, 0].mT.flatten(1)
 
     def give(self, hosts: Picked, donors: Picked) -> Tensor:
-        """Shift and scale the chroma, and keep the luma."""
-        values = to_opponent(hosts.images)
-        values[:, 1:] = _rescaled(values[:, 1:], self.measure(hosts), self.measure(donors))
-        return from_opponent(values)
+        """Stretch each channel from the donor's black to its white."""
+        return _stretched(hosts.images, _levels(hosts.images), _levels(donors.images))
 
     def describe(self, gap: Tensor) -> str:
         """Name the hue."""
-        blue, red, spread = gap.tolist()
-        if abs(spread) > np.hypot(blue, red):
-            return "more colourful" if spread > 0 else "greyer"
+        blue, red = gap.view(2, 2).sum(0).tolist()
         hues = "blue", "purple", "red", "orange", "yellow", "green", "green", "cyan"
         return f"more {hues[round(np.arctan2(red, blue) / (np.pi / 4)) % 8]}"
 
 
 class Brightness(Cue):
-    """The mean and the spread of luma away from the object."""
+    """How bright an image's black and its white are."""
 
     kind = "brightness"
 
     def measure(self, images: Picked) -> Tensor:
-        """Return the mean and the spread."""
-        return _moments(_luma(images.images), _surroundings(images))
+        """Return the luma of both."""
+        return _levels(_luma(images.images)).flatten(1)
 
     def give(self, hosts: Picked, donors: Picked) -> Tensor:
-        """Shift and scale the luma, and keep the chroma."""
-        luma = _luma(hosts.images)
-        wanted = _rescaled(luma, self.measure(hosts), self.measure(donors))
-        return (hosts.images + wanted - luma).clamp(0, 1)
+        """Stretch all channels alike."""
+        return _stretched(hosts.images, *(_levels(_luma(one.images)) for one in (hosts, donors)))
 
     def describe(self, gap: Tensor) -> str:
-        """Say whether the mean or the contrast differs."""
-        mean, spread = gap.tolist()
-        if abs(spread) > abs(mean):
-            return "higher in contrast" if spread > 0 else "lower in contrast"
-        return "brighter" if mean > 0 else "darker"
+        """Say whether the level or the contrast differs more."""
+        black, white = gap.tolist()
+        if abs(white - black) > 2 * abs(white + black):
+            return "higher in contrast" if white > black else "lower in contrast"
+        return "brighter" if black + white > 0 else "darker"
 
 
 class Graded(Cue):
@@ -130,6 +118,28 @@ class Graded(Cue):
             is_nearer = (self.level(variant) - wanted).abs() < (self.level(best) - wanted).abs()
             best = torch.where(is_nearer[:, None, None, None], variant, best)
         return best
+
+
+class Saturation(Graded):
+    """How strong an image's strongest colours are."""
+
+    kind = "saturation"
+    needs_colour = True
+
+    def level(self, images: Tensor) -> Tensor:
+        """Return the logarithm of a high quantile of the chroma's distance from its mean."""
+        chroma = to_opponent(images)[:, 1:].flatten(2)
+        distances = (chroma - chroma.mean(2, keepdim=True)).square().sum(1).sqrt()
+        return (_quantile(distances, 0.98) + 2 / 255).log()
+
+    def variants(self, images: Tensor) -> list[Tensor]:
+        """Return the images from grey to vivid."""
+        luma = _luma(images)
+        return [luma + gain * (images - luma) for gain in (0, 0.15, 0.3, 0.5, 0.7, 1.4, 2, 3)]
+
+    def describe(self, gap: Tensor) -> str:
+        """Say which way."""
+        return "more colourful" if gap > 0 else "greyer"
 
 
 class Sharpness(Graded):
@@ -163,7 +173,7 @@ class Noise(Graded):
     def level(self, images: Tensor) -> Tensor:
         """Return the logarithm of a low quantile of the finest detail's local strength."""
         checker = images.diff(dim=2).diff(dim=3).square().mean(1)
-        return (blur(checker, 2.0).flatten(1).quantile(0.1, 1).sqrt() + 2 / 255).log()
+        return (_quantile(blur(checker, 2.0).flatten(1), 0.1).sqrt() + 2 / 255).log()
 
     def variants(self, images: Tensor) -> list[Tensor]:
         """Return the images with Gaussian noise, and smoothed."""
@@ -207,7 +217,7 @@ class Compression(Cue):
         return "more compressed" if gap > 0 else "less compressed"
 
 
-CUES = Tint(), Brightness(), Sharpness(), Noise(), Compression()
+CUES = Tint(), Saturation(), Brightness(), Sharpness(), Noise(), Compression()
 
 
 @dataclass(frozen=True)
@@ -216,11 +226,13 @@ class Shift:
 
     Attributes:
         cue: What differs.
-        direction: (S,) the difference of the two medians.
+        gap: (S,) the difference of the two means.
+        direction: (S,) that over each number's variance, along which they part best.
         threshold: How far along it an image must be, to have the cue.
     """
 
     cue: Cue
+    gap: Tensor
     direction: Tensor
     threshold: float
 
@@ -228,10 +240,11 @@ class Shift:
     def find(cls, cue: Cue, half: Half) -> "Shift | None":
         """Return the difference in the discovery images, if it is large enough to test."""
         own, others = (cue.measure(Picked.all(images)) for images in half)
-        direction = own.mean(0) - others.mean(0)
+        gap = own.mean(0) - others.mean(0)
+        direction = gap / (own.var(0) + others.var(0) + 1e-6)
         threshold = float((others @ direction).quantile(_BEYOND))
         is_large = (own @ direction > threshold).float().mean() >= _SHARE
-        return cls(cue, direction, threshold) if is_large else None
+        return cls(cue, gap, direction, threshold) if is_large else None
 
     def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
         """Return (B, H, W) masks that are full where an image has the cue, and (B,) scores."""
@@ -250,23 +263,19 @@ def give_corners(hosts: Picked, donors: Picked) -> Tensor:
     return paste(images, donors.images, ~middle(images.shape[-1]).expand(len(images), -1, -1))
 
 
-def _surroundings(images: Picked) -> Tensor:
-    objects = images.objects
-    is_known = (area(objects) > 0) & (area(objects) < 0.9)
-    return ~torch.where(is_known[:, None, None], objects, middle(objects.shape[-1]))
+def _levels(images: Tensor) -> Tensor:
+    """Return (B, channels, 2, 1): each channel's black and white, but for a few odd pixels."""
+    ends = [_quantile(images.flatten(2), share) for share in (0.005, 0.995)]
+    return torch.stack(ends, 2)[..., None]
 
 
-def _moments(planes: Tensor, masks: Tensor) -> Tensor:
-    """Return each plane's mean in the masks, and then the spread of them all."""
-    weights = masks[:, None] / masks.sum((1, 2)).clamp(min=1)[:, None, None, None]
-    means = (planes * weights).sum((2, 3))
-    variances = ((planes - means[..., None, None]).square() * weights).sum((1, 2, 3))
-    return torch.cat([means, variances.sqrt()[:, None]], 1)
+def _stretched(images: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
+    gains = (wanted.diff(dim=2) / own.diff(dim=2).clamp(min=1e-3)).clamp(max=2)
+    return ((images - own[:, :, :1]) * gains + wanted[:, :, :1]).clamp(0, 1)
 
 
-def _rescaled(planes: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
-    gains = ((wanted[:, -1:] + 1e-3) / (own[:, -1:] + 1e-3)).clamp(max=2)[..., None, None]
-    return (planes - own[:, :-1, None, None]) * gains + wanted[:, :-1, None, None]
+def _quantile(values: Tensor, share: float) -> Tensor:
+    return torch.from_numpy(np.quantile(values.numpy(), share, -1, method="nearest"))
 
 
 def _luma(images: Tensor) -> Tensor:

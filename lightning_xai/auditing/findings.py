@@ -7,7 +7,15 @@ from lightning_xai.data.transforms import Box
 
 #: A ``mark`` recurs almost pixel for pixel. A ``concept`` is anything else that has a place.
 Kind = Literal[
-    "mark", "concept", "background", "tint", "brightness", "sharpness", "noise", "compression"
+    "mark",
+    "concept",
+    "background",
+    "tint",
+    "saturation",
+    "brightness",
+    "sharpness",
+    "noise",
+    "compression",
 ]
 
 
@@ -120,4 +128,5 @@ class ClassAudit:
     @classmethod
     def from_stored(cls, values: dict[str, Any]) -> Self:
         """Undo :meth:`stored`."""
-        return cls(**values | {"findings": list(map(Finding.from_stored, values["findings"]))})
+        values = values | {"findings": list(map(Finding.from_stored, values["findings"]))}
+        return cls(**values)

@@ -212,6 +212,8 @@ def _colour(own: Tensor, others: Tensor) -> Colour | None:
 
     ours, theirs = share(own), share(others)
     gaps = (ours - theirs) * (ours >= _COLOUR_SHARE) * (theirs <= ours / 3)
+    # Any photo's highlights and shadows pile up at white and black.
+    gaps[:_NEAR, :_NEAR, :_NEAR] = gaps[-_NEAR:, -_NEAR:, -_NEAR:] = 0
     if not gaps.max() > 0:
         return None
     # Of the cubes that hold the colour, the middle one.

@@ -61,13 +61,6 @@ def to_opponent(images: Tensor) -> Tensor:
     return torch.einsum("oc,bchw->bohw", torch.tensor(_OPPONENT), images)
 
 
-def from_opponent(values: Tensor) -> Tensor:
-    """Undo :func:`to_opponent`, and clip to [0, 1]."""
-    if values.shape[1] == 3:
-        values = torch.einsum("co,bohw->bchw", torch.tensor(_OPPONENT).inverse(), values)
-    return values.clamp(0, 1)
-
-
 def edges_of(mask: Tensor) -> tuple[int, int, int, int]:
     """Return the left, top, right and bottom of an (H, W) mask that is not empty, in pixels."""
     rows, columns = mask.any(1).nonzero()[:, 0], mask.any(0).nonzero()[:, 0]

@@ -155,7 +155,7 @@ class _Study:
             if shift := Shift.find(cue, self.discovery):
                 has, has_too = (area(shift.locate(images)[0]) > 0 for images in (own, others))
                 outcome = self.trials.exchange(cue.give, has, ~has_too, _MORE_PAIRS)
-                how = cue.describe(shift.direction)
+                how = cue.describe(shift.gap)
                 sign = (
                     f"It belongs to the whole picture: {has.float().mean():.0%} of the class's "
                     f"images are clearly {how} than usual, and {has_too.float().mean():.0%} of "
