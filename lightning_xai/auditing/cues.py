@@ -18,6 +18,8 @@ from lightning_xai.auditing.sampling import Half, ImageSet
 # An image has a cue if it goes further than this share of other classes' images. The cue is
 # tested if that is true of enough of the class's images.
 _BEYOND, _SHARE = 0.9, 0.45
+# A quantile that no small part of a picture can move.
+_MOST = 0.8
 _QUALITIES = (95, 85, 75, 60, 45, 30, 20, 14, 9, 5)
 
 
@@ -121,7 +123,7 @@ class Graded(Cue):
 
 
 class Saturation(Graded):
-    """How strong an image's strongest colours are."""
+    """How much an image's colours differ."""
 
     kind = "saturation"
     needs_colour = True
@@ -130,7 +132,7 @@ class Saturation(Graded):
         """Return the logarithm of a high quantile of the chroma's distance from its mean."""
         chroma = to_opponent(images)[:, 1:].flatten(2)
         distances = (chroma - chroma.mean(2, keepdim=True)).square().sum(1).sqrt()
-        return (_quantile(distances, 0.98) + 2 / 255).log()
+        return (_quantile(distances, _MOST) + 2 / 255).log()
 
     def variants(self, images: Tensor) -> list[Tensor]:
         """Return the images from grey to vivid."""
@@ -148,11 +150,11 @@ class Sharpness(Graded):
     kind = "sharpness"
 
     def level(self, images: Tensor) -> Tensor:
-        """Return the logarithm of the ratio of two bands' energies."""
+        """Return the logarithm of the ratio of two bands' strengths."""
         luma = _luma(images)
         smooth = blur(luma, 1.0)
         fine, coarse = luma - smooth, smooth - blur(luma, 3.0)
-        return torch.log((_energy(fine) + 1e-7) / (_energy(coarse) + 1e-7))
+        return torch.log(_strength(fine) / _strength(coarse))
 
     def variants(self, images: Tensor) -> list[Tensor]:
         """Return Gaussian blurs and unsharp masks."""
@@ -282,8 +284,8 @@ def _luma(images: Tensor) -> Tensor:
     return to_opponent(images)[:, :1] if images.shape[1] == 3 else images.mean(1, keepdim=True)
 
 
-def _energy(values: Tensor) -> Tensor:
-    return values.square().mean((1, 2, 3))
+def _strength(band: Tensor) -> Tensor:
+    return _quantile(band.abs().flatten(1), _MOST) + 3e-4
 
 
 def _sources(images: Picked) -> list[np.ndarray]:

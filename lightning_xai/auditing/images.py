@@ -54,6 +54,17 @@ class Decisions:
             return self._own(logits, label)[logits.argmax(1)]
         return self.margin(logits, label) >= 0
 
+    def without_rival(self, logits: Tensor, before: Tensor, label: int) -> Tensor:
+        """Take out of each row of logits the other class that led in that row of ``before``.
+
+        They stay as they are if classes do not compete, or if no third one would be left.
+        """
+        own = self._own(logits, label)
+        if self.task != "multiclass" or (~own).sum() < 2:
+            return logits
+        rivals = before.masked_fill(own, -torch.inf).argmax(1, keepdim=True)
+        return logits.scatter(1, rivals, -torch.inf)
+
     def _own(self, logits: Tensor, label: int) -> Tensor:
         own = torch.zeros(logits.shape[1], dtype=torch.bool)
         own[list(self.outputs[label])] = True

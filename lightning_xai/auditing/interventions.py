@@ -117,7 +117,9 @@ class Trials:
     ) -> Outcome:
         """Give other classes' images a cue of this class's, and give these the others' cue.
 
-        In each control, an image gets the cue of another image from its own side.
+        In each control, an image gets the cue of another image from its own side. That changes it
+        less, and a change may merely spoil what the image showed. So a transplant's margin leaves
+        out the class that the image had: the cue must speak for this class, and not for any.
 
         Args:
             give: From hosts and as many donors to the hosts with their donors' cue.
@@ -133,9 +135,8 @@ class Trials:
             count, effect = min(len(hosts.places), len(givers.places)), None
             if count >= FEWEST_PAIRS:
                 hosts, givers = hosts.first(count), givers.first(count)
-                effect, shown = self._measure(
-                    hosts, give(hosts, givers), give(hosts, hosts.shifted())
-                )
+                pair = give(hosts, givers), give(hosts, hosts.shifted())
+                effect, shown = self._measure(hosts, *pair, directed=hosts.among is others.among)
                 pictures = pictures or shown
             effects.append(effect)
         return Outcome(effects[0], effects[1], pictures)
@@ -154,18 +155,21 @@ class Trials:
 
     def _predicted(self, has: Tensor) -> Picked:
         own = self.half.own
-        return Picked(
-            own, (has & own.audited.decisions.says(own.logits, self.label)).nonzero()[:, 0]
-        )
+        is_said = own.audited.decisions.says(own.logits, self.label)
+        return Picked(own, (has & is_said).nonzero()[:, 0])
 
     def _measure(
-        self, hosts: Picked, changed: Tensor, control: Tensor
+        self, hosts: Picked, changed: Tensor, control: Tensor, directed: bool = False
     ) -> tuple[Effect, dict[str, str]]:
         decisions, removes = hosts.among.audited.decisions, hosts.among is self.half.own
         after = hosts.among.cells.logits(torch.cat([changed, control]))
-        margins = decisions.margin(after, self.label).view(2, -1)
-        rises = margins - decisions.margin(hosts.among.logits[hosts.places], self.label)
         turned = (decisions.says(after, self.label) != removes).view(2, -1)
+        before = hosts.among.logits[hosts.places]
+        logits = torch.cat([before, after])
+        if directed:
+            logits = decisions.without_rival(logits, before.repeat(3, 1), self.label)
+        margins = decisions.margin(logits, self.label).view(3, -1)
+        rises = margins[1:] - margins[0]
         effect = paired_effect(rises.double().numpy(), turned.numpy(), removes)
         # The pair in the middle is typical. The strongest would overstate.
         typical = (rises[0] - rises[1]).argsort()[len(changed) // 2]

@@ -26,6 +26,8 @@ from lightning_xai.core.errors import counted
 FEWEST_IMAGES = 20
 # The most pairs in a test. Whatever can be flagged gets more.
 _PAIRS, _MORE_PAIRS = 24, 40
+# A cue is the class's if this much more of its testing images have it than of the others.
+_LEAST_GAP = 0.3
 _EXAMPLES = 8
 
 
@@ -154,6 +156,8 @@ class _Study:
             self.audit.tested.append(cue.kind)
             if shift := Shift.find(cue, self.discovery):
                 has, has_too = (area(shift.locate(images)[0]) > 0 for images in (own, others))
+                if has.float().mean() - has_too.float().mean() < _LEAST_GAP:
+                    continue
                 outcome = self.trials.exchange(cue.give, has, ~has_too, _MORE_PAIRS)
                 how = cue.describe(shift.gap)
                 sign = (

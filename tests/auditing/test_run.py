@@ -83,7 +83,7 @@ def test_a_stamp_that_decides_a_class_is_flagged_where_it_is(real):
     home, places, audit = real
     top, contents = audit.findings[0], stored(home / "audit")
     assert (audit.verdict, top.class_name, top.flagged) == ("flagged", "ant", True)
-    assert {one.class_name for one in audit.findings if one.kind == "mark"} == {"ant"}
+    assert {one.class_name for one in audit.findings if one.flagged} == {"ant"}
     regions = audit.regions.query("finding == 1").set_index("id")
     assert set(regions.index) == set(places)
     found = regions.loc[list(places), ["left", "top", "right", "bottom"]] * np.tile(WIDE[::-1], 2)

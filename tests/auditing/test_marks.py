@@ -1,0 +1,105 @@
+"""Finding marks in pictures whose marks are known, without a model."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import ndimage
+
+from lightning_xai.auditing.marks import CORRELATION, SHARE, Colour, find_marks
+from lightning_xai.auditing.pixels import area, blur
+from lightning_xai.auditing.sampling import Half
+from lightning_xai.auditing.templates import Detail, Pose, placed, posed
+from lightning_xai.data import Mark
+
+SIZE = 80
+
+
+class Pictures:
+    """Stands for an ``ImageSet``."""
+
+    cells = SimpleNamespace(size=SIZE, offset=(0.0, 0.0))
+
+    def __init__(self, seed, mark=None, count=24):
+        generator, rng = torch.Generator().manual_seed(seed), np.random.default_rng(seed)
+        noises = torch.randn(4, count, 1, SIZE, SIZE, generator=generator)
+        grey = sum(
+            blur(one, sigma) * sigma**1.4 for one, sigma in zip(noises, (0.7, 2, 4, 8), strict=True)
+        )
+        tints = blur(torch.randn(count, 3, SIZE, SIZE, generator=generator), 8)
+        self.images = (0.45 + 0.15 * grey + 2 * tints).clamp(0, 1)
+        self.truth = torch.zeros(count, SIZE, SIZE, dtype=torch.bool)
+        for image, truth in zip(self.images, self.truth, strict=True):
+            if mark and rng.random() < mark.share:
+                stamp = torch.from_numpy(mark.stamp(SIZE, rng)).permute(2, 0, 1)
+                place = rng.random(2) if mark.place == "anywhere" else np.array(mark.place)
+                top, left = (place * (SIZE - np.array(stamp.shape[1:]))).astype(int)
+                rows, columns = slice(top, top + stamp.shape[1]), slice(left, left + stamp.shape[2])
+                image[:, rows, columns] = image[:, rows, columns].lerp(
+                    stamp[:3], mark.strength * stamp[3]
+                )
+                truth[rows, columns] = True
+
+    def __len__(self):
+        return len(self.images)
+
+
+def located(mark):
+    """Return new pictures, and the masks of each mark that an audit would go on to test."""
+    own, new = Pictures(0, mark), Pictures(2, mark)
+    noise = torch.rand(len(own), 8, 8, generator=torch.Generator().manual_seed(0))
+    relevance = F.adaptive_avg_pool2d(own.truth.float(), 8) + 0.2 * noise
+    found = []
+    for candidate in find_marks(Half(own, Pictures(1)), relevance):
+        masks, scores = candidate.locate(new)
+        has = area(masks) > 0
+        is_exact = isinstance(candidate, Colour) or scores[has].median() >= CORRELATION
+        found += [masks] if has.float().mean() >= SHARE and is_exact else []
+    return new, found
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        Mark("text", text="SAMPLE", size=0.5),
+        Mark("text", text="draft", size=0.45, opacity=0.35),
+        Mark("checker", size=(0.2, 0.4)),
+        Mark("logo", size=0.3, share=0.5),
+        Mark("text", text="X42", size=0.35, rotation=20),
+        Mark("triangle", color="magenta", size=(0.15, 0.35), rotation=180),
+        Mark("cross", size=0.2, opacity=0.2, place=(0.9, 0.1)),
+    ],
+    ids=["moving", "translucent", "scaled", "half", "tilted", "turned", "faint-and-fixed"],
+)
+def test_a_mark_is_located_in_new_pictures(mark):
+    new, found = located(mark)
+    masks, marked = max(found, key=lambda masks: (area(masks) > 0).sum()), area(new.truth) > 0
+    overlap = area(masks & new.truth) / area(masks | new.truth)
+    assert (overlap[marked] > 0.3).float().mean() >= 0.8
+    assert (area(masks[~marked]) > 0).sum() <= 1
+
+
+def test_pictures_without_a_mark_have_none():
+    assert located(None)[1] == []
+
+
+def test_responses_are_correlations_with_the_template():
+    generator = torch.Generator().manual_seed(0)
+    detail = Detail(torch.randn(2, 3, 50, 50, generator=generator))
+    template = torch.randn(3, 7, 11, generator=generator)
+    expected = F.conv2d(detail.values, template[None] / template.norm(), padding=(3, 5))[:, 0]
+    torch.testing.assert_close(detail.responses(template), expected, atol=1e-4, rtol=0)
+
+
+def test_a_pose_is_a_turn_and_a_scale_that_a_crop_undoes():
+    template = blur(torch.randn(1, 21, 21, generator=torch.Generator().manual_seed(0)), 2)
+    turned = ndimage.rotate(template, -90, (1, 2))
+    np.testing.assert_allclose(posed(template, Pose(1, 90), 64), turned, atol=1e-5)
+    poses = [Pose(), Pose(1.5, 30), Pose(1.5, -30)]
+    detail = Detail(placed(posed(template, poses[1], 64), torch.tensor([30, 36]), 64)[None])
+    matches = detail.match(template, poses)
+    assert (matches.poses.item(), matches.centres.tolist()) == (1, [[30, 36]])
+    crop = detail.crops(torch.tensor([0]), matches.centres.float(), 15, poses[1:2])[0]
+    torch.testing.assert_close(crop, template[:, 3:-3, 3:-3], atol=0.03, rtol=0)
