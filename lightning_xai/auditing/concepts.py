@@ -4,7 +4,7 @@ The idea of factoring features into concepts is from "CRAFT: Concept Recursive A
 FacTorization for Explainability".
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,8 @@ _CLUSTERS, _MOST_CONCEPTS = 7, 5
 _RELEVANT_SHARE = 0.1
 # Clusters whose maps correlate by more are one concept.
 _SAME_PLACES = 0.6
+# An image has a concept if a cell reaches this share of the median score of the cluster's cells.
+_TYPICAL = 0.9
 # The least and the most of an image's side that a region takes.
 _REGION_SIDES = 0.25, 0.45
 # A concept keeps its place if three images in four have it within this share of the side.
@@ -35,20 +37,28 @@ class Concept:
     Attributes:
         direction: (D,), of length 1.
         usual: The (D,) features from which it starts.
-        threshold: The cosine from which a cell shows the concept.
+        length: How far from there its cells usually lie.
+        threshold: The score from which a cell shows the concept.
     """
 
     direction: Tensor
     usual: Tensor
-    threshold: float
+    length: float
+    threshold: float = 0.0
+
+    def scores(self, features: Tensor) -> Tensor:
+        """Return each cell's cosine with the direction, less for a cell that is faint."""
+        change = features - self.usual[:, None, None]
+        projections = torch.einsum("bdhw,d->bhw", change, self.direction)
+        return projections / change.norm(dim=1).clamp(min=self.length)
 
     def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
         """Return a (B, H, W) rectangle where each image has it, if it does, and (B,) scores."""
-        cosines = torch.einsum("bdhw,d->bhw", _unit(images.features, self.usual), self.direction)
-        size, scores = images.cells.size, cosines.amax((1, 2))
+        maps = self.scores(images.features)
+        size, scores = images.cells.size, maps.amax((1, 2))
         masks = torch.zeros(len(images), size, size, dtype=torch.bool)
-        for mask, cells, score in zip(masks, cosines, scores, strict=True):
-            if score >= self.threshold:
+        for mask, cells, score in zip(masks, maps, scores, strict=True):
+            if score > self.threshold:
                 parts = torch.from_numpy(ndimage.label(cells >= 0.75 * score)[0])
                 part = parts == parts.flatten()[cells.argmax()]
                 weights = (cells - 0.7 * score) * part
@@ -70,12 +80,13 @@ def find_concepts(
         usual: (D,) the mean cell of other classes' images.
         generator: Starts the clustering.
     """
-    cells = _unit(features, usual).flatten(2).transpose(1, 2)
+    changes = (features - usual[:, None, None]).flatten(2).mT
+    cells = F.normalize(changes, dim=2)
     weights, places = relevance.flatten(1).topk(max(round(_RELEVANT_SHARE * cells.shape[1]), 1))
     # Every image counts alike, however large its gradient.
     weights = F.normalize(weights.relu(), p=1).flatten()
-    points = cells.take_along_dim(places[..., None], 1).flatten(0, 1)[weights > 0]
-    weights = weights[weights > 0]
+    chosen = changes.take_along_dim(places[..., None], 1).flatten(0, 1)[weights > 0]
+    points, weights = F.normalize(chosen), weights[weights > 0]
     if not len(points):
         return []
     centres = _cluster(points, weights, generator)
@@ -90,10 +101,13 @@ def find_concepts(
         first, second = divmod(int(alike.argmax()), len(alike))
         centres[first] = F.normalize((members[first] + members[second]) @ points, dim=0)
         centres = centres[torch.arange(len(centres)) != second]
-    return [
-        Concept(centres[at], usual, float((points[members[at] > 0] @ centres[at]).quantile(0.4)))
-        for at in members.sum(1).argsort(descending=True)[:_MOST_CONCEPTS]
-    ]
+    concepts = []
+    for at in members.sum(1).argsort(descending=True)[:_MOST_CONCEPTS]:
+        own = chosen[members[at] > 0]
+        concept = Concept(centres[at], usual, max(float(own.norm(dim=1).median()), 1e-12))
+        scores = concept.scores(own[..., None, None] + usual[:, None, None])
+        concepts.append(replace(concept, threshold=_TYPICAL * max(float(scores.median()), 0)))
+    return concepts
 
 
 def artefact_signs(masks: Tensor, objects: Tensor) -> list[str]:
@@ -122,10 +136,6 @@ def place_in_words(across: float, down: float) -> str:
     """
     row, column = ("top", "", "bottom")[int(3 * down)], ("left", "", "right")[int(3 * across)]
     return f"at the {f'{row} {column}'.strip()}" if row or column else "in the middle"
-
-
-def _unit(features: Tensor, usual: Tensor) -> Tensor:
-    return F.normalize(features - usual[:, None, None], dim=1)
 
 
 def _span(profile: Tensor, cells: int, size: int, offset: float) -> slice:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_xai.auditing.findings import Kind
 from lightning_xai.auditing.interventions import Picked
-from lightning_xai.auditing.pixels import blur, fill, grow, middle, paste, to_opponent
+from lightning_xai.auditing.pixels import blur, fill, grow, paste, to_opponent
 from lightning_xai.auditing.sampling import Half, ImageSet
 
 # An image has a cue if it goes further than this share of other classes' images. The cue is
@@ -257,12 +257,6 @@ class Shift:
 def give_background(hosts: Picked, donors: Picked) -> Tensor:
     """Put each host's object on its donor's background, from which the donor's object is gone."""
     return paste(fill(donors.images, grow(donors.objects, 3)), hosts.images, hosts.objects)
-
-
-def give_corners(hosts: Picked, donors: Picked) -> Tensor:
-    """Give each host the corners of its donor, which stand for the background without masks."""
-    images = hosts.images
-    return paste(images, donors.images, ~middle(images.shape[-1]).expand(len(images), -1, -1))
 
 
 def _levels(images: Tensor) -> Tensor:

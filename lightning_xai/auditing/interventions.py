@@ -75,7 +75,7 @@ class Trials:
     label: int
     generator: torch.Generator
 
-    def move(self, masks: Tensor, most: int) -> Outcome:
+    def move(self, masks: Tensor, most: int, shift: int | None = None) -> Outcome:
         """Paste a region into other classes' images, and fill it in where it is from.
 
         The control is a region of the same shape from elsewhere in the same image. It is pasted
@@ -84,14 +84,15 @@ class Trials:
         Args:
             masks: (B, H, W) for the class's images, empty where one lacks the region.
             most: The most pairs in each test.
+            shift: How far down and across the control lies. By default, at random.
         """
         own, others = self.half
         has = area(masks) > 0
-        if has.any() and area(masks[has]).median() > LARGE:
+        if not shift and has.any() and area(masks[has]).median() > LARGE:
             return self._replace(masks, has, most)
         shifts = torch.zeros(len(own), 2, dtype=torch.long)
         for place in has.nonzero()[:, 0]:
-            shifts[place] = _control_shift(masks[place], self.generator)
+            shifts[place] = shift or _control_shift(masks[place], self.generator)
 
         donors = Picked(own, has.nonzero()[:, 0]).first(min(most, len(others)))
         hosts = Picked(others, torch.arange(len(donors.places)))

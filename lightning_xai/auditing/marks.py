@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.auditing.interventions import LARGE
+from lightning_xai.auditing.interventions import FEWEST_PAIRS, LARGE
 from lightning_xai.auditing.pixels import area, blur, edges_of, grow
 from lightning_xai.auditing.sampling import Half, ImageSet
 from lightning_xai.auditing.templates import (
@@ -24,8 +24,8 @@ from lightning_xai.auditing.templates import (
 _SEEDS, _SPOTS, _SEARCHED = 4, 3, 32
 # A match counts if it passes the usual best match in other classes by both of these.
 _DEVIATIONS, _RATIO = 5.0, 1.3
-#: The least correlation of a mark with its template, and the least share of images that have it.
-CORRELATION, SHARE = 0.45, 0.2
+# The least correlation of a mark with its template, and the least share of images that have it.
+_CORRELATION, _SHARE = 0.45, 0.2
 _FEWEST_HITS = 4
 _MOST_REPEATS = 24
 _UPRIGHT = [Pose()]
@@ -122,10 +122,25 @@ class Colour:
         return f"It has the same colour in every image, near #{red:02x}{green:02x}{blue:02x}."
 
 
-Mark = Pattern | Colour
+@dataclass(frozen=True)
+class Mark:
+    """Patterns and colours that are found in the same places.
+
+    Attributes:
+        parts: Those. Each may see a part of the mark, or see it in some images.
+        sign: Why it is an artefact.
+    """
+
+    parts: tuple[Pattern | Colour, ...]
+    sign: str
+
+    def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
+        """Return (B, H, W) where any part is, and the (B,) scores of the first."""
+        masks, scores = zip(*(part.locate(images) for part in self.parts), strict=True)
+        return torch.stack(masks).any(0), scores[0]
 
 
-def find_marks(half: Half, relevance: Tensor) -> list[Mark]:
+def find_marks(half: Half, relevance: Tensor) -> list[Pattern | Colour]:
     """Return candidates from the discovery images. Several may be the same mark.
 
     Args:
@@ -134,7 +149,7 @@ def find_marks(half: Half, relevance: Tensor) -> list[Mark]:
             is highest, and the others everywhere.
     """
     own, others = (Detail.of(images.images) for images in half)
-    marks: list[Mark | None] = [_fixed_pattern(own, others)]
+    marks: list[Pattern | Colour | None] = [_fixed_pattern(own, others)]
     own, others = (Detail(detail.values[:_SEARCHED]) for detail in (own, others))
     offset = torch.tensor(half.own.cells.offset) * own.side / half.own.cells.size
     spots = _peaks(relevance[:_SEARCHED], own.side) + offset
@@ -146,6 +161,42 @@ def find_marks(half: Half, relevance: Tensor) -> list[Mark]:
     return [mark for mark in marks if mark]
 
 
+def confirm_marks(
+    candidates: list[Pattern | Colour], images: ImageSet
+) -> list[tuple[Mark, Tensor]]:
+    """Return the marks that recur in further images of the class, with their (B, H, W) masks."""
+    found: list[tuple[Mark, Tensor]] = []
+    for candidate in candidates:
+        masks, scores = candidate.locate(images)
+        has = area(masks) > 0
+        if has.sum() < max(_SHARE * len(images), FEWEST_PAIRS):
+            continue
+        is_vague = isinstance(candidate, Pattern) and scores[has].median() < _CORRELATION
+        if is_vague or _is_the_object(masks, images.objects):
+            continue
+        for at, (mark, known) in enumerate(found):
+            if _coincide(masks, known):
+                found[at] = Mark((*mark.parts, candidate), mark.sign), masks | known
+                break
+        else:
+            found.append((Mark((candidate,), candidate.sign(scores[has])), masks))
+    return found
+
+
+def _coincide(masks: Tensor, others: Tensor) -> bool:
+    """Return whether two things are in one place, in most of the images that have both."""
+    smaller = torch.minimum(area(masks), area(others))
+    return bool((area(masks & others) > 0.5 * smaller).sum() > 0.5 * (smaller > 0).sum())
+
+
+def _is_the_object(masks: Tensor, objects: Tensor) -> bool:
+    """Return whether what recurs is the object itself, as a sign or a drawn shape does."""
+    known = (area(masks) > 0) & (area(objects) > 0)
+    shared = area(masks & objects)[known]
+    is_object = (shared > 0.4 * area(objects)[known]) & (shared > 0.3 * area(masks)[known])
+    return bool(known.any() and is_object.float().mean() > 0.5)
+
+
 def _fixed_pattern(own: Detail, others: Detail) -> Pattern | None:
     """Return what the class's images share at the same pixels, and other images do not."""
     mean, support = common_part(own.values, least=0.05)
@@ -154,7 +205,7 @@ def _fixed_pattern(own: Detail, others: Detail) -> Pattern | None:
     if not template.any():
         return None
     null, scores = _in_place(others, template), _in_place(own, template)
-    strong = float(scores.quantile(1 - SHARE))
+    strong = float(scores.quantile(1 - _SHARE))
     return Pattern(template, max(_threshold(null), (float(null.median()) + strong) / 2), [])
 
 
@@ -190,7 +241,7 @@ def _moving_pattern(seed: Tensor, own: Detail, others: Detail) -> Pattern | None
     return found[0] if hits(found) >= _FEWEST_HITS else None
 
 
-def _explains(mark: Mark | None, seed: Tensor) -> bool:
+def _explains(mark: Pattern | Colour | None, seed: Tensor) -> bool:
     """Return whether a patch is part of a pattern that has been found already."""
     if not isinstance(mark, Pattern) or not mark.poses:
         return False

@@ -78,7 +78,7 @@ def area(masks: Tensor) -> Tensor:
     return masks.flatten(1).float().mean(1)
 
 
-def middle(size: int) -> Tensor:
-    """Return the (H, W) circle that touches a square's sides. Objects are rarely outside it."""
+def corners(size: int) -> Tensor:
+    """Return the (H, W) mask of what lies outside the circle that touches a square's sides."""
     places = (torch.arange(size) + 0.5) / size - 0.5
-    return places[:, None] ** 2 + places**2 <= 0.25
+    return places[:, None] ** 2 + places**2 > 0.25

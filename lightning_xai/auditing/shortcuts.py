@@ -11,12 +11,12 @@ from torch import Tensor
 
 from lightning_xai.auditing.cells import Cells
 from lightning_xai.auditing.concepts import Concept, artefact_signs, find_concepts
-from lightning_xai.auditing.cues import CUES, Shift, give_background, give_corners
+from lightning_xai.auditing.cues import CUES, Shift, give_background
 from lightning_xai.auditing.findings import ClassAudit, Finding, Kind
 from lightning_xai.auditing.images import AuditImages
-from lightning_xai.auditing.interventions import FEWEST_PAIRS, LARGE, Outcome, Trials
-from lightning_xai.auditing.marks import CORRELATION, SHARE, Colour, Mark, find_marks
-from lightning_xai.auditing.pixels import area, box_of, grow
+from lightning_xai.auditing.interventions import LARGE, Outcome, Trials
+from lightning_xai.auditing.marks import Colour, Pattern, confirm_marks, find_marks
+from lightning_xai.auditing.pixels import area, box_of, corners, grow
 from lightning_xai.auditing.sampling import HALF, Half, ImageSet, draw_halves
 from lightning_xai.auditing.verdict import could_be_flagged
 from lightning_xai.core import Classifier, derive_seed
@@ -94,30 +94,19 @@ class _Study:
             self._test_background()
             self._test_cues()
 
-    def _test_marks(self, marks: list[Mark]) -> None:
+    def _test_marks(self, candidates: list[Pattern | Colour]) -> None:
         """Test marks, and then erase them, so that nothing else is given their effect."""
         own, others = self.trials.half
         marked = torch.zeros_like(own.objects)
-        located = [(mark, *mark.locate(own)) for mark in marks]
-        # Of several that are one mark, the one that is found most often comes first.
-        for mark, masks, scores in sorted(located, key=lambda one: -int((area(one[1]) > 0).sum())):
-            has = area(masks) > 0
-            if has.sum() < max(SHARE * len(own), FEWEST_PAIRS) or _coincide(masks, marked):
-                continue
-            if not isinstance(mark, Colour) and scores[has].median() < CORRELATION:
-                continue
-            if _is_the_object(masks, own.objects):
-                continue
-            is_large = area(masks[has]).median() > LARGE
-            noun = "colour" if isinstance(mark, Colour) else "background" if is_large else "mark"
-            outcome = self.trials.move(masks, _MORE_PAIRS)
+        for mark, masks in confirm_marks(candidates, own):
+            is_large = area(masks[area(masks) > 0]).median() > LARGE
             kind: Kind = "background" if is_large else "mark"
-            self._add(kind, f"A recurring {noun}", [mark.sign(scores[has])], outcome, mark)
+            outcome = self.trials.move(masks, _MORE_PAIRS)
+            self._add(kind, f"A recurring {kind}", [mark.sign], outcome, mark)
             marked |= masks
         if marked.any():
-            self.trials = replace(
-                self.trials, half=Half(replace(own, erased=grow(marked, 2)), others)
-            )
+            erased = replace(own, erased=grow(marked, 2))
+            self.trials = replace(self.trials, half=Half(erased, others))
 
     def _test_concept(self, concept: Concept) -> None:
         own = self.trials.half.own
@@ -134,12 +123,11 @@ class _Study:
             title, sign = "The background", "It is all that lies off the object."
             self.audit.tested.append("the background")
         else:
-            own, others = torch.ones_like(own), torch.ones_like(others)
-            outcome = self.trials.exchange(give_corners, own, others, _PAIRS)
-            title, sign = (
-                "The corners",
-                "They are the fifth of the picture furthest from its middle.",
-            )
+            # The object may be anywhere, so the corners must say more than the middle does.
+            size = self.trials.half.own.cells.size
+            outcome = self.trials.move(corners(size).expand(len(own), -1, -1), _PAIRS, size // 2)
+            title = "The corners"
+            sign = "The corners of its pictures say more for the class than their middle does."
             self.audit.tested.append("the corners")
             self.audit.not_tested.append(
                 "Too few images have masks, so the corners stood for the background, and no "
@@ -213,17 +201,3 @@ class _Everywhere:
 
 def _has_background(images: ImageSet) -> Tensor:
     return (area(images.objects) > 0) & (area(images.objects) < 0.9)
-
-
-def _coincide(masks: Tensor, others: Tensor) -> bool:
-    """Return whether most of some regions are where the others are."""
-    is_same = area(masks & others) > 0.5 * torch.minimum(area(masks), area(others))
-    return bool(is_same.sum() > 0.5 * (area(masks) > 0).sum())
-
-
-def _is_the_object(masks: Tensor, objects: Tensor) -> bool:
-    """Return whether what recurs is the object itself, as a sign or a drawn shape does."""
-    known = (area(masks) > 0) & (area(objects) > 0)
-    shared = area(masks & objects)[known]
-    is_object = (shared > 0.4 * area(objects)[known]) & (shared > 0.3 * area(masks)[known])
-    return bool(known.any() and is_object.float().mean() > 0.5)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from scipy import ndimage
 
-from lightning_xai.auditing.marks import CORRELATION, SHARE, Colour, find_marks
+from lightning_xai.auditing.marks import confirm_marks, find_marks
 from lightning_xai.auditing.pixels import area, blur
 from lightning_xai.auditing.sampling import Half
 from lightning_xai.auditing.templates import Detail, Pose, placed, posed
@@ -31,6 +31,7 @@ class Pictures:
         tints = blur(torch.randn(count, 3, SIZE, SIZE, generator=generator), 8)
         self.images = (0.45 + 0.15 * grey + 2 * tints).clamp(0, 1)
         self.truth = torch.zeros(count, SIZE, SIZE, dtype=torch.bool)
+        self.objects = self.truth.clone()
         for image, truth in zip(self.images, self.truth, strict=True):
             if mark and rng.random() < mark.share:
                 stamp = torch.from_numpy(mark.stamp(SIZE, rng)).permute(2, 0, 1)
@@ -51,13 +52,8 @@ def located(mark):
     own, new = Pictures(0, mark), Pictures(2, mark)
     noise = torch.rand(len(own), 8, 8, generator=torch.Generator().manual_seed(0))
     relevance = F.adaptive_avg_pool2d(own.truth.float(), 8) + 0.2 * noise
-    found = []
-    for candidate in find_marks(Half(own, Pictures(1)), relevance):
-        masks, scores = candidate.locate(new)
-        has = area(masks) > 0
-        is_exact = isinstance(candidate, Colour) or scores[has].median() >= CORRELATION
-        found += [masks] if has.float().mean() >= SHARE and is_exact else []
-    return new, found
+    candidates = find_marks(Half(own, Pictures(1)), relevance)
+    return new, [masks for _, masks in confirm_marks(candidates, new)]
 
 
 @pytest.mark.parametrize(
