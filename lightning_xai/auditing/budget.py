@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from lightning_xai.auditing.predictions import Predictions
-from lightning_xai.auditing.shortcuts import FEWEST_IMAGES
+from lightning_xai.auditing.shortcuts.study import FEWEST_IMAGES
 from lightning_xai.core import InputError
 from lightning_xai.core.errors import counted, near_names, require_valid
 from lightning_xai.data.pairing import class_finder

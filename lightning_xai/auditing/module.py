@@ -15,7 +15,7 @@ from lightning_xai.auditing.folder import AuditFolder
 from lightning_xai.auditing.mistake_maps import plan_maps, write_maps
 from lightning_xai.auditing.mistakes import find_mistakes
 from lightning_xai.auditing.predictions import ImageGroup, Predictions, Predictor
-from lightning_xai.auditing.shortcuts import audit_class
+from lightning_xai.auditing.shortcuts.study import audit_class
 from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.runner import frozen_eval

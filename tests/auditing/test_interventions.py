@@ -6,8 +6,8 @@ import torch
 from scipy import ndimage, stats
 
 from lightning_xai.auditing.images import Decisions
-from lightning_xai.auditing.interventions import _control_shift, paired_effect
-from lightning_xai.auditing.pixels import blur, box_of, fill, grow, paste
+from lightning_xai.auditing.shortcuts.interventions import _control_shift, paired_effect
+from lightning_xai.auditing.shortcuts.pixels import blur, box_of, fill, grow, paste
 
 
 def square(top, left, side, size=32):

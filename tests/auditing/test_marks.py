@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from scipy import ndimage
 
-from lightning_xai.auditing.marks import confirm_marks, find_marks
-from lightning_xai.auditing.pixels import area, blur
-from lightning_xai.auditing.sampling import Half
-from lightning_xai.auditing.templates import Detail, Pose, placed, posed
+from lightning_xai.auditing.shortcuts.marks import confirm_marks, find_marks
+from lightning_xai.auditing.shortcuts.matching import Detail, Pose, placed, posed
+from lightning_xai.auditing.shortcuts.pixels import area, blur
+from lightning_xai.auditing.shortcuts.sampling import Half
 from lightning_xai.data import Mark
 
 SIZE = 80

@@ -11,13 +11,13 @@ from PIL import Image
 from torch import nn
 
 import lightning_xai as lx
-from lightning_xai.auditing.cells import Cells, LayerCells, PixelCells
-from lightning_xai.auditing.cues import CUES
 from lightning_xai.auditing.findings import ClassAudit, Effect, Finding
-from lightning_xai.auditing.interventions import Picked
 from lightning_xai.auditing.predictions import predict
-from lightning_xai.auditing.sampling import ImageSet, draw_halves
-from lightning_xai.auditing.shortcuts import audit_class
+from lightning_xai.auditing.shortcuts.cells import Cells, LayerCells, PixelCells
+from lightning_xai.auditing.shortcuts.cues import CUES
+from lightning_xai.auditing.shortcuts.interventions import Picked
+from lightning_xai.auditing.shortcuts.sampling import ImageSet, draw_halves
+from lightning_xai.auditing.shortcuts.study import audit_class
 from lightning_xai.auditing.verdict import judge
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.data.datasets.planted.marks import with_jpeg

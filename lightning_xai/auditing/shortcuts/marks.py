@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.auditing.interventions import FEWEST_PAIRS, LARGE
-from lightning_xai.auditing.pixels import area, blur, edges_of, grow
-from lightning_xai.auditing.sampling import Half, ImageSet
-from lightning_xai.auditing.templates import (
+from lightning_xai.auditing.shortcuts.interventions import FEWEST_PAIRS, LARGE
+from lightning_xai.auditing.shortcuts.matching import (
     Detail,
     Matches,
     Pose,
@@ -20,6 +18,8 @@ from lightning_xai.auditing.templates import (
     posed,
     seed_templates,
 )
+from lightning_xai.auditing.shortcuts.pixels import area, blur, edges_of, grow
+from lightning_xai.auditing.shortcuts.sampling import Half, ImageSet
 
 _SEEDS, _SPOTS, _SEARCHED = 4, 3, 32
 # A match counts if it passes the usual best match in other classes by both of these.

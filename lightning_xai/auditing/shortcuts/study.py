@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.auditing.cells import Cells
-from lightning_xai.auditing.concepts import Concept, artefact_signs, find_concepts
-from lightning_xai.auditing.cues import CUES, Shift, give_background
 from lightning_xai.auditing.findings import ClassAudit, Finding, Kind
 from lightning_xai.auditing.images import AuditImages
-from lightning_xai.auditing.interventions import LARGE, Outcome, Trials
-from lightning_xai.auditing.marks import Colour, Pattern, confirm_marks, find_marks
-from lightning_xai.auditing.pixels import area, box_of, corners, grow
-from lightning_xai.auditing.sampling import HALF, Half, ImageSet, draw_halves
+from lightning_xai.auditing.shortcuts.cells import Cells
+from lightning_xai.auditing.shortcuts.concepts import Concept, artefact_signs, find_concepts
+from lightning_xai.auditing.shortcuts.cues import CUES, Shift, give_background
+from lightning_xai.auditing.shortcuts.interventions import LARGE, Outcome, Trials
+from lightning_xai.auditing.shortcuts.marks import Colour, Pattern, confirm_marks, find_marks
+from lightning_xai.auditing.shortcuts.pixels import area, box_of, corners, grow
+from lightning_xai.auditing.shortcuts.sampling import HALF, Half, ImageSet, draw_halves
 from lightning_xai.auditing.verdict import could_be_flagged
 from lightning_xai.core import Classifier, derive_seed
 from lightning_xai.core.errors import counted

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
-from lightning_xai.auditing.pixels import area, box_of, edges_of
-from lightning_xai.auditing.sampling import ImageSet
+from lightning_xai.auditing.shortcuts.pixels import area, box_of, edges_of
+from lightning_xai.auditing.shortcuts.sampling import ImageSet
 
 _CLUSTERS, _MOST_CONCEPTS = 7, 5
 _RELEVANT_SHARE = 0.1

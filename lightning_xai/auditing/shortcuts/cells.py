@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.auditing.pixels import blur, fill, to_opponent
+from lightning_xai.auditing.shortcuts.pixels import blur, fill, to_opponent
 from lightning_xai.core import Classifier, ModelRunner, UnsupportedModelError
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import require_gradient
@@ -135,7 +135,8 @@ class LayerCells(Cells):
 
     def _pooled(self, cells: Tensor) -> Tensor:
         cells = on_image(self.layer, cells, (self.size, self.size))
-        return F.adaptive_avg_pool2d(cells, [min(n, _MOST_CELLS) for n in cells.shape[2:]])
+        rows, columns = (min(n, _MOST_CELLS) for n in cells.shape[2:])
+        return F.adaptive_avg_pool2d(cells, (rows, columns))
 
 
 class PixelCells(Cells):

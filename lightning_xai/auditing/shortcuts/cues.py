@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_xai.auditing.findings import Kind
-from lightning_xai.auditing.interventions import Picked
-from lightning_xai.auditing.pixels import blur, fill, grow, paste, to_opponent
-from lightning_xai.auditing.sampling import Half, ImageSet
+from lightning_xai.auditing.shortcuts.interventions import Picked
+from lightning_xai.auditing.shortcuts.pixels import blur, fill, grow, paste, to_opponent
+from lightning_xai.auditing.shortcuts.sampling import Half, ImageSet
 
 # An image has a cue if it goes further than this share of other classes' images. The cue is
 # tested if that is true of enough of the class's images.

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from scipy import fft, ndimage
 from torch import Tensor
 
-from lightning_xai.auditing.pixels import blur, edges_of, grow, to_opponent
+from lightning_xai.auditing.shortcuts.pixels import blur, edges_of, grow, to_opponent
 
 #: Larger images are searched at this side.
 LARGEST_SIDE = 256
@@ -84,7 +84,7 @@ class Detail:
         spectrum = self._spectrum if place is None else self._spectrum[place, None]
         length, (height, width) = spectrum.shape[2], template.shape[1:]
         padded = F.pad(
-            F.normalize(template, dim=(0, 1, 2)), (0, length - width, 0, length - height)
+            template / template.norm().clamp(min=1e-12), (0, length - width, 0, length - height)
         )
         kernel = torch.fft.rfft2(padded.roll((-(height // 2), -(width // 2)), (1, 2))).conj()
         product = spectrum[:, 0] * kernel[0]
@@ -168,7 +168,10 @@ def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> li
     sources = windows[: 12 * each, :, side // 2 :, side // 2 :]
     patches = sources.unfold(2, side, side // 2).unfold(3, side, side // 2)[:, :, :3, :3]
     patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
-    kernels, origins = F.normalize(patches, dim=(1, 2, 3)), torch.arange(len(patches)) // 9
+    kernels, origins = (
+        F.normalize(patches.flatten(1)).view(patches.shape),
+        torch.arange(len(patches)) // 9,
+    )
 
     def best_fits(crops: Tensor) -> Tensor:
         fits = torch.cat([F.conv2d(part, kernels).amax((2, 3)) for part in crops.split(each)])

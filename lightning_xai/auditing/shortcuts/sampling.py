@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_xai.auditing.cells import Cells
 from lightning_xai.auditing.images import AuditImages
-from lightning_xai.auditing.pixels import fill
+from lightning_xai.auditing.shortcuts.cells import Cells
+from lightning_xai.auditing.shortcuts.pixels import fill
 from lightning_xai.core import derive_seed
 
 #: The most images in each half, of the class and of the others.

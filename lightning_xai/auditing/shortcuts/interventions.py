@@ -13,8 +13,8 @@ from scipy import special
 from torch import Tensor
 
 from lightning_xai.auditing.findings import Effect
-from lightning_xai.auditing.pixels import area, edges_of, fill, grow, paste
-from lightning_xai.auditing.sampling import Half, ImageSet
+from lightning_xai.auditing.shortcuts.pixels import area, edges_of, fill, grow, paste
+from lightning_xai.auditing.shortcuts.sampling import Half, ImageSet
 
 #: Fewer pairs are not tested.
 FEWEST_PAIRS = 5
