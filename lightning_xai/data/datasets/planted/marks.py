@@ -112,7 +112,7 @@ class Mark:
             ("size", is_range, "a share above 0, up to 1, or the least and the greatest"),
             ("rotation", 0 <= self.rotation <= 180, "0 to 180 degrees"),
             ("place", is_point or place in ("anywhere", "object"), "anywhere, object or [x, y]"),
-            ("text", self.look != "text" or bool(is_text), "a line of ASCII letters"),
+            ("text", self.look != "text" or bool(is_text), "ASCII text, or use a picture"),
             ("file", self.look != "picture" or self.file is not None, "the path of a picture"),
             ("quality", self.quality in range(1, 101), "a whole number from 1 to 100"),
         )
