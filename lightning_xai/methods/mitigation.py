@@ -205,7 +205,7 @@ def _without_object(image: np.ndarray, inside: np.ndarray) -> np.ndarray:
 
 
 def _tint(image: np.ndarray, rng: Rng) -> np.ndarray:
-    image = image * 1.2 ** rng.uniform(-1, 1, image.shape[2]).astype(np.float32)
+    image = image * 1.2 ** (2 * rng.random(image.shape[2:], np.float32) - 1)
     color = rng.random(image.shape[2], np.float32)
     color = (color - color.min()) / max(np.ptp(color), 1e-6)
     return image + rng.uniform(0, 0.4) * (color - image)
