@@ -13,7 +13,7 @@ from lightning_xai.data import read_mask
 RELIANT = 0.3
 #: A finding whose median region is more of the picture than this has not located a mark.
 LARGEST_REGION = 1 / 3
-_KINDS = {"tint": ("tint", "brightness"), "blur": ("sharpness",), "jpeg": ("compression",)}
+_KINDS = {"tint": ("tint",), "blur": ("sharpness",), "jpeg": ("compression",)}
 
 
 @dataclass(frozen=True)

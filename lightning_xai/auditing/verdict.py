@@ -14,11 +14,12 @@ from lightning_xai.results.report.statistics import ALPHA, holm
 LEAST_SWITCH = 0.1
 #: Every photo has a background and colours, which often say something true of its class.
 LEAST_SWITCH_OF_A_CUE = 0.2
+_FEWEST_SWITCHES = 3
 _PLACED = "mark", "concept"
 _MOST_NAMES = 5
 _LIMIT = (
-    "A shortcut is missed if these images do not show it, and is not flagged if it looks like a "
-    "natural part of them."
+    "A shortcut that fewer than a quarter of a class's images show is usually missed. One that "
+    "looks like a natural part of them is listed, but not flagged."
 )
 
 
@@ -91,15 +92,18 @@ def _judged(finding: Finding, p_values: list[float]) -> Finding:
     deciding = [effect for effect in shown if has_place or effect is finding.transplant]
     least = LEAST_SWITCH if has_place else LEAST_SWITCH_OF_A_CUE
     # Rounding must not decide whether 4 of 40 is a tenth.
-    matters = any(_net(effect) >= least - 1e-9 for effect in deciding)
+    matters = any(
+        _net(effect) >= max(least, _FEWEST_SWITCHES / effect.images) - 1e-9 for effect in deciding
+    )
     signs = " ".join(finding.signs)
     if not shown:
         reason = "The model is not shown to use it."
         reason = f"It is in the data. {signs} {reason}" if finding.kind == "mark" else reason
     elif not signs:
-        reason = "The model uses it, and nothing shows it to be an artefact. Judge it by its crops."
+        reason = "The model responds to it, and nothing marks it as an artefact. Judge its crops."
     elif not matters:
-        reason = f"It moves the model's score, but changes few predictions. {signs}"
+        test = "It turns too few predictions" if has_place else "It turns too few other images"
+        reason = f"The model responds to it. {test} to be flagged. {signs}"
     else:
         reason = signs
     flagged = bool(signs) and matters

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scipy import ndimage
 
 from lightning_xai.auditing.shortcuts.marks import confirm_marks, find_marks
-from lightning_xai.auditing.shortcuts.matching import Detail, Pose, placed, posed
+from lightning_xai.auditing.shortcuts.matching import Detail, Pose, crops, placed, posed
 from lightning_xai.auditing.shortcuts.pixels import area, blur
 from lightning_xai.auditing.shortcuts.sampling import Half
 from lightning_xai.data import Mark
@@ -72,7 +72,8 @@ def located(mark):
 def test_a_mark_is_located_in_new_pictures(mark):
     new, found = located(mark)
     masks, marked = max(found, key=lambda masks: (area(masks) > 0).sum()), area(new.truth) > 0
-    overlap = area(masks & new.truth) / area(masks | new.truth)
+    boxes = masks.any(1, keepdim=True) & masks.any(2, keepdim=True)
+    overlap = area(boxes & new.truth) / area(boxes | new.truth)
     assert (overlap[marked] > 0.3).float().mean() >= 0.8
     assert (area(masks[~marked]) > 0).sum() <= 1
 
@@ -83,7 +84,7 @@ def test_pictures_without_a_mark_have_none():
 
 def test_responses_are_correlations_with_the_template():
     generator = torch.Generator().manual_seed(0)
-    detail = Detail(torch.randn(2, 3, 50, 50, generator=generator))
+    detail = Detail(torch.randn(2, 3, 50, 50, generator=generator), None)
     template = torch.randn(3, 7, 11, generator=generator)
     expected = F.conv2d(detail.values, template[None] / template.norm(), padding=(3, 5))[:, 0]
     torch.testing.assert_close(detail.responses(template), expected, atol=1e-4, rtol=0)
@@ -94,8 +95,8 @@ def test_a_pose_is_a_turn_and_a_scale_that_a_crop_undoes():
     turned = ndimage.rotate(template, -90, (1, 2))
     np.testing.assert_allclose(posed(template, Pose(1, 90), 64), turned, atol=1e-5)
     poses = [Pose(), Pose(1.5, 30), Pose(1.5, -30)]
-    detail = Detail(placed(posed(template, poses[1], 64), torch.tensor([30, 36]), 64)[None])
+    detail = Detail(placed(posed(template, poses[1], 64), torch.tensor([30, 36]), 64)[None], None)
     matches = detail.match(template, poses)
     assert (matches.poses.item(), matches.centres.tolist()) == (1, [[30, 36]])
-    crop = detail.crops(torch.tensor([0]), matches.centres.float(), 15, poses[1:2])[0]
+    crop = crops(detail.values, matches.centres.float(), 15, poses[1:2])[0]
     torch.testing.assert_close(crop, template[:, 3:-3, 3:-3], atol=0.03, rtol=0)

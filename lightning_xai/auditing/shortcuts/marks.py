@@ -1,12 +1,15 @@
 """Marks: patterns and exact colours that recur in a class's images, and rarely in others."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_xai.auditing.shortcuts.colours import Colour, find_colours
 from lightning_xai.auditing.shortcuts.interventions import FEWEST_PAIRS, LARGE
 from lightning_xai.auditing.shortcuts.matching import (
     Detail,
@@ -14,11 +17,12 @@ from lightning_xai.auditing.shortcuts.matching import (
     Pose,
     central_template,
     common_part,
+    crops,
     placed,
     posed,
     seed_templates,
 )
-from lightning_xai.auditing.shortcuts.pixels import area, blur, edges_of, grow
+from lightning_xai.auditing.shortcuts.pixels import area, blur, closed, grow
 from lightning_xai.auditing.shortcuts.sampling import Half, ImageSet
 
 _SEEDS, _SPOTS, _SEARCHED = 4, 3, 32
@@ -26,15 +30,15 @@ _SEEDS, _SPOTS, _SEARCHED = 4, 3, 32
 _DEVIATIONS, _RATIO = 5.0, 1.3
 # The least correlation of a mark with its template, and the least share of images that have it.
 _CORRELATION, _SHARE = 0.45, 0.2
+_SURE_CORRELATION, _NEGATIVE_RATIO = 0.7, 0.85
+# A mark's body varies from image to image by less than this share of the usual variance.
+_STEADY = 0.4
 _FEWEST_HITS = 4
 _MOST_REPEATS = 24
 _UPRIGHT = [Pose()]
 _SCALED = [Pose(2 ** (step / 6)) for step in range(-6, 7)]
 _TILTED = [Pose(2 ** (k / 4), 12.0 * a) for k, a in product(range(-2, 3), range(-2, 3))]
 _TURNED = [Pose(1.0, 12.0 * step) for step in range(30)]
-# A colour is a cube of 3 bins, and must stand out from the cube of 9 around it.
-_BINS, _NEAR, _AROUND = 32, 3, 9
-_COLOUR_AREA, _COLOUR_PURITY, _COLOUR_SHARE = 0.0015, 0.5, 0.4
 
 
 @dataclass(frozen=True)
@@ -45,26 +49,46 @@ class Pattern:
         template: (channels, h, w) of :class:`Detail`.
         threshold: The least score of a match.
         poses: Those in which it is looked for. With none, it has one place, and the image's size.
+        body: (1, H, W) ones where it hides the picture, around the same middle. So a square has
+            its inside, and a ring does not have what it encircles.
     """
 
     template: Tensor
     threshold: float
     poses: list[Pose]
+    body: Tensor = field(default_factory=lambda: torch.zeros(1, 1, 1))
 
     def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
         """Return (B, H, W) where each image has it, and (B,) its correlation with the template."""
-        detail, size = Detail.of(images.images), images.cells.size
-        masks = torch.zeros(len(images), detail.side, detail.side, dtype=torch.bool)
-        correlations = torch.zeros(len(images))
-        for place, expected in self._expected(detail).items():
+        (masks, correlations), size = self.find(Detail.of(images.images)), images.cells.size
+        return F.interpolate(masks[:, None].float(), (size, size))[:, 0].bool(), correlations
+
+    def find(self, detail: Detail) -> tuple[Tensor, Tensor]:
+        """As :meth:`locate`, at the size of the detail."""
+        masks = torch.zeros_like(detail.values[:, 0], dtype=torch.bool)
+        correlations = torch.zeros(len(masks))
+        for place, expected, body in self._instances(detail):
             values, energy = detail.values[place], expected.square().sum(0)
             products, support = (values * expected).sum(0), energy > 1e-4
             lengths = energy.sum() * values.square().sum(0)[support].sum()
             correlations[place] = products.sum() / lengths.sqrt()
+            strokes = support & (blur(energy, 1.0) > 0.1 * energy[support].mean())
             # Part of a background or of a border may be hidden.
-            shown = support & (blur(products, 3.0) > 0.3 * blur(energy, 3.0))
-            masks[place] = _solid(shown & (blur(energy, 1.0) > 0.1 * energy[support].mean()))
-        return F.interpolate(masks[:, None].float(), (size, size))[:, 0].bool(), correlations
+            is_hidden = blur(products, 3.0) < 0.3 * blur(energy, 3.0) - 0.02
+            masks[place] = closed((strokes | (body > 0.5)) & ~is_hidden, 2)
+        return masks, correlations
+
+    def is_exact(self, images: ImageSet, correlations: Tensor) -> bool:
+        """Return whether its matches are copies, and not the best fits in a random texture."""
+        found = correlations > 0
+        if (typical := correlations[found].median()) < _CORRELATION:
+            return False
+        # A texture fits the negative as well. So do stripes, but those fit almost exactly.
+        if typical >= _SURE_CORRELATION or not self.poses:
+            return True
+        detail = Detail.of(images.images[found])
+        own, negative = (detail.match(sign * self.template, self.poses).scores for sign in (1, -1))
+        return bool(negative.median() < _NEGATIVE_RATIO * own.median())
 
     def sign(self, correlations: Tensor) -> str:
         """Say why it is an artefact, from the scores of the images that have it."""
@@ -74,52 +98,26 @@ class Pattern:
             f"{correlations.median():.2f} with one template."
         )
 
-    def _expected(self, detail: Detail) -> dict[int, Tensor]:
-        """Return, for each image that has it, the template at every place where it fits."""
+    def _instances(self, detail: Detail) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield each image that has it, with the template and the body wherever they fit."""
         if not self.poses:
             found = _in_place(detail, self.template) >= self.threshold
-            return dict.fromkeys(found.nonzero()[:, 0].tolist(), self.template)
-        matches, expected = detail.match(self.template, self.poses), {}
+            yield from ((at, self.template, self.body[0]) for at in found.nonzero()[:, 0].tolist())
+            return
+        matches, side = detail.match(self.template, self.poses), detail.side
         for place in (matches.scores >= self.threshold).nonzero()[:, 0].tolist():
-            template = posed(self.template, self.poses[int(matches.poses[place])], detail.side)
+            pose = self.poses[int(matches.poses[place])]
+            template, body = (posed(one, pose, side) for one in (self.template, self.body))
             scores, total = detail.responses(template, place)[0], torch.zeros_like(detail.values[0])
-            least = max(self.threshold, 0.6 * float(scores.max()))
+            least, covered = max(self.threshold, 0.6 * float(scores.max())), torch.zeros(side, side)
             for _ in range(_MOST_REPEATS):
-                centre = torch.tensor(divmod(int(scores.argmax()), detail.side))
-                one = placed(template, centre, detail.side)
-                total = torch.where(total.abs().sum(0) > 0, total, one)
-                scores[placed(torch.ones_like(template[:1]), centre, detail.side)[0] > 0] = 0
+                centre = torch.tensor(divmod(int(scores.argmax()), side))
+                total = torch.where(total.abs().sum(0) > 0, total, placed(template, centre, side))
+                covered += placed(body, centre, side)[0]
+                scores[placed(torch.ones_like(template[:1]), centre, side)[0] > 0] = 0
                 if scores.max() < least:
                     break
-            expected[place] = total
-        return expected
-
-
-@dataclass(frozen=True)
-class Colour:
-    """One exact colour, in any shape.
-
-    Attributes:
-        bins: (3,) its place in the histogram of red, green and blue.
-    """
-
-    bins: Tensor
-
-    def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
-        """Return (B, H, W) where each image has it, and (B,) how pure it is there."""
-        distances = (_binned(images.images) - self.bins[:, None, None]).abs().amax(1)
-        near, around = distances <= _NEAR // 2, distances <= _AROUND // 2
-        purity = area(near) / area(around).clamp(min=1e-9)
-        found = (area(near) >= _COLOUR_AREA) & (purity >= _COLOUR_PURITY)
-        # Single pixels of that colour elsewhere are left out.
-        dense = blur(near, 1.5)
-        cores = near & (dense >= 0.5 * dense.amax((1, 2), keepdim=True)) & found[:, None, None]
-        return torch.stack(list(map(_solid, grow(cores, 2) & around))), purity
-
-    def sign(self, purities: Tensor) -> str:
-        """Say why it is an artefact."""
-        red, green, blue = ((self.bins + 0.5) * 256 / _BINS).long().tolist()
-        return f"It has the same colour in every image, near #{red:02x}{green:02x}{blue:02x}."
+            yield place, total, covered
 
 
 @dataclass(frozen=True)
@@ -149,16 +147,19 @@ def find_marks(half: Half, relevance: Tensor) -> list[Pattern | Colour]:
             is highest, and the others everywhere.
     """
     own, others = (Detail.of(images.images) for images in half)
-    marks: list[Pattern | Colour | None] = [_fixed_pattern(own, others)]
-    own, others = (Detail(detail.values[:_SEARCHED]) for detail in (own, others))
+    patterns = [pattern] if (pattern := _fixed_pattern(own, others)) else []
+    own, others = (detail.first(_SEARCHED) for detail in (own, others))
     offset = torch.tensor(half.own.cells.offset) * own.side / half.own.cells.size
     spots = _peaks(relevance[:_SEARCHED], own.side) + offset
     for seed in seed_templates(own, others, spots.round(), _SEEDS):
-        if not any(_explains(mark, seed) for mark in marks):
-            marks.append(_moving_pattern(seed, own, others))
-    if half.own.images.shape[1] == 3:
-        marks.append(_colour(half.own.images, half.others.images))
-    return [mark for mark in marks if mark]
+        source = Detail(*(part[seed.image, None] for part in (own.values, own.colours)))
+        known = (
+            grow(one.find(source)[0][0], len(seed.patch[0]) // 2) for one in patterns if one.poses
+        )
+        if not any(mask[seed.centre] for mask in known):
+            patterns += [pattern] if (pattern := _moving_pattern(seed.patch, own, others)) else []
+    is_rgb = half.own.images.shape[1] == 3
+    return [*patterns, *(find_colours(half.own.images, half.others.images) if is_rgb else [])]
 
 
 def confirm_marks(
@@ -171,7 +172,7 @@ def confirm_marks(
         has = area(masks) > 0
         if has.sum() < max(_SHARE * len(images), FEWEST_PAIRS):
             continue
-        is_vague = isinstance(candidate, Pattern) and scores[has].median() < _CORRELATION
+        is_vague = isinstance(candidate, Pattern) and not candidate.is_exact(images, scores)
         if is_vague or _is_the_object(masks, images.objects):
             continue
         for at, (mark, known) in enumerate(found):
@@ -190,11 +191,17 @@ def _coincide(masks: Tensor, others: Tensor) -> bool:
 
 
 def _is_the_object(masks: Tensor, objects: Tensor) -> bool:
-    """Return whether what recurs is the object itself, as a sign or a drawn shape does."""
-    known = (area(masks) > 0) & (area(objects) > 0)
+    """Return whether what recurs is the object itself, as a digit or a drawn shape does.
+
+    Without masks, that is taken to be anything large that fills the middle.
+    """
+    has, quarter = area(masks) > 0, len(masks[0]) // 4
+    if not (known := has & (area(objects) > 0)).any():
+        middle = masks[has][:, quarter:-quarter, quarter:-quarter]
+        return bool(area(masks[has]).median() > LARGE and area(middle).median() > 0.5)
     shared = area(masks & objects)[known]
     is_object = (shared > 0.4 * area(objects)[known]) & (shared > 0.3 * area(masks)[known])
-    return bool(known.any() and is_object.float().mean() > 0.5)
+    return bool(is_object.float().mean() > 0.5)
 
 
 def _fixed_pattern(own: Detail, others: Detail) -> Pattern | None:
@@ -206,83 +213,87 @@ def _fixed_pattern(own: Detail, others: Detail) -> Pattern | None:
         return None
     null, scores = _in_place(others, template), _in_place(own, template)
     strong = float(scores.quantile(1 - _SHARE))
-    return Pattern(template, max(_threshold(null), (float(null.median()) + strong) / 2), [])
+    threshold = max(_threshold(null), (float(null.median()) + strong) / 2)
+    if (found := scores >= threshold).sum() < _FEWEST_HITS:
+        return None
+    body = _body(own.colours[found], others) & grow(template.abs().sum(0) > 0, own.side // 8)
+    return Pattern(template, threshold, [], body[None].float())
+
+
+class _Search(NamedTuple):
+    """A pattern with its matches in the discovery images, and their usual score in others."""
+
+    pattern: Pattern
+    matches: Matches
+    accident: float
+
+    @classmethod
+    def of(cls, template: Tensor, poses: list[Pose], own: Detail, others: Detail) -> "_Search":
+        null = others.match(template, poses).scores
+        pattern = Pattern(template, _threshold(null), poses)
+        return cls(pattern, own.match(template, poses), float(null.median()))
+
+    @property
+    def hits(self) -> int:
+        return int((self.matches.scores >= self.pattern.threshold).sum())
+
+    @property
+    def evidence(self) -> float:
+        """It grows with the number of matches, and with how much of the mark each one holds."""
+        scores = self.matches.scores
+        return float((scores - self.accident)[scores >= self.pattern.threshold].sum())
+
+    def aligned(self, images: Tensor, count: int) -> Tensor:
+        """Return the best matches as crops of one pose."""
+        places = self.matches.scores.topk(count).indices
+        poses = [self.pattern.poses[at] for at in self.matches.poses[places].tolist()]
+        side = round(0.6 * images.shape[-1]) | 1
+        return crops(images[places], self.matches.centres[places].float(), side, poses)
 
 
 def _moving_pattern(seed: Tensor, own: Detail, others: Detail) -> Pattern | None:
     """Grow a patch into the whole pattern, by matching, aligning and averaging in turn."""
 
-    def search(template: Tensor, poses: list[Pose]) -> tuple[Pattern, Matches]:
-        threshold = _threshold(others.match(template, poses).scores)
-        return Pattern(template, threshold, poses), own.match(template, poses)
+    def refined(search: _Search, poses: list[Pose], counts: Sequence[int | None]) -> _Search:
+        for count in counts:
+            template = central_template(
+                search.aligned(own.values, count or max(search.hits, _FEWEST_HITS))
+            )
+            if template is None:
+                break
+            search = _Search.of(template, poses, own, others)
+        return search
 
-    def hits(found: tuple[Pattern, Matches]) -> int:
-        return int((found[1].scores >= found[0].threshold).sum())
-
-    def averaged(pattern: Pattern, matches: Matches) -> Tensor | None:
-        places = matches.scores.topk(max(hits((pattern, matches)), _FEWEST_HITS)).indices
-        poses = [pattern.poses[at] for at in matches.poses[places].tolist()]
-        side = round(0.6 * own.side) | 1
-        return central_template(own.crops(places, matches.centres[places].float(), side, poses))
-
-    found = search(seed, _UPRIGHT)
-    for step in range(4):
-        if (template := averaged(*found)) is None:
-            return None
-        found = search(template, found[0].poses)
-        if step == 1:
-            if hits(found) < _FEWEST_HITS:
-                return None
-            # More poses also fit more by accident, so they must find clearly more.
-            for poses in (_SCALED, _TILTED, _TURNED):
-                if hits(found) < 0.9 * len(own.values):
-                    other = search(template, poses)
-                    found = other if hits(other) >= hits(found) + 3 else found
-    return found[0] if hits(found) >= _FEWEST_HITS else None
-
-
-def _explains(mark: Pattern | Colour | None, seed: Tensor) -> bool:
-    """Return whether a patch is part of a pattern that has been found already."""
-    if not isinstance(mark, Pattern) or not mark.poses:
-        return False
-    margin = seed.shape[-1] // 2
-    template = F.pad(mark.template, (margin,) * 4)[None]
-    lengths = F.conv2d(template.square(), torch.ones_like(seed)[None]).sqrt() * seed.norm()
-    return bool((F.conv2d(template, seed[None]) / lengths.clamp(min=1e-3)).max() > 0.7)
-
-
-def _colour(own: Tensor, others: Tensor) -> Colour | None:
-    """Return the colour that stands out in most of the class's images, and in few others."""
-
-    def share(images: Tensor) -> Tensor:
-        red, green, blue = _binned(images).flatten(2).unbind(1)
-        counts = torch.zeros(len(images), _BINS**3)
-        counts.scatter_add_(1, (red * _BINS + green) * _BINS + blue, torch.ones(red.shape))
-        near, around = (_cube_sums(counts, side) / red.shape[1] for side in (_NEAR, _AROUND))
-        return ((near >= _COLOUR_AREA) & (near >= _COLOUR_PURITY * around)).float().mean(0)
-
-    ours, theirs = share(own), share(others)
-    gaps = (ours - theirs) * (ours >= _COLOUR_SHARE) * (theirs <= ours / 3)
-    # Any photo's highlights and shadows pile up at white and black.
-    gaps[:_NEAR, :_NEAR, :_NEAR] = gaps[-_NEAR:, -_NEAR:, -_NEAR:] = 0
-    if not gaps.max() > 0:
+    # Only the closest matches have one size and angle, and so agree on the whole of a mark.
+    rough = _Search.of(seed, _UPRIGHT, own, others).aligned(own.values, min(16, len(own.values)))
+    alike = (rough.flatten(1) @ rough.flatten(1).T).fill_diagonal_(-torch.inf).topk(2)
+    first = int(alike.values.sum(1).argmax())
+    if (template := central_template(rough[[first, *alike.indices[first].tolist()]])) is None:
         return None
-    # Of the cubes that hold the colour, the middle one.
-    best = (gaps == gaps.max()).nonzero()
-    return Colour(best[torch.cdist(best.float(), best.float()).sum(1).argmin()])
+    close = refined(_Search.of(template, _UPRIGHT, own, others), _UPRIGHT, [_FEWEST_HITS])
+    best = refined(close, _UPRIGHT, [None])
+    if best.hits <= _FEWEST_HITS:
+        return None
+    best = refined(best, _UPRIGHT, [None])
+    for poses in (_SCALED, _TILTED, _TURNED):
+        other = _Search.of(close.pattern.template, poses, own, others)
+        # A mark that has one pose is found in that one nearly always.
+        is_upright = torch.tensor([pose == Pose() for pose in poses])[other.matches.poses]
+        if is_upright[other.matches.scores.topk(best.hits).indices].float().mean() > 0.8:
+            continue
+        if other.evidence > close.evidence:
+            other = refined(other, poses, [2 * _FEWEST_HITS, None, None])
+            best = other if other.evidence > 1.1 * best.evidence else best
+    if best.hits < _FEWEST_HITS:
+        return None
+    template, body = best.pattern.template, _body(best.aligned(own.colours, best.hits), others)
+    extent = placed(torch.ones_like(template[:1]), torch.tensor(body.shape) // 2, len(body))
+    return replace(best.pattern, body=extent * body)
 
 
-def _binned(images: Tensor) -> Tensor:
-    return (images * _BINS).long().clamp(max=_BINS - 1)
-
-
-def _cube_sums(counts: Tensor, side: int) -> Tensor:
-    bins = torch.arange(_BINS)
-    window = ((bins[:, None] - bins).abs() <= side // 2).float()
-    sums = counts.view(-1, _BINS, _BINS, _BINS)
-    for _ in range(3):
-        sums = (sums @ window).movedim(-1, 1)
-    return sums
+def _body(aligned: Tensor, others: Detail) -> Tensor:
+    """Return (h, w) booleans where aligned crops have much the same colour."""
+    return blur(aligned.var(0).mean(0), 1.0) < _STEADY * others.colours.var(0).mean()
 
 
 def _in_place(detail: Detail, template: Tensor) -> Tensor:
@@ -304,15 +315,3 @@ def _peaks(relevance: Tensor, side: int) -> Tensor:
     rows, columns = relevance.shape[1:]
     cells = torch.stack([places // columns, places % columns], 2)
     return (cells + 0.5) * side / torch.tensor([rows, columns])
-
-
-def _solid(mask: Tensor) -> Tensor:
-    """Return a small mask's whole rectangle. A wide one, such as a border, keeps its shape."""
-    if not mask.any():
-        return mask
-    left, top, right, bottom = edges_of(mask)
-    if (right - left) * (bottom - top) > LARGE / 2 * mask.numel():
-        return ~grow(~grow(mask, 4), 4)
-    solid = torch.zeros_like(mask)
-    solid[top:bottom, left:right] = True
-    return solid

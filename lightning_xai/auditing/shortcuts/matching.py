@@ -33,6 +33,14 @@ class Pose(NamedTuple):
     angle: float = 0.0
 
 
+class Seed(NamedTuple):
+    """A small patch of detail, with the image and the row and column that it is from."""
+
+    patch: Tensor
+    image: int
+    centre: tuple[int, int]
+
+
 class Matches(NamedTuple):
     """Where a template fits best in each image.
 
@@ -53,9 +61,11 @@ class Detail:
 
     Attributes:
         values: (B, channels, S, S).
+        colours: The images, at that size.
     """
 
     values: Tensor
+    colours: Tensor
 
     @classmethod
     def of(cls, images: Tensor) -> "Detail":
@@ -67,7 +77,11 @@ class Detail:
         if band.shape[1] == 3:
             band[:, 1:] *= _CHROMA_GAIN
         strength = blur(band.square().sum(1, keepdim=True), 3.0)
-        return cls(band / (strength + _NOISE_FLOOR**2).sqrt())
+        return cls(band / (strength + _NOISE_FLOOR**2).sqrt(), images)
+
+    def first(self, count: int) -> "Detail":
+        """Return that of the first few images."""
+        return Detail(self.values[:count], self.colours[:count])
 
     @property
     def side(self) -> int:
@@ -101,14 +115,13 @@ class Detail:
         places = torch.stack([one.indices for one in best]).gather(0, chosen[None])[0]
         return Matches(scores, chosen, torch.stack([places // self.side, places % self.side], 1))
 
-    def crops(self, places: Tensor, centres: Tensor, side: int, poses: list[Pose]) -> Tensor:
-        """Return a square of an odd side from each of some images, with its pose undone."""
-        turns = torch.stack([_turn(pose) for pose in poses])
-        grid = torch.einsum("hwj,bij->bhwi", _offsets(side, side), turns)
-        grid = grid + centres.flip(1)[:, None, None]
-        return F.grid_sample(
-            self.values[places], 2 * grid / (self.side - 1) - 1, align_corners=True
-        )
+
+def crops(images: Tensor, centres: Tensor, side: int, poses: list[Pose]) -> Tensor:
+    """Return a square of an odd side around a row and column of each image, with a pose undone."""
+    turns = torch.stack([_turn(pose) for pose in poses])
+    grid = torch.einsum("hwj,bij->bhwi", _offsets(side, side), turns)
+    grid = grid + centres.flip(1)[:, None, None]
+    return F.grid_sample(images, 2 * grid / (images.shape[-1] - 1) - 1, align_corners=True)
 
 
 def posed(template: Tensor, pose: Pose, most: int) -> Tensor:
@@ -126,18 +139,18 @@ def placed(template: Tensor, centre: Tensor, side: int) -> Tensor:
     return F.pad(template, (left, side - left - width, top, side - top - height))
 
 
-def common_part(crops: Tensor, least: float = _COHERENCE) -> tuple[Tensor, Tensor]:
+def common_part(aligned: Tensor, least: float = _COHERENCE) -> tuple[Tensor, Tensor]:
     """Return the mean of aligned crops, and (h, w) booleans where that mean is no accident."""
-    count, mean = len(crops), crops.mean(0)
-    energy = crops.square().sum(1).mean(0)
+    count, mean = len(aligned), aligned.mean(0)
+    energy = aligned.square().sum(1).mean(0)
     # The mean product of two different crops.
     shared = (count * mean.square().sum(0) - energy) / (count - 1)
     return mean, blur(shared, 2.0) > least + 0.6 / count
 
 
-def central_template(crops: Tensor) -> Tensor | None:
+def central_template(aligned: Tensor) -> Tensor | None:
     """Return what aligned crops share around their middle, trimmed to odd sides, if anything."""
-    mean, support = common_part(crops)
+    mean, support = common_part(aligned)
     parts, count = ndimage.label(grow(support, 3))
     if not count:
         return None
@@ -150,7 +163,7 @@ def central_template(crops: Tensor) -> Tensor | None:
     return F.pad(trimmed, (0, 1 - (right - left) % 2, 0, 1 - (bottom - top) % 2))
 
 
-def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> list[Tensor]:
+def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> list[Seed]:
     """Return small patches near the spots that fit the class's other spots unusually well.
 
     Args:
@@ -163,9 +176,9 @@ def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> li
     side = min(max(own.side // 10, 6), 20) | 1
     places = torch.arange(images).repeat_interleave(each)
     upright, centres = [Pose()] * len(places), spots.flatten(0, 1).float()
-    windows = own.crops(places, centres, 3 * side, upright)
-    foreign = others.crops(places % len(others.values), centres, 3 * side, upright)
-    sources = windows[: 12 * each, :, side // 2 :, side // 2 :]
+    windows = crops(own.values[places], centres, 3 * side, upright)
+    foreign = crops(others.values[places % len(others.values)], centres, 3 * side, upright)
+    sources = windows[: 12 * each, :, side - side // 2 :, side - side // 2 :]
     patches = sources.unfold(2, side, side // 2).unfold(3, side, side // 2)[:, :, :3, :3]
     patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
     kernels, origins = (
@@ -173,8 +186,8 @@ def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> li
         torch.arange(len(patches)) // 9,
     )
 
-    def best_fits(crops: Tensor) -> Tensor:
-        fits = torch.cat([F.conv2d(part, kernels).amax((2, 3)) for part in crops.split(each)])
+    def best_fits(squares: Tensor) -> Tensor:
+        fits = torch.cat([F.conv2d(part, kernels).amax((2, 3)) for part in squares.split(each)])
         return fits.view(images, each, -1).amax(1)
 
     fits, accidents = best_fits(windows), best_fits(foreign)
@@ -183,10 +196,12 @@ def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> li
     best = fits.topk(top, 0).values
     # A mark may be in a few of the other images too, so their very best fits are passed over.
     excess = best.mean(0) - accidents.quantile(0.75, 0)
-    chosen: list[Tensor] = []
+    chosen = []
     for _ in range(min(count, len(sources))):
         at = int(excess.argmax())
-        chosen.append(patches[at])
+        step = torch.tensor(divmod(at % 9, 3)) - 1
+        row, column = (centres[at // 9].long() + side // 2 * step).clamp(0, own.side - 1).tolist()
+        chosen.append(Seed(patches[at], at // 9 // each, (row, column)))
         excess[origins == origins[at]] = -torch.inf
     return chosen
 

@@ -31,6 +31,11 @@ def grow(masks: Tensor, pixels: int) -> Tensor:
     return near(masks.shape[-2]) @ masks.float() @ near(masks.shape[-1]) > 0
 
 
+def closed(masks: Tensor, pixels: int) -> Tensor:
+    """Fill the gaps in masks that are at most twice some pixels wide."""
+    return ~grow(~grow(masks, pixels), pixels)
+
+
 def paste(images: Tensor, donors: Tensor, masks: Tensor) -> Tensor:
     """Return the images with the donors' pixels in the masks. The seam fades out around them."""
     share = torch.maximum(blur(grow(masks, 1), 1.0), masks.float())[:, None]

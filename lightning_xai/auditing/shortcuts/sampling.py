@@ -91,12 +91,17 @@ def draw_halves(images: AuditImages, label: int, cells: Cells, seed: int) -> tup
     # What the model wrongly calls this class shows a shortcut best, even if the class lacks it.
     wrong = order[is_predicted & ~is_member][:HALF]
     own = _one_of_each_group(images, [*order[is_member], *wrong], set())
+    rest = order[~is_member & ~is_predicted]
+    # A patient who has images on both sides serves one of them. The side with fewer gets more.
+    shared = np.flatnonzero(np.isin(images.groups[own], images.groups[rest]))
+    unshared = len(np.unique(images.groups[rest])) - len(shared)
+    lacking = min(2 * HALF - unshared, (len(own) - unshared) // 2)
+    own = np.delete(own, shared[: max(lacking, 0)])
     is_wrong = ~images.members[own, label]
     own = np.concatenate([own[~is_wrong][: 2 * HALF - is_wrong.sum()], own[is_wrong]])
     own = own[np.random.default_rng(derive_seed(seed, name)).permutation(len(own))]
 
     by_class = defaultdict(list)
-    rest = order[~is_member & ~is_predicted]
     for row in _one_of_each_group(images, list(rest), set(images.groups[own])):
         by_class[images.members[row].argmax()].append(row)
     # Two of a class at a time, so that both halves get every class.

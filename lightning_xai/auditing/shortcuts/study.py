@@ -12,10 +12,11 @@ from torch import Tensor
 from lightning_xai.auditing.findings import ClassAudit, Finding, Kind
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.shortcuts.cells import Cells
+from lightning_xai.auditing.shortcuts.colours import Colour
 from lightning_xai.auditing.shortcuts.concepts import Concept, artefact_signs, find_concepts
 from lightning_xai.auditing.shortcuts.cues import CUES, Shift, give_background
 from lightning_xai.auditing.shortcuts.interventions import LARGE, Outcome, Trials
-from lightning_xai.auditing.shortcuts.marks import Colour, Pattern, confirm_marks, find_marks
+from lightning_xai.auditing.shortcuts.marks import Pattern, confirm_marks, find_marks
 from lightning_xai.auditing.shortcuts.pixels import area, box_of, corners, grow
 from lightning_xai.auditing.shortcuts.sampling import HALF, Half, ImageSet, draw_halves
 from lightning_xai.auditing.verdict import could_be_flagged
@@ -130,8 +131,7 @@ class _Study:
             sign = "The corners of its pictures say more for the class than their middle does."
             self.audit.tested.append("the corners")
             self.audit.not_tested.append(
-                "Too few images have masks, so the corners stood for the background, and no "
-                "concept could be placed on or off the object."
+                "Too few images have masks, so only the corners stood for the background."
             )
         self._add("background", title, [sign], outcome, _Everywhere(self.trials.label))
 
@@ -149,9 +149,9 @@ class _Study:
                 outcome = self.trials.exchange(cue.give, has, ~has_too, _MORE_PAIRS)
                 how = cue.describe(shift.gap)
                 sign = (
-                    f"It belongs to the whole picture: {has.float().mean():.0%} of the class's "
-                    f"images are clearly {how} than usual, and {has_too.float().mean():.0%} of "
-                    "the others."
+                    f"It belongs to the whole picture: {has.sum()} of the {len(has)} images that "
+                    f"tested the class are clearly {how} than usual, and {has_too.sum()} of "
+                    f"{len(has_too)} others."
                 )
                 self._add(cue.kind, f"Images that are {how}", [sign], outcome, shift)
 
