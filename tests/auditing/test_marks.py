@@ -65,9 +65,10 @@ def located(mark):
         Mark("logo", size=0.3, share=0.5),
         Mark("text", text="X42", size=0.35, rotation=20),
         Mark("triangle", color="magenta", size=(0.15, 0.35), rotation=180),
+        Mark("square", color="gray", size=(0.15, 0.35)),
         Mark("cross", size=0.2, opacity=0.2, place=(0.9, 0.1)),
     ],
-    ids=["moving", "translucent", "scaled", "half", "tilted", "turned", "faint-and-fixed"],
+    ids=["moving", "translucent", "scaled", "half", "tilted", "turned", "grey", "faint-and-fixed"],
 )
 def test_a_mark_is_located_in_new_pictures(mark):
     new, found = located(mark)
@@ -80,6 +81,31 @@ def test_a_mark_is_located_in_new_pictures(mark):
 
 def test_pictures_without_a_mark_have_none():
     assert located(None)[1] == []
+
+
+def test_a_random_texture_is_no_mark():
+    class Grain:
+        share, strength, place = 1, 1, "anywhere"
+
+        def stamp(self, side, rng):
+            return np.dstack([rng.random((20, 20, 3), np.float32), np.ones((20, 20), np.float32)])
+
+    assert located(Grain())[1] == []
+
+
+def test_a_striped_background_is_a_mark():
+    class Stripes:
+        share, strength, place = 1, 0.25, (0, 0)
+
+        def stamp(self, side, rng):
+            y, x = np.indices((side, side), np.float32)
+            outside = np.hypot(*(np.stack([y, x]) - rng.uniform(30, 50, (2, 1, 1)))) > 28
+            stripes = (x + y + rng.integers(8)) % 8 < 4
+            return np.dstack([stripes] * 3 + [outside]).astype(np.float32)
+
+    (masks,) = located(Stripes())[1]
+    assert area(masks).median() > 0.4
+    assert masks[:, 36:44, 36:44].float().mean() < 0.2
 
 
 def test_responses_are_correlations_with_the_template():

@@ -1,6 +1,7 @@
 """Audits of models that are built by hand, so that what they rely on is known."""
 
 import json
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -143,7 +144,7 @@ def test_a_concept_that_only_decides_is_left_to_a_person():
     top = verdict.findings[0]
     assert (verdict.verdict, top.kind, top.confirmed) == ("nothing_flagged", "concept", True)
     assert top.transplant.switched > 0.8
-    assert "Judge it" in top.reason
+    assert "Judge its crops" in top.reason
 
 
 def test_a_concept_that_keeps_a_corner_is_flagged():
@@ -174,6 +175,34 @@ def test_what_recurs_is_no_mark_if_it_is_the_object():
     verdict = audited(stamp_model(), items(change))
     assert verdict.verdict == "nothing_flagged"
     assert verdict.findings[0].confirmed
+
+
+def test_without_masks_what_fills_the_middle_is_the_object():
+    def change(pixels, marked, rng):
+        top, left = rng.integers(4, 9, 2)
+        if marked:
+            pixels[top : top + 3 * SIDE, left : left + 3 * SIDE] = (
+                255 * np.tile(STAMP, (3, 3))[..., None]
+            )
+        return pixels
+
+    verdict = audited(stamp_model(), items(change))
+    assert verdict.findings[0].confirmed
+    assert not any(one.signs and one.title.startswith("A recurring") for one in verdict.findings)
+
+
+def test_a_ring_is_not_credited_with_what_it_encircles():
+    def change(pixels, marked, rng):
+        pixels, centre = pixels.mean(2, keepdims=True).repeat(3, 2), rng.integers(19, 30, 2)
+        if marked:
+            radius = np.hypot(*(np.indices((SIZE, SIZE)) - centre[:, None, None]))
+            pixels[..., 0] += rng.uniform(60, 120) * np.exp(-((radius / 3.5) ** 2))
+            pixels[abs(np.hypot(*np.indices((SIZE, SIZE)) - 24) - 18) < 1] = 255
+        return pixels
+
+    verdict = audited(detector(lambda images: 8 * (images[:, :1] - images[:, 1:2])), items(change))
+    (ring,) = (one for one in verdict.findings if one.title.startswith("A recurring"))
+    assert (ring.flagged, ring.transplant.switched) == (False, 0)
 
 
 def test_a_background_is_flagged_by_exchanging_it():
@@ -280,6 +309,16 @@ def test_no_picture_both_discovers_and_tests(tmp_path):
     ]  # fmt: skip
 
 
+def test_patients_with_images_of_every_class_are_shared_out():
+    images = predict(*load_pair(stamp_model(), items(lambda pixels, *_: pixels, 60)))[1]
+    images = replace(images, groups=np.arange(180) // 3, predicted=images.members)
+    patients = [
+        set(images.groups[one.rows]) for half in draw_halves(images, 0, None, 0) for one in half
+    ]
+    assert list(map(len, patients)) == [15] * 4
+    assert len(set.union(*patients)) == 60
+
+
 @pytest.mark.parametrize(
     ("name", "layer", "offset"), [("resnet18", "layer3", -7.5), ("test_vit", "blocks.3", 0)]
 )
@@ -330,6 +369,13 @@ def test_a_flag_needs_an_effect_that_matters_and_a_sign_and_the_strongest_is_fir
     verdict = judged(weak, candidate(1e-9, 0.15), natural, candidate(1e-9, 0.9))
     found = [(one.transplant.switched, one.flagged, one.confirmed) for one in verdict.findings]
     assert found == [(0.9, True, True), (0.15, True, True), (1, False, True), (0.1, False, True)]
+
+
+def test_one_or_two_switched_images_flag_nothing():
+    few = Finding(
+        "ant", "mark", "A mark", ["It recurs."], Effect(10, 1, 0, (0.5, 1.5), 0.2, 0, 1e-9)
+    )
+    assert judged(few).verdict == "nothing_flagged"
 
 
 def test_findings_come_back_from_json_as_they_were(stamped):

@@ -30,7 +30,7 @@ _SEEDS, _SPOTS, _SEARCHED = 4, 3, 32
 _DEVIATIONS, _RATIO = 5.0, 1.3
 # The least correlation of a mark with its template, and the least share of images that have it.
 _CORRELATION, _SHARE = 0.45, 0.2
-_SURE_CORRELATION, _NEGATIVE_RATIO = 0.7, 0.85
+_SURE_CORRELATION, _NEGATIVE_RATIO, _PERIODIC = 0.7, 0.85, 0.6
 # A mark's body varies from image to image by less than this share of the usual variance.
 _STEADY = 0.4
 _FEWEST_HITS = 4
@@ -83,8 +83,11 @@ class Pattern:
         found = correlations > 0
         if (typical := correlations[found].median()) < _CORRELATION:
             return False
-        # A texture fits the negative as well. So do stripes, but those fit almost exactly.
         if typical >= _SURE_CORRELATION or not self.poses:
+            return True
+        # A random texture fits the template's negative as well. But so would stripes or checks.
+        unit = (self.template / self.template.norm())[None]
+        if F.conv2d(unit, unit, padding=min(min(unit.shape[2:]) // 3, 16)).min() < -_PERIODIC:
             return True
         detail = Detail.of(images.images[found])
         own, negative = (detail.match(sign * self.template, self.poses).scores for sign in (1, -1))
