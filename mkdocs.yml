@@ -10,6 +10,7 @@ nav:
   - Tasks:
       - explain.md
       - evaluate.md
+      - audit.md
       - own-model.md
       - own-vit.md
       - own-images.md
@@ -24,6 +25,7 @@ nav:
   - Reference:
       - methods.md
       - metrics.md
+      - audit-method.md
       - models.md
       - support.md
       - data.md
