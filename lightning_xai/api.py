@@ -135,8 +135,9 @@ def evaluate(
         model: A ``Classifier``, or anything that ``load_classifier`` takes, such as a timm name or
             a run folder. It is never changed.
         data: A folder, a CSV, a data module, or a ``Dataset`` or ``DataLoader`` of (image, label)
-            or (image, label, mask). A folder with no splits is used whole, unless the model is a
-            run that was trained on it.
+            or (image, label, mask). A run that was trained on a folder gets its own test split.
+            Any other model gets the folder's test split, or else its validation split, or all its
+            images if it states no splits.
         explainers: One explainer, a list, or a dict that names them. Each is a text as the command
             takes it (``"gradcam"``, ``"ig,steps=32"`` or a run folder), an ``Explainer`` or a
             function, as in :func:`explain`. By default, a good method for the model.
@@ -232,8 +233,7 @@ def audit(
 
     Args:
         model: A ``Classifier``, or anything that ``load_classifier`` takes. It is never changed.
-        data: As :func:`evaluate` takes it. A folder with no splits is used whole, unless the model
-            is a run that was trained on it.
+        data: As :func:`evaluate` takes it.
         out: A folder for the page, the tables and the crops. Without it, nothing is left on disk.
             If it holds an audit of this model and these images, only what that lacks is computed:
             the rest of one that was stopped, or more classes. It never loses a class.

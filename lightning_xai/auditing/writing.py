@@ -24,6 +24,11 @@ from lightning_xai.evaluation.protocol import data_name
 from lightning_xai.results.escaping import as_text
 from lightning_xai.results.run import FORMAT_VERSION
 
+_FROM_TRAINING = (
+    "These images are a share of the data's training images. If the model was trained on them, its "
+    "scores here are too high. Give images that it has never seen."
+)
+
 
 def write_results(
     work: AuditWork,
@@ -54,6 +59,8 @@ def write_results(
     if 0 < len(tested) < (classes := len(images.class_names) + len(predictions.lacking)):
         headline += f" Of the data's {classes:,} classes, {classes - len(tested):,} went untested."
     not_tested = [*left_out(predictions, labels), *verdict.not_tested, *checks.not_tested]
+    if not described["model"]["trained_here"] and _are_training_images(data, predictions):
+        not_tested.insert(0, _FROM_TRAINING)
     maps = folder.maps(methods_hash)
     contents = {
         "format_version": FORMAT_VERSION,
@@ -88,6 +95,12 @@ def write_results(
         with atomic_write(draft.folder / CONTENTS) as stream:
             stream.write(json.dumps(contents, indent=1, allow_nan=False).encode() + b"\n")
     return images
+
+
+def _are_training_images(data: ImageDataModule, predictions: Predictions) -> bool:
+    partition = data.partition()
+    listed = partition.catalogue.given.get("train", ())
+    return not partition.is_whole and predictions.catalogue_rows[0] in listed
 
 
 def _described_data(data: ImageDataModule, predictions: Predictions) -> dict[str, Any]:

@@ -270,7 +270,7 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
             )
         if split != "test" and self.partition().is_whole:
             raise DataError(
-                f"The folder states no splits, so all its images are test images and none is in "
+                f"The folder states no test split, so it is only tested here, and no image is in "
                 f"a {split} split. To divide it, give Folder a test_fraction."
             )
         if len(dataset) < needed:

@@ -28,7 +28,7 @@ class Partition:
         overlap: How many were taken out of ``val`` and ``test``, since they had been trained on.
         scaling: With which scans are read.
         variant: Names the dataset's choice of regions.
-        is_whole: Whether data without splits was not divided, but is all used for testing.
+        is_whole: Whether it is only tested, as :func:`undivided` gives it.
     """
 
     catalogue: Catalogue
@@ -74,6 +74,15 @@ def make_splits(
         lambda: hold_out_missing(catalogue, given, shares, seed, together, are_mixed),
     )
     return {split: rows.get(split, np.arange(0)) for split in SPLITS}, overlap
+
+
+def undivided(catalogue: Catalogue) -> tuple[Rows, dict[Split, int]]:
+    """As :func:`make_splits`, with the listed ``val`` as the test split, or else all images."""
+    none, rows, lost = np.arange(0), np.arange(len(catalogue)), 0
+    if "val" in catalogue.given:
+        splits, overlap = make_splits(catalogue, {}, 0)
+        rows, lost = splits["val"], overlap["val"]
+    return {"train": none, "val": none, "test": rows}, {"val": 0, "test": lost}
 
 
 def follow_seen_splits(rows: Rows, seen: np.ndarray, held_out: list[Split]) -> Rows:

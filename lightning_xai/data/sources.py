@@ -40,8 +40,9 @@ def as_datamodule(
 ) -> ImageDataModule:
     """Return a data module that holds the images on which to evaluate a model.
 
-    A folder that states no splits is used whole, unless the model was trained on it. Then the
-    model's own test split is used. Its training images, and copies of them, are always left out.
+    A folder that states no test split gives its validation split, or all its images if it states
+    no splits. But a model that was trained on it gets its own test split. Its training images, and
+    copies of them, are always left out.
 
     Args:
         source: A folder or a CSV, as :class:`Folder` reads them; a ``Dataset`` or ``DataLoader``,

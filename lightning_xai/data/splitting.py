@@ -16,7 +16,7 @@ from lightning_xai.core.errors import DataError, InputError
 from lightning_xai.core.history import History, SeenImages, UnrecordedRun
 from lightning_xai.core.tasks import TASK_WORDS, Task
 from lightning_xai.data.bit_depth import Window, scaling_for
-from lightning_xai.data.catalogue import Catalogue, Rows
+from lightning_xai.data.catalogue import Catalogue
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.partition import (
     Partition,
@@ -26,6 +26,7 @@ from lightning_xai.data.partition import (
     make_splits,
     rebuild_splits,
     seen_ranks,
+    undivided,
     with_groups,
     with_run,
 )
@@ -194,19 +195,21 @@ class SplitDataModule(LightningDataModule, ABC):
         self._known_history = tuple(found or self._recover(run) for found, run in pairs)
         runs = [run for run in self._known_history if isinstance(run, SeenImages)]
         seen = seen_ranks(catalogue, runs)
-        is_whole = self._whole_unless_trained_on and not is_trained_on(self._known_history, seen)
+        may_be_whole = self._whole_unless_trained_on and "test" not in catalogue.given
+        is_whole = may_be_whole and not is_trained_on(self._known_history, seen)
         # A run on this listing that stored no record took no notice of groups. It keeps its splits.
         by_group = not any(rebuilt)
         if is_whole:
-            rows: Rows = {"train": np.arange(0), "val": np.arange(0), "test": np.arange(len(seen))}
-            overlap: dict[Split, int] = {"val": 0, "test": 0}
+            rows, overlap = undivided(catalogue)
+            if "val" in catalogue.given:
+                self._warn("The files state no test split, so their validation split is tested.")
         else:
             rows, overlap = make_splits(catalogue, self.held_out, self.split_seed, by_group)
         for split, count in overlap.items():
             if count and len(rows[split]):
                 self._warn(
                     f"Leaving out {count:,} of {name}'s {split} images, which "
-                    f"{self._overlap_cause(split)}."
+                    f"{self._overlap_cause('val' if is_whole else split)}."
                 )
         self._check_splits({split: catalogue.take(rows[split]) for split in SPLITS})
         drawn = [] if is_whole else [s for s in self.held_out if s not in catalogue.given]
@@ -214,7 +217,7 @@ class SplitDataModule(LightningDataModule, ABC):
             seen = with_groups(catalogue, seen, (rows[split] for split in ("train", *drawn)))
         earlier = {split: seen[rows[split]] < SPLITS.index(split) for split in SPLITS[1:]}
         leaks = {split: int(marks.sum()) for split, marks in earlier.items() if marks.any()}
-        if leaks or (self._whole_unless_trained_on and not is_whole):
+        if leaks or (may_be_whole and not is_whole):
             rows = follow_seen_splits(rows, seen, drawn)
         if leaks:
             overlap |= {split: overlap[split] + count for split, count in leaks.items()}

@@ -193,7 +193,8 @@ def _job(
     fixed |= {"library": data.library, "version": __version__}
     contents = config_hash([data.describe()["contents"], predictor.identity])
     spec = RunSpec(fixed, contents, sources={NETWORK: network_hash(model)})
-    facts = {"name": classifier_name(source), "task": model.task, "weights": weights_hash(model)}
+    facts: dict[str, Any] = {"name": classifier_name(source), "task": model.task}
+    facts |= {"weights": weights_hash(model), "trained_here": model.trained_here}
     described: dict[str, dict[str, Any]] = {
         "model": facts | {"assumptions": list(model.assumptions)},
         "settings": {"seed": seed, "split": plan.split, "max_classes": plan.max_classes},

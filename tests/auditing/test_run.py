@@ -340,6 +340,20 @@ def test_only_held_out_images_are_audited():
     assert list(audit.predictions["id"]) == expected
 
 
+def test_a_share_of_the_training_images_is_audited_only_for_want_of_others_and_says_so():
+    write_images("photos/train", dict.fromkeys(COUNTS, 10), WIDE)
+    drawn = lx.audit(stamp_model(), "photos", **QUICK)
+    assert len(drawn.predictions) == 3
+    assert "a share of the data's training images" in drawn.not_tested[0]
+    for name in COUNTS:
+        Path("photos/val", name).mkdir(parents=True)
+        for path in sorted(Path("photos/train", name).iterdir())[:2]:
+            path.rename(Path("photos/val", name, path.name))
+    stated = lx.audit(stamp_model(), "photos", **QUICK)
+    assert stated.predictions.id.str.startswith("val/").sum() == len(stated.predictions) == 6
+    assert not any("training images" in sentence for sentence in stated.not_tested)
+
+
 def test_the_images_that_a_model_was_trained_on_are_left_out():
     write_images("photos", {"ant": 10, "bee": 10})
     model, trained = stamp_model(), Folder(root="photos", test_fraction=0.3)

@@ -73,6 +73,24 @@ def test_splits_that_files_or_options_ask_for_are_kept(folder, tmp_path):
     assert len(ids(as_datamodule(tmp_path / "split", classifier()), "test")) == 6
 
 
+def test_a_model_from_elsewhere_is_tested_on_val_and_never_on_a_share_of_train(tmp_path, caplog):
+    write_scenes(tmp_path / "train", 10)
+    write_scenes(tmp_path / "val", 3, 1)
+    held_out = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("val/*/*.png")}
+    shutil.copy(next(tmp_path.glob("train/a/*.png")), tmp_path / "val" / "a" / "copy.png")
+    data = as_datamodule(tmp_path, classifier())
+    assert set(ids(data, "test")) == held_out
+    assert data.partition().overlap["test"] == 1
+    assert "their validation split is tested" in caplog.text
+
+    own = Folder(root=tmp_path)
+    trained = classifier(history=own.history_after_training())
+    assert ids(as_datamodule(tmp_path, trained), "test") == ids(own, "test")
+    assert not held_out & set(ids(own, "test")), "its validation chose its weights"
+    asked = Folder(root=tmp_path, test_fraction=0.1).for_evaluation()
+    assert ids(asked, "test") == ids(own, "test")
+
+
 def test_grids_are_made_of_the_whole_folder(tmp_path):
     grids = Grid(Folder(root=write_scenes(tmp_path, 3, classes="abcd"))).for_evaluation()
     assert len(ids(grids, "test")) == 3

@@ -49,8 +49,9 @@ class Folder(DiskDataModule):
         masks: A folder of masks that are named after their images, in the same subfolders or in
             none. By default, ``masks`` in ``root`` if there is one.
         test_fraction: The share of the training images held out when there is no test split.
-            By default 0.1, but ``evaluate`` then uses all of a folder that states no splits,
-            unless the model was trained on it.
+            By default 0.1. But unless the model is a run that was trained on the folder,
+            ``evaluate`` and ``audit`` then use its validation split, or all of it if it states
+            no splits.
         path_column: The heading of the images' paths or ids, if it is not a usual one.
         label_column: That of their labels, or a list with one for each label or target.
         split_column: That of their splits. No other column or folder is then asked.
@@ -175,7 +176,7 @@ class Folder(DiskDataModule):
 
     @property
     def resolved_options(self) -> dict[str, Any]:
-        """The view, and ``test_fraction``, which is ``None`` if the folder is used whole."""
+        """The view, and ``test_fraction``, which is ``None`` if no test split is drawn."""
         is_whole = self._whole_unless_trained_on and self.partition().is_whole
         share = None if is_whole else self.held_out["test"]
         options = super().resolved_options | {"test_fraction": share}
@@ -199,15 +200,17 @@ class Folder(DiskDataModule):
         return None
 
     def for_evaluation(self) -> Self:
-        """Return data that tests on all images, unless a model's history has trained on them.
+        """Return data that draws no test split, unless a model's history has trained on it.
 
-        That is only if neither the files nor the options ask for splits.
+        A model from elsewhere may have seen every training image. So it is tested on the
+        validation split if the files state only that, and on all images if they state none.
         """
         if self.ignore_splits or self.test_fraction is not None:
             return self
         # A table that cannot be read yet may be, once a model has stated the task.
         with suppress(DataError):
-            if any(one.named for one in self._statements):
+            named = {split for one in self._statements for split in one.named}
+            if "test" in named or named == {"train"}:
                 return self
         whole = copy.copy(self)
         whole._whole_unless_trained_on, whole._partition, whole._datasets = True, None, {}
