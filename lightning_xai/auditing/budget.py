@@ -1,6 +1,6 @@
 """Which classes an audit searches for shortcuts, when it cannot afford all of them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -46,8 +46,9 @@ def find_classes(given: str | Sequence[str], names: Sequence[str], is_regression
 def suspicion(members: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """Return, for each class, by how many deviations it is given or missed more than is usual.
 
-    A class with a shortcut attracts the other images that have it, and loses those of its own that
-    lack it. Each count is compared with the binomial that the rate over all classes gives.
+    If a shortcut no longer holds in the audited images, its class attracts the other images that
+    have it, and loses those of its own that lack it. Each count is compared with the binomial that
+    the rate over all classes gives.
 
     Args:
         members: (N, C) booleans: whether an image is labelled with a class.
@@ -62,24 +63,40 @@ def suspicion(members: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     return np.maximum(*scores)
 
 
-def ranked_classes(predictions: Predictions) -> list[int]:
-    """Return the classes that have images: those with enough first, and then by suspicion."""
+def to_screen(predictions: Predictions, max_classes: int) -> list[int]:
+    """Return the classes with enough images, if a budget must choose among them."""
+    enough = np.flatnonzero(predictions.members.sum(0) >= FEWEST_IMAGES).tolist()
+    return enough if 0 < max_classes < len(enough) else []
+
+
+def ranked_classes(predictions: Predictions, screened: Mapping[int, float]) -> list[int]:
+    """Return the classes that have images, the most suspicious first.
+
+    The screen and the mistakes choose in turn. Classes with too few images come last.
+
+    Args:
+        predictions: The audit's.
+        screened: The scores of ``Screen``, of all the classes with enough images or of none.
+    """
     counts = predictions.members.sum(0)
     scores = suspicion(predictions.members, predictions.predicted)
     order = np.lexsort((-counts, -scores, counts < FEWEST_IMAGES))
-    return order[counts[order] > 0].tolist()
+    by_mistakes = order[counts[order] > 0].tolist()
+    by_screen = sorted(screened, key=lambda label: (-screened[label], label))
+    in_turn = (label for pair in zip(by_screen, by_mistakes, strict=False) for label in pair)
+    return list(dict.fromkeys([*in_turn, *by_mistakes]))
 
 
-def left_out(predictions: Predictions, tested: Collection[int]) -> list[str]:
+def left_out(predictions: Predictions, ranked: Sequence[int], tested: Collection[int]) -> list[str]:
     """Return sentences on the classes and the images that an audit leaves out."""
     names, counts = predictions.class_names, predictions.members.sum(0)
-    rest = [label for label in ranked_classes(predictions) if label not in tested]
+    rest = [label for label in ranked if label not in tested]
     sentences = []
     if waiting := [names[label] for label in rest if counts[label] >= FEWEST_IMAGES]:
         sentences.append(
-            f"Shortcuts were not looked for in {len(waiting):,} of the {len(names):,} classes, "
-            f"which are, the most suspicious first, {some_of(waiting)}. To add them, audit again "
-            "into the same folder with a higher max_classes, or name them in classes."
+            f"Shortcuts were not looked for in {len(waiting):,} of the {len(names):,} classes: "
+            f"{some_of(waiting)}. To add them, audit again into the same folder with a higher "
+            "max_classes, or name them (--class, or classes in Python)."
         )
     few = [name for at, name in enumerate(names) if counts[at] < FEWEST_IMAGES and at not in tested]
     if few:
@@ -95,6 +112,7 @@ def left_out(predictions: Predictions, tested: Collection[int]) -> list[str]:
         sentences.append(
             f"{counted(len(unreadable), 'image')} could not be used: {some_of(list(unreadable))}. "
             f"{next(iter(unreadable.values()))}"
+            f"{' audit.json has the reason for each.' if len(unreadable) > 1 else ''}"
         )
     return sentences
 

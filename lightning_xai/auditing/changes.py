@@ -15,15 +15,21 @@ from lightning_xai.core.errors import counted
 _LEAST_AGREEMENT = 0.25
 # Two regions are in the same place if they share this much of the smaller one.
 _LEAST_OVERLAP = 0.5
+_ACTIONS = {"transplant": "Adding it", "removal": "Removing it"}
 
 
 def compare(
-    baseline: Audit, predictions: pd.DataFrame, findings: Sequence[Finding], tested: Collection[str]
+    baseline: Audit,
+    weights: str,
+    predictions: pd.DataFrame,
+    findings: Sequence[Finding],
+    tested: Collection[str],
 ) -> dict[str, Any]:
     """Return the ``changes`` of audit.json.
 
     Args:
         baseline: The earlier audit.
+        weights: The hash of this one's model.
         predictions: This one's table. An image is shared if its id and its label are the same.
         findings: This one's.
         tested: The classes for which it had enough images.
@@ -33,18 +39,21 @@ def compare(
     before, after = (
         float(both[f"{column}_{side}"].astype(float).mean()) if len(both) else None for side in "xy"
     )
-    images = counted(len(both), "image")
+    images = f"{counted(len(both), 'image')} with the same name and label in both"
     if not len(both):
         summary = ["The two audits share no image, so their scores are not compared."]
     elif score == "error":
-        summary = [f"On the {images} of both, the mean error was {before:.4g} and is {after:.4g}."]
+        summary = [f"On the {images}, the mean error was {before:.4g} and is {after:.4g}."]
     else:
-        summary = [f"On the {images} of both, accuracy was {before:.1%} and is {after:.1%}."]
-    shared, followed = {*baseline.predictions["id"]} & {*predictions["id"]}, []
-    for earlier in (one for one in baseline.findings if one.flagged):
-        change, sentence = _followed(earlier, findings, tested, shared)
-        followed.append(change)
-        summary.append(f"{_named(earlier)} {sentence}")
+        summary = [f"On the {images}, accuracy was {before:.1%} and is {after:.1%}."]
+    if weights == baseline.contents["model"]["weights"]:
+        summary.insert(0, "The model's weights have not changed.")
+    followed = []
+    for number, earlier in enumerate(baseline.findings, 1):
+        if earlier.flagged:
+            change, sentence = _followed(number, earlier, findings, tested)
+            followed.append(change)
+            summary.append(f"{_named(earlier)} {sentence}")
     known = {change["finding"] for change in followed}
     new = [place for place, one in enumerate(findings, 1) if one.flagged and place not in known]
     for place in new:
@@ -66,55 +75,60 @@ def compare(
     }
 
 
+def is_found(earlier: Finding, findings: Sequence[Finding]) -> bool:
+    """Say whether a finding of the baseline is among those of this audit."""
+    return any(_agreement(earlier, one) >= _LEAST_AGREEMENT for one in findings)
+
+
 def _followed(
-    earlier: Finding, findings: Sequence[Finding], tested: Collection[str], shared: set[str]
+    number: int, earlier: Finding, findings: Sequence[Finding], tested: Collection[str]
 ) -> tuple[dict[str, Any], str]:
-    """Return what has become of a flagged finding, and the end of a sentence that says so."""
+    """Return what has become of the baseline's finding of this number, also in words."""
     matches = {
         place: agreement
         for place, one in enumerate(findings, 1)
-        if (agreement := _agreement(earlier, one, shared)) >= _LEAST_AGREEMENT
+        if (agreement := one.in_baseline == number or _agreement(earlier, one)) >= _LEAST_AGREEMENT
     }
     # One that is still flagged must not be hidden by a weaker one that fits better.
     place = max(matches, key=lambda at: (findings[at - 1].flagged, matches[at]), default=None)
     now = findings[place - 1] if place else None
-    # The earlier audit's stronger test, among those that both have made.
-    old, new = _effects(earlier), _effects(now) if now else {}
-    test = max(old, key=lambda name: (name in new, old[name].switched - old[name].control_switched))
-    rates = f"Its {test} switched {_rate(old[test])} of the predictions"
-    rates += f", and now switches {_rate(new[test])}." if test in new else "."
     if now:
         status = "still_flagged" if now.flagged else "not_flagged"
-        words = "is still flagged" if now.flagged else "is no longer flagged"
+        words = "is still flagged." if now.flagged else "is no longer flagged."
+        words += " The baseline's own crops were pasted to test it." * bool(now.in_baseline)
     elif earlier.class_name not in tested:
-        status, words = "not_tested", "was not tested again: its class has too few images here"
-    elif has_place(earlier) and shared.isdisjoint(earlier.regions):
-        status, words = "not_tested", "cannot be followed, since none of its images is audited here"
+        status, words = "not_tested", "was not tested again: its class has too few images here."
     else:
-        status, words = "not_found", "is no longer found"
+        status = "not_found"
+        words = "is not found in these images, so the model may still use it."
+    old, new = _effects(earlier), _effects(now) if now else {}
+    for name, effect in old.items():
+        words += f" {_ACTIONS[name]} turned {_rate(effect)} of the predictions"
+        words += f", and now turns {_rate(new[name])}." if name in new else "."
+    # The earlier audit's stronger test, among those that both have made.
+    test = max(old, key=lambda name: (name in new, old[name].switched - old[name].control_switched))
     change = {"class": earlier.class_name, "kind": earlier.kind, "title": earlier.title}
     change_of_rate = {
         "test": test,
         "before": old[test].switched,
         "after": new[test].switched if test in new else None,
     }
-    return change | {"status": status, "finding": place} | change_of_rate, f"{words}. {rates}"
+    return change | {"status": status, "finding": place} | change_of_rate, words
 
 
-def _agreement(earlier: Finding, now: Finding, shared: set[str]) -> float:
-    """Return the share of the rarer finding's shared images in which both are in one place."""
+def _agreement(earlier: Finding, now: Finding) -> float:
+    """Return the share of the rarer finding's images in which both are in one place."""
     if (earlier.class_name, earlier.kind) != (now.class_name, now.kind):
         return 0.0
     if not has_place(earlier):
         return float(earlier.title == now.title)
-    own = [shared.intersection(one.regions) for one in (earlier, now)]
-    if not (ids := own[0] & own[1]):
+    if not (ids := earlier.regions.keys() & now.regions.keys()):
         return 0.0
     boxes = np.array([(earlier.regions[image], now.regions[image]) for image in ids])
     starts, ends = boxes[..., :2], boxes[..., 2:]
     common = (ends.min(1) - starts.max(1)).clip(0).prod(1)
     agree = common >= _LEAST_OVERLAP * (ends - starts).prod(2).min(1)
-    return float(agree.sum()) / min(map(len, own))
+    return float(agree.sum()) / min(len(earlier.regions), len(now.regions))
 
 
 def _effects(finding: Finding) -> Mapping[str, Effect]:
@@ -127,4 +141,4 @@ def _rate(effect: Effect) -> str:
 
 
 def _named(finding: Finding) -> str:
-    return f"{finding.title} for “{finding.class_name}”"
+    return f"The finding for “{finding.class_name}”, {finding.title.lower()},"

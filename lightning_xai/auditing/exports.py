@@ -96,10 +96,16 @@ def crops(finding: Finding, images: AuditImages, count: int) -> list[Image.Image
     return found
 
 
-def write_patches(folder: Path, findings: Sequence[Finding], images: AuditImages) -> None:
+def write_patches(
+    folder: Path,
+    findings: Sequence[Finding],
+    images: AuditImages,
+    of_baseline: Mapping[int, list[Image.Image]],
+) -> None:
     """Write the crops of each flagged finding that has a place, in a folder of its number."""
     for place, finding in enumerate(findings, 1):
         if finding.flagged and has_place(finding):
-            for number, crop in enumerate(crops(finding, images, PATCHES)):
+            earlier = of_baseline.get(finding.in_baseline or 0)
+            for number, crop in enumerate(earlier or crops(finding, images, PATCHES)):
                 with atomic_write(folder / str(place) / f"{number:02d}.png") as stream:
                     crop.save(stream, "png")

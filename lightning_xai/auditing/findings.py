@@ -17,6 +17,8 @@ Kind = Literal[
     "noise",
     "compression",
 ]
+#: The title of a concept, until the verdict numbers those of each class from the strongest.
+CONCEPT = "Concept"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Finding:
         flagged: Whether it is also an artefact, and changes enough predictions to matter.
         reason: Why it is flagged, or why not.
         summary: Its effects in plain sentences.
+        in_baseline: If it is the baseline's crops that were tested, their finding's number there.
     """
 
     class_name: str
@@ -81,6 +84,7 @@ class Finding:
     flagged: bool = False
     reason: str = ""
     summary: str = ""
+    in_baseline: int | None = None
 
     def stored(self) -> dict[str, Any]:
         """Return the values that JSON can hold. The class's name is under ``class``."""

@@ -48,8 +48,19 @@ class AuditFolder(Run):
 
     def audited(self) -> set[int]:
         """Return the classes that are done."""
-        names = (path.stem for path in self.steps.glob("classes/*.json"))
-        return {int(name) for name in names if name.isdecimal()}
+        return self._numbered("classes")
+
+    def screened(self) -> dict[int, float]:
+        """Return the score of each class that has been screened."""
+        scores = {}
+        for label in self._numbered("screen"):
+            with self._reading(f"screen/{label}") as stored:
+                scores[label] = float(stored["score"])
+        return scores
+
+    def write_screened(self, label: int, score: float) -> None:
+        """Store a class's score."""
+        self.write_step(f"screen/{label}", {"score": score})
 
     def write_class(self, label: int, audit: ClassAudit) -> None:
         """Store all that was tried for a class."""
@@ -64,6 +75,10 @@ class AuditFolder(Run):
         """Store plain values."""
         with atomic_write(self.steps / f"{name}.json") as stream:
             stream.write(json.dumps(content, default=np.generic.item).encode())
+
+    def has_step(self, name: str) -> bool:
+        """Say whether a step is stored."""
+        return (self.steps / f"{name}.json").is_file()
 
     def read_step(self, name: str) -> dict[str, Any]:
         """Undo :meth:`write_step`."""
@@ -99,6 +114,10 @@ class AuditFolder(Run):
         found = self.folder.glob(f"{PATCHES}/*/[0-9][0-9].png")
         own = (path for path in found if path.parent.name.isdecimal())
         return sorted(own, key=lambda path: (int(path.parent.name), path.name))
+
+    def _numbered(self, kind: str) -> set[int]:
+        names = (path.stem for path in self.steps.glob(f"{kind}/*.json"))
+        return {int(name) for name in names if name.isdecimal()}
 
     def _remove_pictures(self) -> None:
         """Delete those of earlier results, and nothing that a user has put beside them."""

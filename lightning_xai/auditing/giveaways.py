@@ -121,7 +121,9 @@ def check_data(
     if different:
         summary.append(f"A copy with another label exists for {counted(len(different), 'image')}.")
     if not (across or different or undecoded):
-        summary.append("No copies were found across splits, or with different labels.")
+        has_splits = sum(len(rows) > 0 for rows in data.catalogue().given.values()) > 1
+        where = "across splits, or " if has_splits else ""
+        summary.append(f"No copies were found {where}with different labels.")
     if left_out:
         counts = listed([counted(count, f"{split} image") for split, count in left_out.items()])
         summary.append(

@@ -103,6 +103,13 @@ class AuditImages:
         assert isinstance(self.dataset.transform, EvaluationTransform)
         return self.dataset.transform
 
+    @cached_property
+    def resolution(self) -> int:
+        """How many of a typical picture's own pixels lie along the side of the model's input."""
+        height, width = shape = self.shapes[self.shapes.min(1).argsort()[len(self.shapes) // 2]]
+        left, top, right, bottom = self.transform.box(tuple(shape.tolist()))
+        return round(min((right - left) * width, (bottom - top) * height))
+
     def read(self, rows: Sequence[int] | np.ndarray) -> tuple[Tensor, Tensor]:
         """Return (B, channels, H, W) images, and (B, H, W) masks that are empty where unknown."""
         batch = self.dataset.batch(self.positions[np.asarray(rows, int)].tolist())

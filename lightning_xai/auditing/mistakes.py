@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
+from scipy import optimize, special
 
 from lightning_xai.auditing.predictions import Predictions
 from lightning_xai.core import Task
@@ -158,6 +158,11 @@ def find_mistakes(predictions: Predictions) -> Performance:
     groups = len(np.unique(predictions.groups))
     confusion = _confusion(predictions) if task == "multiclass" else []
     summary = _summary(task, count, groups, accuracy, classes, mistakes)
+    if task == "multiclass" and (reordered := _accuracy_in_another_order(predictions)):
+        summary += (
+            f" With its class names in another order, it would be right on {reordered:.1%}. Check "
+            "their order before you trust this audit."
+        )
     return Performance(task, count, groups, accuracy, classes, confusion, mistakes, summary)
 
 
@@ -249,6 +254,17 @@ def _confusion(predictions: Predictions) -> list[Confusion]:
         )
         for label, column in sorted(cells, key=lambda cell: (cell[0], -cells[cell], cell[1]))
     ]
+
+
+def _accuracy_in_another_order(predictions: Predictions) -> float | None:
+    """Return the accuracy under the best order of the outputs, if that is far higher."""
+    if len(predictions) < 10 * len(predictions.names):
+        return None
+    said = np.unique(predictions.top[:, 0], return_inverse=True)[1]
+    counts = np.zeros((len(predictions.names), said.max() + 1))
+    np.add.at(counts, (predictions.labels, said), 1)
+    best = counts[optimize.linear_sum_assignment(counts, maximize=True)].sum() / len(predictions)
+    return float(best) if best >= max(0.7, predictions.correct.mean() + 0.25) else None
 
 
 def _of_labels(predictions: Predictions) -> tuple[list[ClassScores], list[Mistake]]:
@@ -366,7 +382,9 @@ def _summary(
             f"{accuracy.value:.1%} (95% interval {accuracy.low:.1%} to {accuracy.high:.1%})."
         ]
     if doubts := sum(one.may_be_mislabelled for one in mistakes):
-        sentences.append(f"In {counted(doubts, 'confident mistake')}, the label may be wrong.")
+        sentences.append(
+            f"In {counted(doubts, 'mistake')}, it is so sure that the label is worth a look."
+        )
     if groups < count:
         sentences.append(
             f"Copies, and the images of one patient or group, are not independent: the intervals "

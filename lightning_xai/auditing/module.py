@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,11 +10,13 @@ from typing import Any, Literal, TypeAlias
 from lightning.pytorch import LightningModule
 from tqdm import tqdm
 
-from lightning_xai.auditing.budget import ranked_classes
+from lightning_xai.auditing.budget import ranked_classes, to_screen
 from lightning_xai.auditing.folder import AuditFolder
 from lightning_xai.auditing.mistake_maps import plan_maps, write_maps
 from lightning_xai.auditing.mistakes import find_mistakes
 from lightning_xai.auditing.predictions import ImageGroup, Predictions, Predictor
+from lightning_xai.auditing.retests import Retest
+from lightning_xai.auditing.shortcuts.screening import Screen
 from lightning_xai.auditing.shortcuts.study import audit_class
 from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.ranks import gathered, patient_group
@@ -38,6 +40,7 @@ class AuditWork:
         predictor: Has the images.
         classes: Those that must be tested.
         max_classes: How many of the most suspicious classes to test as well.
+        retests: The baseline's crops.
         methods: For the mistakes' maps, by their titles. There may be none.
         seed: Of the tests.
         batch_size: The most images in one pass.
@@ -48,6 +51,7 @@ class AuditWork:
     predictor: Predictor
     classes: Collection[int]
     max_classes: int
+    retests: Sequence[Retest]
     methods: Mapping[str, Explainer]
     seed: int
     batch_size: int | None
@@ -132,14 +136,29 @@ class AuditModule(LightningModule):
         self._first(None)
         with self._runner, frozen_eval(self.model, self._size) as ready:
             predictions = self.work.predictions()
+            self._screen_classes(ready, predictions)
             self._test_classes(ready, predictions)
+            self._retest(ready, predictions)
             if self.work.methods:
                 self._explain_mistakes(ready, predictions)
         self._first(None)
 
+    def _screen_classes(self, model: Classifier, predictions: Predictions) -> None:
+        work, images = self.work, predictions.images(self.work.predictor.dataset)
+        wanted = set(to_screen(predictions, work.max_classes))
+        if labels := self._first(sorted(wanted - work.folder.screened().keys())):
+            screen = Screen(model, images, work.seed)
+            with self._counting("Choosing classes", len(labels), "class") as advance:
+                for label in labels[self.global_rank :: self.trainer.world_size]:
+                    with ModelRunner.of(model).scope():
+                        work.folder.write_screened(label, screen.score(label))
+                    advance(1)
+            self._first(None)
+
     def _test_classes(self, model: Classifier, predictions: Predictions) -> None:
         work, images = self.work, predictions.images(self.work.predictor.dataset)
-        chosen = {*work.classes, *ranked_classes(predictions)[: work.max_classes]}
+        ranked = ranked_classes(predictions, work.folder.screened())
+        chosen = {*work.classes, *ranked[: work.max_classes]}
         # A quick process may store a class before a slow one has looked.
         labels = self._first(sorted(chosen - work.folder.audited()))
         with self._counting("Testing for shortcuts", len(labels), "class") as advance:
@@ -147,6 +166,14 @@ class AuditModule(LightningModule):
                 with ModelRunner.of(model).scope():
                     work.folder.write_class(label, audit_class(model, images, label, work.seed))
                 advance(1)
+
+    def _retest(self, model: Classifier, predictions: Predictions) -> None:
+        work, images = self.work, predictions.images(self.work.predictor.dataset)
+        for retest in work.retests[self.global_rank :: self.trainer.world_size]:
+            if not work.folder.has_step(retest.step):
+                with ModelRunner.of(model).scope():
+                    finding = retest.run(model, images, work.seed)
+                work.folder.write_step(retest.step, finding.stored() if finding else {})
 
     def _explain_mistakes(self, model: Classifier, predictions: Predictions) -> None:
         work, images = self.work, predictions.images(self.work.predictor.dataset)

@@ -14,6 +14,7 @@ from scipy.special import expit
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.mistakes import Score, share
 from lightning_xai.auditing.predictions import Predictions
+from lightning_xai.auditing.verdict import NEXT_STEPS
 from lightning_xai.core import DataError
 from lightning_xai.core.errors import counted
 from lightning_xai.core.files import atomic_write
@@ -64,7 +65,9 @@ def write_page(
     assert templates.loader is not None
     own = PackageLoader("lightning_xai.auditing", "page_templates")
     templates.loader = ChoiceLoader([templates.loader, own])
-    templates.globals.update(counted=counted, rate=_rate, version=__version__)
+    templates.globals.update(
+        counted=counted, next_steps=NEXT_STEPS, rate=_rate, version=__version__
+    )
     page = _Page(audit, predictions, images, maps)
     with atomic_write(path) as stream:
         for part in templates.get_template("audit.html").generate(

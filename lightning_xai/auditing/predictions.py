@@ -1,6 +1,7 @@
 """The first stage of an audit: what the model says of every readable image."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lightning_xai.auditing.images import AuditImages, Decisions
 from lightning_xai.core import Classifier, DataError, InputError, ModelRunner, Task
+from lightning_xai.core.classifier import synset_lookup
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
@@ -190,7 +192,7 @@ class Predictor:
         self.outputs = outputs
         self._ids = image_ids(data, self._rows)
         self._related, labels = catalogue.split_groups[self._rows], catalogue.labels[self._rows]
-        names = [printable(name) for name in data.class_names]
+        names = _readable(data.class_names)
         kept = [at for at, own in enumerate(outputs) if own]
         self._names, self._outputs = [names[at] for at in kept], [outputs[at] for at in kept]
         if self.task == "multiclass":
@@ -350,6 +352,22 @@ def image_ids(data: ImageDataModule, rows: np.ndarray) -> list[str]:
     start, files = bytes(data.folder.absolute() / "x")[:-1], catalogue.files.take(rows).to_pylist()
     paths = (os.fsdecode(file.removeprefix(start)).replace(os.sep, "/") for file in files)
     return list(map(printable, paths))
+
+
+def _readable(names: Sequence[str]) -> list[str]:
+    """Put words in place of ImageNet's ids.
+
+    Example:
+        >>> _readable(["n01440764", "n03710637", "n03710721", "cat, wild"])
+        ['tench', 'maillot (n03710637)', 'maillot (n03710721)', 'cat, wild']
+    """
+    pairs = zip(names, map(synset_lookup(), names), strict=True)
+    words = [name if name == synset else synset.partition(",")[0] for name, synset in pairs]
+    counts = Counter(words)
+    return [
+        printable(word if word == name or counts[word] == 1 else f"{word} ({name})")
+        for name, word in zip(names, words, strict=True)
+    ]
 
 
 def _class_names(names: list[str], task: Task) -> list[str]:

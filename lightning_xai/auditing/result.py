@@ -11,6 +11,7 @@ from PIL import Image
 
 from lightning_xai.auditing.findings import Finding
 from lightning_xai.auditing.folder import CONTENTS, PATCHES, PREDICTIONS, REGIONS, AuditFolder
+from lightning_xai.auditing.verdict import NEXT_STEPS
 from lightning_xai.core import InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.results.escaping import as_written, embedded, html_templates
@@ -150,11 +151,17 @@ class Audit:
 
     def _sections(self) -> dict[str, list[str]]:
         found = [self.contents["performance"]["summary"], *self.contents["giveaways"]["summary"]]
+        found += [
+            f"{one.title} for “{one.class_name}” is not flagged. {one.summary} {one.reason}"
+            for one in self.findings
+            if one.kind == "mark" and one.confirmed and not one.flagged
+        ]
         if others := sum(one.confirmed and not one.flagged for one in self.findings):
             found.append(
                 f"Confirmed but not flagged, for you to judge: {counted(others, 'finding')}."
             )
         return {
+            "What to do": list(NEXT_STEPS) if self.verdict == "flagged" else [],
             "What changed": self.changes["summary"] if self.changes else [],
             "Also found": found,
             "Tested": self.tested,

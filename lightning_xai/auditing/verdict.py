@@ -1,12 +1,11 @@
 """From the tests of every class to what the audit may claim."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lightning_xai.auditing.findings import ClassAudit, Effect, Finding
-from lightning_xai.core.errors import counted
+from lightning_xai.auditing.findings import CONCEPT, ClassAudit, Effect, Finding
 from lightning_xai.results.report.labels import listed
 from lightning_xai.results.report.statistics import ALPHA, holm
 
@@ -14,6 +13,13 @@ from lightning_xai.results.report.statistics import ALPHA, holm
 LEAST_SWITCH = 0.1
 #: Every photo has a background and colours, which often say something true of its class.
 LEAST_SWITCH_OF_A_CUE = 0.2
+#: What a user does after the verdict ``flagged``.
+NEXT_STEPS = (
+    "Look at each flagged finding's pictures. It is a shortcut if it has nothing to do with the "
+    "class: the model will then fail where it is missing, or where another class has it.",
+    "To remove a shortcut, fine-tune the model with mitigate.yaml or Mitigation, and audit it "
+    "again with this audit as the baseline. Cleaning the audited images does not change the model.",
+)
 _FEWEST_SWITCHES = 3
 _PLACED = "mark", "concept"
 _MOST_NAMES = 5
@@ -49,6 +55,10 @@ def judge(audits: Sequence[ClassAudit]) -> Verdict:
     corrected = iter(holm([effect.p for one in candidates for effect in _effects(one)]))
     findings = [_judged(one, [next(corrected) for _ in _effects(one)]) for one in candidates]
     findings.sort(key=lambda one: (not one.flagged, not one.confirmed, -_strength(one), one.p))
+    numbers = Counter[str]()
+    for finding in (one for one in findings if one.title == CONCEPT):
+        numbers[finding.class_name] += 1
+        finding.title = f"{CONCEPT} {numbers[finding.class_name]}"
 
     studied = [audit for audit in audits if audit.tested]
     tested = [
@@ -56,13 +66,13 @@ def judge(audits: Sequence[ClassAudit]) -> Verdict:
         for what, names in _by_text([(listed(a.tested), a.class_name) for a in studied]).items()
     ]
     if studied:
-        found, held = (sum(getattr(a, n) for a in studied) for n in ("discovery", "confirmation"))
+        most = max(audit.discovery + audit.confirmation for audit in studied)
         tested.append(
-            f"{counted(found, 'image')} suggested {counted(len(findings), 'candidate')}, and "
-            f"{held:,} other images tested them."
+            f"A class was studied on up to {most} images. Half of them suggested candidates, "
+            f"{len(findings):,} in all, and the other half tested those."
         )
     gaps = _by_text([(text, audit.class_name) for audit in audits for text in audit.not_tested])
-    not_tested = [f"{_names(names)}: {text}" for text, names in gaps.items()] + [_LIMIT]
+    not_tested = [f"For {_names(names)}: {text}" for text, names in gaps.items()] + [_LIMIT]
 
     if flagged := [finding for finding in findings if finding.flagged]:
         top, more = flagged[0], flagged[1:]
@@ -70,7 +80,8 @@ def judge(audits: Sequence[ClassAudit]) -> Verdict:
         headline += f" In all, {len(flagged):,} findings are flagged." if more else ""
         return Verdict("flagged", headline, findings, tested, not_tested)
     if not (complete := sum(audit.complete for audit in audits)):
-        headline = "There are too few images to look for shortcuts."
+        which = " of other classes" if studied else ""
+        headline = f"There are too few images{which} to look for shortcuts."
         return Verdict("too_few_images", headline, findings, tested, not_tested)
     headline = (
         f"Nothing was flagged in the {'class' if complete == 1 else f'{complete:,} classes'} that "
@@ -92,9 +103,8 @@ def _judged(finding: Finding, p_values: list[float]) -> Finding:
     deciding = [effect for effect in shown if has_place or effect is finding.transplant]
     least = LEAST_SWITCH if has_place else LEAST_SWITCH_OF_A_CUE
     # Rounding must not decide whether 4 of 40 is a tenth.
-    matters = any(
-        _net(effect) >= max(least, _FEWEST_SWITCHES / effect.images) - 1e-9 for effect in deciding
-    )
+    leads = {one: _net(one) - max(least, _FEWEST_SWITCHES / one.images) + 1e-9 for one in deciding}
+    matters = any(lead >= 0 for lead in leads.values())
     signs = " ".join(finding.signs)
     if not shown:
         reason = "The model is not shown to use it."
@@ -106,6 +116,8 @@ def _judged(finding: Finding, p_values: list[float]) -> Finding:
         reason = f"The model responds to it. {test} to be flagged. {signs}"
     else:
         reason = signs
+    if signs and leads and abs(max(leads.values())) < _error(max(leads, key=leads.__getitem__)):
+        reason += " Its effect is close to the threshold, so another seed may judge it otherwise."
     flagged = bool(signs) and matters
     judged = replace(finding, p=min(p_values), confirmed=bool(shown), flagged=flagged)
     return replace(judged, reason=reason, summary=_summary(finding))
@@ -134,6 +146,12 @@ def _effects(finding: Finding) -> list[Effect]:
 
 def _net(effect: Effect) -> float:
     return effect.switched - effect.control_switched
+
+
+def _error(effect: Effect) -> float:
+    """Return about the standard error of its net effect."""
+    variance = sum(rate * (1 - rate) for rate in (effect.switched, effect.control_switched))
+    return float((variance / effect.images) ** 0.5)
 
 
 def _strength(finding: Finding) -> float:

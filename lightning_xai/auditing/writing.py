@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.auditing import exports
-from lightning_xai.auditing.budget import left_out
-from lightning_xai.auditing.changes import compare
+from lightning_xai.auditing.budget import left_out, ranked_classes
+from lightning_xai.auditing.changes import compare, is_found
+from lightning_xai.auditing.findings import Finding
 from lightning_xai.auditing.folder import CONTENTS, PAGE, PATCHES, PREDICTIONS, REGIONS, strict
 from lightning_xai.auditing.giveaways import check_data
 from lightning_xai.auditing.images import AuditImages
@@ -18,6 +19,7 @@ from lightning_xai.auditing.page import write_page
 from lightning_xai.auditing.predictions import Predictions
 from lightning_xai.auditing.result import Audit
 from lightning_xai.auditing.verdict import judge
+from lightning_xai.core.errors import counted
 from lightning_xai.core.files import atomic_write
 from lightning_xai.data import ImageDataModule
 from lightning_xai.evaluation.protocol import data_name
@@ -50,6 +52,10 @@ def write_results(
     images = predictions.images(work.predictor.dataset)
     labels = sorted(folder.audited() & {*range(len(images.class_names))})
     audits = list(map(folder.read_class, labels))
+    for retest in work.retests:
+        own, stored = audits[labels.index(retest.label)].findings, folder.read_step(retest.step)
+        if stored and not is_found(retest.earlier, own):
+            own.append(Finding.from_stored(stored))
     verdict, performance = judge(audits), find_mistakes(predictions)
     findings, checks = verdict.findings, check_data(data, predictions, images, work.seed)
     table = exports.predictions_table(
@@ -58,17 +64,20 @@ def write_results(
     headline, tested = verdict.headline, [one.class_name for one in audits if one.complete]
     if 0 < len(tested) < (classes := len(images.class_names) + len(predictions.lacking)):
         headline += f" Of the data's {classes:,} classes, {classes - len(tested):,} went untested."
-    not_tested = [*left_out(predictions, labels), *verdict.not_tested, *checks.not_tested]
+    if predictions.task == "multiclass" and (lost := sum(predictions.lacking.values())):
+        headline += f" Left out, since the model lacks their class: {counted(lost, 'image')}."
+    ranked = ranked_classes(predictions, folder.screened())
+    not_tested = [*left_out(predictions, ranked, labels), *verdict.not_tested, *checks.not_tested]
     if not described["model"]["trained_here"] and _are_training_images(data, predictions):
         not_tested.insert(0, _FROM_TRAINING)
-    maps = folder.maps(methods_hash)
+    maps, weights = folder.maps(methods_hash), described["model"]["weights"]
     contents = {
         "format_version": FORMAT_VERSION,
         "verdict": verdict.verdict,
         "headline": headline,
         "tested": verdict.tested,
         "not_tested": not_tested,
-        **({"changes": compare(baseline, table, findings, tested)} if baseline else {}),
+        **({"changes": compare(baseline, weights, table, findings, tested)} if baseline else {}),
         "model": described["model"],
         "data": _described_data(data, predictions),
         "settings": described["settings"] | {"classes": tested, "methods": list(work.methods)},
@@ -87,7 +96,8 @@ def write_results(
     with folder.replacing() as draft:
         draft.write_table(PREDICTIONS, table.map(as_text))
         draft.write_table(REGIONS, regions.map(as_text))
-        exports.write_patches(draft.folder / PATCHES, findings, images)
+        retested = {retest.place: retest.crops for retest in work.retests}
+        exports.write_patches(draft.folder / PATCHES, findings, images, retested)
         if work.methods:
             write_page(draft.folder / PAGE, contents, predictions, images, maps_of)
         for finding in contents["findings"]:

@@ -22,12 +22,13 @@ from lightning_xai.experiments.audit import AuditPlan, logged_metrics, opened_au
 from lightning_xai.experiments.configs import as_json, as_list
 from lightning_xai.experiments.console import is_first_rank
 from lightning_xai.experiments.parser import Parser
+from lightning_xai.experiments.signals import INTERRUPTED, STOPPED
 from lightning_xai.experiments.tracking import place_wandb, tracked
 from lightning_xai.experiments.trainer import StopSignals, require_all_processes
 from lightning_xai.methods.class_paths import import_modules, trusting
 
-#: The exit status with ``--fail_if_flagged``. Python's own failures give 1, and bad input 2.
-FLAGGED = 3
+#: The exit statuses with ``--fail_if_flagged``. Python's own failures give 1, and bad input 2.
+FAILING = {"flagged": 3, "too_few_images": 4}
 
 _PROG = "lightning_xai audit"
 # The options that are read as a config's are.
@@ -48,9 +49,12 @@ def audit(args: list[str]) -> int:
         if not is_first_rank():
             return 0
         print(f"{found}\n\nOpen {Path(options['out']).expanduser() / PAGE}", flush=True)
-        return FLAGGED if options["fail_if_flagged"] and found.verdict == "flagged" else 0
+        return FAILING.get(found.verdict, 0) if options["fail_if_flagged"] else 0
 
-    return exit_status(work)
+    status = exit_status(work)
+    if status in (INTERRUPTED, STOPPED) and is_first_rank():
+        print("The work so far is kept. Run the same command again to go on.", file=sys.stderr)
+    return status
 
 
 def _carry_out(options: dict[str, Any], model_options: list[str], passed: list[str]) -> Audit:
@@ -130,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         "--fail_if_flagged",
         "--fail-if-flagged",
         action="store_true",
-        help=f"Exit with status {FLAGGED} if the verdict is flagged.",
+        help="Exit with status 3 if the verdict is flagged, and 4 if the images were too few.",
     )
     add("--split", choices=("test", "val"), default="test", help="Which images to audit (test).")
     add("--seed", "--seed_everything", type=int, default=0, metavar="N", help="Of the tests (0).")

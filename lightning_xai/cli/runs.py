@@ -14,6 +14,7 @@ from lightning_xai.experiments.console import is_first_rank, quiet_lightning, ra
 from lightning_xai.experiments.evaluation_config import EvaluationExperiment
 from lightning_xai.experiments.experiment import Experiment
 from lightning_xai.experiments.signals import (
+    INTERRUPTED,
     STOPPED,
     Stopped,
     asked,
@@ -63,7 +64,9 @@ def exit_status(work: Callable[[], int]) -> int:
         return STOPPED if is_first_rank() or launched_outside() else 0
     except SystemExit as stop:
         # Lightning turns Ctrl-C into status 1.
-        return 130 if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
+        return (
+            INTERRUPTED if isinstance(stop.__context__, KeyboardInterrupt) else int(stop.code or 0)
+        )
 
 
 def _fit_or_score(experiment: Experiment) -> None:

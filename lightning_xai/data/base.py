@@ -263,6 +263,12 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         processes = self.trainer.world_size if self.trainer else 1
         needed = processes * (2 if split == "train" else 1)
         if not dataset and (count := self.partition().overlap.get(split)):
+            if split not in self.catalogue().given:
+                raise DataError(
+                    f"{type(self).__name__} has no {split} images left, since the model was "
+                    "trained or validated on these images, or on copies of them. Give images that "
+                    "it has never seen."
+                )
             raise DataError(
                 f"{type(self).__name__} has no {split} images left: all {count:,} "
                 f"{self._overlap_cause(split)}. Give other images as the {split} split, or "

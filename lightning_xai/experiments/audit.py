@@ -1,6 +1,7 @@
 """An audit as a run: what ``lightning_xai.audit`` and the command both carry out."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from lightning_xai.auditing.mistake_maps import choose_methods
 from lightning_xai.auditing.module import AuditModule, AuditWork, Progress
 from lightning_xai.auditing.predictions import Predictor
 from lightning_xai.auditing.result import Audit
+from lightning_xai.auditing.retests import Retest
 from lightning_xai.auditing.writing import write_results
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.errors import check_choice, check_int
@@ -160,6 +162,8 @@ def opened_audit(
             stack.enter_context(open_run(folder, resumed))
             if resumed:
                 _require_same(folder, job.planned.spec)
+                if is_command:
+                    print(f"Going on with the audit in {folder.folder}.", file=sys.stderr)
         yield job
 
 
@@ -204,6 +208,7 @@ def _job(
         predictor=predictor,
         classes=classes,
         max_classes=plan.max_classes if plan.classes is None else 0,
+        retests=Retest.all(baseline, names),
         methods=choose_methods(model, data.image_size, plan.methods, seed),
         seed=seed,
         batch_size=plan.batch_size,

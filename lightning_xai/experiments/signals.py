@@ -10,6 +10,8 @@ from typing import Any
 
 #: The exit status of a command that was asked to stop.
 STOPPED = 128 + signal.SIGTERM
+#: That of one which Ctrl-C stopped.
+INTERRUPTED = 128 + signal.SIGINT
 #: Set once this process has been asked to stop.
 asked = threading.Event()
 

@@ -130,7 +130,7 @@ class Mitigation:
                 "stores them for images of 1 or 3 channels. If they were deleted, run it again."
             )
         boxes = np.array(list(finding["regions"].values()), float).reshape(-1, 2, 2)
-        if size < 1 or not len(boxes) or not np.isfinite(boxes).all():
+        if size < 1 or not np.isfinite(boxes).all():
             raise ValueError(place)
         crops = [read_image(file, channels=self.channels) for file in files]
         cut_out = _cut_out(crops) if finding["kind"] == "mark" else None
@@ -152,7 +152,7 @@ class _Patches:
         scale = whole / self.size * _JITTER ** rng.uniform(-1, 1)
         height, width = size = np.rint(crop.shape[:2] * scale).clip(1, whole).astype(int)
         corner = rng.random(2) * (whole - size)
-        if rng.random() < 0.5:
+        if rng.random() < 0.5 and len(self.centres):
             corner = self.centres[rng.integers(len(self.centres)), ::-1] * whole - size / 2
         top, left = np.rint(corner).clip(0, whole - size).astype(int)
         part = image[top : top + height, left : left + width]

@@ -46,6 +46,10 @@ class Pictures:
     def __len__(self):
         return len(self.images)
 
+    @property
+    def detail(self):
+        return Detail.of(self.images, SIZE)
+
 
 def located(mark):
     """Return new pictures, and the masks of each mark that an audit would go on to test."""

@@ -119,7 +119,7 @@ def test_flipped_labels_are_doubted_and_close_calls_are_not():
     found = performance_of(logits, labels)
     assert len(found.mistakes) == 10
     assert {one.row for one in found.mistakes if one.may_be_mislabelled} == {0, 1, 2, 3}
-    assert "In 4 confident mistakes, the label may be wrong." in found.summary
+    assert "In 4 mistakes, it is so sure that the label is worth a look." in found.summary
 
 
 def test_a_model_that_guesses_accuses_no_label():

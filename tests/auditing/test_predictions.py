@@ -115,7 +115,7 @@ def test_classes_that_attract_or_fail_come_first_and_small_ones_last():
     said[np.flatnonzero(labels == 12)[2:12]] = np.arange(13, 23)
     members, predicted = (one[:, None] == np.arange(50) for one in (labels, said))
     assert {*np.argsort(-suspicion(members, predicted))[:3]} == {0, 12, 30}
-    order = ranked_classes(type("", (), {"members": members, "predicted": predicted}))
+    order = ranked_classes(type("", (), {"members": members, "predicted": predicted}), {})
     assert order[:2] == [30, 12]
     assert order[-1] == 0
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from PIL import Image
 
@@ -20,6 +21,7 @@ from lightning_xai.auditing.findings import ClassAudit, Effect, Finding
 from lightning_xai.auditing.predictions import Predictor
 from lightning_xai.cli.main import main
 from lightning_xai.data import Folder
+from lightning_xai.methods import Mitigation
 from tests.auditing.stamped import SIDE, SIZE, STAMP, stamp_model, write_images, write_table
 from tests.cli.conftest import _own_folder_and_environment, refused, run  # noqa: F401
 from tests.cli.forks import needs_fork, on_two_ranks, torchrun
@@ -190,14 +192,60 @@ def test_a_larger_budget_computes_only_the_new_classes(searched):
     assert "2 went untested" in first.headline
     second = lx.audit(stamp_model(), "photos", "audit", classes=["cow"], **QUICK)
     assert second.verdict == "flagged"
-    assert "are, the most suspicious first, “bee”." in str(second)
+    assert "1 of the 3 classes: “bee”." in str(second)
     lx.audit(stamp_model(), "photos", "audit", max_classes=3, **QUICK | {"methods": "saliency"})
     assert searched == ["ant", "cow", "bee"]
     lx.audit(stamp_model(), "photos", "whole", max_classes=3, **QUICK | {"methods": "saliency"})
     assert results("audit") == results("whole")
-    searched.clear()
-    lx.audit(stamp_model(), "photos", max_classes=1, **QUICK)
-    assert searched in (["bee"], ["cow"])  # The stamp makes every ant right.
+
+
+def test_a_small_budget_goes_first_to_a_shortcut_that_makes_its_class_always_right(searched):
+    first = lx.audit(stamp_model(), "photos", "audit", max_classes=1, **QUICK)
+    assert first.table["accuracy"].idxmax() == "ant"
+    assert searched == ["ant"]
+    lx.audit(stamp_model(), "photos", "audit", max_classes=2, **QUICK)
+    assert searched == ["ant", first.table["accuracy"].idxmin()]
+
+
+def test_a_baselines_mark_is_tested_on_images_that_were_cleaned_of_it(real):
+    write_images("cleaned", COUNTS, WIDE, stamped=())
+    alone = lx.audit(stamp_model(), "cleaned", classes="ant", **QUICK)
+    assert alone.verdict == "nothing_flagged"
+    options = {"classes": "ant", "baseline": real[2], **QUICK}
+    same = lx.audit(stamp_model(), "cleaned", "second", **options)
+    assert same.verdict == "flagged"
+    assert same.changes["summary"][0] == "The model's weights have not changed."
+    (change,) = same.changes["findings"]
+    assert (change["status"], change["after"], same.changes["new"]) == ("still_flagged", 1, [])
+    assert same.findings[0].transplant.control_switched == 0
+    assert same.patches[1] == real[2].patches[1]
+    grey = torch.full((8, 3, SIZE, SIZE), 0.5)
+    assert not torch.equal(Mitigation("second")(grey), grey)
+    cured = lx.audit(stamp_model(reliance=0), "cleaned", **options | {"baseline": same})
+    (change,) = cured.changes["findings"]
+    assert (cured.verdict, change["status"], change["after"]) == (
+        "nothing_flagged",
+        "not_flagged",
+        0,
+    )
+
+
+def test_class_names_in_the_wrong_order_are_pointed_out(searched):
+    write_images("two", {"ant": 12, "bee": 12})
+    right, wrong = (
+        lx.audit(stamp_model(names), "two", **QUICK).contents["performance"]["summary"]
+        for names in (("ant", "bee"), ("bee", "ant"))
+    )
+    assert "another order" not in right
+    assert "in another order, it would be right on 100.0%" in wrong
+
+
+def test_imagenets_ids_are_shown_as_words_and_may_still_be_asked_for(searched):
+    names = ("n01440764", "n02102040", "n03028079")
+    write_images("synsets", dict.fromkeys(names, 2))
+    audit = lx.audit(stamp_model(names), "synsets", classes=names[2], **QUICK)
+    assert list(audit.table.index) == ["tench", "English springer", "church"]
+    assert searched == ["church"]
 
 
 def test_new_results_replace_the_old_crops_and_keep_a_users_files(searched):
@@ -276,17 +324,22 @@ def test_a_second_audit_says_what_has_changed(searched):
     scores = [weaker.changes[key] for key in ("shared_images", "before", "after")]
     assert scores == pytest.approx([67, earlier, weaker.accuracy])
     assert earlier > weaker.accuracy
-    assert changes(0, first)[1] == [("not_found", None, 0.8, None)]
+    assert changes(0, first)[1] == [("not_flagged", 1, 0.8, 0)]
     again, found = changes(10, weaker)
     assert (found, again.changes["new"]) == ([], [1])
     assert changes(10, first)[1] == [("still_flagged", 1, 0.8, 0.4)]
     regions = first.findings[0].regions
     regions |= dict.fromkeys(regions, (0, 0, 0.1, 0.1))
     moved, found = changes(10, first)
-    assert (found[0][0], moved.changes["new"]) == ("not_found", [1])
+    assert (found[0][0], len(moved.changes["new"])) == ("still_flagged", 1)
+    assert moved.findings[found[0][1] - 1].in_baseline == 1
+    first.patches.clear()
+    lost, found = changes(10, first)
+    assert (found[0][0], lost.changes["new"]) == ("not_found", [1])
+    assert "the model may still use it" in repr(lost)
     shutil.copytree("photos", "others/test")
     apart, found = changes(10, first, "others")
-    assert (found[0][0], apart.changes["before"]) == ("not_tested", None)
+    assert (found[0][0], apart.changes["before"]) == ("not_found", None)
 
 
 def test_bad_files_and_lacking_classes_are_listed_and_the_rest_is_audited():
@@ -328,7 +381,7 @@ def test_one_class_still_gets_its_mistakes():
     audit = lx.audit(stamp_model(), "photos", "audit", **QUICK)
     assert audit.verdict == "too_few_images"
     assert 0 < len(audit.mistakes) < 21
-    assert "Other classes have 0" in " ".join(audit.not_tested)
+    assert "predicted as the class, and there are 0" in " ".join(audit.not_tested)
 
 
 def test_only_held_out_images_are_audited():
@@ -408,3 +461,11 @@ def test_the_command_takes_the_options_of_the_data_the_model_and_wandb(searched,
     assert "--max_classes" in refused(*args, "d", "--max_class", 3)
     assert "label_column" in refused(*args, "d", "--data.label_colum", "x")
     assert "holds no runs" in refused("report", "a", "--out", "report")
+
+
+def test_a_gate_does_not_pass_when_nothing_could_be_tested(capsys):
+    write_images("few", dict.fromkeys(COUNTS, 3))
+    args = ["audit", "few", MODEL, "--out=audit", "--method=ixg", "--accelerator=cpu"]
+    assert main(args) == 0
+    assert main([*args, "--fail_if_flagged"]) == 4
+    assert "Going on with the audit in" in capsys.readouterr().err

@@ -285,7 +285,7 @@ def test_too_few_images_and_one_class_give_no_verdict(tmp_path):
     write_images(tmp_path / "few", {"ant": 19, "bee": 30})
     verdict = audited(stamp_model(), tmp_path / "few")
     assert (verdict.verdict, verdict.findings) == ("too_few_images", [])
-    assert "It has 19 independent images, and needs 20" in verdict.not_tested[0]
+    assert "labelled or predicted as it, and there are 19" in verdict.not_tested[0]
     write_images(tmp_path / "one", {"ant": 30})
     paths = sorted((tmp_path / "one").rglob("*.png"))
     verdict = audited(stamp_model(), [(np.array(Image.open(path)), 0) for path in paths])

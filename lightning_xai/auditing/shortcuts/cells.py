@@ -83,7 +83,7 @@ class LayerCells(Cells):
         super().__init__(model, size)
         self.layer = _middle_layer(FeaturePyramid(model, (size, size)).layers)
         require_gradient(model, self.layer.name)
-        self.name = f"the layer {self.layer.name}"
+        self.name = f"the features of {self.layer.name}"
 
     @cached_property
     def offset(self) -> tuple[float, float]:

@@ -18,6 +18,7 @@ from lightning_xai.auditing.shortcuts.sampling import Half, ImageSet
 
 #: Fewer pairs are not tested.
 FEWEST_PAIRS = 5
+_MOST_PAIRS = 40
 #: A region that covers more of an image has no room for a control beside it.
 LARGE = 0.25
 _PICTURE_SIDE = 192
@@ -75,7 +76,7 @@ class Trials:
     label: int
     generator: torch.Generator
 
-    def move(self, masks: Tensor, most: int, shift: int | None = None) -> Outcome:
+    def move(self, masks: Tensor, shift: int | None = None) -> Outcome:
         """Paste a region into other classes' images, and fill it in where it is from.
 
         The control is a region of the same shape from elsewhere in the same image. It is pasted
@@ -83,18 +84,17 @@ class Trials:
 
         Args:
             masks: (B, H, W) for the class's images, empty where one lacks the region.
-            most: The most pairs in each test.
             shift: How far down and across the control lies. By default, at random.
         """
         own, others = self.half
         has = area(masks) > 0
         if not shift and has.any() and area(masks[has]).median() > LARGE:
-            return self._replace(masks, has, most)
+            return self._replace(masks, has)
         shifts = torch.zeros(len(own), 2, dtype=torch.long)
         for place in has.nonzero()[:, 0]:
             shifts[place] = shift or _control_shift(masks[place], self.generator)
 
-        donors = Picked(own, has.nonzero()[:, 0]).first(min(most, len(others)))
+        donors = Picked(own, has.nonzero()[:, 0]).first(min(_MOST_PAIRS, len(others)))
         hosts = Picked(others, torch.arange(len(donors.places)))
         transplant, pictures = None, dict[str, str]()
         if len(donors.places) >= FEWEST_PAIRS:
@@ -105,7 +105,7 @@ class Trials:
             pair = (paste(hosts.images, pixels, regions) for pixels in (donors.images, elsewhere))
             transplant, pictures = self._measure(hosts, *pair)
 
-        kept, removal = self._predicted(has).first(most), None
+        kept, removal = self._predicted(has).first(_MOST_PAIRS), None
         if len(kept.places) >= FEWEST_PAIRS:
             regions = grow(masks[kept.places], 1)
             pair = (fill(kept.images, m) for m in (regions, _rolled(regions, shifts[kept.places])))
@@ -113,8 +113,23 @@ class Trials:
             pictures = pictures or removed
         return Outcome(transplant, removal, pictures)
 
+    def bring(self, stamped: Tensor, masks: Tensor) -> Outcome:
+        """Paste what the class's images lack into the others. The control is what they have there.
+
+        Args:
+            stamped: The class's images with it.
+            masks: (B, H, W) where it is.
+        """
+        own, others = self.half
+        if (count := min(len(own), len(others), _MOST_PAIRS)) < FEWEST_PAIRS:
+            return Outcome(None, None, {})
+        hosts = Picked.all(others).first(count)
+        pair = (paste(hosts.images, one[:count], masks[:count]) for one in (stamped, own.images))
+        effect, pictures = self._measure(hosts, *pair)
+        return Outcome(effect, None, pictures)
+
     def exchange(
-        self, give: Callable[[Picked, Picked], Tensor], has: Tensor, usable: Tensor, most: int
+        self, give: Callable[[Picked, Picked], Tensor], has: Tensor, usable: Tensor
     ) -> Outcome:
         """Give other classes' images a cue of this class's, and give these the others' cue.
 
@@ -126,9 +141,8 @@ class Trials:
             give: From hosts and as many donors to the hosts with their donors' cue.
             has: (B,) whether each of the class's images has the cue.
             usable: (B,) whether each of the other images can take part.
-            most: The most pairs in each test.
         """
-        others = Picked(self.half.others, usable.nonzero()[:, 0]).first(most)
+        others = Picked(self.half.others, usable.nonzero()[:, 0]).first(_MOST_PAIRS)
         donors = Picked(self.half.own, has.nonzero()[:, 0]).first(len(others.places))
         kept = self._predicted(has).first(len(others.places))
         effects, pictures = [], dict[str, str]()
@@ -142,7 +156,7 @@ class Trials:
             effects.append(effect)
         return Outcome(effects[0], effects[1], pictures)
 
-    def _replace(self, masks: Tensor, has: Tensor, most: int) -> Outcome:
+    def _replace(self, masks: Tensor, has: Tensor) -> Outcome:
         """Exchange a large region. Its control is the same region of another image."""
         own, others = self.half
         places = has.nonzero()[:, 0]
@@ -152,7 +166,7 @@ class Trials:
             regions = masks[hosts.places if hosts.among is own else places[: len(hosts.places)]]
             return paste(hosts.images, donors.images, regions)
 
-        return self.exchange(give, has, torch.ones(len(others), dtype=torch.bool), most)
+        return self.exchange(give, has, torch.ones(len(others), dtype=torch.bool))
 
     def _predicted(self, has: Tensor) -> Picked:
         own = self.half.own

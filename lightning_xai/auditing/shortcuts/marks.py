@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_xai.auditing.shortcuts.cells import Cells
 from lightning_xai.auditing.shortcuts.colours import Colour, find_colours
 from lightning_xai.auditing.shortcuts.interventions import FEWEST_PAIRS, LARGE
 from lightning_xai.auditing.shortcuts.matching import (
@@ -60,7 +61,7 @@ class Pattern:
 
     def locate(self, images: ImageSet) -> tuple[Tensor, Tensor]:
         """Return (B, H, W) where each image has it, and (B,) its correlation with the template."""
-        (masks, correlations), size = self.find(Detail.of(images.images)), images.cells.size
+        (masks, correlations), size = self.find(images.detail), images.cells.size
         return F.interpolate(masks[:, None].float(), (size, size))[:, 0].bool(), correlations
 
     def find(self, detail: Detail) -> tuple[Tensor, Tensor]:
@@ -89,7 +90,7 @@ class Pattern:
         unit = (self.template / self.template.norm())[None]
         if F.conv2d(unit, unit, padding=min(min(unit.shape[2:]) // 3, 16)).min() < -_PERIODIC:
             return True
-        detail = Detail.of(images.images[found])
+        detail = images.detail.of_some(found)
         own, negative = (detail.match(sign * self.template, self.poses).scores for sign in (1, -1))
         return bool(negative.median() < _NEGATIVE_RATIO * own.median())
 
@@ -97,8 +98,8 @@ class Pattern:
         """Say why it is an artefact, from the scores of the images that have it."""
         where = "" if self.poses else " at one place"
         return (
-            f"It recurs{where} almost pixel for pixel: its fine detail has a correlation of "
-            f"{correlations.median():.2f} with one template."
+            f"The same fine detail recurs{where} from image to image, as in a logo or a stamp. Its "
+            f"correlation with one template is {correlations.median():.2f}."
         )
 
     def _instances(self, detail: Detail) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -149,13 +150,12 @@ def find_marks(half: Half, relevance: Tensor) -> list[Pattern | Colour]:
         relevance: (B, h, w) of the class's first images. Marks that move are looked for where it
             is highest, and the others everywhere.
     """
-    own, others = (Detail.of(images.images) for images in half)
+    own, others = (images.detail for images in half)
     patterns = [pattern] if (pattern := _fixed_pattern(own, others)) else []
-    own, others = (detail.first(_SEARCHED) for detail in (own, others))
-    offset = torch.tensor(half.own.cells.offset) * own.side / half.own.cells.size
-    spots = _peaks(relevance[:_SEARCHED], own.side) + offset
-    for seed in seed_templates(own, others, spots.round(), _SEEDS):
-        source = Detail(*(part[seed.image, None] for part in (own.values, own.colours)))
+    own, others = (detail.of_some(slice(_SEARCHED)) for detail in (own, others))
+    spots = relevant_spots(relevance[:_SEARCHED], half.own.cells, own.side)
+    for seed in seed_templates(own, others, spots, _SEEDS):
+        source = own.of_some(slice(seed.image, seed.image + 1))
         known = (
             grow(one.find(source)[0][0], len(seed.patch[0]) // 2) for one in patterns if one.poses
         )
@@ -310,11 +310,12 @@ def _threshold(null: Tensor) -> float:
     return max(median + _DEVIATIONS * deviation, _RATIO * median, 1.0)
 
 
-def _peaks(relevance: Tensor, side: int) -> Tensor:
+def relevant_spots(relevance: Tensor, cells: Cells, side: int) -> Tensor:
     """Return the (B, K, 2) rows and columns, in pixels, of the highest separate peaks."""
     is_peak = relevance == F.max_pool2d(relevance[:, None], 3, 1, 1)[:, 0]
     heights = relevance.masked_fill(~is_peak, -torch.inf).flatten(1)
     places = heights.topk(min(_SPOTS, heights.shape[1])).indices
     rows, columns = relevance.shape[1:]
-    cells = torch.stack([places // columns, places % columns], 2)
-    return (cells + 0.5) * side / torch.tensor([rows, columns])
+    peaks = torch.stack([places // columns, places % columns], 2)
+    offset = torch.tensor(cells.offset) * side / cells.size
+    return ((peaks + 0.5) * side / torch.tensor([rows, columns]) + offset).round()

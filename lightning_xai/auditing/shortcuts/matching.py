@@ -16,8 +16,9 @@ from torch import Tensor
 
 from lightning_xai.auditing.shortcuts.pixels import blur, edges_of, grow, to_opponent
 
-#: Larger images are searched at this side.
-LARGEST_SIDE = 256
+# Images are searched at their pictures' own resolution, within these sides. In an enlarged picture
+# every edge has the same smooth profile, and would pass for a copy of the others.
+_SIDES = 64, 256
 # In cameras' pictures chroma is much smoother than luma, and in drawn marks it is not.
 _CHROMA_GAIN = 2.0
 # Detail that is fainter than about two grey levels is noise, and is not amplified.
@@ -34,11 +35,19 @@ class Pose(NamedTuple):
 
 
 class Seed(NamedTuple):
-    """A small patch of detail, with the image and the row and column that it is from."""
+    """A small patch of detail.
+
+    Attributes:
+        patch: (channels, h, w).
+        image: Which one it is from.
+        centre: Its row and column there.
+        excess: How many times better it fits the class's images than others, less 1.
+    """
 
     patch: Tensor
     image: int
     centre: tuple[int, int]
+    excess: float
 
 
 class Matches(NamedTuple):
@@ -68,10 +77,16 @@ class Detail:
     colours: Tensor
 
     @classmethod
-    def of(cls, images: Tensor) -> "Detail":
-        """Take a band of high frequencies, and divide it by its local strength."""
-        if images.shape[-1] > LARGEST_SIDE:
-            images = F.interpolate(images, (LARGEST_SIDE, LARGEST_SIDE), mode="area")
+    def of(cls, images: Tensor, resolution: int) -> "Detail":
+        """Take a band of high frequencies, and divide it by its local strength.
+
+        Args:
+            images: The model's input.
+            resolution: How many of a picture's pixels lie along its side.
+        """
+        side = min(max(resolution, _SIDES[0]), _SIDES[1])
+        if images.shape[-1] > 1.2 * side:
+            images = F.interpolate(images, (side, side), mode="bilinear", antialias=True)
         colours = to_opponent(images)
         band = blur(colours, 0.6) - blur(colours, 1.6)
         if band.shape[1] == 3:
@@ -79,9 +94,9 @@ class Detail:
         strength = blur(band.square().sum(1, keepdim=True), 3.0)
         return cls(band / (strength + _NOISE_FLOOR**2).sqrt(), images)
 
-    def first(self, count: int) -> "Detail":
-        """Return that of the first few images."""
-        return Detail(self.values[:count], self.colours[:count])
+    def of_some(self, places: Tensor | slice) -> "Detail":
+        """Return that of some of the images."""
+        return Detail(self.values[places], self.colours[places])
 
     @property
     def side(self) -> int:
@@ -195,13 +210,15 @@ def seed_templates(own: Detail, others: Detail, spots: Tensor, count: int) -> li
     top = max(images // 4, 2)
     best = fits.topk(top, 0).values
     # A mark may be in a few of the other images too, so their very best fits are passed over.
-    excess = best.mean(0) - accidents.quantile(0.75, 0)
+    usual = accidents.quantile(0.75, 0)
+    excess = best.mean(0) - usual
     chosen = []
     for _ in range(min(count, len(sources))):
         at = int(excess.argmax())
         step = torch.tensor(divmod(at % 9, 3)) - 1
         row, column = (centres[at // 9].long() + side // 2 * step).clamp(0, own.side - 1).tolist()
-        chosen.append(Seed(patches[at], at // 9 // each, (row, column)))
+        ratio = float(excess[at] / usual[at].clamp(min=1))
+        chosen.append(Seed(patches[at], at // 9 // each, (row, column), ratio))
         excess[origins == origins[at]] = -torch.inf
     return chosen
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.shortcuts.cells import Cells
+from lightning_xai.auditing.shortcuts.matching import Detail
 from lightning_xai.auditing.shortcuts.pixels import fill
 from lightning_xai.core import derive_seed
 
@@ -56,6 +57,11 @@ class ImageSet:
     def logits(self) -> Tensor:
         """(B, C)."""
         return self._seen[1]
+
+    @cached_property
+    def detail(self) -> Detail:
+        """The fine detail, in which marks are looked for."""
+        return Detail.of(self.images, self.audited.resolution)
 
     @cached_property
     def _read(self) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.auditing.findings import ClassAudit, Finding, Kind
+from lightning_xai.auditing.findings import CONCEPT, ClassAudit, Finding, Kind
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.shortcuts.cells import Cells
 from lightning_xai.auditing.shortcuts.colours import Colour
@@ -21,12 +21,9 @@ from lightning_xai.auditing.shortcuts.pixels import area, box_of, corners, grow
 from lightning_xai.auditing.shortcuts.sampling import HALF, Half, ImageSet, draw_halves
 from lightning_xai.auditing.verdict import could_be_flagged
 from lightning_xai.core import Classifier, derive_seed
-from lightning_xai.core.errors import counted
 
 #: A class needs this many images, and as many of other classes. Copies count once.
 FEWEST_IMAGES = 20
-# The most pairs in a test. Whatever can be flagged gets more.
-_PAIRS, _MORE_PAIRS = 24, 40
 # A cue is the class's if this much more of its testing images have it than of the others.
 _LEAST_GAP = 0.3
 _EXAMPLES = 8
@@ -55,15 +52,18 @@ def audit_class(model: Classifier, images: AuditImages, label: int, seed: int = 
     discovery, confirmation = draw_halves(images, label, cells, seed)
     own, others = (len(a) + len(b) for a, b in zip(discovery, confirmation, strict=True))
     if own < FEWEST_IMAGES:
-        have = counted(own, "independent image")
-        return ClassAudit(name, not_tested=[f"It has {have}, and needs {FEWEST_IMAGES}."])
+        reason = (
+            f"A class needs {FEWEST_IMAGES} independent images that are labelled or predicted as "
+            f"it, and there are {own}."
+        )
+        return ClassAudit(name, not_tested=[reason])
     audit = ClassAudit(name, len(discovery.own), len(confirmation.own), others >= FEWEST_IMAGES)
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     if not audit.complete:
         audit.not_tested.append(
-            f"Other classes have {counted(others, 'independent image')} that the model does not "
-            f"take for it, and {FEWEST_IMAGES} are needed. So its concepts were only removed, and "
-            "not pasted, and no mark or cue was looked for."
+            f"The tests need {FEWEST_IMAGES} independent images that are neither labelled nor "
+            f"predicted as the class, and there are {others}. So concepts were only removed, and "
+            "not pasted, and no mark or cue was looked for. Add images of other classes."
         )
         nobody = ImageSet(images, np.arange(0), cells)
         discovery, confirmation = Half(discovery.own, discovery.own), Half(confirmation.own, nobody)
@@ -102,7 +102,7 @@ class _Study:
         for mark, masks in confirm_marks(candidates, own):
             is_large = area(masks[area(masks) > 0]).median() > LARGE
             kind: Kind = "background" if is_large else "mark"
-            outcome = self.trials.move(masks, _MORE_PAIRS)
+            outcome = self.trials.move(masks)
             self._add(kind, f"A recurring {kind}", [mark.sign], outcome, mark)
             marked |= masks
         if marked.any():
@@ -113,25 +113,25 @@ class _Study:
         own = self.trials.half.own
         masks = concept.locate(own)[0]
         signs = artefact_signs(masks, own.objects)
-        outcome = self.trials.move(masks, _MORE_PAIRS if signs else _PAIRS)
-        number = 1 + sum(finding.kind == "concept" for finding in self.audit.findings)
-        self._add("concept", f"Concept {number}", signs, outcome, concept)
+        outcome = self.trials.move(masks)
+        self._add("concept", CONCEPT, signs, outcome, concept)
 
     def _test_background(self) -> None:
         own, others = (_has_background(images) for images in self.trials.half)
         if min(own.sum(), others.sum()) >= FEWEST_IMAGES // 2:
-            outcome = self.trials.exchange(give_background, own, others, _MORE_PAIRS)
+            outcome = self.trials.exchange(give_background, own, others)
             title, sign = "The background", "It is all that lies off the object."
             self.audit.tested.append("the background")
         else:
             # The object may be anywhere, so the corners must say more than the middle does.
             size = self.trials.half.own.cells.size
-            outcome = self.trials.move(corners(size).expand(len(own), -1, -1), _PAIRS, size // 2)
+            outcome = self.trials.move(corners(size).expand(len(own), -1, -1), size // 2)
             title = "The corners"
             sign = "The corners of its pictures say more for the class than their middle does."
             self.audit.tested.append("the corners")
             self.audit.not_tested.append(
-                "Too few images have masks, so only the corners stood for the background."
+                "The whole background can be tested only if the images have masks, so the corners "
+                "stood for it."
             )
         self._add("background", title, [sign], outcome, _Everywhere(self.trials.label))
 
@@ -146,7 +146,7 @@ class _Study:
                 has, has_too = (area(shift.locate(images)[0]) > 0 for images in (own, others))
                 if has.float().mean() - has_too.float().mean() < _LEAST_GAP:
                     continue
-                outcome = self.trials.exchange(cue.give, has, ~has_too, _MORE_PAIRS)
+                outcome = self.trials.exchange(cue.give, has, ~has_too)
                 how = cue.describe(shift.gap)
                 sign = (
                     f"It belongs to the whole picture: {has.sum()} of the {len(has)} images that "

@@ -42,6 +42,7 @@ from lightning_xai.models.loading.weights import load_weights_file
 _FILE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pt2", ".pth", ".safetensors", ".tar")
 _UNSTATED = "since a module does not state it"
 _USUAL_SIZE = (224, 224)
+_FOR_WHOLE_IMAGES = " For whole images, set resize to squash. A dataset's option is --data.resize."
 # An assumption is known by its subject.
 _SUBJECTS = {
     "mean": "The mean",
@@ -307,9 +308,7 @@ def _assume(model: Classifier, reasons: Mapping[str, str]) -> None:
         if (reason := reasons.get(name)) is None:
             continue
         if name == "crop":
-            remedy = (
-                " For whole images, set resize to squash." if model.crop_mode == "center" else ""
-            )
+            remedy = _FOR_WHOLE_IMAGES if model.crop_mode == "center" else ""
             sentences.append(f"{subject} is assumed to be {crop}, {reason}.{remedy}")
         elif name == "class_names":
             sentences.append(f"{subject} are assumed to be {reason}. If they are not, give {name}.")

@@ -104,7 +104,8 @@ def load_weights_file(
         other = f", or give its folder, {folder}" if (folder / "config.json").is_file() else ""
         raise InputError(
             f"{path} holds weights but not the network that they belong to. Give its timm name "
-            f"as the architecture, such as 'resnet50'{other}."
+            f"as the architecture, such as 'resnet50'{other}. For a network of your own, give "
+            "package.module:function, a function that builds it and loads its weights."
         )
     config = registered_config(architecture)
     saved, notes = _chosen_weights(content, path, use_ema)
