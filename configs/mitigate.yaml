@@ -9,4 +9,4 @@ model:
     mitigate_share: 0.8
     schedule: cosine
 trainer:
-  max_epochs: 2
+  max_epochs: 5

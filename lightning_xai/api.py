@@ -239,8 +239,8 @@ def audit(
             the rest of one that was stopped, or more classes. It never loses a class.
         classes: The names of the classes in which to look for shortcuts. A regression has "high
             NAME" and "low NAME" for each target, and NAME means both.
-        max_classes: Without ``classes``, how many to take, the most suspicious first: those that
-            are given to other classes' images, or are missed far more often than the rest.
+        max_classes: Without ``classes``, how many to take, the most suspicious first: by a quick
+            trial of each class, and by the model's mistakes.
         methods: For the maps of the mistakes on the page, as :func:`explain` takes them. By
             default, a good one for the model and a cheap second one.
         baseline: An earlier audit, or its folder. The result's ``changes`` compares the two, and

@@ -105,6 +105,13 @@ class Classification(Supervised):
         if stage == "fit" and self._mitigation is None:
             self._read_audit()
 
+    def on_train_start(self) -> None:
+        """Also say what it is trained against."""
+        super().on_train_start()
+        if self._mitigation is not None:
+            findings = "; ".join(self._mitigation.findings)
+            self.print(f"Images of every class get what {self._audit} has flagged: {findings}.")
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss."""
         return super().training_step(self._mitigated(batch, self.current_epoch), batch_idx)

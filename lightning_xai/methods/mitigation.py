@@ -19,6 +19,7 @@ from lightning_xai.data.channels import as_bytes, as_floats
 from lightning_xai.data.datasets.planted.marks import with_jpeg
 from lightning_xai.data.images import read_image
 from lightning_xai.data.transforms import resize_image
+from lightning_xai.methods.cut_outs import cut_outs
 
 Rng = np.random.Generator
 
@@ -26,33 +27,39 @@ Rng = np.random.Generator
 _MOST_COPIES = 3
 #: A patch is up to this many times larger or smaller than it was found.
 _JITTER = 1.2
-#: How often a mark is pasted without its crop's surroundings, and how many crops that needs.
-_CUT_OUT, _FEWEST_CROPS = 0.8, 8
+#: How often a mark is pasted without its crop's surroundings.
+_CUT_OUT = 0.8
 
 
 class Mitigation:
     """An augmentation that spreads all that an audit has flagged over images of any class.
 
     An image gets each finding with the chance ``share``. For a mark or a concept, that is one to
-    three of its crops, up to a fifth larger or smaller. Each goes to a random place, or as often to
-    one where it was found. A mark is mostly pasted without its surroundings, since a model can
-    learn to ignore only the copies that have a square edge. A tint, saturation, brightness,
-    sharpness, noise or compression is drawn at random. A background is taken from another image of
-    the batch.
+    three of its crops, half of them up to a fifth larger or smaller. Each goes to a random place,
+    or as often to one where it was found. A mark is mostly pasted without its surroundings, since
+    a model can learn to ignore only the copies that have a square edge. A tint, saturation,
+    brightness, sharpness, noise or compression is drawn at random. A background is taken from
+    another image of the batch.
 
     ``Classification`` uses this for its ``mitigate``. In your own training loop, call it on each
     batch, after any cropping and before normalising.
 
     Args:
-        audit: The folder of a finished audit.
+        audit: The folder of a finished audit, which is the ``out`` that it was given.
         share: Of the images, for each finding.
 
     Attributes:
         channels: Of the images that were audited.
         contents: A hash of what it took from the folder.
+        findings: In words, those that it spreads.
     """
 
     def __init__(self, audit: str | os.PathLike[str], share: float = 0.8) -> None:
+        if not isinstance(audit, str | os.PathLike):
+            raise InputError(
+                f"Mitigation needs an audit's folder, and was given {type(audit).__name__}. Give "
+                "lx.audit an out, and give that folder here."
+            )
         require_valid(("The share", share, 0 < share <= 1, "a share above 0, up to 1"))
         self.folder, self.share = Path(audit).expanduser(), share
         if not (path := self.folder / "audit.json").is_file():
@@ -61,6 +68,7 @@ class Mitigation:
             stored = json.loads(read_text(path))
             self.channels, size = (int(stored["data"][n]) for n in ("channels", "image_size"))
             flagged = {at: one for at, one in enumerate(stored["findings"], 1) if one["flagged"]}
+            self.findings = [f"{one['kind']} for “{one['class']}”" for one in flagged.values()]
             self._kinds = sorted({one["kind"] for one in flagged.values()} - {"mark", "concept"})
             self._patches = [
                 self._read_patches(place, one, size)
@@ -133,8 +141,8 @@ class Mitigation:
         if size < 1 or not np.isfinite(boxes).all():
             raise ValueError(place)
         crops = [read_image(file, channels=self.channels) for file in files]
-        cut_out = _cut_out(crops) if finding["kind"] == "mark" else None
-        return _Patches(crops, cut_out, size, boxes.mean(1).clip(0, 1))
+        layers = cut_outs(crops) if finding["kind"] == "mark" else []
+        return _Patches(crops, layers, size, boxes.mean(1).clip(0, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,49 +150,28 @@ class _Patches:
     """The crops of one finding, the side of the images that they are from, and where it was."""
 
     crops: list[np.ndarray]
-    cut_out: np.ndarray | None
+    cut_outs: list[list[np.ndarray]]
     size: int
     centres: np.ndarray
 
     def paste(self, image: np.ndarray, rng: Rng) -> None:
         """Paste a random crop into (H, W, C) floats."""
-        crop, whole = self.crops[rng.integers(len(self.crops))], np.array(image.shape[:2])
-        scale = whole / self.size * _JITTER ** rng.uniform(-1, 1)
+        at, whole = rng.integers(len(self.crops)), np.array(image.shape[:2])
+        # Resizing blurs a crop, and a model can learn to ignore only the blurred copies.
+        jitter = _JITTER ** rng.uniform(-1, 1) if rng.random() < 0.5 else 1
+        crop, scale = self.crops[at], whole / self.size * jitter
         height, width = size = np.rint(crop.shape[:2] * scale).clip(1, whole).astype(int)
         corner = rng.random(2) * (whole - size)
         if rng.random() < 0.5 and len(self.centres):
             corner = self.centres[rng.integers(len(self.centres)), ::-1] * whole - size / 2
         top, left = np.rint(corner).clip(0, whole - size).astype(int)
         part = image[top : top + height, left : left + width]
-        if self.cut_out is not None and rng.random() < _CUT_OUT:
-            layer = resize_image(self.cut_out, int(height), int(width))
+        if self.cut_outs and rng.random() < _CUT_OUT:
+            layers = self.cut_outs[rng.integers(len(self.cut_outs))]
+            layer = resize_image(layers[at], int(height), int(width))
             part[:] = (layer[..., :-1] + (1 - layer[..., -1:]) * part).clip(0, 1)
         else:
             part[:] = as_floats(resize_image(crop, int(height), int(width)))
-
-
-def _cut_out(crops: list[np.ndarray]) -> np.ndarray | None:
-    """Return what aligned crops share, as (h, w, C + 1) colours times opacity, and that opacity.
-
-    A pixel is αF + (1 − α)B, where only B differs between crops. So it varies 1 − α times as much
-    as the crops' border does. If little varies less than that, there is nothing to return.
-    """
-    if len(crops) < _FEWEST_CROPS:
-        return None
-    height, width = map(int, np.median([crop.shape[:2] for crop in crops], 0))
-    stack = np.stack([as_floats(resize_image(crop, height, width)) for crop in crops])
-    usual = np.median(stack, 0)
-    spread = np.median(abs(stack - usual).mean(3), 0)
-    border = np.ones((height, width), bool)
-    border[1:-1, 1:-1] = False
-    if (scale := np.median(spread[border])) < 0.02:
-        return None
-    alpha = (1 - spread / scale).clip(0, 1)
-    shown = cv2.dilate((alpha > 0.35).view(np.uint8), np.ones((3, 3), np.uint8))
-    if shown.mean() < 0.1:
-        return None
-    colors = usual - (1 - alpha[..., None]) * np.median(usual[border], 0)
-    return np.dstack([colors, alpha]).clip(0, 1) * shown[..., None]
 
 
 def _objects(masks: Tensor | None, images: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ def test_a_mitigation_that_is_stopped_and_resumed_ends_as_a_whole_one(run):
     write_audit(Path("audit"))
     recipe = ["--config=first/config.yaml", "--config=mitigate.yaml", "--model.start_from=first"]
     recipe += ["--model.schedule=constant"]
-    run("fit", *recipe, "--run_dir=whole")
+    run("fit", *recipe, "--run_dir=whole", "--trainer.max_epochs=2")
     run("fit", *recipe, "--run_dir=parts", "--trainer.max_epochs=1")
     shutil.rmtree("first")
     run("fit", "--run_dir=parts", "--resume", "--trainer.max_epochs=2")

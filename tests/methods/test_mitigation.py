@@ -14,12 +14,14 @@ from lightning_xai import load_classifier
 from lightning_xai.auditing.findings import Kind
 from lightning_xai.core import InputError
 from lightning_xai.methods import Classification, Mitigation
+from lightning_xai.methods.cut_outs import cut_outs
 from tests.methods import tiny
 
 
 def write_audit(folder, kind="mark", red=255, size=32, channels=3):
     """Write what mitigation reads: a finding that is a red square at the top right, if anything."""
-    finding = {"kind": kind, "flagged": True, "regions": {"a.jpg": [0.75, 0, 1, 0.25]}}
+    finding = {"kind": kind, "class": "a", "flagged": True}
+    finding["regions"] = {"a.jpg": [0.75, 0, 1, 0.25]}
     findings = [finding, finding | {"kind": "concept", "flagged": False}]
     (folder / "patches" / "1").mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (size // 4,) * 2, (red, 0, 0)).save(folder / "patches" / "1" / "00.png")
@@ -65,6 +67,15 @@ def test_a_mark_is_cut_out_of_its_crops_with_its_opacity(tmp_path, opacity):
     assert marked.median(0).values.tolist() == pytest.approx([opacity, 0, 1 - opacity], abs=0.02)
 
 
+def test_a_mark_whose_shape_varies_is_cut_out_by_its_colour():
+    rng, orange = np.random.default_rng(0), np.array([1, 0.5, 0], np.float32)
+    strokes = rng.random((16, 12, 40, 1)) < 0.2
+    behind = np.linspace(0, 1, 16, dtype=np.float32).reshape(-1, 1, 1, 1)
+    layers = cut_outs(list(np.where(strokes, orange, behind)))[-1]
+    np.testing.assert_allclose(layers, strokes * np.append(orange, 1), atol=1e-6)
+    assert cut_outs(list(behind + np.zeros((12, 40, 3), np.float32))) == []
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize(
     ("kind", "measure"),
@@ -106,7 +117,7 @@ def test_backgrounds_are_exchanged_without_their_objects(tmp_path):
     assert (behind != levels).sum() > 10
 
 
-def test_fitting_shows_the_patches_in_every_class_and_testing_does_not(tmp_path):
+def test_fitting_shows_the_patches_in_every_class_and_testing_does_not(tmp_path, capsys):
     module, seen = tiny.classification(mitigate=write_audit(tmp_path), mitigate_share=1), {}
 
     def record(_, inputs):
@@ -117,6 +128,7 @@ def test_fitting_shows_the_patches_in_every_class_and_testing_does_not(tmp_path)
     trainer = tiny.fit(module)
     trainer.test(module, trainer.datamodule, verbose=False)
     assert seen == {"sanity_check": {True}, "train": {True}, "validate": {True}, "test": {False}}
+    assert "has flagged: mark for “a”.\n" in capsys.readouterr().out
 
 
 def test_a_checkpoint_loads_alone_and_trains_on_only_with_the_same_audit(tmp_path, trained):
@@ -173,6 +185,8 @@ def test_what_does_not_fit_is_refused(tmp_path, trained):
     ]:
         with pytest.raises(InputError, match=message):
             Classification(**tiny.DATA | {"architecture": "test_resnet"} | options)
+    with pytest.raises(InputError, match="needs an audit's folder"):
+        Mitigation(object())
     with pytest.raises(InputError, match="normalise afterwards"):
         Mitigation(audit)(torch.full((1, 3, 8, 8), -1.0))
     shutil.rmtree(audit / "patches")
