@@ -40,6 +40,7 @@ _SCORE_LIMIT = 0.01
 
 _CLASSES = 8
 _LOSSES = ("train/loss", "train/kept")
+_WRAPPERS = ("VAR", "SmoothGrad", "Contrast")
 _FEW_STEPS = {"steps": 3, "samples": 3, "masks": 6, "window": 16, "stride": 8}
 
 
@@ -56,24 +57,27 @@ def exported(package: ModuleType, base: type) -> dict[str, Any]:
 
 def small_explainer(name: str, **settings: Any) -> Explainer:
     """Return ``GradCAM`` or ``VAR:GradCAM``, say, with few steps and the settings that it takes."""
-    if name.startswith("VAR:"):
-        own = {key: settings[key] for key in ("preset", "threshold") if key in settings}
-        return explainers.VAR(small_explainer(name.removeprefix("VAR:"), **settings), **own)
+    name, _, base = name.partition(":")
     cls = getattr(explainers, name)
     taken = {field.name for field in fields(cls)}
-    return cls(**{key: value for key, value in (_FEW_STEPS | settings).items() if key in taken})
+    given = _FEW_STEPS | ({"grid": 3} if name == "GreedyInsertion" else {}) | settings
+    inner = [small_explainer(base, **settings)] if base else []
+    return cls(*inner, **{key: value for key, value in given.items() if key in taken})
 
 
 def small_metric(name: str, **settings: Any) -> ImageMetric:
     """Return a metric that applies to an untrained network, with the settings that it takes."""
     cls = getattr(metrics, name)
+    if name == "Swapped":
+        return cls(small_metric("Insertion", **settings), settings.get("donors"), swaps=1)
     taken = inspect.signature(cls).parameters
     given = {"patch_size": 4, "min_score": 0} | settings
     return cls(**{key: value for key, value in given.items() if key in taken})
 
 
-EXPLAINERS = [name for name in exported(explainers, Explainer) if name != "VAR"]
+EXPLAINERS = [name for name in exported(explainers, Explainer) if name not in _WRAPPERS]
 EXPLAINERS += ["VAR:GradCAM", "VAR:InputXGradient", "VAR:GradRollout"]
+EXPLAINERS += ["SmoothGrad:Saliency", "Contrast:GradCAM", "Contrast:LRP"]
 METRICS = list(exported(metrics, ImageMetric))
 #: These compare several runs, or read a trained method, and so are no columns of a table.
 OTHER_METRICS = [name for name in exported(metrics, Metric) if name not in METRICS]
@@ -127,6 +131,7 @@ class DeviceChecks:
     def metric(self, name: str, **settings: Any) -> float:
         """Compare the scores, the curves and the mean of the same maps."""
         inputs = self.metric_inputs(name, 3)
+        settings["donors"] = inputs["images"][:1].flip(2)
         moved = {key: self.moved(value) for key, value in inputs.items()}
         expected = small_metric(name, **settings).scores(**inputs)
         metric = small_metric(name, **settings).to(self.device)

@@ -2,27 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai import explainers
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.mistakes import Mistake
 from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner, UnsupportedModelError
 from lightning_xai.core.errors import check_int, counted
-from lightning_xai.core.explainer import class_count, plain_logits
-from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.entries import Entry, Given, read_entries
 from lightning_xai.evaluation.saved import reads_saved
-from lightning_xai.explainers.adapters.library import LibraryMethod
-from lightning_xai.explainers.rollout import AttentionExplainer
-from lightning_xai.models.probing import has_one_logit
+from lightning_xai.explainers.contrast import (
+    Construction,
+    construction_of,
+    contrast_maps,
+    is_contrast_signed,
+)
 from lightning_xai.results.run import ImageStore, Record
 
 #: The passes through the model that the maps of all methods may take together.
@@ -36,16 +36,15 @@ _GROUP_MISTAKES, _GROUP_PASSES = 16, 1_000
 # In the order in which a second method is tried. Each takes a pass or two.
 _SECOND_METHODS = ("libra", "var:gradcam", "guidedgradcam", "ixg")
 
-_Construction = Literal["linear", "logit", "probability", "relevance", "base", "difference", "none"]
 _OF_LOGITS = "This is the method's map of the predicted class's logit less the true class's."
-_CONTRASTS: dict[_Construction, str] = {
+_CONTRASTS: dict[Construction, str] = {
     "linear": _OF_LOGITS,
     "logit": _OF_LOGITS,
     "probability": "This is the method's map of the predicted class's probability less the true "
     "class's.",
     "relevance": "Each class's relevance is scaled to the size of its logit, and the true class's "
     "is taken from the predicted class's.",
-    "base": "This is the contrast of the method that VAR refines.",
+    "base": "This is the contrast of the plain method that it refines.",
     "difference": "This is the predicted class's raw map less the true class's. It is the map of "
     "the difference of their logits only if the method is linear in the logit.",
     "none": "The method gives every class the same map, so it has no contrast.",
@@ -175,8 +174,8 @@ def plan_maps(
         left -= counts[title] * costs[title]
     plans, notes = [], []
     for title, explainer in methods.items():
-        construction, count = _construction(explainer), counts[title]
-        signs = explainer.signed, _is_contrast_signed(explainer)
+        construction, count = construction_of(explainer), counts[title]
+        signs = explainer.signed, is_contrast_signed(explainer)
         words = _CONTRASTS[construction], explainer.caveat
         plans.append(MethodPlan(title, count, costs[title], *signs, *words))
         if count < len(mistakes):
@@ -243,100 +242,6 @@ def read_maps(store: ImageStore, image: str) -> dict[int, dict[str, np.ndarray]]
         }
         for at in record.get("methods", np.zeros(0)).tolist()
     }
-
-
-def contrast_maps(explainer: Explainer, model: Classifier, images: Tensor, pairs: Tensor) -> Tensor:
-    """Return (B, 3, h, w) raw maps: of two classes, and of why the first and not the second.
-
-    The third is the method's map of the difference of the two logits. So Grad-CAM's ReLU, or the
-    magnitude of a gradient, is taken after the subtraction. RISE and TIS contrast probabilities,
-    LRP scales each class's relevance by its logit, and VAR gives its base method's contrast. A
-    method of unknown form gives the difference of its two raw maps.
-
-    Args:
-        explainer: Any method.
-        model: From ``load_classifier``.
-        images: (B, channels, H, W) in [0, 1].
-        pairs: (B, 2) classes.
-
-    Example:
-        >>> model = Classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 5)))
-        >>> images, pairs = torch.rand(1, 3, 4, 4), torch.tensor([[2, 0]])
-        >>> maps = contrast_maps(explainers.Saliency(), model, images, pairs)
-        >>> weights = model.network[1].weight.view(5, 3, 4, 4)
-        >>> torch.allclose(maps[0, 2], (weights[2] - weights[0]).abs().sum(0))
-        True
-    """
-    construction = _construction(explainer)
-    with ModelRunner.opened(model) as runner, frozen_eval(model, images.shape[2:]) as ready:
-        images, pairs = to_device(images, ready.device, ready.dtype), to_device(pairs, ready.device)
-        if construction == "logit":
-            explainer.require_fit(ready)
-            classes = class_count(ready, images)
-
-            def explain(rows: slice) -> Tensor:
-                own = pairs[rows]
-                places = classes + torch.arange(len(own), device=own.device)
-                with runner.contrasting(own):
-                    targets = runner.adopt(torch.cat([own, places[:, None]], 1))
-                    return explainer.checked_maps(ready, runner.rows(images, rows), targets)
-
-            return torch.cat(runner.in_batches(explain, images, explainer.chunk_size))
-        maps = explainer(ready, images, pairs).values
-        first, second = maps.unbind(1)
-        if isinstance(explainer, explainers.VAR):
-            contrast = contrast_maps(explainer.explainer, ready, images, pairs)[:, 2]
-        elif isinstance(explainer, explainers.LRP):
-            parts = runner.in_batches(lambda rows: plain_logits(ready, images[rows]), images)
-            logits = torch.cat(parts).gather(1, pairs)[..., None, None]
-            # Each map sums to 1 or, if oriented, to the sign of its logit.
-            is_oriented = explainer.oriented or has_one_logit(ready, ready.normalize(images[:1]))
-            scaled = maps * (logits.abs() if is_oriented else logits)
-            contrast = scaled[:, 0] - scaled[:, 1]
-        else:
-            contrast = first - second
-        return torch.stack([first, second, contrast], 1)
-
-
-def _construction(explainer: Explainer) -> _Construction:
-    """Say how a method's contrast is made. A user's subclass may have any formula."""
-    if not explainer.class_specific:
-        return "none"
-    if isinstance(explainer, explainers.VAR):
-        return "base"
-    if isinstance(explainer, explainers.LRP):
-        return "relevance"
-    if not explainer.is_built_in:
-        return "difference"
-    if isinstance(explainer, explainers.RISE | explainers.TIS):
-        return "probability"
-    linear = (
-        explainers.InputXGradient,
-        explainers.IntegratedGradients,
-        explainers.GradientSHAP,
-        explainers.Occlusion,
-        explainers.LibraFullGrad,
-        explainers.LibraContrast,
-    )
-    if isinstance(explainer, linear):
-        return "linear"
-    # These use nothing of the model's output but the target's logit.
-    by_logit = (
-        explainers.GradCAM,
-        explainers.Saliency,
-        explainers.GuidedBackprop,
-        explainers.GuidedGradCAM,
-        AttentionExplainer,
-    )
-    # Captum's LRP starts from the network's own last layer.
-    is_library = isinstance(explainer, LibraryMethod) and "LRP" not in explainer.title
-    return "logit" if is_library or isinstance(explainer, by_logit) else "difference"
-
-
-def _is_contrast_signed(explainer: Explainer) -> bool:
-    if isinstance(explainer, explainers.VAR):
-        return _is_contrast_signed(explainer.explainer)
-    return explainer.signed or _construction(explainer) != "logit"
 
 
 def _outputs(mistake: Mistake) -> dict[str, int]:

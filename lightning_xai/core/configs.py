@@ -15,7 +15,9 @@ MAX_VALUES = 100_000
 # In an indent, or after a key.
 _ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)
 
-_ENTRY = re.compile(r"(var(?:,[^:]*)?:)?(.+?)(,\w+=.*)?", re.IGNORECASE | re.DOTALL)
+#: A pattern for what stands before the colon of a method that is built around another.
+WRAPPER = r"(?:var|smooth|contrast|greedy)(?:,[^:]*)?"
+_ENTRY = re.compile(rf"((?:{WRAPPER}:)*)(.+?)(,\w+=.*)?", re.IGNORECASE | re.DOTALL)
 
 _CONFIG_KEYS = "A config has keys such as 'model:', 'data:' and 'trainer:'"
 
@@ -78,7 +80,7 @@ def read_config(path: Path, expected: str = _CONFIG_KEYS) -> dict[str, Any]:
 
 
 def split_entry(text: str) -> tuple[str, str, str]:
-    """Split an explainer's entry into VAR's prefix, the name or path, and the options.
+    """Split an explainer's entry into its wrappers, the name or path, and the options.
 
     Example:
         >>> split_entry("var,classes=top:runs/aha,steps=3")
@@ -87,7 +89,7 @@ def split_entry(text: str) -> tuple[str, str, str]:
         ('', 'gradcam', '')
     """
     parts = _ENTRY.fullmatch(text)
-    return (parts[1] or "", parts[2], parts[3] or "") if parts else ("", text, "")
+    return (parts[1], parts[2], parts[3] or "") if parts else ("", text, "")
 
 
 def expands_beyond(root: Any, limit: int) -> bool:

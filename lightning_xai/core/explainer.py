@@ -86,6 +86,11 @@ class Explainer(ABC):
         caveats = (one.caveat for one in held if isinstance(one, Explainer) and one is not self)
         return " ".join(dict.fromkeys(filter(None, caveats))) or None
 
+    @property
+    def contrasts_targets(self) -> bool:
+        """Whether an image's targets compete, so that it needs two or more."""
+        return any(one.contrasts_targets for one in layers_of(self)[1:2])
+
     def check(self, model: Classifier) -> None:  # noqa: B027
         """Raise ``UnsupportedModelError`` if the method cannot be right for this model.
 
@@ -295,6 +300,19 @@ def _keeps_images_apart(
         fault,
     )
     return False
+
+
+def layers_of(explainer: Explainer) -> list[Explainer]:
+    """Return a method, the one that it holds as ``explainer``, and so on inwards."""
+    inner = getattr(explainer, "explainer", None)
+    if isinstance(inner, Explainer) and inner is not explainer:
+        return [explainer, *layers_of(inner)]
+    return [explainer]
+
+
+def base_method(explainer: Explainer) -> Explainer:
+    """Return the method inside any wrappers, such as VAR."""
+    return layers_of(explainer)[-1]
 
 
 def method_name(explainer: Explainer) -> str:

@@ -1,9 +1,16 @@
 """Seeds and hashes that depend on content, and not on the order of work or on the device."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
+
+# By the pixels of a copy, those of the image that it is seeded as. It goes by content, since a
+# user's method gets the images one by one, and as clones.
+_ORIGINALS: ContextVar[Mapping[bytes, bytes] | None] = ContextVar("originals", default=None)
 
 
 def derive_seed(*parts: int | str | bytes) -> int:
@@ -26,8 +33,24 @@ def image_generators(images: Tensor, seed: int) -> list[torch.Generator]:
 
     So batching changes nothing. The images are copied to the host in one transfer.
     """
+    return [torch.Generator().manual_seed(derive_seed(seed, one)) for one in seed_bytes(images)]
+
+
+def seed_bytes(images: Tensor) -> list[bytes]:
+    """Return the pixels by which each image is seeded."""
+    originals = _ORIGINALS.get() or {}
     pixels = images.detach().to("cpu", torch.float32).contiguous().numpy()
-    return [torch.Generator().manual_seed(derive_seed(seed, image.tobytes())) for image in pixels]
+    return [originals.get(own, own) for own in (image.tobytes() for image in pixels)]
+
+
+@contextmanager
+def seeded_as(copies: Tensor, originals: Tensor) -> Iterator[None]:
+    """Give each altered copy the random draws of its original, for one block."""
+    token = _ORIGINALS.set(dict(zip(seed_bytes(copies), seed_bytes(originals), strict=True)))
+    try:
+        yield
+    finally:
+        _ORIGINALS.reset(token)
 
 
 def hash_tensors(*tensors: Tensor) -> bytes:

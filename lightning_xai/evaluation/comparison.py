@@ -15,14 +15,14 @@ from lightning_xai.core import Attribution, Batch, Classifier, Explainer, InputE
 from lightning_xai.core.hardware import Speed, to_device, to_host
 from lightning_xai.core.seeding import derive_seed, hash_tensors
 from lightning_xai.evaluation.matching import image_sources
-from lightning_xai.evaluation.pairing import contrasts_targets
 from lightning_xai.evaluation.protocol import describe
 from lightning_xai.evaluation.saved import for_batch, matched, reads_saved
-from lightning_xai.evaluation.scoring import arguments, perturbs, score
+from lightning_xai.evaluation.scoring import perturbs, score
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoice, eval_batches
 from lightning_xai.explainers import VAR, Centre, Edges, Random
 from lightning_xai.metrics import Seconds
+from lightning_xai.metrics.calling import arguments
 from lightning_xai.metrics.confidence import ConfidenceChange
 from lightning_xai.metrics.maps import finite_or_zero
 from lightning_xai.metrics.perturbed_forward import PerturbationMetric
@@ -159,7 +159,7 @@ class Comparison:
         Those that the records hold are used as they are.
         """
         explainer, runner = self.explainers[name], ModelRunner.of(model)
-        if batch.targets.shape[1] < 1 + contrasts_targets(explainer):
+        if batch.targets.shape[1] < 1 + explainer.contrasts_targets:
             return None
         stored = [records[row].get(f"{self.explainer_keys[name]}/map") for row in batch.indices]
         if len(held := [one for one in stored if one is not None]) == len(stored):

@@ -20,6 +20,7 @@ from lightning_xai.core import (
     Task,
 )
 from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.explainer import base_method
 from lightning_xai.core.hardware import Speed, default_batch_size
 from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
@@ -32,7 +33,7 @@ from lightning_xai.evaluation.examples import Examples
 from lightning_xai.evaluation.pairing import check_data, check_model, match_preprocessing
 from lightning_xai.evaluation.protocol import classifier_identity, data_name
 from lightning_xai.evaluation.publishing import publish_comparison
-from lightning_xai.evaluation.scoring import for_images
+from lightning_xai.evaluation.scoring import for_images, with_donors
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import TargetChoice, TargetRule
 from lightning_xai.explainers import Centre, Random
@@ -140,7 +141,6 @@ class Evaluation(LightningModule):
         self.selection = Selection(data, split, images, only_with_masks)
         self.model.speed = speed or self.model.speed
         metrics = for_images(metrics, data.image_size)
-        self.metrics = nn.ModuleList(metrics.values())
         data.prepare_data()
         home = self.model.device
         has_pass = isinstance(data, Grid) and data.confidence is not None
@@ -152,6 +152,8 @@ class Evaluation(LightningModule):
         several = rule == "objects" and data.several_objects
         explainers = for_objects(explainers) if several else explainers
         check_model(self.model, explainers, metrics, several)
+        metrics = with_donors(metrics, self.selection)
+        self.metrics = nn.ModuleList(metrics.values())
         self.comparison = Comparison(explainers, metrics, choice, keep_maps, self.selection)
         self.identity = classifier_identity(classifier, classifier_options, self.model, choice)
         self._has_tables = self._has_tf32_scores = False
@@ -349,7 +351,7 @@ def _wording(metric: Metric, task: Task) -> dict[str, Any]:
 
 def _histories(explainers: Mapping[str, Explainer]) -> History:
     """Return what the learned explainers were trained on."""
-    bases = (getattr(explainer, "explainer", explainer) for explainer in explainers.values())
+    bases = map(base_method, explainers.values())
     learned = (one.method for one in bases if isinstance(one, Learned))
     return tuple(run for method in learned for run in method.model.history)
 

@@ -16,6 +16,8 @@ from lightning_xai.evaluation.saved import Saved
 from lightning_xai.explainers.adapters import Captum, Function, PytorchGradCAM
 from lightning_xai.explainers.adapters.function import function_name
 from lightning_xai.explainers.adapters.library import LibraryMethod
+from lightning_xai.explainers.greedy import DefaultPrior
+from lightning_xai.explainers.wrapper import Wrapper
 from lightning_xai.methods.class_paths import loaded
 
 if TYPE_CHECKING:
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
 EXPLAINERS: dict[str, type[Explainer]] = {
     "gradcam": explainers.GradCAM,
     "gradcam++": explainers.GradCAMPlusPlus,
+    "layercam": explainers.LayerCAM,
+    "hirescam": explainers.HiResCAM,
+    "finercam": explainers.FinerCAM,
+    "scorecam": explainers.ScoreCAM,
     "saliency": explainers.Saliency,
     "ixg": explainers.InputXGradient,
     "ig": explainers.IntegratedGradients,
@@ -35,6 +41,7 @@ EXPLAINERS: dict[str, type[Explainer]] = {
     "lrp": explainers.LRP,
     "occlusion": explainers.Occlusion,
     "rise": explainers.RISE,
+    "greedy": explainers.GreedyInsertion,
     "rollout": explainers.Rollout,
     "gradrollout": explainers.GradRollout,
     "generic": explainers.GenericRelevance,
@@ -54,6 +61,16 @@ EXPLAINERS: dict[str, type[Explainer]] = {
 }
 SPELLINGS = EXPLAINERS | {cls.__name__.lower(): cls for cls in EXPLAINERS.values()}
 SPELLINGS |= {"gradcampp": explainers.GradCAMPlusPlus, "center": explainers.Centre}
+#: The methods that are built around another, by what stands before the colon.
+WRAPPERS: dict[str, type[Wrapper]] = {
+    cls.prefix: cls
+    for cls in (
+        explainers.VAR,
+        explainers.SmoothGrad,
+        explainers.Contrast,
+        explainers.GreedyInsertion,
+    )
+}
 #: Other libraries, by what stands before the colon in the name of one of their methods.
 LIBRARIES: dict[str, type[LibraryMethod]] = {cls.prefix: cls for cls in (Captum, PytorchGradCAM)}
 
@@ -77,8 +94,13 @@ def as_learned(explainer: object) -> "Learned | None":
 
 def instance_name(instance: object) -> str:
     """Return the command line's name for an object's class, or else the class's own name."""
-    if type(instance) is explainers.VAR:
-        return f"var:{instance_name(instance.explainer)}"
+    if isinstance(instance, Wrapper) and type(instance) in WRAPPERS.values():
+        if isinstance(instance.explainer, DefaultPrior):
+            return instance.prefix
+        return f"{instance.prefix}:{instance_name(instance.explainer)}"
+    is_swapped = type(instance) is loaded("lightning_xai.metrics.swapped.Swapped")
+    if is_swapped and isinstance(instance, nn.Module):
+        return f"swapped:{instance_name(instance.metric)}"
     if isinstance(instance, LibraryMethod | Function):
         return instance.title
     if isinstance(instance, Saved):

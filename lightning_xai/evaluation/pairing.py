@@ -8,17 +8,17 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_xai.core import Classifier, Explainer, InputError
+from lightning_xai.core.explainer import base_method
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import TASK_WORDS
 from lightning_xai.data import Grid, ImageDataModule, as_datamodule
 from lightning_xai.data.splits import Split
 from lightning_xai.data.transforms import library_of
-from lightning_xai.evaluation.scoring import arguments
 from lightning_xai.evaluation.targets import TargetRule
-from lightning_xai.explainers.var import VAR, base_method
 from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import explained_classifier, load_model
 from lightning_xai.metrics.base import ImageMetric
+from lightning_xai.metrics.calling import arguments
 from lightning_xai.models.loading.sources import drop_assumptions
 from lightning_xai.models.loading.zero_shot import ZeroShot
 
@@ -108,11 +108,6 @@ def match_task(model: Classifier, data: Data) -> tuple[Classifier, Data]:
     return model, data
 
 
-def contrasts_targets(explainer: Explainer) -> bool:
-    """Return whether an explainer needs two or more targets in an image."""
-    return isinstance(explainer, VAR) and explainer.classes == "given"
-
-
 def check_data(
     metrics: Mapping[str, Metric],
     data: ImageDataModule,
@@ -168,7 +163,7 @@ def check_model(
             except InputError as error:
                 problems.append(f"{name}: {error}")
         for title, explainer in explainers.items():
-            if contrasts_targets(explainer) and not several_targets:
+            if explainer.contrasts_targets and not several_targets:
                 problems.append(
                     f"{title} contrasts an image's targets, and there is one. Use classes=top, or "
                     "explain the objects of a grid or of COCO."

@@ -23,7 +23,7 @@ from lightning_xai.evaluation.saved import Saved
 from lightning_xai.evaluation.targets import TargetChoice
 from lightning_xai.explainers.adapters import Function
 from lightning_xai.explainers.adapters.library import LibraryMethod
-from lightning_xai.explainers.var import VAR
+from lightning_xai.explainers.wrapper import Wrapper
 from lightning_xai.methods import Learned
 from lightning_xai.methods.checkpoints import checkpoint_file
 from lightning_xai.methods.class_paths import class_path, constructor_arguments
@@ -87,6 +87,7 @@ def _settings(subject: Explainer | Metric) -> tuple[type, dict[str, Any]]:
     if (adapted := _adapted(subject)) is not None:
         return cls, adapted
     if cls.__module__.startswith("lightning_xai."):
+        attributes = attributes | attributes.get("_modules", {})
         names = [name for name in constructor_arguments(cls) if name in attributes]
     else:
         # Nothing says under which names another's class keeps its arguments.
@@ -123,7 +124,7 @@ def _opened(value: Any) -> Any:
     if not (is_ours and isinstance(value, Explainer | Metric)):
         return None
     cls, settings = _settings(value)
-    if isinstance(value, VAR):  # Its base may be the very class whose code names it.
+    if isinstance(value, Wrapper):  # Its base may be the very class whose code names it.
         return cls, settings
     return cls, without_added_options(class_path(cls), settings)
 

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from lightning_xai import explainers
 from lightning_xai.core import Classifier, Explainer, InputError, UnsupportedModelError, near_names
+from lightning_xai.core.configs import WRAPPER
+from lightning_xai.core.explainer import base_method
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.evaluation.entries import Entry, Given, read_entries
 from lightning_xai.evaluation.names import (
     EXPLAINERS,
     LIBRARIES,
     SPELLINGS,
+    WRAPPERS,
     as_learned,
     instance_name,
     metric_classes,
@@ -30,7 +32,7 @@ from lightning_xai.evaluation.options import (
 from lightning_xai.evaluation.saved import Saved
 from lightning_xai.explainers.adapters import Function
 from lightning_xai.explainers.adapters.library import arguments_of
-from lightning_xai.explainers.var import base_method
+from lightning_xai.explainers.wrapper import Wrapper
 from lightning_xai.methods.class_paths import (
     constructor_arguments,
     import_function,
@@ -98,9 +100,7 @@ def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[st
     for entry in read_entries(given):
         metric, text = entry.instance, _without_modules(entry.text)
         if metric is None:
-            name, *options = split_options(entry.text)
-            cls = _metric_class(name) or import_subclass(name, Metric)
-            metric = cls(**typed_options(cls, entry.init_args or options, {"seed": seed}))
+            metric = _parse_metric(entry.text, seed, entry.init_args)
         if callable(metric) and not isinstance(metric, Explainer | nn.Module):
             raise InputError(
                 f"{entry.text} is a function. Give a name as a text, such as 'deletion', or an "
@@ -125,8 +125,9 @@ def parse_method(
 ) -> NamedExplainer:
     """Return the explainer for ``NAME[,option=value...]``, ``var[,...]:NAME`` or a run's path.
 
-    A name may also be ``captum:NAME``, ``pytorch_grad_cam:NAME``, ``module:function`` or
-    ``saved:FOLDER``. Whatever is not given keeps its class's default, as in Python.
+    The other wrappers are written as ``var`` is. A name may also be ``captum:NAME``,
+    ``pytorch_grad_cam:NAME``, ``module:function`` or ``saved:FOLDER``. Whatever is not given keeps
+    its class's default, as in Python.
 
     Args:
         text: What the user typed. A run's path may also have options.
@@ -136,14 +137,15 @@ def parse_method(
     shared: dict[str, Any] = {} if seed is None else {"seed": seed}
 
     def settings(cls: type[Explainer], options: list[str] | dict[str, Any]) -> dict[str, Any]:
-        return typed_options(cls, options, shared, ["explainer"] if cls is explainers.VAR else [])
-
-    if refined := re.fullmatch(r"(var(?:,[^:]*)?):(.+)", text, re.IGNORECASE):
-        base = parse_method(refined[2], seed, init_args)
-        var = explainers.VAR(
-            base.explainer, **settings(explainers.VAR, split_options(refined[1])[1:])
+        return typed_options(
+            cls, options, shared, ["explainer"] if issubclass(cls, Wrapper) else []
         )
-        return NamedExplainer(f"var:{base.name}", f"{refined[1]}:{base.title}", var)
+
+    if wrapped := re.fullmatch(f"({WRAPPER}):(.+)", text, re.IGNORECASE):
+        prefix, *options = split_options(wrapped[1])
+        base, kind = parse_method(wrapped[2], seed, init_args), WRAPPERS[prefix.lower()]
+        wrapper = kind(base.explainer, **settings(kind, options))
+        return NamedExplainer(f"{kind.prefix}:{base.name}", f"{wrapped[1]}:{base.title}", wrapper)
     name, *options = split_options(text)
     cls = SPELLINGS.get(spelling(name))
     for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
@@ -161,12 +163,13 @@ def parse_method(
     if cls is None and CLASS_PATH.fullmatch(name):
         cls = import_subclass(name, Explainer)
         name = cls.__name__
-    if cls is None or cls is explainers.VAR:
+    if cls is None or (cls in WRAPPERS.values() and cls not in EXPLAINERS.values()):
         theirs = [f"{p}:{n}" for p, one in LIBRARIES.items() for n in one.methods]
         exact = [one for one in theirs if spelling(one.partition(":")[2]) == spelling(name)]
         hint = near_names(name, exact or (theirs if colon else EXPLAINERS))
-        if name.lower() == "var":
-            hint = " VAR refines another method, as in var:gradcam."
+        for prefix, kind in WRAPPERS.items():
+            if name.lower() in (prefix, kind.__name__.lower()):
+                hint = f" {kind.__name__} refines another method, as in {prefix}:gradcam."
         raise InputError(
             f"There is no method or run folder called {name!r}.{hint} The methods are: "
             f"{', '.join(EXPLAINERS)}. Other people's are captum:NAME, pytorch_grad_cam:NAME, "
@@ -266,6 +269,23 @@ def _refusal(explainer: Explainer, model: Classifier) -> str | None:
     except UnsupportedModelError as error:
         return str(error)
     return None
+
+
+def _parse_metric(text: str, seed: int, init_args: dict[str, Any] | None) -> "Metric":
+    """Return the metric for ``NAME[,option=value...]``, or ``swapped[,...]:`` before that."""
+    from torchmetrics import Metric
+
+    from lightning_xai.metrics import Swapped
+
+    shared = {"seed": seed}
+    if parts := re.fullmatch(r"(swapped(?:,[^:]*)?):(.+)", text, re.IGNORECASE):
+        own = typed_options(Swapped, split_options(parts[1])[1:], shared, ["metric", "donors"])
+        return Swapped(_parse_metric(parts[2].strip(), seed, init_args), **own)
+    name, *options = split_options(text)
+    cls = _metric_class(name) or import_subclass(name, Metric)
+    if cls is Swapped:
+        raise InputError("swapped goes before a metric, as in swapped:insertion_minus_deletion.")
+    return cls(**typed_options(cls, init_args or options, shared))
 
 
 def _metric_class(name: str) -> type["Metric"] | None:

@@ -23,7 +23,8 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.data.transforms import Box
 from lightning_xai.evaluation.matching import ImageSource, MapFinder, Size, centre_box
 from lightning_xai.evaluation.stored_maps import MapFolder, StoredMap, folder_stamp, open_maps
-from lightning_xai.explainers.var import VAR
+from lightning_xai.explainers import VAR, SmoothGrad
+from lightning_xai.explainers.wrapper import Wrapper
 from lightning_xai.results.run import ImageStore
 
 _WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
@@ -284,11 +285,9 @@ class Saved(Explainer):
 
 def reads_saved(explainer: Explainer) -> bool:
     """Return whether an explainer's maps come from files, and so cannot be made again."""
-    return (
-        reads_saved(explainer.explainer)
-        if isinstance(explainer, VAR)
-        else isinstance(explainer, Saved)
-    )
+    while isinstance(explainer, Wrapper):
+        explainer = explainer.explainer
+    return isinstance(explainer, Saved)
 
 
 def matched(
@@ -345,9 +344,14 @@ def _changed(explainer: Any, change: Callable[[Saved], Saved]) -> Explainer:
         return change(explainer)
     if not reads_saved(explainer):
         return explainer
-    wrapper = copy.copy(explainer)
-    wrapper.explainer = _changed(explainer.explainer, change)
-    wrapper.signed = wrapper.explainer.signed
+    if isinstance(explainer, SmoothGrad):
+        raise InputError(
+            "SmoothGrad explains noisy copies of an image, and saved maps cannot be made again. "
+            "Put it around the method that made them."
+        )
+    wrapper = explainer.around(_changed(explainer.explainer, change))
+    if isinstance(wrapper, VAR):
+        wrapper.signed = wrapper.explainer.signed
     return wrapper
 
 

@@ -5,7 +5,9 @@ from functools import cached_property
 from numbers import Integral
 from typing import Literal
 
-from lightning_xai.core import Batch, DataError
+from torch import Tensor
+
+from lightning_xai.core import Batch, DataError, derive_seed
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, start_worker
@@ -68,6 +70,14 @@ class Selection:
     def load(self, image: str) -> Batch:
         """Return the image with this id as a batch of one."""
         return self.dataset.uncached().batch([self.positions[image]])
+
+    def donors(self, count: int) -> Tensor:
+        """Return a few images of the whole split. They are the same for any ``count`` and seed."""
+        ids = [sample.id for sample in self.dataset.samples]
+        order = sorted(range(len(ids)), key=lambda at: derive_seed("donor", ids[at]))
+        if len(order) < 2:
+            raise DataError("A swapped map needs a second image. Give more, or leave swapped out.")
+        return self.dataset.uncached().batch(order[:count]).images
 
     def loader(self, group_size: int) -> Loader:
         """Return groups of single images. Lightning deals whole groups out among processes.

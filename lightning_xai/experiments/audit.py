@@ -109,8 +109,9 @@ class AuditJob:
 
     def trainer(self, loggers: list[Logger], callbacks: Sequence[Callback] = ()) -> Trainer:
         """Return its Trainer. It writes no metrics.csv, by which a report would know a run."""
+        options: dict[str, Any] = {"plugins": with_environment(self.call.options)}
         return Trainer(
-            **self.call.options | {"plugins": with_environment(self.call.options)},
+            **self.call.options | options,
             logger=loggers or False,
             callbacks=[QuietWorkers(), *callbacks],
             default_root_dir=self.call.folder,

@@ -8,7 +8,15 @@ from lightning_xai.explainers.attention import (
     LeGrad,
     TransitionAttention,
 )
-from lightning_xai.explainers.cam import GradCAM, GradCAMPlusPlus
+from lightning_xai.explainers.cam import (
+    FinerCAM,
+    GradCAM,
+    GradCAMPlusPlus,
+    HiResCAM,
+    LayerCAM,
+    ScoreCAM,
+)
+from lightning_xai.explainers.contrast import Contrast
 from lightning_xai.explainers.controls import Centre, Edges, Random
 from lightning_xai.explainers.gradients import (
     GradientSHAP,
@@ -16,6 +24,7 @@ from lightning_xai.explainers.gradients import (
     IntegratedGradients,
     Saliency,
 )
+from lightning_xai.explainers.greedy import GreedyInsertion
 from lightning_xai.explainers.perturbation import RISE, TIS, Occlusion
 from lightning_xai.explainers.propagation import (
     LRP,
@@ -31,6 +40,7 @@ from lightning_xai.explainers.rollout import (
     Rollout,
     TransformerLRP,
 )
+from lightning_xai.explainers.smoothing import SmoothGrad
 from lightning_xai.explainers.var import VAR
 
 __all__ = [
@@ -42,18 +52,23 @@ __all__ = [
     "AttentionGradient",
     "BidirectionalAttention",
     "Centre",
+    "Contrast",
     "Edges",
     "Explainer",
+    "FinerCAM",
     "GenericRelevance",
     "GradCAM",
     "GradCAMPlusPlus",
     "GradRollout",
     "GradientSHAP",
+    "GreedyInsertion",
     "GuidedBackprop",
     "GuidedGradCAM",
+    "HiResCAM",
     "InFlow",
     "InputXGradient",
     "IntegratedGradients",
+    "LayerCAM",
     "LeGrad",
     "LibraContrast",
     "LibraFullGrad",
@@ -61,6 +76,8 @@ __all__ = [
     "Random",
     "Rollout",
     "Saliency",
+    "ScoreCAM",
+    "SmoothGrad",
     "TransformerLRP",
     "TransitionAttention",
 ]

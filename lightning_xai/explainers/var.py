@@ -1,9 +1,8 @@
 """VAR: keep the part of a map that its class claims more strongly than rival classes do."""
 
 import copy
-import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -19,12 +18,11 @@ from lightning_xai.core.errors import (
 )
 from lightning_xai.core.explainer import Explainer, method_name
 from lightning_xai.core.hardware import to_device, to_host
-from lightning_xai.core.runner import ModelRunner
 from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.explainers.adapters.function import Function
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
 from lightning_xai.explainers.perturbation import RISE, TIS
+from lightning_xai.explainers.wrapper import Wrapper
 from lightning_xai.models.probing import count_classes, has_one_logit, trial_pass
 
 
@@ -96,7 +94,7 @@ def _refine_each(
 
 
 @dataclass(kw_only=True)
-class VAR(Explainer):
+class VAR(Wrapper):
     """Refines any class-specific explainer by letting classes compete for each pixel.
 
     From "Now you see Me! Attribution Distributions Reveal What is Truly Important for a
@@ -140,7 +138,8 @@ class VAR(Explainer):
         False
     """
 
-    explainer: Explainer = field(kw_only=False)
+    prefix = "var"
+
     classes: Literal["auto", "top", "extremes", "given"] | Sequence[int] = "auto"
     top: int = 2
     preset: Literal["default", "paper", "code"] = "default"
@@ -153,12 +152,6 @@ class VAR(Explainer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if inspect.isroutine(self.explainer) or isinstance(self.explainer, partial):
-            self.explainer = Function(self.explainer)
-        if not isinstance(self.explainer, Explainer):
-            raise InputError(
-                f"Got {self.explainer!r} to refine. Give an explainer: VAR(GradCAM())."
-            )
         if not self.explainer.class_specific:
             raise InputError(
                 f"{method_name(self.explainer)} gives every class the same map, so VAR would "
@@ -185,10 +178,12 @@ class VAR(Explainer):
         if not self.explainer.signed:
             cause = f"on the maps of {type(self.explainer).__name__}, which are never negative"
             refuse_unused(VAR, cause, magnitude=self.magnitude)
-        bounds = filter(None, (self.chunk_size, self.explainer.chunk_size))
-        self.chunk_size = min(bounds, default=None)
-        self.signed = self.explainer.signed
         self._pinned_logits: Tensor | None = None
+
+    @property
+    def contrasts_targets(self) -> bool:
+        """Whether an image's targets compete, so that it needs two or more."""
+        return self.classes == "given" or super().contrasts_targets
 
     def check(self, model: Classifier) -> None:
         """Refuse what the base method refuses, a single label, and ``Saliency`` on one logit."""
@@ -197,7 +192,7 @@ class VAR(Explainer):
             if has_one_logit(ready, inputs):
                 raise self._same_maps()
 
-        self.explainer.require_fit(model)
+        super().check(model)
         size = model.image_size
         if model.task == "multilabel" and size is not None and count_classes(model, size) < 2:
             raise _single_label()
@@ -215,6 +210,7 @@ class VAR(Explainer):
     def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> Explainer:
         """Return a copy for these images that contrasts the classes which this model suggests."""
         pinned = copy.copy(self)
+        pinned.explainer = self.explainer.pinned(model, images, targets)
         pinned._pinned_logits = self._logits(model, images)
         return pinned
 
@@ -252,10 +248,6 @@ class VAR(Explainer):
             for classes, target in zip(sets, wanted[row], strict=True)
         ]
         return torch.stack(chosen).sum(1).unflatten(0, targets.shape)
-
-    def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
-        """Return the logits as the base method gets them."""
-        return self.explainer.clean_logits(model, images)
 
     def _refined(self, maps: Tensor, magnitude: bool) -> Tensor:
         """Return :func:`refine` of each row of competing maps, unless the preset empties one."""
@@ -348,24 +340,16 @@ class VAR(Explainer):
         self, model: Classifier, images: Tensor, targets: Tensor, classes: Tensor
     ) -> Tensor:
         """Return (B, classes, channels, h, w), with one channel unless they are kept apart."""
-        base, bound = self.explainer, partial(ModelRunner.of(model).batch_size_for, images)
-        if bound(base.chunk_size) > bound(self.chunk_size):
-            base = copy.copy(base)
-            base.chunk_size = self.chunk_size
+        base = self.bounded_base(model, images)
         if _PRESETS[self.preset].by_channel and isinstance(base, ChannelExplainer):
             return base.run(base.attribute_channels, model, images, classes)
         maps = base.checked_maps(model, images, classes)
-        if base.is_built_in and not isinstance(base, VAR):
+        if base.is_built_in and not base.contrasts_targets:
             # Its map of a class does not depend on the other targets, so these serve its own row.
             columns = (classes[:, None] == targets[..., None]).int().argmax(2)
             own = partial(maps.take_along_dim, columns[..., None, None], 1)
             base.cached_maps(model, images, targets, own)
         return maps[:, :, None]
-
-
-def base_method(explainer: Explainer) -> Explainer:
-    """Return the method that a wrapper such as VAR holds as ``explainer``, or else this one."""
-    return getattr(explainer, "explainer", explainer)
 
 
 def _single_label() -> UnsupportedModelError:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, Explainer, InputError
+from lightning_xai.core.explainer import base_method, layers_of
 from lightning_xai.core.freezing import copied
 from lightning_xai.data.inputs import InputImage
 from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.registry import Entry, Given, NamedExplainer, build_explainer
-from lightning_xai.explainers.var import base_method
+from lightning_xai.explainers import VAR
 from lightning_xai.explanations.images import common_size
 from lightning_xai.methods.class_paths import trusting
 from lightning_xai.methods.loading import load_model, source_name
@@ -27,7 +28,10 @@ GivenTargets: TypeAlias = (
 )
 
 # The methods that pass each image through the network once, or not at all.
-_ONE_PASS = ("gradcam", "saliency", "ixg", "gbp", "guidedgradcam", "random", "centre", "edges")
+_ONE_PASS = (
+    *("gradcam", "gradcam++", "layercam", "hirescam", "finercam", "guidedgradcam"),
+    *("saliency", "ixg", "gbp", "random", "centre", "edges"),
+)
 # Fusing and its trial take as long as about ten passes, and then save a third of each.
 _FEW_PASSES = 16
 
@@ -70,7 +74,8 @@ def model_and_methods(
     for method in methods:
         registry.require_fit(method, model)
     model, one_pass = copy.copy(model), tuple(registry.EXPLAINERS[name] for name in _ONE_PASS)
-    single = all(isinstance(base_method(method.explainer), one_pass) for method in methods)
+    layers = [one for method in methods for one in layers_of(method.explainer)]
+    single = all(type(one) in (*one_pass, VAR) for one in layers)
     if single and images * len(methods) <= _FEW_PASSES:
         model.speed = "plain"
     name, where = source_name(source) or type(model.network).__name__, str(model.device)
@@ -126,7 +131,7 @@ def select_targets(
     if len({len(row) for row in table}) > 1:
         raise InputError("Give the same number of different targets for each image.")
     for method in methods:
-        if getattr(method.explainer, "classes", None) == "given" and len(table[0]) < 2:
+        if method.explainer.contrasts_targets and len(table[0]) < 2:
             raise InputError(f"{method.title} contrasts the targets. Give two or more targets.")
     if not table[0]:
         return None

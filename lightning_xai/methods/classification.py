@@ -5,10 +5,13 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor
 
 from lightning_xai.core import Batch, InputError, derive_seed
-from lightning_xai.core.errors import check_choice, counted, require_valid
+from lightning_xai.core.cells import cell_indices, grid_shape
+from lightning_xai.core.errors import check_choice, check_int, counted, require_valid
+from lightning_xai.core.hardware import to_device
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.channels_last import run_channels_last
@@ -39,6 +42,8 @@ class Classification(Supervised):
         mitigate: The folder of an audit. While fitting, what it flagged is given to training and
             validation images of every class, as :class:`Mitigation` describes.
         mitigate_share: The share of those images that get each finding.
+        delete_cell: The side of a grid. Half of the training images get the mean colour in one
+            random cell, so that ``SingleDeletion`` with that grid shows the model nothing new.
 
     Example:
         >>> import torch
@@ -57,6 +62,7 @@ class Classification(Supervised):
         start_options: dict[str, Any] | None = None,
         mitigate: str | Path | None = None,
         mitigate_share: float = 0.8,
+        delete_cell: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -67,6 +73,9 @@ class Classification(Supervised):
             refuse_unused(Classification, "without start_from", start_options=start_options)
         if mitigate is None:
             refuse_unused(Classification, "without mitigate", mitigate_share=mitigate_share)
+        if delete_cell is not None:
+            check_int("delete_cell", delete_cell, 2)
+        self._grid = delete_cell
         self._audit = None if mitigate is None else str(Path(mitigate).expanduser().absolute())
         self._share = mitigate_share
         self._mitigation: Mitigation | None = None
@@ -114,7 +123,8 @@ class Classification(Supervised):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss."""
-        return super().training_step(self._mitigated(batch, self.current_epoch), batch_idx)
+        changed = self._without_a_cell(self._mitigated(batch, self.current_epoch))
+        return super().training_step(changed, batch_idx)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Outcome:  # type: ignore[override]
         """Add a batch to the metrics."""
@@ -139,10 +149,19 @@ class Classification(Supervised):
         """While fitting, give out the audit's cues by the seed, the epoch and each image's id."""
         if self._mitigation is None or self.trainer.state.fn != "fit":
             return batch
-        seed = os.environ.get("PL_GLOBAL_SEED", "0")
-        seeds = [derive_seed(seed, "mitigate", epoch, image) for image in batch.ids]
+        seeds = _seeds(batch, "mitigate", epoch)
         masks = None if batch.masks is None else batch.masks.any(1)
         return batch._replace(images=self._mitigation(batch.images, masks, seeds))
+
+    def _without_a_cell(self, batch: Batch) -> Batch:
+        if self._grid is None:
+            return batch
+        images, seeds = batch.images, _seeds(batch, "delete", self.current_epoch)
+        shape = grid_shape(self._grid, images)
+        # Half of these numbers are those of no cell.
+        cells = to_device([seed % (2 * shape[0] * shape[1]) for seed in seeds], images.device)
+        deleted = cell_indices(shape, images) == cells.view(-1, 1, 1, 1)
+        return batch._replace(images=torch.where(deleted, self.model.mean.to(images), images))
 
     def _read_audit(self) -> None:
         if self._audit is None:
@@ -175,3 +194,9 @@ class Classification(Supervised):
             architecture, shape = blueprint.architecture, blueprint.options | shape
         self.adopt(self.create_backbone(architecture, False, shape))
         copy_weights(start, self.model, self.hparams["class_names"], source)
+
+
+def _seeds(batch: Batch, *parts: int | str) -> list[int]:
+    """Return a seed for each image, from the run's seed, these parts and the image's id."""
+    seed = os.environ.get("PL_GLOBAL_SEED", "0")
+    return [derive_seed(seed, *parts, image) for image in batch.ids]

@@ -1,6 +1,7 @@
 """Explanation metrics: plain functions under thin torchmetrics classes."""
 
 from lightning_xai.metrics.base import ImageMean, ImageMetric, Scores
+from lightning_xai.metrics.complexity import Complexity, complexity
 from lightning_xai.metrics.confidence import (
     AverageDrop,
     AverageIncrease,
@@ -17,6 +18,7 @@ from lightning_xai.metrics.deletion import (
     insertion,
     insertion_minus_deletion,
 )
+from lightning_xai.metrics.effects import Infidelity, SingleDeletion, infidelity, single_deletion
 from lightning_xai.metrics.information import AIC, SIC, aic, sic
 from lightning_xai.metrics.localisation import (
     PointingGame,
@@ -49,17 +51,28 @@ from lightning_xai.metrics.perturbation import (
     positive_perturbation,
 )
 from lightning_xai.metrics.randomisation import Randomisation, randomisation
+from lightning_xai.metrics.road import ROAD, road
+from lightning_xai.metrics.stability import (
+    Sensitivity,
+    TargetSensitivity,
+    sensitivity,
+    target_sensitivity,
+)
+from lightning_xai.metrics.swapped import Swapped, swapped
 from lightning_xai.metrics.thresholds import ThresholdCurves, threshold_outcomes, unimportant
 
 __all__ = [
     "AIC",
+    "ROAD",
     "SIC",
     "AverageDrop",
     "AverageIncrease",
+    "Complexity",
     "CountingFaithfulness",
     "Deletion",
     "ImageMean",
     "ImageMetric",
+    "Infidelity",
     "Insertion",
     "InsertionMinusDeletion",
     "MacroIoU",
@@ -77,13 +90,19 @@ __all__ = [
     "Scores",
     "Seconds",
     "SegmentationDifference",
+    "Sensitivity",
+    "SingleDeletion",
     "Sparsity",
+    "Swapped",
+    "TargetSensitivity",
     "ThresholdCurves",
     "aic",
     "average_drop",
     "average_increase",
+    "complexity",
     "counting_faithfulness",
     "deletion",
+    "infidelity",
     "insertion",
     "insertion_minus_deletion",
     "macro_iou",
@@ -98,10 +117,15 @@ __all__ = [
     "region_precision",
     "region_recall",
     "reproducibility",
+    "road",
     "seconds",
     "segmentation_difference",
+    "sensitivity",
     "sic",
+    "single_deletion",
     "sparsity",
+    "swapped",
+    "target_sensitivity",
     "threshold_outcomes",
     "unimportant",
 ]

@@ -140,15 +140,6 @@ class ImageMetric(ImageMean):
         self.add(values)
 
 
-def check_explainer(explainer: Explainer) -> None:
-    """Refuse anything but an explainer, for a metric that runs it."""
-    if not isinstance(explainer, Explainer):
-        raise InputError(
-            f"Got {explainer!r} as the explainer. This metric explains the images again, so give "
-            "the Explainer that made the attribution."
-        )
-
-
 def unit_values(attribution: Attribution) -> Tensor:
     """Return the (B, K, h, w) maps in float32, refusing any that leave [0, 1]."""
     values = attribution.values.detach().float()

@@ -5,17 +5,17 @@ that of "Learn to Rank: Visual Attribution by Learning Importance Ranking" (AHA)
 """
 
 from fractions import Fraction
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, Task
+from lightning_xai.core.cells import Upsampling
 from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import Scores
-from lightning_xai.metrics.maps import Negatives, check_negatives
+from lightning_xai.metrics.maps import Negatives, Ranking
 from lightning_xai.metrics.perturbed_forward import (
     PerturbationMetric,
     PerturbedForward,
@@ -43,78 +43,21 @@ def deletion(
     model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
 ) -> Tensor:
     """Return the (B, K) areas under the deletion curves. :class:`Deletion` lists the settings."""
-    return _areas("deletion", model, images, attribution, **settings)
+    return Deletion(**settings).scores(model, images, attribution).values
 
 
 def insertion(
     model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
 ) -> Tensor:
     """Return the (B, K) areas under the insertion curves, with the settings of :func:`deletion`."""
-    return _areas("insertion", model, images, attribution, **settings)
+    return Insertion(**settings).scores(model, images, attribution).values
 
 
 def insertion_minus_deletion(
     model: Classifier, images: Tensor, attribution: Attribution, **settings: Any
 ) -> Tensor:
     """Return :func:`insertion` less :func:`deletion`."""
-    return _areas("difference", model, images, attribution, **settings)
-
-
-def probability_curves(
-    forward: PerturbedForward,
-    curve: Curve,
-    protocol: DeletionProtocol = "aha",
-    reference: Reference | None = None,
-    points: int | None = None,
-    negatives: Negatives = "keep",
-    seed: int = 0,
-) -> Queued[Tensor]:
-    """Queue the (B, K, P) probabilities of the targets, at evenly spaced shares of the pixels."""
-    preset = _PRESETS[protocol]
-    steps = (points or preset.points) - 1
-    shares = [Fraction(step, steps) for step in range(steps + 1)]
-
-    def probabilities(inserted: bool) -> Queued[Tensor]:
-        blank = reference or (preset.insertion if inserted else preset.deletion)
-        readings = forward.blends(shares, inserted, blank, negatives, seed)
-        if forward.model.task == "regression":
-            return lambda: readings().log_probability
-        return lambda: readings().log_probability.exp()
-
-    if curve != "difference":
-        return probabilities(curve == "insertion")
-    inserted, deleted = probabilities(True), probabilities(False)
-    return lambda: inserted() - deleted()
-
-
-def _areas(
-    curve: Curve,
-    model: Classifier,
-    images: Tensor,
-    attribution: Attribution,
-    chunk_size: int | None = None,
-    **settings: Any,
-) -> Tensor:
-    _check(**settings)
-    request = partial(probability_curves, curve=curve, **settings)
-    return Scores.from_curves(measure(request, model, images, attribution, chunk_size)).values
-
-
-def _check(
-    protocol: DeletionProtocol = "aha",
-    reference: Reference | None = None,
-    points: int | None = None,
-    negatives: Negatives = "keep",
-    seed: int = 0,
-) -> None:
-    check_choice("protocol", protocol, get_args(DeletionProtocol))
-    if reference is not None and points is not None:
-        refuse_unused(ProbabilityCurve, "beside a reference and points", protocol=protocol)
-    if reference is not None:
-        check_choice("reference", reference, REFERENCES)
-    if points is not None:
-        check_int("points", points, 2)
-    check_negatives(negatives)
+    return InsertionMinusDeletion(**settings).scores(model, images, attribution).values
 
 
 class ProbabilityCurve(PerturbationMetric):
@@ -131,6 +74,9 @@ class ProbabilityCurve(PerturbationMetric):
             ``"abs"`` ranks by magnitude.
         seed: Combined with each image's pixels, to order equal pixels and to draw noise.
         chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
+        grid: Rank the cells of a grid with this many along each side, by their means. Then maps of
+            any resolution are on equal terms. By default, pixels are ranked.
+        upsampling: How a coarse map is enlarged: ``"bilinear"``, or ``"nearest"`` for flat cells.
     """
 
     _curve: ClassVar[Curve]
@@ -143,13 +89,22 @@ class ProbabilityCurve(PerturbationMetric):
         negatives: Negatives = "keep",
         seed: int = 0,
         chunk_size: int | None = None,
+        grid: int | None = None,
+        upsampling: Upsampling = "bilinear",
         **options: Any,
     ) -> None:
         super().__init__(chunk_size, **options)
-        _check(protocol, reference, points, negatives)
+        check_choice("protocol", protocol, get_args(DeletionProtocol))
+        if reference is not None and points is not None:
+            refuse_unused(ProbabilityCurve, "beside a reference and points", protocol=protocol)
+        if reference is not None:
+            check_choice("reference", reference, REFERENCES)
+        if points is not None:
+            check_int("points", points, 2)
+        self._ranking = Ranking(negatives, seed, grid, upsampling)
         self.protocol, self.reference = protocol, reference
         self.points = points or _PRESETS[protocol].points
-        self.negatives, self.seed = negatives, seed
+        self.negatives, self.seed, self.grid, self.upsampling = negatives, seed, grid, upsampling
 
     def wording(self, task: Task) -> tuple[str, tuple[str, str]]:
         """Speak of a regression's value in place of a class's probability."""
@@ -162,8 +117,20 @@ class ProbabilityCurve(PerturbationMetric):
 
     def request(self, forward: PerturbedForward) -> Queued[Tensor]:
         """Queue the curves of one batch."""
-        settings = self.protocol, self.reference, self.points, self.negatives, self.seed
-        return probability_curves(forward, self._curve, *settings)
+        preset = _PRESETS[self.protocol]
+        shares = [Fraction(step, self.points - 1) for step in range(self.points)]
+
+        def probabilities(inserted: bool) -> Queued[Tensor]:
+            blank = self.reference or (preset.insertion if inserted else preset.deletion)
+            readings = forward.blends(shares, inserted, blank, self._ranking)
+            if forward.model.task == "regression":
+                return lambda: readings().log_probability
+            return lambda: readings().log_probability.exp()
+
+        if self._curve != "difference":
+            return probabilities(self._curve == "insertion")
+        inserted, deleted = probabilities(True), probabilities(False)
+        return lambda: inserted() - deleted()
 
     def scores(self, model: Classifier, images: Tensor, attribution: Attribution) -> Scores:
         """Return the areas, with their curves over the share of pixels deleted or inserted."""

@@ -24,7 +24,7 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.core.tasks import CLASSIFICATION, THRESHOLD
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.metrics.base import ImageMetric, Scores
-from lightning_xai.metrics.maps import Negatives, check_negatives, rectify_and_resize
+from lightning_xai.metrics.maps import Negatives, Ranking, check_negatives, rectify_and_resize
 from lightning_xai.metrics.perturbed_forward import PerturbedForward, Queued, measure, pixel_count
 
 PixelChoice: TypeAlias = Literal["rank", "quantile"]
@@ -169,7 +169,7 @@ def _highest(
     if selection == "quantile":
         views = rectify_and_resize(forward.maps, negatives, forward.images.shape[2:]).cpu().numpy()
         return lambda *at: [views[at] >= np.quantile(views[at], 1 - share) for share in SHARES]
-    ranks = forward.ranks(negatives, seed).cpu().numpy()
+    ranks = forward.ranks(Ranking(negatives, seed)).cpu().numpy()
     counts = [pixel_count(Fraction(str(share)), ranks[0, 0].size) for share in SHARES]
     return lambda *at: [ranks[at] < count for count in counts]
 

@@ -1,5 +1,7 @@
 """How a metric reads a raw map: its negative values, its size, and the masks beside it."""
 
+import math
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -7,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.core import Attribution, InputError
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core.cells import Upsampling, cell_means, grid_shape
+from lightning_xai.core.errors import check_choice, check_int
 
 #: What becomes of negative values before anything else: they stay, become 0, or lose their sign.
 Negatives: TypeAlias = Literal["keep", "clip", "abs"]
@@ -16,6 +19,44 @@ Negatives: TypeAlias = Literal["keep", "clip", "abs"]
 def check_negatives(negatives: Negatives) -> None:
     """Refuse an unknown way of reading negative values."""
     check_choice("negatives", negatives, get_args(Negatives))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How the pixels of a map are put in order.
+
+    Attributes:
+        negatives: What becomes of negative values first.
+        seed: Orders equal values.
+        grid: If given, the cells of such a grid are ranked by their means, in place of the pixels.
+        upsampling: How a coarser map is enlarged.
+    """
+
+    negatives: Negatives = "keep"
+    seed: int = 0
+    grid: int | None = None
+    upsampling: Upsampling = "bilinear"
+
+    def __post_init__(self) -> None:
+        check_negatives(self.negatives)
+        check_choice("upsampling", self.upsampling, get_args(Upsampling))
+        if self.grid is not None:
+            check_int("grid", self.grid, 2)
+
+    def shape(self, images: Tensor) -> tuple[int, int]:
+        """Return the rows and columns of what is ranked in these images."""
+        return grid_shape(self.grid or max(images.shape[-2:]), images)
+
+    def count(self, images: Tensor) -> int:
+        """Return how many pixels or cells are ranked."""
+        return math.prod(self.shape(images))
+
+    def values(self, maps: Tensor, images: Tensor) -> Tensor:
+        """Return (..., h, w) maps as the values that are ranked."""
+        if self.grid is None:
+            return rectify_and_resize(maps, self.negatives, images.shape[-2:], self.upsampling)
+        rectified = rectify_and_resize(maps, self.negatives)
+        return cell_means(rectified, self.shape(images), self.upsampling)
 
 
 def raw_maps(attribution: Attribution, images: Tensor | None = None) -> Tensor:
@@ -52,12 +93,15 @@ def maps_to_pool(attribution: Attribution, grid: tuple[int, int]) -> Tensor:
 
 
 def rectify_and_resize(
-    maps: Tensor, negatives: Negatives, size: tuple[int, ...] | None = None
+    maps: Tensor,
+    negatives: Negatives,
+    size: tuple[int, ...] | None = None,
+    upsampling: Upsampling = "bilinear",
 ) -> Tensor:
     """Return (..., h, w) maps with their negative values treated, then resized to (H, W).
 
-    Resizing is that of ``Attribution.resized``, but in float64. In float32 its rounding would put
-    the pixels of a flat region in an order that depends on their position.
+    Bilinear resizing is that of ``Attribution.resized``, but in float64. In float32 its rounding
+    would put the pixels of a flat region in an order that depends on their position.
 
     Example:
         >>> rectify_and_resize(torch.tensor([[-1.0, 0.3]]), "clip", (1, 4))
@@ -68,6 +112,8 @@ def rectify_and_resize(
     height, width = maps.shape[-2:]
     if size is None or (height, width) == tuple(size):
         return maps
+    if upsampling == "nearest":
+        return cell_means(maps, (size[0], size[1]), upsampling)
     wide = (maps.cpu() if maps.is_mps else maps).double().reshape(-1, 1, height, width)
     wide = F.interpolate(wide, size, mode="bilinear", antialias=size[0] < height or size[1] < width)
     return wide.float().reshape(*maps.shape[:-2], *size).to(maps)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, InputError, ModelRunner
+from lightning_xai.core.cells import Upsampling
 from lightning_xai.core.checks import check_classes
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.explainer import class_count
@@ -20,7 +21,7 @@ from lightning_xai.core.references import REFERENCES, Reference
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import CLASSIFICATION, THRESHOLD
 from lightning_xai.metrics.base import Scores
-from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps
+from lightning_xai.metrics.maps import Negatives, Ranking, raw_maps
 from lightning_xai.metrics.perturbed_forward import (
     PerturbationMetric,
     PerturbedForward,
@@ -52,7 +53,7 @@ def positive_perturbation(
     **settings: Any,
 ) -> Tensor:
     """Return (B, K) areas as the highest pixels go. :class:`Perturbation` lists the settings."""
-    return perturbation_scores(model, images, attribution, labels, True, **settings).values
+    return PositivePerturbation(**settings).scores(model, images, attribution, labels).values
 
 
 def negative_perturbation(
@@ -63,82 +64,7 @@ def negative_perturbation(
     **settings: Any,
 ) -> Tensor:
     """Return (B, K) areas as the lowest pixels go. :class:`Perturbation` lists the settings."""
-    return perturbation_scores(model, images, attribution, labels, False, **settings).values
-
-
-def perturbation_scores(
-    model: Classifier,
-    images: Tensor,
-    attribution: Attribution,
-    labels: Tensor | None,
-    highest_first: bool,
-    reading: Reading = "accuracy",
-    protocol: PerturbationProtocol = "chefer",
-    reference: Reference | None = None,
-    negatives: Negatives = "keep",
-    seed: int = 0,
-    chunk_size: int | None = None,
-) -> Scores:
-    """Return the areas, with their curves over the share of pixels removed."""
-    _check(reading, protocol, reference, negatives)
-    if reading == "accuracy":
-        _check_labels(labels, len(raw_maps(attribution)))
-    by_label = reading == "accuracy" and labels is not None and labels.ndim == 2
-    read = "probability" if by_label else reading
-    request = partial(_readings, highest_first, read, protocol, reference, negatives, seed)
-    curves = measure(request, model, images, attribution, chunk_size)
-    if reading == "accuracy" and labels is not None:
-        if not ModelRunner.of(model).owns(labels):
-            with frozen_eval(model, images.shape[2:]) as ready:
-                _check_fit(labels, ready, class_count(ready, images))
-        truth = to_device(labels, curves.device)
-        if by_label:
-            present = truth.gather(1, attribution.targets.to(truth.device))[..., None]
-            right = ((curves >= THRESHOLD) == present).float().where(~present.isnan(), torch.nan)
-        else:
-            right = (curves == truth[:, None, None]).float()
-        curves = right.where(~curves.isnan(), torch.nan)
-    shares, _, scale = _PRESETS[protocol]
-    points = to_device([float(share) for share in shares], curves.device, curves.dtype)
-    return Scores(torch.trapezoid(curves, dx=float(scale * shares[1])), curves, points)
-
-
-def _readings(
-    highest_first: bool,
-    reading: Reading,
-    protocol: PerturbationProtocol,
-    reference: Reference | None,
-    negatives: Negatives,
-    seed: int,
-    forward: PerturbedForward,
-) -> Queued[Tensor]:
-    """Queue the (B, K, P) readings. For accuracy they are the top classes."""
-    Perturbation.check_task(forward.model.task)
-    preset = _PRESETS[protocol]
-    shares = preset.shares if highest_first else [1 - share for share in preset.shares]
-    blank = reference or preset.reference
-    queued = forward.blends(shares, not highest_first, blank, negatives, seed)
-
-    def read() -> Tensor:
-        log_probability, top_class, divergence = queued()
-        if reading in ("accuracy", "kl"):
-            return top_class if reading == "accuracy" else divergence
-        return log_probability.exp() if reading == "probability" else -log_probability
-
-    return read
-
-
-def _check(
-    reading: Reading,
-    protocol: PerturbationProtocol,
-    reference: Reference | None,
-    negatives: Negatives,
-) -> None:
-    check_choice("reading", reading, get_args(Reading))
-    check_choice("protocol", protocol, get_args(PerturbationProtocol))
-    if reference is not None:
-        check_choice("reference", reference, REFERENCES)
-    check_negatives(negatives)
+    return NegativePerturbation(**settings).scores(model, images, attribution, labels).values
 
 
 class Perturbation(PerturbationMetric):
@@ -161,6 +87,9 @@ class Perturbation(PerturbationMetric):
             ``"abs"`` ranks by magnitude.
         seed: Combined with each image's pixels, to order equal pixels and to draw noise.
         chunk_size: A tighter bound on each pass than the ``ModelRunner``'s batch size.
+        grid: Rank the cells of a grid with this many along each side, by their means. Then maps of
+            any resolution are on equal terms. By default, pixels are ranked.
+        upsampling: How a coarse map is enlarged: ``"bilinear"``, or ``"nearest"`` for flat cells.
     """
 
     tasks = CLASSIFICATION
@@ -174,13 +103,19 @@ class Perturbation(PerturbationMetric):
         negatives: Negatives = "keep",
         seed: int = 0,
         chunk_size: int | None = None,
+        grid: int | None = None,
+        upsampling: Upsampling = "bilinear",
         **options: Any,
     ) -> None:
         super().__init__(chunk_size, **options)
-        _check(reading, protocol, reference, negatives)
+        check_choice("reading", reading, get_args(Reading))
+        check_choice("protocol", protocol, get_args(PerturbationProtocol))
+        if reference is not None:
+            check_choice("reference", reference, REFERENCES)
+        self._ranking = Ranking(negatives, seed, grid, upsampling)
         self.reading, self.protocol = reading, protocol
         self.reference = reference or _PRESETS[protocol].reference
-        self.negatives, self.seed = negatives, seed
+        self.negatives, self.seed, self.grid, self.upsampling = negatives, seed, grid, upsampling
 
     @property
     def higher_is_better(self) -> bool:  # type: ignore[override]
@@ -200,18 +135,47 @@ class Perturbation(PerturbationMetric):
         labels: Tensor | None = None,
     ) -> Scores:
         """Return the areas, with their curves over the share of pixels removed."""
-        return perturbation_scores(
-            model, images, attribution, labels, *self._settings, self.chunk_size
-        )
+        reading = self.reading
+        if reading == "accuracy":
+            _check_labels(labels, len(raw_maps(attribution)))
+        by_label = reading == "accuracy" and labels is not None and labels.ndim == 2
+        request = partial(self._readings, "probability" if by_label else reading)
+        curves = measure(request, model, images, attribution, self.chunk_size)
+        if reading == "accuracy" and labels is not None:
+            if not ModelRunner.of(model).owns(labels):
+                with frozen_eval(model, images.shape[2:]) as ready:
+                    _check_fit(labels, ready, class_count(ready, images))
+            truth = to_device(labels, curves.device)
+            if by_label:
+                present = truth.gather(1, attribution.targets.to(truth.device))[..., None]
+                right = (
+                    ((curves >= THRESHOLD) == present).float().where(~present.isnan(), torch.nan)
+                )
+            else:
+                right = (curves == truth[:, None, None]).float()
+            curves = right.where(~curves.isnan(), torch.nan)
+        shares, _, scale = _PRESETS[self.protocol]
+        points = to_device([float(share) for share in shares], curves.device, curves.dtype)
+        return Scores(torch.trapezoid(curves, dx=float(scale * shares[1])), curves, points)
 
     def request(self, forward: PerturbedForward) -> Queued[Tensor]:
         """Queue the readings of one batch."""
-        return _readings(*self._settings, forward)
+        return self._readings(self.reading, forward)
 
-    @property
-    def _settings(self) -> tuple[bool, Reading, PerturbationProtocol, Reference, Negatives, int]:
-        choices = self.reading, self.protocol, self.reference, self.negatives
-        return self._highest_first, *choices, self.seed
+    def _readings(self, reading: Reading, forward: PerturbedForward) -> Queued[Tensor]:
+        """Queue the (B, K, P) readings. For accuracy they are the top classes."""
+        Perturbation.check_task(forward.model.task)
+        removed = _PRESETS[self.protocol].shares
+        shares = removed if self._highest_first else [1 - share for share in removed]
+        queued = forward.blends(shares, not self._highest_first, self.reference, self._ranking)
+
+        def read() -> Tensor:
+            log_probability, top_class, divergence = queued()
+            if reading in ("accuracy", "kl"):
+                return top_class if reading == "accuracy" else divergence
+            return log_probability.exp() if reading == "probability" else -log_probability
+
+        return read
 
 
 class PositivePerturbation(Perturbation):

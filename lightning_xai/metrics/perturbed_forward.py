@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, ModelRunner, derive_seed, image_generators
 from lightning_xai.core.batching import PassQueue
+from lightning_xai.core.cells import cell_indices
 from lightning_xai.core.checks import (
     check_classes,
     check_classifier,
@@ -25,11 +26,10 @@ from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import log_outcomes, outcome_divergence
 from lightning_xai.metrics.base import ImageMetric
 from lightning_xai.metrics.maps import (
-    Negatives,
+    Ranking,
     are_finite,
     finite_or_zero,
     raw_maps,
-    rectify_and_resize,
 )
 from lightning_xai.models.optimize import forward_only
 
@@ -140,36 +140,77 @@ class PerturbedForward:
             "clean rows", lambda: _rows(self.model, logits, outcomes, self.targets)
         )
 
-    def ranks(self, negatives: Negatives, seed: int) -> Tensor:
+    def ranks(self, ranking: Ranking) -> Tensor:
         """Return each pixel's (B, M, H, W) place by falling value in its map, counted from 0.
 
-        Equal pixels come in a random order, which is the same for all maps of an image.
+        Equal pixels come in a random order, which is the same for all maps of an image. On a grid,
+        a pixel has the place of its cell.
         """
-        size = self.images.shape[2:]
+        shape, count = ranking.shape(self.images), ranking.count(self.images)
 
         def shuffle() -> Tensor:
-            generators = image_generators(self.host_images(), derive_seed(seed, "ties"))
-            orders = [torch.randperm(size.numel(), generator=one) for one in generators]
+            generators = image_generators(self.host_images(), derive_seed(ranking.seed, "ties"))
+            orders = [torch.randperm(count, generator=one) for one in generators]
             return to_device(torch.stack(orders), self.images.device)
 
         def rank() -> Tensor:
-            pixels = rectify_and_resize(self.maps, negatives, size).flatten(2)
-            shuffled = self.once_for_images(("ties", seed), shuffle)[:, None].expand_as(pixels)
-            falling = pixels.gather(2, shuffled).argsort(dim=2, descending=True, stable=True)
-            places = torch.arange(size.numel(), dtype=torch.int32, device=pixels.device)
-            ranks = torch.empty_like(pixels, dtype=torch.int32)
+            values = ranking.values(self.maps, self.images).flatten(2)
+            shuffled = self.once_for_images(("ties", ranking.seed, count), shuffle)
+            shuffled = shuffled[:, None].expand_as(values)
+            falling = values.gather(2, shuffled).argsort(dim=2, descending=True, stable=True)
+            places = torch.arange(count, dtype=torch.int32, device=values.device)
+            ranks = torch.empty_like(values, dtype=torch.int32)
             ranks.scatter_(2, shuffled.gather(2, falling), places.expand_as(ranks))
-            return ranks.unflatten(2, size)
+            if ranking.grid is None:
+                return ranks.unflatten(2, shape)
+            return ranks[:, :, cell_indices(shape, self.images)]
 
-        return self.once_for_maps(("ranks", negatives, seed), rank)
+        return self.once_for_maps(ranking, rank)
+
+    def falls(
+        self,
+        key: Hashable,
+        count: int,
+        regions: Callable[[Tensor, Tensor], Tensor],
+        reference: Reference,
+        seed: int,
+    ) -> Queued[Tensor]:
+        """Queue copies that each lack one region, and that all maps of these images share.
+
+        Args:
+            key: Stands for the regions.
+            count: How many each image has.
+            regions: Returns (N, H, W) booleans, given the numbers of N images and of their regions.
+            reference: What stands in for a region.
+            seed: Draws a reference of noise.
+
+        Returns:
+            The (B, K, count) falls in the targets' logits.
+        """
+
+        def submit() -> Queued[Tensor]:
+            owners, blank = self.owners(count), self._reference(reference, seed)
+            clean, targets = self._clean_logits(), self.targets
+
+            def make(rows: slice) -> Tensor:
+                numbers = torch.arange(rows.start, rows.stop, device=owners.device) % count
+                removed = regions(owners[rows], numbers)[:, None]
+                return torch.where(removed, blank[owners[rows]], self.images[owners[rows]])
+
+            def read(logits: Tensor, rows: slice) -> Tensor:
+                return (clean[owners[rows]] - logits).gather(1, targets[owners[rows]])
+
+            return self._queue.submit(len(owners), make, read)
+
+        queued = self.once_for_images(("falls", key, reference, seed), submit)
+        return lambda: queued().unflatten(0, (-1, count)).mT
 
     def blends(
         self,
         shares: Sequence[Fraction],
         keep_highest: bool,
         reference: Reference,
-        negatives: Negatives,
-        seed: int,
+        ranking: Ranking,
     ) -> Queued[Readings]:
         """Queue blends of each image with its reference, divided by the ranks of each map.
 
@@ -177,23 +218,20 @@ class PerturbedForward:
             shares: For each blend, the share of the pixels that count as the highest.
             keep_highest: Whether those pixels come from the image, and not from the reference.
             reference: What stands in for a missing pixel.
-            negatives: How the maps' negative values are read.
-            seed: Orders equal pixels, and draws a reference of noise.
+            ranking: How pixels are ordered. Its seed also draws a reference of noise.
         """
-        total, (count, maps) = self.images.shape[2:].numel(), self.maps.shape[:2]
-        blank = self.once_for_images(
-            (reference, seed), lambda: reference_images(self.model, self.images, reference, seed)
-        )
+        total, (count, maps) = ranking.count(self.images), self.maps.shape[:2]
+        blank = self._reference(reference, ranking.seed)
         top, rest = (self.images, blank) if keep_highest else (blank, self.images)
         counts = [pixel_count(share, total) for share in shares]
         known: dict[int, Queued[Tensor]] = self.once_for_maps(
-            (keep_highest, reference, negatives, seed), dict
+            (keep_highest, reference, ranking), dict
         )
         for end, whole in ((0, rest), (total, top)):
             if end in counts and end not in known:
                 known[end] = partial(_for_each_map, self._whole(whole), maps)
         if missing := [one for one in dict.fromkeys(counts) if one not in known]:
-            ranks = self.ranks(negatives, seed).flatten(0, 1)[:, None]
+            ranks = self.ranks(ranking).flatten(0, 1)[:, None]
             limits = to_device(missing, ranks.device, torch.int32).view(-1, 1, 1, 1)
             owners = self.owners(maps * len(missing))
 
@@ -206,6 +244,11 @@ class PerturbedForward:
             for column, one in enumerate(missing):
                 known[one] = partial(_column, queued, (count, maps, -1), column)
         return lambda: Readings.of(torch.stack([known[one]() for one in counts], 2))
+
+    def _reference(self, reference: Reference, seed: int) -> Tensor:
+        return self.once_for_images(
+            (reference, seed), lambda: reference_images(self.model, self.images, reference, seed)
+        )
 
     @cached_property
     def _forward(self) -> Callable[[Tensor], Tensor]:

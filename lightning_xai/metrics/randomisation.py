@@ -10,12 +10,13 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Classifier, Explainer, InputError, ModelRunner
+from lightning_xai.core import Attribution, Classifier, Explainer, ModelRunner
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.memoize import ByIdentity
-from lightning_xai.metrics.base import ImageMetric, Scores, check_explainer
+from lightning_xai.metrics.base import ImageMetric, Scores
+from lightning_xai.metrics.explaining import check_explainer, each_explained_batch, require_own_size
 from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps, rectify_and_resize
-from lightning_xai.metrics.perturbed_forward import each_batch, joined
+from lightning_xai.metrics.perturbed_forward import joined
 from lightning_xai.models.cascade import cascade
 
 Similarity: TypeAlias = Literal["spearman", "pearson", "cosine"]
@@ -73,12 +74,7 @@ def randomisation_scores(
             [images, targets],
             lambda: _stage_maps(ready, images, targets, explainer, seed),
         )
-        if later.shape[3:] != original.shape[2:]:
-            raise InputError(
-                f"{type(explainer).__name__} gives maps of {tuple(later.shape[3:])}, and the "
-                f"attribution has {tuple(original.shape[2:])}. Give the explainer's own result, "
-                "not resized."
-            )
+        require_own_size(explainer, later, original)
         curves = []
         for first, others in zip(original.cpu(), later, strict=True):
             maps = torch.cat([first[None], others.to(first)])
@@ -86,9 +82,7 @@ def randomisation_scores(
             curves.append(similarities(view, similarity))
         return torch.stack(curves)
 
-    # Another's method may let the images of a batch change each other's maps.
-    ours = explainer.is_built_in and getattr(explainer, "explainer", explainer).is_built_in
-    parts = each_batch(batch, model, images, attribution, explainer.chunk_size if ours else 1)
+    parts = each_explained_batch(batch, model, images, attribution, explainer)
     curves = joined(parts, attribution)
     points = torch.linspace(0, 1, curves.shape[2], device=curves.device)
     return Scores(curves[..., 1:].nanmean(2), curves, points)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from lightning_xai.core import InputError, near_names
+from lightning_xai.core.configs import WRAPPER
 
 #: A text for each row of a figure, or for some images by their ids.
 Captions: TypeAlias = Sequence[str] | Mapping[str, str] | None
@@ -12,6 +13,10 @@ Captions: TypeAlias = Sequence[str] | Mapping[str, str] | None
 HEADINGS = {
     "gradcam": "Grad-CAM",
     "gradcam++": "Grad-CAM++",
+    "layercam": "LayerCAM",
+    "hirescam": "HiResCAM",
+    "finercam": "Finer-CAM",
+    "scorecam": "Score-CAM",
     "saliency": "Saliency",
     "ixg": "Input × Gradient",
     "ig": "Integrated Gradients",
@@ -21,6 +26,7 @@ HEADINGS = {
     "lrp": "LRP",
     "occlusion": "Occlusion",
     "rise": "RISE",
+    "greedy": "Greedy insertion",
     "rollout": "Attention Rollout",
     "gradrollout": "Grad-Rollout",
     "generic": "Generic Relevance",
@@ -44,6 +50,12 @@ HEADINGS = {
     **{name: name.capitalize() for name in ("deletion", "insertion", "randomisation", "sparsity")},
     **{name: name.capitalize() for name in ("seconds", "passes", "accuracy", "loss")},
     "insertion_minus_deletion": "Insertion − deletion",
+    "road": "ROAD",
+    "single_deletion": "Single deletion",
+    "infidelity": "Infidelity",
+    "sensitivity": "Max-sensitivity",
+    "target_sensitivity": "Target sensitivity",
+    "complexity": "Complexity",
     "average_drop": "Average drop",
     "average_increase": "Average increase",
     "positive_perturbation": "Positive perturbation",
@@ -59,6 +71,12 @@ HEADINGS = {
     "segmentation_difference": "Segmentation difference",
     "r2": "R²",
 }
+_WRAPPERS = {
+    "var": "VAR",
+    "smooth": "SmoothGrad",
+    "contrast": "contrast",
+    "greedy": "greedy insertion",
+}
 _LIBRARIES = {"captum": "Captum", "pytorch_grad_cam": "pytorch-grad-cam"}
 
 
@@ -71,8 +89,13 @@ def heading(name: str) -> str:
     """
     if " minus " in name:
         return " minus ".join(map(heading, name.split(" minus ")))
-    if refined := re.fullmatch(r"var(?:,([^:]*))?:(.+)", name):
-        return f"{heading(refined[2])} + VAR" + (f" ({refined[1]})" if refined[1] else "")
+    if swapped := re.fullmatch(r"swapped(?:,([^:]*))?:(.+)", name):
+        return f"{heading(swapped[2])}, gain over swapped" + (
+            f" ({swapped[1]})" if swapped[1] else ""
+        )
+    if wrapped := re.fullmatch(f"({WRAPPER}):(.+)", name):
+        prefix, _, options = wrapped[1].partition(",")
+        return f"{heading(wrapped[2])} + {_WRAPPERS[prefix]}" + (f" ({options})" if options else "")
     parts = re.fullmatch(r"(?:(\w+):)?([\w+]+)(?:,(\w+=.*))?( \(.*\))?", name)
     if not parts or (parts[1] not in _LIBRARIES if parts[1] else parts[2] not in HEADINGS):
         return name

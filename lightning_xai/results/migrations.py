@@ -24,7 +24,7 @@ from lightning_xai.results.spec import (
 if TYPE_CHECKING:
     import pandas as pd
 
-# Options that were added with a new default, by class, and the value that 0.1 behaved as.
+# Options that were added, by class, and the value that 0.1 behaved as.
 _ADDED_OPTIONS: dict[str, dict[str, Any]] = {
     "AttentionGradCAM": {"pooled": True},
     "GuidedBackprop": {"absolute": False},
@@ -32,6 +32,13 @@ _ADDED_OPTIONS: dict[str, dict[str, Any]] = {
     "RISE": {"centred": False},
     "TIS": {"centred": False},
     "VAR": {"rescale": False},
+    **{
+        metric: {"grid": None, "upsampling": "bilinear"}
+        for metric in (
+            *("Deletion", "Insertion", "InsertionMinusDeletion"),
+            *("PositivePerturbation", "NegativePerturbation"),
+        )
+    },
 }
 # Options that 0.1 stored, but with another default.
 _CHANGED_DEFAULTS = {"Random": ("grid",), "VAR": ("classes",)}
@@ -58,7 +65,7 @@ def stored_test_fraction(run: Run) -> float | None:
 
 
 def with_added_options(protocol: dict[str, Any]) -> dict[str, Any]:
-    """Return a protocol in which each explainer's settings say how it behaved."""
+    """Return a protocol in which each explainer's and metric's settings say how it behaved."""
 
     def filled(name: str, settings: dict[str, Any]) -> dict[str, Any]:
         return (
@@ -67,9 +74,13 @@ def with_added_options(protocol: dict[str, Any]) -> dict[str, Any]:
             | {k: v for k, v in _ADDED_OPTIONS.get(name, {}).items() if k not in settings}
         )
 
-    rows = protocol["explainers"].items()
-    rows = {k: row | {"settings": filled(row["class"], row["settings"])} for k, row in rows}
-    return protocol | {"explainers": rows}
+    return protocol | {
+        part: {
+            name: row | {"settings": filled(row["class"], row["settings"])}
+            for name, row in protocol[part].items()
+        }
+        for part in ("explainers", "metrics")
+    }
 
 
 def without_added_options(name: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def count(device, name):
     return results
 
 
-@pytest.mark.parametrize("name", EXPLAINERS)
+# A search must know after each step whether it has ended.
+@pytest.mark.parametrize("name", [name for name in EXPLAINERS if name != "GreedyInsertion"])
 def test_a_batch_waits_a_fixed_few_times(name, on_accelerator):
     results = on_accelerator(count, name)
     assert results

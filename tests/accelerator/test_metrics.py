@@ -45,7 +45,8 @@ def count(device, name):
         inputs = {
             key: checks.moved(value) for key, value in checks.metric_inputs(name, size).items()
         }
-        metric = small_metric(name, points=points, chunk_size=16).to(device)
+        donors = checks.batch(1).images.flip(2)
+        metric = small_metric(name, points=points, chunk_size=16, donors=donors).to(device)
         results.append(second_call(metric.update, **inputs))
     return results
 

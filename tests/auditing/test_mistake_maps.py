@@ -13,13 +13,7 @@ from torchvision.models import VisionTransformer as TorchvisionViT
 
 import lightning_xai as lx
 from lightning_xai.auditing import mistake_maps
-from lightning_xai.auditing.mistake_maps import (
-    choose_methods,
-    contrast_maps,
-    plan_maps,
-    read_maps,
-    write_maps,
-)
+from lightning_xai.auditing.mistake_maps import choose_methods, plan_maps, read_maps, write_maps
 from lightning_xai.auditing.mistakes import find_mistakes
 from lightning_xai.auditing.predictions import predict
 from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner
@@ -28,6 +22,7 @@ from lightning_xai.data import Synthetic
 from lightning_xai.evaluation.pairing import load_pair
 from lightning_xai.evaluation.registry import parse_method
 from lightning_xai.explainers import RISE, GradCAM
+from lightning_xai.explainers.contrast import contrast_maps
 from lightning_xai.results.run import ImageStore
 
 PAIRS = torch.tensor([[3, 1], [0, 3], [2, 4]])

@@ -15,9 +15,10 @@ from torch import nn
 import lightning_xai.explainers
 from lightning_xai.core import Explainer, UnsupportedModelError
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.explainers.cam import GradCAM
+from lightning_xai.explainers import Contrast, FinerCAM, GradCAM, GreedyInsertion, SmoothGrad
 from lightning_xai.explainers.gradients import InputXGradient
 from lightning_xai.explainers.var import VAR
+from lightning_xai.explainers.wrapper import Wrapper
 from tests.explainers.subjects import attributes, pass_sizes, resnet, vit
 
 CHEAP = {"steps": 3, "samples": 3, "masks": 5, "window": 32, "stride": 16}
@@ -42,10 +43,16 @@ def cheap(kind):
 EXPLAINERS = {
     name: cheap(kind)
     for name, kind in discover()
-    if kind is not VAR and not inspect.isabstract(kind) and ".adapters." not in kind.__module__
+    if not (
+        issubclass(kind, Wrapper) or inspect.isabstract(kind) or ".adapters." in kind.__module__
+    )
 }
 EXPLAINERS["VAR(GradCAM)"] = VAR(GradCAM())
 EXPLAINERS["VAR(InputXGradient)"] = VAR(InputXGradient(), preset="code", threshold=0)
+EXPLAINERS["SmoothGrad(InputXGradient)"] = SmoothGrad(InputXGradient(), samples=3)
+EXPLAINERS["SmoothGrad(FinerCAM)"] = SmoothGrad(FinerCAM(), samples=2, statistic="square")
+EXPLAINERS["Contrast(GradCAM)"] = Contrast(GradCAM())
+EXPLAINERS["GreedyInsertion"] = GreedyInsertion(grid=3, candidates=3)
 
 every_explainer = pytest.mark.parametrize("name", EXPLAINERS)
 

@@ -48,12 +48,11 @@ def classification(**options):
 
 def fit(module, **options):
     trainer = Trainer(
-        max_epochs=2,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"accelerator": "cpu"} | options,
+        **{"accelerator": "cpu", "max_epochs": 2} | options,
     )
     trainer.fit(module, Synthetic(16, 8, 8, image_size=32, batch_size=8))
     return trainer

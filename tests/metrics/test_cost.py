@@ -15,6 +15,9 @@ SETTINGS = {
     "TIS": {"masks": 5},
     "IntegratedGradients": {"steps": 5},
     "VAR": {"explainer": explainers.InputXGradient()},
+    "SmoothGrad": {"explainer": explainers.InputXGradient(), "samples": 3},
+    "Contrast": {"explainer": explainers.InputXGradient()},
+    "GreedyInsertion": {"explainer": explainers.InputXGradient(), "grid": 2},
 }
 
 
@@ -39,7 +42,8 @@ def test_passes_are_the_images_that_reach_the_first_layer(name):
     model.class_names = tuple("abcde")  # Spares the pass that finds the number of classes.
     with pass_sizes(model) as sizes:
         found = passes(model, images, attribution, explainer)
-    assert found.tolist() == [[sum(sizes) / 2] * 2] * 2
+    assert found.sum(0).tolist() == [sum(sizes)] * 2
+    assert name == "GreedyInsertion" or torch.equal(*found)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from lightning_xai.metrics import (
     NegativePerturbation,
     PositivePerturbation,
 )
+from lightning_xai.metrics.maps import Ranking
 from lightning_xai.metrics.perturbed_forward import PerturbedForward
 from tests.metrics.planted import convnet, maps, passes_through, spot, weighted
 
@@ -181,9 +182,8 @@ def test_resizing_keeps_a_flat_region_tied_and_the_seed_orders_it():
     model, images, targets = convnet(), torch.rand(1, 3, 30, 30), torch.tensor([[0]])
 
     def ranks(values, seed):
-        return PerturbedForward(model, images, values[None, None], targets, None).ranks(
-            "keep", seed
-        )
+        forward = PerturbedForward(model, images, values[None, None], targets, None)
+        return forward.ranks(Ranking(seed=seed))
 
     flat = ranks(torch.zeros(30, 30), 0)
     assert torch.equal(ranks(torch.full((7, 7), 0.3), 0), flat)

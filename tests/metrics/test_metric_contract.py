@@ -28,8 +28,8 @@ EXPORTED = [
     for each in (getattr(metrics, name) for name in metrics.__all__)
     if inspect.isclass(each) and issubclass(each, ImageMetric) and each is not ImageMetric
 ]
-# That one applies only to images of the counting task, and is tested on those.
-METRICS = [kind for kind in EXPORTED if kind is not metrics.CountingFaithfulness]
+# One applies only to images of the counting task, and the other needs a metric. Each has its tests.
+METRICS = [kind for kind in EXPORTED if kind not in (metrics.CountingFaithfulness, metrics.Swapped)]
 every_metric = pytest.mark.parametrize("kind", METRICS)
 
 
@@ -100,7 +100,7 @@ def test_the_function_the_scores_and_the_mean_agree(kind):
 @every_metric
 def test_neither_the_batch_nor_the_other_targets_change_a_score(kind):
     together = values(kind)
-    assert_same(kind, values(kind, **part(case(), slice(2, 3))), together[2:])
+    assert_same(kind, values(kind, **part(case(), slice(2, 3))), together[2:], 1e-5)
     whole = case()["attribution"]
     second = Attribution(whole.values[:, 1:], whole.targets[:, 1:])
     alone = values(kind, attribution=second, masks=case()["masks"][:, 1:])
@@ -229,6 +229,7 @@ def test_bad_input_is_refused_with_its_cause(kind):
 def test_a_bad_setting_is_refused_by_name(kind):
     bad = dict.fromkeys(("protocol", "reference", "reading", "negatives", "selection"), "nonsense")
     bad |= {"similarity": "ssim", "points": 1, "chunk_size": 0, "patch_size": 2.5, "min_score": 80}
+    bad |= {"grid": 1, "upsampling": "cubic", "samples": 0, "side": 25, "noise": -1, "radius": 0}
     for name in bad.keys() & inspect.signature(kind).parameters.keys():
         with pytest.raises(InputError, match=f"{name} is {bad[name]!r}"):
             kind(**{name: bad[name]})

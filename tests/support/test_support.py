@@ -34,13 +34,14 @@ CHEAP = {
     "gradshap": ",samples=3",
     "rise": ",masks=6",
     "occlusion": ",window={half},stride={half}",
+    "greedy": ",grid=2:occlusion,window={half},stride={half}",
     "tattn": ",steps=2",
     "biattn": ",steps=2",
     "tis": ",masks=4",
     "captum:Lime": ",grid=2,n_samples=8",
 }
 # All others explain the logit, so their maps must not depend on the task.
-READ_PREDICTIONS = ("rise", "tis")
+READ_PREDICTIONS = ("rise", "tis", "greedy")
 TARGETS = [[0, 3], [4, 1]]
 
 

@@ -174,7 +174,7 @@ class Trials:
         return Picked(own, (has & is_said).nonzero()[:, 0])
 
     def _measure(
-        self, hosts: Picked, changed: Tensor, control: Tensor, directed: bool = False
+        self, hosts: Picked, changed: Tensor, control: Tensor, *, directed: bool = False
     ) -> tuple[Effect, dict[str, str]]:
         decisions, removes = hosts.among.audited.decisions, hosts.among is self.half.own
         after = hosts.among.cells.logits(torch.cat([changed, control]))

@@ -35,8 +35,9 @@ from lightning_xai.evaluation.logger.writing import (
 )
 from lightning_xai.evaluation.pairing import check_model
 from lightning_xai.evaluation.registry import build_explainers, build_metrics, default_name
-from lightning_xai.evaluation.scoring import arguments, for_images, score
+from lightning_xai.evaluation.scoring import for_images, score
 from lightning_xai.evaluation.targets import EvalBatch
+from lightning_xai.metrics.calling import arguments
 from lightning_xai.metrics.maps import finite_or_zero
 from lightning_xai.models.loading.class_names import read_class_names
 

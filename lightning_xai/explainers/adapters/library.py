@@ -21,7 +21,7 @@ from lightning_xai.core.errors import UnsupportedModelError, require_valid
 from lightning_xai.core.extras import import_extra
 from lightning_xai.core.hardware import is_out_of_memory
 from lightning_xai.core.runner import require_gradient
-from lightning_xai.core.seeding import derive_seed
+from lightning_xai.core.seeding import derive_seed, seed_bytes
 from lightning_xai.explainers.cam import GradCAM
 from lightning_xai.models.probing import trial_pass
 from lightning_xai.models.tracing.features import FeatureLayer, check_layer, find_layer
@@ -201,7 +201,7 @@ class LibraryMethod(Explainer):
 @contextmanager
 def seeded(seed: int, images: Tensor) -> Iterator[None]:
     """Seed the global generators, from which others' code draws, by these pixels for one block."""
-    number = derive_seed(seed, images.detach().to("cpu", torch.float32).numpy().tobytes())
+    number = derive_seed(seed, b"".join(seed_bytes(images)))
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = [images.device.index] if images.is_cuda else []
     with torch.random.fork_rng(gpus, device_type="cuda"):
