@@ -26,7 +26,6 @@ from lightning_xai.metrics.imputation import impute
 from tests.methods import tiny
 from tests.metrics.planted import convnet, maps, spot, weighted
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__")  # In grad-cam's imputer.
 
 
