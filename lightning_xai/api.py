@@ -129,7 +129,7 @@ def evaluate(
 ) -> Results:
     """Score explainers by metrics on labelled images, as the ``evaluate`` command does.
 
-    Two controls are always added: ``random`` and ``centre``. A good explainer must beat both.
+    The controls ``random``, ``centre`` and ``edges`` are added. A good explainer beats all three.
 
     Args:
         model: A ``Classifier``, or anything that ``load_classifier`` takes, such as a timm name or
@@ -180,7 +180,7 @@ def evaluate(
         >>> data = torch.utils.data.TensorDataset(torch.rand(4, 3, 64, 64), torch.arange(4))
         >>> results = lx.evaluate(model, data, ["gradcam"], ["deletion"], progress=False)
         >>> list(results.table.index), list(results.table.columns)
-        (['gradcam', 'random', 'centre'], ['deletion'])
+        (['gradcam', 'random', 'centre', 'edges'], ['deletion'])
     """
     from lightning_xai.core.files import optional_folder
     from lightning_xai.experiments.evaluation import Plan

@@ -43,7 +43,7 @@ def report(args: list[str]) -> int:
 
     for reason in written.left_out:
         print(f"lightning_xai: left out: {reason}", file=sys.stderr)
-    for line in (*written.notes, *written.caveats, *written.verdicts):
+    for line in (*written.conclusions, *written.notes, *written.caveats, *written.verdicts):
         print(line)
     names, page = "table.csv, table.tex, table.md", options.out.expanduser() / "report.html"
     print(f"Reported on {counted(len(written.runs), 'run')}, with {names}. Open {page}")

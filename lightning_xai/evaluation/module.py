@@ -36,7 +36,7 @@ from lightning_xai.evaluation.publishing import publish_comparison
 from lightning_xai.evaluation.scoring import for_images, with_donors
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import TargetChoice, TargetRule
-from lightning_xai.explainers import Centre, Random
+from lightning_xai.explainers import Centre, Edges, Random
 from lightning_xai.methods import Learned
 from lightning_xai.methods.loading import announce
 from lightning_xai.metrics import ImageMean
@@ -59,7 +59,7 @@ class Evaluation(LightningModule):
     Args:
         classifier: What ``load_classifier`` takes. A module is copied.
         data: The images. Unless it says otherwise, they get the classifier's own size and crop.
-        explainers: By their names in the table. ``random`` and ``centre`` are added.
+        explainers: By their names in the table. ``random``, ``centre`` and ``edges`` are added.
         metrics: By their names in the table: any Metric whose ``update`` takes named arguments
             from ``attribution``, ``masks``, ``model``, ``images``, ``labels`` and ``explainer``.
         folder: Where the results go.
@@ -98,8 +98,8 @@ class Evaluation(LightningModule):
         ...     mkdtemp(),
         ... )
         >>> trainer = Trainer(logger=False, enable_progress_bar=False)
-        >>> sorted(trainer.test(evaluation, verbose=False)[0])[1:3]
-        ['test/centre/inside', 'test/images']
+        >>> sorted(trainer.test(evaluation, verbose=False)[0])[1:4]
+        ['test/centre/inside', 'test/edges/inside', 'test/images']
     """
 
     def __init__(
@@ -334,10 +334,11 @@ def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:
 
 
 def with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, Explainer]:
-    """Return the explainers with the random and the centre control, unless they hold their own."""
+    """Return the explainers with the three controls, unless they hold their own."""
     _check_kinds("explainers", explainers, Explainer)
     table = dict(explainers)
-    for name, control in {"random": Random(seed=seed), "centre": Centre()}.items():
+    controls = {"random": Random(seed=seed), "centre": Centre(), "edges": Edges()}
+    for name, control in controls.items():
         if not isinstance(table.setdefault(name, control), type(control)):
             raise InputError(f"{name} is the name of a control. Give your explainer another.")
     return table

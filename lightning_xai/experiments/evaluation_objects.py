@@ -135,7 +135,7 @@ def _require_nothing_lost(run: Run, job: EvaluationJob, evaluation: Evaluation) 
     """Refuse a call that would take scores out of a finished run's tables, or replace any."""
     before, now = job.planned.spec_of(run), job.planned.spec
     changes, protocol = before.differences(now), run.read_protocol()
-    titles = {"explainers": {*job.explainers, "random", "centre"}, "metrics": set(job.metrics)}
+    titles = {"explainers": set(evaluation.comparison.explainers), "metrics": set(job.metrics)}
     lost = [
         f"scores for {title!r}, which this call leaves out"
         for kind, kept in titles.items()

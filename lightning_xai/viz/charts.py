@@ -42,6 +42,7 @@ class Line:
         control: Whether to draw it grey and dashed.
         spread: (P,) half heights of error bars.
         labels: A text beside each point.
+        ends: (P,) lower and (P,) upper ends of intervals.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Line:
     control: bool = False
     spread: Sequence[float] | None = None
     labels: Sequence[str] = ()
+    ends: tuple[Sequence[float], Sequence[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Chart:
         axes: The labels of x and y.
         xticks: If given, the x axis is logarithmic and has these ticks.
         shares: Whether the y axis runs from 0 to 1 whatever the values.
+        logarithmic: Whether the x axis is, with ticks of its own choice.
     """
 
     title: str
@@ -72,12 +75,14 @@ class Chart:
     axes: Sequence[str]
     xticks: Sequence[int] = ()
     shares: bool = False
+    logarithmic: bool = False
 
 
 def line_chart(chart: Chart) -> bytes:
     """Return a chart as SVG, with its legend below."""
     from matplotlib import rc_context  # Slow to import, and needed only for a report.
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     lines, (xlabel, ylabel) = chart.lines, chart.axes
     width = min(max(len(line.name) for line in lines), _LEGEND_CHARACTERS)
@@ -95,6 +100,13 @@ def line_chart(chart: Chart) -> bytes:
         axes.set(xlabel=_printable(xlabel), ylabel=textwrap.fill(_printable(ylabel), 42))
         if chart.shares:
             axes.set_ylim(-0.03, 1.03)
+        if chart.logarithmic:
+            axes.set_xscale("log")
+            low, high = axes.get_xlim()
+            steps = (1,) if high > 100 * low else (1, 2, 5) if high > 4 * low else range(1, 10)
+            axes.xaxis.set_major_locator(LogLocator(subs=tuple(steps)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
         if chart.xticks:
             axes.set_xscale("log", base=2)
             axes.set_xticks(chart.xticks, [str(tick) for tick in chart.xticks])
@@ -158,6 +170,9 @@ def _draw(axes: Any, line: Line) -> Any:
     )
     if line.spread is not None and np.isfinite(line.spread).any():
         axes.errorbar(x, y, np.nan_to_num(line.spread), fmt="none", ecolor=colour, elinewidth=0.8)
+    if line.ends is not None:
+        axes.vlines(x, *line.ends, color=colour, linewidth=0.8)
+        handle.set(linestyle="", markersize=5.5)
     for label, *point in zip(line.labels, x, y, strict=False):
         axes.annotate(label, point, (4, 4), textcoords="offset points", color=colour, fontsize=8)
     if line.labels:

@@ -130,7 +130,7 @@ def test_marks_follow_the_direction_and_controls_are_never_best(runs, written):
     marks = {
         name: [mark for mark in ("**", "†", "‡") if mark in line] for name, line in lines.items()
     }
-    assert "deletion ↓" in lines["Method"]
+    assert "Deletion ↓" in lines["Method"]
     assert [marks[n] for n in ("good", "close", "bad", "centre")] == [["**"], ["†"], ["‡"], []]
 
     result = written(evaluated(runs / "b", deletion(one=0.5, other=0.6, random=0.1)))

@@ -21,6 +21,7 @@ from lightning_xai.results.report.labels import (
 )
 from lightning_xai.results.report.localisation import Localisation
 from lightning_xai.results.report.mistakes import judged_classifiers, mean_accuracy, verdict_on
+from lightning_xai.results.report.reliability import Reliability, conclusion, cost_charts
 from lightning_xai.results.report.runs import EvaluationRun, ProtocolEntry
 from lightning_xai.results.report.statistics import UNIT, SeedScores, over_seeds
 from lightning_xai.results.report.tables import TIME, Column, Row, ScoreTable, pooled_caveat
@@ -90,6 +91,8 @@ class EvaluationGroup(RunGroup):
         explainers: What each row is.
         metrics: What each column is.
         seeds: By column and row, the seeds of each cell.
+        reliability: How far its ranking can be believed.
+        cost_charts: Each metric against the methods' cost, if that was measured.
         classifiers: A run for each set of weights, if its predictions can be judged.
         accuracy: Their mean, if each image has one right class.
         mistakes: A sentence on how well they predict.
@@ -111,6 +114,8 @@ class EvaluationGroup(RunGroup):
         explained = _TARGETS.get(runs[0].task, {}).get(rule, rule)
         about = f"{counted(images, f'{split} image')}, explained for {explained}."
         self.table = ScoreTable(title, about + apart, images, rows, measured)
+        self.reliability = Reliability(self.table, measured)
+        self.conclusion, self.cost_charts = conclusion(self.table), cost_charts(self.table)
         self.derived, self.charts = self._gains(), [*self._charts()]
         self.classifiers = judged_classifiers(runs)
         self.accuracy, self.mistakes = mean_accuracy(self.classifiers), verdict_on(self.classifiers)
@@ -143,10 +148,12 @@ class EvaluationGroup(RunGroup):
         rows, columns = {}, {}
         for key, label, entry in _labelled(explainers):
             caveat = pooled_caveat([text or "" for text in caveats[key].values()])
-            rows[key] = Row(label, entry.name if entry.control else None, caveat=caveat)
+            control = entry.name if entry.control else None
+            rows[key] = Row(label, control, caveat=caveat, kinds=_kinds(entry, "explainer"))
         for key, label, entry in _labelled(metrics):
             direction = entry.higher_is_better
-            columns[key] = Column(label, entry.kind, direction, key.precision, entry.description)
+            details = key.precision, entry.description, *_kinds(entry, "metric")[1:2]
+            columns[key] = Column(label, entry.kind, direction, *details)
         self.explainers = {row: explainers[key] for key, row in rows.items()}
         self.metrics = {column: metrics[key] for key, column in columns.items()}
         rows = dict(sorted(rows.items(), key=lambda item: item[1].control is not None))
@@ -333,6 +340,15 @@ def _labelled(entries: _Entries) -> Iterator[tuple[_PoolingKey, str, ProtocolEnt
     settings = [options[own["class"]] | own for own in settings]
     labels = distinct_names([entry.name for entry in entries.values()], settings)
     return zip(entries, labels, entries.values(), strict=True)
+
+
+def _kinds(entry: ProtocolEntry, holder: str) -> tuple[str, ...]:
+    """Return an entry's class, and those of what it holds under this name, from the outside in."""
+    kinds, inner = [entry.kind], entry.settings.get(holder)
+    while isinstance(inner, dict):
+        kinds.append(str(inner.get("class")).rpartition(".")[2])
+        inner = inner.get(holder)
+    return tuple(kinds)
 
 
 def _seed(run: EvaluationRun, *entries: ProtocolEntry) -> str:

@@ -12,6 +12,7 @@ from lightning_xai.results.report.tables import Column, Row, ScoreTable
 
 MISSING = "–"
 _MOST_DECIMALS = 6
+_MOST_IMAGES = 100_000
 
 
 class CellText(NamedTuple):
@@ -68,7 +69,7 @@ def _format_cell(table: ScoreTable, row: Row, column: Column) -> CellText:
         interval(cell.estimate.low, cell.estimate.high, places)
         or interval(*cell.seed_interval, places, "({}, {})"),
         ", ".join(counts),
-        ("†" if cell.tied else "") + ("‡" if cell.weak else ""),
+        ("†" if cell.tied else "") + ("‡" if cell.weak else "") + "§" * row.optimises(column),
         cell.best,
     )
 
@@ -99,6 +100,29 @@ def interval(low: float, high: float, places: int, form: str = "[{}, {}]") -> st
     return "" if ends[0] == ends[1] else form.format(*ends)
 
 
+def percent(share: float) -> str:
+    """Return a chance in whole percent, without claiming certainty.
+
+    Example:
+        >>> percent(0.001), percent(0.456), percent(1.0)
+        ('< 1%', '46%', '> 99%')
+    """
+    return "< 1%" if share < 0.005 else "> 99%" if share > 0.995 else f"{share:.0%}"
+
+
+def rough_count(count: float) -> str:
+    """Return a number of images, rounded up to two digits.
+
+    Example:
+        >>> rough_count(87), rough_count(1234), rough_count(math.inf)
+        ('87', '1,300', 'over 100,000')
+    """
+    if count > _MOST_IMAGES:
+        return f"over {_MOST_IMAGES:,}"
+    step = 10 ** max(len(str(int(count))) - 2, 0)
+    return f"{math.ceil(count / step) * step:,}"
+
+
 def p_text(p: float) -> str:
     """Return a p-value as ``p < 0.001`` or ``p = 0.042``."""
     return "no test" if math.isnan(p) else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
@@ -123,6 +147,9 @@ def legend(table: ScoreTable) -> str:
         "than every control that has a score in its column.": any(cell.best for cell in cells),
         "†: not significantly different from the best.": any(cell.tied for cell in cells),
         "‡: not significantly better than every control.": any(cell.weak for cell in cells),
+        "§: the method optimises this metric, so judge it by the others.": any(
+            row.optimises(column) for row, column in table.cells
+        ),
         "Tests are two-sided paired t-tests over images, at the 5% level after Holm’s correction "
         "within each metric. They do not cover other seeds.": any(c.contrasts for c in cells),
     }

@@ -20,6 +20,7 @@ class RunGroup:
         kind: ``evaluation`` or ``training``, which names its part of the page.
         runs: In the order of the report.
         table: Their scores.
+        conclusion: What those show, if they compare explainers.
         derived: Further tables, which are made from the same runs.
         charts: Of the mean curves over images and seeds.
         notes: What was not pooled, and why.
@@ -28,6 +29,7 @@ class RunGroup:
     kind: str
     runs: Sequence[FinishedRun]
     table: ScoreTable
+    conclusion: str = ""
     derived: list[ScoreTable]
     charts: list[Chart]
     notes: list[str]

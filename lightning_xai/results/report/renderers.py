@@ -20,7 +20,7 @@ from lightning_xai.core import InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.results.escaping import as_text, html_templates, readable
 from lightning_xai.results.gallery import Gallery
-from lightning_xai.results.headings import headings
+from lightning_xai.results.headings import heading, headings
 from lightning_xai.results.report import formatting, labels, pictures
 from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.runs import CONTROLS
@@ -33,7 +33,7 @@ _FIELDS = (
 )
 _CONTRAST_FIELDS = ("name", "difference", "low", "high", "images", "p")
 # After the contrasts, so that the columns of earlier releases keep their places.
-_LAST_FIELDS = ("seed_low", "seed_high", "precision", "caveat")
+_LAST_FIELDS = ("seed_low", "seed_high", "precision", "caveat", "optimised")
 
 # The text near the top of each file by which a report knows its own.
 _SIGNATURES = {
@@ -58,7 +58,7 @@ _SYMBOLS = {
     **{"×": r"$\times$", "−": "$-$", "±": r"$\pm$", "†": r"$\dagger$", "‡": r"$\ddagger$"},
     **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "ø": r"\o{}", "ł": r"\l{}", "æ": r"\ae{}"},
     **{"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "ε": r"$\epsilon$", "σ": r"$\sigma$"},
-    **{"≥": r"$\geq$", "²": "$^2$"},
+    **{"≥": r"$\geq$", "²": "$^2$", "§": r"\S{}"},
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
@@ -72,7 +72,7 @@ def as_files(
         "report.html": as_html(groups, left_out, "page.html"),
         "table.csv": _as_csv(tables),
         "table.tex": as_latex(tables, caption, label, standalone=True),
-        "table.md": _as_markdown(tables),
+        "table.md": _as_markdown(groups),
     }
 
 
@@ -99,7 +99,9 @@ def as_html(groups: Sequence[RunGroup], left_out: Sequence[str], template: str) 
     """Fill in ``page.html``, which needs no other file, or ``notebook.html``."""
     templates = html_templates()
     templates.globals.update(text=formatting, labels=labels, pictures=pictures, version=__version__)
-    templates.globals.update(counted=counted, gallery=Gallery(), is_page=template == "page.html")
+    templates.globals.update(
+        counted=counted, printed=heading, gallery=Gallery(), is_page=template == "page.html"
+    )
     chosen = templates.get_template(f"report/templates/{template}")
     return readable(chosen.render(groups=groups, left_out=left_out))
 
@@ -107,7 +109,9 @@ def as_html(groups: Sequence[RunGroup], left_out: Sequence[str], template: str) 
 def as_plain_text(table: ScoreTable) -> str:
     """Return a table for a terminal, where a star takes the place of bold."""
     cells = [formatting.format_cells(table, row, table.columns) for row in table.rows]
-    names = [row.tagged for row in table.rows], [column.heading for column in table.columns]
+    # These are the names that one types.
+    columns = [f"{column.name} {column.arrow}".strip() for column in table.columns]
+    names = [row.tagged for row in table.rows], columns
     body = pd.DataFrame([[cell.line("{}*") for cell in own] for own in cells], *names)
     body.loc["n"] = [str(table.images_in(column) or "") for column in table.columns]
     key = textwrap.fill(formatting.legend(table).replace("Bold:", "*:"), 100)
@@ -142,7 +146,8 @@ def _csv_values(table: ScoreTable, row: Row, column: Column, kinds: list[str]) -
             values += [contrast.reference, *contrast.difference, contrast.p]
         else:
             values += [None] * len(_CONTRAST_FIELDS)
-    return [*values, *cell.seed_interval, row.precision or column.precision, row.caveat]
+    values += [*cell.seed_interval, row.precision or column.precision]
+    return [*values, row.caveat, row.optimises(column)]
 
 
 def _csv_field(value: Any) -> Any:
@@ -151,11 +156,13 @@ def _csv_field(value: Any) -> Any:
     return as_text(value)
 
 
-def _as_markdown(tables: Sequence[ScoreTable]) -> str:
+def _as_markdown(groups: Sequence[RunGroup]) -> str:
     templates = html_templates().overlay(autoescape=False)
     templates.filters["escaped"] = _markdown
     return templates.get_template("report/templates/table.md").render(
-        tables=tables, text=formatting
+        tables=tables_of(groups),
+        conclusions={group.table: group.conclusion for group in groups},
+        text=formatting,
     )
 
 

@@ -39,6 +39,7 @@ class Results:
         left_out: Each folder that could not be used, with the reason.
         notes: What was not pooled, such as a repeated seed.
         caveats: For each method whose maps cannot be trusted, the reason.
+        conclusions: For each table of explainers, what it shows in a sentence or two.
         verdicts: For each classifier, how often it is wrong and where its attribution falls.
     """
 
@@ -51,6 +52,7 @@ class Results:
         self.runs, self.left_out = [run.folder for run in runs], list(left_out)
         self.notes = [note for group in groups for note in group.notes]
         self.caveats = [f"{g.table.title}: {text}" for g in groups for text in g.table.caveats]
+        self.conclusions = [f"{g.table.title}: {g.conclusion}" for g in groups if g.conclusion]
         self.verdicts = [f"{g.table.title}: {g.summary}" for g in evaluations if g.summary]
 
     @classmethod
@@ -151,7 +153,8 @@ class Results:
     def __repr__(self) -> str:
         tables = [renderers.as_plain_text(group.table) for group in self._groups]
         left_out = [f"Left out: {reason}" for reason in self.left_out]
-        return "\n\n".join([*tables, *self.caveats, *self.notes, *self.verdicts, *left_out])
+        sentences = [*self.conclusions, *self.caveats, *self.notes, *self.verdicts, *left_out]
+        return "\n\n".join([*tables, *sentences])
 
     def _repr_html_(self) -> str:
         return renderers.as_html(self._groups, self.left_out, "notebook.html")

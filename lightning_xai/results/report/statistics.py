@@ -90,6 +90,12 @@ class ImageTotals(NamedTuple):
         """The weighted mean of all scores; NaN if there are none."""
         return float(self.sums.sum() / self.weights.sum()) if self.images else math.nan
 
+    @property
+    def error(self) -> float:
+        """The mean's standard error, clustered by image. It needs two images."""
+        residuals, size = self.sums - self.mean * self.weights, self.images
+        return math.sqrt(size / (size - 1) * (residuals @ residuals)) / float(self.weights.sum())
+
 
 class Estimate(NamedTuple):
     """A mean, its 95% interval over images (NaN with too few), and their number."""
@@ -119,7 +125,7 @@ def estimates(samples: Sequence[ImageTotals]) -> list[Estimate]:
             by_size[sample.images].append(at)
     for size, members in by_size.items():
         tail = special.ndtr(special.stdtrit(size - 1, ALPHA / 2) * math.sqrt(size / (size - 1)))
-        means = _resampled_means([samples[at] for at in members])
+        means = resampled_means([samples[at] for at in members])
         for at, (low, high) in zip(members, np.quantile(means, [tail, 1 - tail], 0).T, strict=True):
             results[at] = results[at]._replace(low=float(low), high=float(high))
     return results
@@ -131,7 +137,7 @@ def seed_interval(mean: float, spread: float, seeds: int) -> tuple[float, float]
     return max(mean - reach, 0.0), min(mean + reach, 1.0)
 
 
-def _resampled_means(samples: list[ImageTotals]) -> Floats:
+def resampled_means(samples: list[ImageTotals]) -> Floats:
     """Return (resamples, samples) means, drawing a few resamples at a time to bound memory."""
     sums, weights = (np.stack(part, axis=1) for part in zip(*samples, strict=True))
     size = len(sums)
@@ -155,9 +161,7 @@ def p_value(differences: ImageTotals) -> float:
     size, mean = differences.images, differences.mean
     if size < 2:
         return math.nan
-    residuals = differences.sums - mean * differences.weights
-    error = math.sqrt(size / (size - 1) * (residuals @ residuals)) / differences.weights.sum()
-    if error <= 1e-9 * abs(mean):
+    if (error := differences.error) <= 1e-9 * abs(mean):
         return 2.0 ** (1 - size) if mean else 1.0
     return float(2 * special.stdtr(size - 1, -abs(mean) / error))
 

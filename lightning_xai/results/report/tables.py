@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_xai.core.errors import counted
+from lightning_xai.results.headings import heading
 from lightning_xai.results.report.statistics import (
     ALPHA,
     Estimate,
@@ -25,6 +26,13 @@ from lightning_xai.viz.sheets import UNRELIABLE, marked
 
 BEST = "best"
 TIME = "Seconds"
+# The metrics whose own passes a method searches, is trained on, or repeats.
+_OPTIMISED = {
+    "AHA": ("Deletion", "Insertion", "InsertionMinusDeletion"),
+    "DiffMask": ("NegativePerturbation",),
+    "GreedyInsertion": ("Insertion", "InsertionMinusDeletion"),
+    "Occlusion": ("SingleDeletion", "Infidelity"),
+}
 _SIGNS = {True: 1, False: -1, None: 0}
 
 
@@ -39,6 +47,7 @@ class Row:
         precision: That of a training run's scores.
         short_name: Shown in place of its name, where the table's title says the rest.
         caveat: Why its maps cannot be trusted. Such a row is marked, and is never the best.
+        kinds: Its class, and those of the methods that it is built around.
     """
 
     name: str
@@ -47,6 +56,12 @@ class Row:
     precision: str = ""
     short_name: str = ""
     caveat: str = ""
+    kinds: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """Its name as a paper would print it."""
+        return heading(self.short_name or self.name)
 
     @property
     def tag(self) -> str:
@@ -63,7 +78,11 @@ class Row:
     @property
     def caption(self) -> str:
         """What a chart or a picture calls it."""
-        return marked(self.name, self.caveat)
+        return marked(heading(self.name), self.caveat)
+
+    def optimises(self, column: "Column") -> bool:
+        """Return whether it is made to score well on this metric, which then cannot judge it."""
+        return any(column.base in _OPTIMISED.get(kind, ()) for kind in self.kinds)
 
 
 #: The scores of each row's seeds on one metric.
@@ -88,6 +107,7 @@ class Column:
         higher_is_better: ``None`` if neither direction is better.
         precision: That of an evaluation's scores.
         description: What it measures, in a sentence.
+        inner: The class of the metric that it is built around, if any.
     """
 
     name: str
@@ -95,10 +115,26 @@ class Column:
     higher_is_better: bool | None = None
     precision: str = ""
     description: str = ""
+    inner: str = ""
+
+    @property
+    def base(self) -> str:
+        """The class of the metric that scores the maps."""
+        return self.inner or self.kind
+
+    @property
+    def label(self) -> str:
+        """Its name as a paper would print it."""
+        return heading(self.name)
+
+    @property
+    def controlled(self) -> bool:
+        """Whether a method should beat the controls. A blob is cheap, stable and simple."""
+        return not self.cost and self.kind not in ("Sensitivity", "Complexity")
 
     @property
     def cost(self) -> bool:
-        """Whether it is a cost, on which no method is expected to beat a control."""
+        """Whether it is a cost."""
         return self.kind in (TIME, "Passes")
 
     @property
@@ -108,8 +144,8 @@ class Column:
 
     @property
     def heading(self) -> str:
-        """Its name, with its arrow."""
-        return f"{self.name} {self.arrow}".strip()
+        """Its label, with its arrow."""
+        return f"{self.label} {self.arrow}".strip()
 
 
 class Contrast(NamedTuple):
@@ -137,6 +173,8 @@ class Cell:
         contrasts: Against the leading method, under ``BEST``, and against each kind of control.
         tied: Whether there is a best, and it is not significantly different from that.
         weak: Whether it does not significantly beat every control.
+        beats_controls: Whether it does, and there is a control.
+        tests: The corrected p against each row that it was tested with.
         seed_interval: The mean's 95% interval over seeds, where runs keep no per-image scores.
     """
 
@@ -147,6 +185,8 @@ class Cell:
     contrasts: dict[str, Contrast] = field(default_factory=dict)
     tied: bool = False
     weak: bool = False
+    beats_controls: bool = False
+    tests: dict[Row, float] = field(default_factory=dict)
     seed_interval: tuple[float, float] = (math.nan, math.nan)
 
 
@@ -241,12 +281,16 @@ def compare(column: Column, measured: Measured, ranked: bool = True) -> dict[Row
     sign = _SIGNS[column.higher_is_better]
     merit = {row: sign * mean for row, mean in means.items() if not row.caveat}
     leader = max(merit, key=merit.__getitem__) if sign and len(means) > 1 and merit else None
-    rivals = {row: seeds for row, seeds in per_image.items() if not (column.cost and row.control)}
+    rivals = {
+        row: seeds for row, seeds in per_image.items() if column.controlled or not row.control
+    }
     beating = _test(sign, cells, rivals, leader) if len(rivals) > 1 else set()
+    for row in beating:
+        cells[row].beats_controls = bool(sign)
     if not any(row.control and seeds for row, seeds in scored.items()):
         beating = set(means)
     for row in means:
-        cells[row].weak = bool(sign) and not column.cost and row not in beating
+        cells[row].weak = bool(sign) and column.controlled and row not in beating
     if leader is not None:
         for row in merit.keys() & beating:
             cells[row].best = math.isclose(merit[row], merit[leader])
@@ -285,6 +329,9 @@ def _test(sign: int, cells: dict[Row, Cell], rivals: Measured, leader: Row | Non
     pairs = [pair for pair in itertools.combinations(rivals, 2) if _comparable(*pair)]
     corrected = holm([p_value(difference(*pair)) for pair in pairs])
     p = dict(zip(map(frozenset, pairs), corrected, strict=True))
+    for (one, other), value in zip(pairs, corrected, strict=True):
+        if not math.isnan(value):
+            cells[one].tests[other] = cells[other].tests[one] = value
 
     wanted = [
         (row, reference)
