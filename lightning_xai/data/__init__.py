@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.grid import Grid
     from lightning_xai.data.datasets.imagenet import ImageNet, Imagenette
     from lightning_xai.data.datasets.pets import Pets
+    from lightning_xai.data.datasets.planted.known_answer import KnownAnswer
     from lightning_xai.data.datasets.planted.marks import Mark
     from lightning_xai.data.datasets.planted.module import Planted
     from lightning_xai.data.datasets.synthetic import Counting, Synthetic
@@ -38,6 +39,7 @@ __all__ = [
     "ImageDataModule",
     "ImageNet",
     "Imagenette",
+    "KnownAnswer",
     "Mark",
     "Pets",
     "Planted",

@@ -25,7 +25,7 @@ from lightning_xai.core.hardware import Speed, default_batch_size
 from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data import Grid, ImageDataModule, KnownAnswer
 from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects
@@ -76,8 +76,8 @@ class Evaluation(LightningModule):
         classifier_options: ``architecture``, ``class_names``, ``mean`` and ``std``, as
             ``load_classifier`` takes them.
         speed: As ``load_classifier`` takes it; by default the classifier's own.
-        device: Where a grid's ``confidence`` pass runs, before there is a Trainer. By default,
-            where the classifier is.
+        device: Where the data passes its images through the model, before there is a Trainer. By
+            default, where the classifier is.
         loaded: The classifier, if ``match_preprocessing`` has already returned it with ``data``.
 
     Attributes:
@@ -143,7 +143,8 @@ class Evaluation(LightningModule):
         metrics = for_images(metrics, data.image_size)
         data.prepare_data()
         home = self.model.device
-        has_pass = isinstance(data, Grid) and data.confidence is not None
+        is_filtered = isinstance(data, Grid) and data.confidence is not None
+        has_pass = is_filtered or isinstance(data, KnownAnswer)
         outputs = data.pair_with(self.model.to(device) if device and has_pass else self.model)
         self.model.to(home)
         objects = data.several_objects, data.min_probability

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Classifier, Explainer
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import source_hash, value_hash
-from lightning_xai.data import Folder, Grid, ImageDataModule
+from lightning_xai.data import Folder, Grid, ImageDataModule, KnownAnswer
 from lightning_xai.data.sources import TorchDataset
 from lightning_xai.evaluation.names import LIBRARIES
 from lightning_xai.evaluation.saved import Saved
@@ -177,6 +177,8 @@ def data_name(data: ImageDataModule) -> str:
     """Return what a report calls the data."""
     if isinstance(data, Grid):
         return f"{data.side}×{data.side} grids of {data_name(data.source)}"
+    if isinstance(data, KnownAnswer):
+        return f"logos on {data_name(data.source)}"
     if type(data) is Folder:
         return printable(data.root.resolve().name) or "Folder"
     if isinstance(data, TorchDataset):

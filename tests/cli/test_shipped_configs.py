@@ -21,7 +21,7 @@ from lightning.pytorch import Trainer
 
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.sharing import sharing
-from lightning_xai.data import Grid
+from lightning_xai.data import Grid, KnownAnswer
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics
@@ -160,7 +160,7 @@ def tiny(name, datasets):
     config, recipe = CONFIGS[name], name
     if not ("seed_everything" in config or "model" in config):
         recipe = "ia.yaml" if name in FITTED else "paper/coco_evaluate.yaml"
-    elif "mitigate" in model_options(name):
+    elif model_options(name).keys() & {"mitigate", "delete_cell"}:
         recipe = "classifier.yaml"
     names = list(dict.fromkeys([recipe, name]))
     dataset = config.get("data", CONFIGS[recipe]["data"])["class_path"]
@@ -175,7 +175,9 @@ def tiny(name, datasets):
     if "grid" in plan(name):
         names += ["data/imagenette.yaml"]
         data |= {"limit": 4, "image_size": SIZE // 2}
-    if dataset == "Planted":
+    if dataset == "KnownAnswer":
+        data |= {"image_size": 48}
+    if dataset in ("Planted", "KnownAnswer"):
         data = {"source": {"init_args": data}}
     trainer = {"max_epochs": 1, "accelerator": "cpu", "precision": "32-true"}
     # One config is parsed several times faster than as many options.
@@ -306,9 +308,11 @@ def test_fit_runs_a_config_of_each_kind(name, run, datasets, runs):
 def test_evaluate_runs_a_config_of_each_kind(name, run, datasets, runs, monkeypatch):
     # Drawing a page takes longer than these evaluations, and has its own tests.
     monkeypatch.setattr("lightning_xai.cli.runs.write_report", lambda *_: "")
+    # One step does not teach a model to read a logo.
+    monkeypatch.setattr(KnownAnswer, "_confirmed_in", lambda *_: [0, 1])
     run("evaluate", *whole(name, datasets, runs), "--evaluation.images=1", "--run_dir=run")
     scores = pd.read_parquet("run/scores.parquet")
-    assert scores.explainer.nunique() >= len(plan(name)["explainers"]) + 2
+    assert scores.explainer.nunique() >= len(plan(name)["explainers"]) + 3
     # The COCO image holds one object, which VAR has nothing to contrast with.
     lone_object = CONFIGS[name]["data"]["class_path"] == "COCO"
     for row, count in scores.groupby("explainer").value.count().items():

@@ -1,6 +1,5 @@
 """Another dataset with cues on its images, so that what a model may rely on is known."""
 
-import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -10,29 +9,21 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 
 from lightning_xai.core import Classifier, Task, derive_seed
-from lightning_xai.core.errors import InputError, check_choice, counted, near_names
-from lightning_xai.core.history import History
+from lightning_xai.core.errors import InputError, check_choice, near_names
 from lightning_xai.data.base import ImageDataModule
-from lightning_xai.data.catalogue import Catalogue
+from lightning_xai.data.datasets.planted.base import PaintedDataModule
 from lightning_xai.data.datasets.planted.marks import Mark
 from lightning_xai.data.datasets.planted.painting import Painter, Picture, classes_of
 from lightning_xai.data.hashing import hash_files
 from lightning_xai.data.loading import ImageDataset
-from lightning_xai.data.partition import Partition
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
-from lightning_xai.data.transforms import EvaluationTransform, Library
+from lightning_xai.data.transforms import EvaluationTransform
 
 PlantedRegions = Literal["source", "marks"]
 
-_INHERITED = (
-    *("task", "splits", "library", "several_objects", "min_probability", "missing", "limit"),
-    *("cache", "given_view", "image_size", "resize", "crop_fraction", "interpolation"),
-    "is_tolerant",
-)
 
-
-class Planted(ImageDataModule):
+class Planted(PaintedDataModule):
     """Another dataset, with marks, backgrounds or tints on some of its images.
 
     Marks are drawn before an image is cropped or augmented, inside the part that evaluation
@@ -66,15 +57,9 @@ class Planted(ImageDataModule):
         withhold: list[int] | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(source, ImageDataModule):
-            raise InputError(
-                f"Planted's source is a {type(source).__name__}. Give a data module, such as "
-                "Folder(root=...) or TorchDataset(...)."
-            )
         if not isinstance(marks, list | tuple):
             raise InputError(f"marks is {marks!r}. Give a list of marks.")
         check_choice("Planted's regions", regions, get_args(PlantedRegions))
-        super().__init__(source.image_size, source.batch_size, source.num_workers)
         self.marks = list(map(_as_mark, marks))
         self.regions, self.seed = regions, seed
         self.apply, self.withhold = sorted({*(apply or ())}), sorted({*(withhold or ())})
@@ -89,23 +74,12 @@ class Planted(ImageDataModule):
             )
         for mark in self.marks:
             _ = mark.artwork if mark.has_place else mark.files
-        self._wrapped: object = None
-        self._wrap(source)
+        super().__init__(source)
 
     @property
     def class_names(self) -> list[str]:
         """The source's."""
         return self.source.class_names
-
-    @property
-    def channels(self) -> int:
-        """The source's."""
-        return self.source.channels
-
-    @property
-    def resolved_options(self) -> dict[str, Any]:
-        """The source's."""
-        return self.source.resolved_options
 
     def picture(self, split: Split, position: int) -> Picture:
         """Return an image of a split before cropping, with the box and the mask of each mark."""
@@ -116,24 +90,6 @@ class Planted(ImageDataModule):
     def intervened(self, apply: Sequence[int] = (), withhold: Sequence[int] = ()) -> "Planted":
         """Return the same data with these marks on every image, and those on none."""
         return Planted(self.source, self.marks, self.regions, [*apply], [*withhold], self.seed)
-
-    def prepare_data(self) -> None:
-        """Find or download the source."""
-        self.source.prepare_data()
-
-    def setup(self, stage: str | None = None) -> None:
-        """Set up the source, and refuse marks of classes that it lacks."""
-        self.source.setup(stage)
-        super().setup(stage)
-
-    def list_samples(self) -> dict[Split, list[Sample]]:
-        """List the images of each split. Each is painted when it is read."""
-        return {split: list(one.samples) for split, one in self._all_datasets().items()}
-
-    def dataset(self, split: Split) -> ImageDataset:
-        """Return a split, unless the source refuses it."""
-        self.source.dataset(split)
-        return super().dataset(split)
 
     def describe(self) -> dict[str, Any]:
         """Return the source's facts, with ``contents`` that also cover the marks."""
@@ -151,94 +107,29 @@ class Planted(ImageDataModule):
         contents = derive_seed(description["contents"], description["digest"], settings)
         return description | {"contents": f"{contents:016x}"}
 
-    def last_modified(self) -> float | None:
-        """Return when the source or a mark's picture was last changed."""
-        times = [self.source.last_modified(), *(self._hashes(mark)[1] for mark in self.marks)]
-        return max(filter(None, times), default=None)
-
-    def catalogue(self) -> Catalogue:
-        """Return the source's, whose images have no marks."""
-        return self.source.catalogue()
-
-    def partition(self) -> Partition:
-        """Return the source's."""
-        return self.source.partition()
-
-    def history_after_training(self) -> History:
-        """Return the source's."""
-        return self.source.history_after_training()
-
-    def follow(self, history: History) -> None:
-        """Mark the source's images as a model's history leaves them."""
-        self._wrap(self.source.for_history(history))
-
-    def for_history(self, history: History) -> Self:
-        """Return the marks on the source as it is after a model's history."""
-        return self._over(self.source.for_history(history))
-
     def for_task(self, task: Task | None) -> Self:
         """Return the marks on the source as a model of this task needs it."""
         return self._over(self.source.for_task(task))
-
-    def for_evaluation(self) -> Self:
-        """Return the marks on the source as it is used only to evaluate."""
-        return self._over(self.source.for_evaluation())
-
-    def tolerant(self) -> Self:
-        """Return the marks on a source that lists its unreadable files."""
-        return self._over(self.source.tolerant())
-
-    def framed_for(self, model: Classifier) -> Self:
-        """Return the marks on the source as the model expects it."""
-        return self._over(self.source.framed_for(model))
-
-    def resized_by(self, library: Library) -> Self:
-        """Return the marks on the source as that library resizes it."""
-        return self._over(self.source.resized_by(library))
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair the source's classes with the model's outputs."""
         return self.source.pair_with(model)
 
-    def _over(self, source: ImageDataModule) -> Self:
-        if source is self.source:
-            return self
-        other = copy.copy(self)
-        other._wrap(source)
-        return other
+    def last_modified(self) -> float | None:
+        """Return when the source or a mark's picture was last changed."""
+        times = [self.source.last_modified(), *(self._hashes(mark)[1] for mark in self.marks)]
+        return max(filter(None, times), default=None)
 
-    def _wrap(self, source: ImageDataModule) -> None:
-        self.source = source
-        vars(self).update({name: getattr(source, name) for name in _INHERITED})
-        # Plain values, so that a run from Python stores a config that makes this data again.
+    def _options(self) -> dict[str, Any]:
         chosen = {"apply": self.apply or None, "withhold": self.withhold or None}
-        options = {
-            "marks": [mark.stored() for mark in self.marks],
-            "regions": self.regions,
-            **chosen,
-        }
-        self.constructor_call = (), {"source": source, **options, "seed": self.seed}
+        marks = [mark.stored() for mark in self.marks]
+        return {"marks": marks, "regions": self.regions, **chosen, "seed": self.seed}
 
-    def _require_known(self, split: Split) -> None:
-        """Leave it to the source, which has the history."""
-
-    def _all_datasets(self) -> dict[Split, ImageDataset]:
-        # The source makes a new dict whenever its images change.
-        if (plain := self.source._all_datasets()) is not self._wrapped:
-            if self.channels not in (1, 3):
-                raise InputError(
-                    f"Marks are grey or in colour, and the images of {type(self.source).__name__} "
-                    f"have {counted(self.channels, 'channel')}. Give images of 1 or 3."
-                )
-            labels = [self._labels(mark) for mark in self.marks]
-            painter = Painter(self.marks, labels, self.seed, self.apply, self.withhold)
-            self._wrapped, self._datasets = plain, {}
-            for split, one in plain.items():
-                samples = _PlantedSamples(one, painter, self.source._evaluation, self.regions)
-                self._datasets[split] = ImageDataset(
-                    samples, one.transform, one.cache, None, one.channels
-                )
-        return self._datasets
+    def _painted(self, _split: Split, plain: ImageDataset) -> ImageDataset:
+        labels = [self._labels(mark) for mark in self.marks]
+        painter = Painter(self.marks, labels, self.seed, self.apply, self.withhold)
+        samples = _PlantedSamples(plain, painter, self.source._evaluation, self.regions)
+        return ImageDataset(samples, plain.transform, plain.cache, None, plain.channels)
 
     def _labels(self, mark: Mark) -> frozenset[int] | None:
         if mark.classes is None:

@@ -1,0 +1,26 @@
+# Fine-tunes a pretrained model to read one logo among decoys, on photos of pets, and asks which
+# methods find that logo. For other photos or another network, change the source or the architecture.
+seed_everything: 0
+model:
+  class_path: Classification
+  init_args:
+    architecture: resnet18.a1_in1k
+    pretrained: true
+    lr: 0.001
+    schedule: cosine
+data:
+  class_path: KnownAnswer
+  init_args:
+    source:
+      class_path: Pets
+      init_args:
+        image_size: 224
+        batch_size: 16
+        limit: 1024
+evaluation:
+  explainers: [gradcam, "var:gradcam", guidedgradcam, ixg]
+  metrics: [region_attribution, pointing_game]
+  only_with_masks: true
+  images: 200
+trainer:
+  max_epochs: 1
