@@ -10,6 +10,7 @@ nav:
   - Tasks:
       - explain.md
       - evaluate.md
+      - recommend.md
       - audit.md
       - own-model.md
       - own-vit.md

@@ -6,7 +6,7 @@ from lightning_xai.lazy import lazy_exports
 from lightning_xai.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lightning_xai.api import audit, evaluate, explain, load_audit, load_results
+    from lightning_xai.api import audit, evaluate, explain, load_audit, load_results, recommend
     from lightning_xai.auditing.result import Audit
     from lightning_xai.core import (
         Attribution,
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_xai.evaluation.stored_maps import read_maps
     from lightning_xai.explanations.result import Explanations
     from lightning_xai.methods.loading import load_classifier
+    from lightning_xai.recommending.result import Recommendation
     from lightning_xai.results import Results
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
@@ -34,6 +35,7 @@ __all__ = [
     "Explanations",
     "InputError",
     "ModelRunner",
+    "Recommendation",
     "Results",
     "audit",
     "evaluate",
@@ -42,4 +44,5 @@ __all__ = [
     "load_classifier",
     "load_results",
     "read_maps",
+    "recommend",
 ]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lightning_xai.evaluation.registry import Given
     from lightning_xai.explanations.planning import GivenTargets
     from lightning_xai.explanations.result import Explanations
+    from lightning_xai.recommending.result import Recommendation
     from lightning_xai.results import Results
 
 
@@ -278,6 +279,46 @@ def audit(
     hardware = {"accelerator": accelerator, "devices": devices}
     with opened_audit(model, data, plan, optional_folder("out", out), hardware) as job:
         return job.run(job.trainer(as_list(logger)), "bar" if progress else None)
+
+
+def recommend(
+    model: str | Path | nn.Module,
+    data: str | Path | ImageDataModule | Dataset | DataLoader,
+    out: str | Path | None = None,
+    *,
+    minutes: float = 10,
+    methods: Given[Explainer] | None = None,
+    metric: Given[Metric] | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    progress: bool = True,
+) -> Recommendation:
+    """Choose a method for a model and its images, as the ``recommend`` command does.
+
+    The methods race on the same images, and clear losers are dropped early. The winner must then
+    beat the three controls on fresh images.
+
+    Args:
+        model: A ``Classifier``, or anything that ``load_classifier`` takes. It is never changed.
+        data: As :func:`evaluate` takes it, with at least 16 images.
+        out: A new or empty folder for recommendation.json and scores.csv.
+        minutes: About how long it may take. More minutes let in slower methods, and more images.
+        methods: As :func:`explain` takes them. By default, all that fit the model.
+        metric: The one that judges them. By default, insertion minus deletion with 11 points.
+        seed: Orders the images, and seeds the methods and the metric.
+        device: Where the model runs. By default, the best there is.
+        progress: Whether to say how the race stands, on standard error.
+
+    Returns:
+        The ``method``, which is ``None`` if the winner is not shown to beat every control, and
+        the evidence.
+
+    Raises:
+        InputError: If the images or the minutes are too few.
+    """
+    from lightning_xai.experiments.recommendation import recommended
+
+    return recommended(model, data, out, minutes, methods, metric, seed, device, progress)
 
 
 def load_audit(folder: str | Path) -> Audit:

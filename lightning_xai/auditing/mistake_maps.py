@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_xai.auditing.images import AuditImages
 from lightning_xai.auditing.mistakes import Mistake
-from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner, UnsupportedModelError
+from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.errors import check_int, counted
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.evaluation import registry
@@ -125,18 +125,9 @@ def _default_names(model: Classifier, size: int) -> list[str]:
         stride = -(-size // 8)
         return [f"occlusion,window={min(2 * stride, size)},stride={stride}"]
     for name in _SECOND_METHODS:
-        if name != first and _fits(registry.parse_method(name).explainer, model):
+        if name != first and registry.fits(registry.parse_method(name).explainer, model):
             return [first, name]
     return [first]
-
-
-def _fits(explainer: Explainer, model: Classifier) -> bool:
-    try:
-        with frozen_eval(model) as ready:
-            explainer.require_fit(ready)
-    except UnsupportedModelError:
-        return False
-    return True
 
 
 def plan_maps(

@@ -16,7 +16,7 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.version import __version__
 
 # Each is a function of that name, in a module of that name.
-_OWN_MODULES = ("audit", "explain", "report", "sweep")
+_OWN_MODULES = ("audit", "explain", "recommend", "report", "sweep")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]
@@ -32,6 +32,7 @@ examples:
   lightning_xai evaluate --config evaluate.yaml --evaluation.explainers+=rise
   lightning_xai evaluate labels.csv --model my_module:load_network --out scores
   lightning_xai audit my-images/ --model resnet50.a1_in1k --out audit
+  lightning_xai recommend my-images/ --model resnet50.a1_in1k --minutes 10 --out choice
   lightning_xai sweep smoke.yaml --out runs/smoke
   lightning_xai explain photos/ --model resnet50.a1_in1k --method var:gradcam --out maps
 
@@ -54,7 +55,7 @@ def main(args: Sequence[str] | None = None) -> int:
         print(f"lightning_xai {__version__}")
         return 0
     if command in ("", "-h", "--help"):
-        commands = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+        commands = "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
         print(_HELP.format(commands=commands), end="", file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
     if command not in COMMANDS:

@@ -155,7 +155,7 @@ class Classifier(nn.Module):
     def count_passes(self, images: int) -> None:
         """Tell the open runner of images that go through the network other than by a call."""
         if self.runner is not None:
-            self.runner.passes += images
+            self.runner.count(images)
 
     def forward(self, images: Tensor) -> Tensor:
         """Return (B, C) logits for (B, channels, H, W) images in [0, 1]."""

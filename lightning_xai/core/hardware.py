@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from lightning_xai.core.errors import InputError
+
 #: ``plain`` runs the network as it is. ``exact`` runs a rearranged copy, which changes results by
 #: rounding alone. ``fastest`` also scores perturbed images in bfloat16, if the hardware has it.
 Speed: TypeAlias = Literal["plain", "exact", "fastest"]
@@ -151,3 +153,16 @@ def full_float32() -> Iterator[None]:
                 operation.fp32_precision = "none"
             if operation.fp32_precision != value:
                 operation.fp32_precision = value
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    """Return the device of this name, or for ``auto`` the best, and refuse one that fails."""
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise InputError(f"The device {name!r} cannot be used: {reason}\nTry cpu.") from None

@@ -36,6 +36,10 @@ class Cost:
     passes: int = 0
 
 
+class OutOfTime(BaseException):
+    """Profiled work has passed its limit. Like an interruption, no method's own code catches it."""
+
+
 @dataclass
 class _Scope:
     """The current tensors by their ids, and what has been computed from them."""
@@ -92,6 +96,7 @@ class ModelRunner:
         self._setup: dict[Hashable, Any] = {}
         self._scope = _Scope(shares=True)
         self._cost: Cost | None = None
+        self._deadline: float | None = None
 
     def __enter__(self) -> Self:
         self._outer, self.source.runner = self.source.runner, self
@@ -117,6 +122,14 @@ class ModelRunner:
         runner = cls(model)
         runner._scope.shares = runner.fills_batches = False
         return runner
+
+    def count(self, images: int) -> None:
+        """Note that images go through the model, unless profiled work is past its limit."""
+        self.passes += images
+        # Until the block ends, its cost holds what setting up has taken, as a negative number.
+        cost, deadline = self._cost, self._deadline
+        if cost and deadline and clock(self.model.device) + cost.seconds > deadline:
+            raise OutOfTime
 
     def batch_size_for(self, images: Tensor, limit: int | None = None) -> int:
         """Return how many images of this size may be in one pass now: at most ``limit``."""
@@ -272,15 +285,20 @@ class ModelRunner:
             scope.shares, self._weights_fixed, self.fills_batches = shares, fixed, fills
 
     @contextmanager
-    def profile(self) -> Iterator[Cost]:
-        """Yield a cost that is complete when the block ends. No earlier result is reused in it."""
-        outer, passes, started = self._cost, self.passes, clock(self.model.device)
+    def profile(self, limit: float | None = None) -> Iterator[Cost]:
+        """Yield a cost that is complete when the block ends. No earlier result is reused in it.
+
+        Args:
+            limit: After so many seconds, the next pass raises ``OutOfTime``.
+        """
+        outer, passes, started = (self._cost, self._deadline), self.passes, clock(self.model.device)
         self._cost = cost = Cost()
+        self._deadline = limit and started + limit
         try:
             with self.scope():
                 yield cost
         finally:
-            self._cost = outer
+            self._cost, self._deadline = outer
         cost.seconds += clock(self.model.device) - started
         cost.passes = self.passes - passes
 

@@ -231,7 +231,12 @@ def learned_explainer(
 
 def fitting_names(model: Classifier) -> list[str]:
     """Return the name of every method that can explain this model."""
-    return [name for name, cls in EXPLAINERS.items() if _refusal(cls(), model) is None]
+    return [name for name, cls in EXPLAINERS.items() if fits(cls(), model)]
+
+
+def fits(explainer: Explainer, model: Classifier) -> bool:
+    """Return whether a method can be right for this model."""
+    return _refusal(explainer, model) is None
 
 
 def default_name(model: Classifier) -> str:

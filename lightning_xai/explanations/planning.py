@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.explainer import base_method, layers_of
 from lightning_xai.core.freezing import copied
+from lightning_xai.core.hardware import usable_device
 from lightning_xai.data.inputs import InputImage
 from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.registry import Entry, Given, NamedExplainer, build_explainer
@@ -59,7 +60,7 @@ def model_and_methods(
     # A DiffMask or an AHA may load the factory or the file that the user gives as the model.
     with trusting([source_name(source)], is_module or bool(options.get("trust_code"))):
         methods = [build_explainer(entry) for entry in entries.values() if entry.text != "all"]
-    place = None if is_module and device is None else _device(device or "auto")
+    place = None if is_module and device is None else usable_device(device or "auto")
     model, run, source = _load(source, methods, options)
     if place is not None and model.device != place:
         model = (copied(model) if is_module else model).to(place)
@@ -191,15 +192,3 @@ def _class_index(target: Any, model: Classifier) -> int:
             f"Give name:{text} or index:{text}."
         )
     return index
-
-
-def _device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0][:200]
-        raise InputError(f"The device {name!r} cannot be used: {reason}\nTry cpu.") from None

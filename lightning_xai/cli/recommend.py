@@ -1,0 +1,85 @@
+"""``lightning_xai recommend``: a model and its images in, an ``explain`` command out."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lightning_xai.cli import COMMANDS
+from lightning_xai.cli.model_options import MODEL_HELP, add_model_options
+from lightning_xai.cli.plain_parser import PlainParser
+from lightning_xai.cli.short_evaluate import data_and_model, passed_on
+from lightning_xai.data import ImageDataModule
+from lightning_xai.experiments.configs import as_json
+from lightning_xai.experiments.parser import Parser
+from lightning_xai.experiments.recommendation import recommended
+from lightning_xai.recommending.trial import DEFAULT_METRIC
+
+_PROG = "lightning_xai recommend"
+_OF_DATA = re.compile(r"--data(\.[\w.+]+)?")
+_PLAN = ("out", "minutes", "methods", "metric", "seed", "device")
+
+
+def recommend(args: list[str]) -> int:
+    """Run the command, and return 0 whether or not a method is recommended."""
+    own, passed = passed_on(args, _OF_DATA)
+    parser = _parser()
+    names = add_model_options(parser)
+    options = vars(parser.parse_args(own))
+    data, described = data_and_model("recommend", options, names)
+    reader = Parser(prog=_PROG, allow_abbrev=False)
+    reader.add_argument("--config", action="config")
+    reader.add_subclass_arguments(ImageDataModule, "data", required=True)
+    images = reader.build(reader.parse_data(["--config", as_json({"data": data}), *passed]), "data")
+    plan = {name: options[name] for name in _PLAN} | {"classifier_options": described}
+    print(found := recommended(options["model"], images, progress=True, **plan))
+    if found.method:
+        print(f"\nTo use it:\n  {_explain_command(options, names, found.method)}")
+    return 0
+
+
+def _explain_command(options: dict[str, Any], model_options: list[str], method: str) -> str:
+    """Return the command that explains these images, with the model as it was described."""
+    data = Path(options["data"]).expanduser()
+    words = ["lightning_xai", "explain", str(data if data.is_dir() else data.parent)]
+    words += ["--model", options["model"]]
+    for name in model_options:
+        if (value := options[name]) is None:
+            continue
+        if name == "trust_code":
+            words += ["--trust_code"] * value
+        elif name == "prompt":
+            words += [f"--prompt={text}" for text in value]
+        elif isinstance(value, list | tuple):
+            words.append(f"--{name}={('x' if name == 'image_size' else ',').join(map(str, value))}")
+        else:
+            words.append(f"--{name}={value}")
+    return shlex.join([*words, "--method", method, "--out", "maps"])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = PlainParser(
+        prog=_PROG,
+        usage=f"{_PROG} FOLDER_OR_CSV --model MODEL [--minutes N] [--out DIR] [options]",
+        description=COMMANDS["recommend"],
+        epilog="The data's options work as in evaluate, such as --data.label_column; list them "
+        "with 'lightning_xai evaluate --data.help Folder'.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("data", metavar="FOLDER_OR_CSV", help="A folder of labelled images, or a table of them.")
+    add("--model", required=True, help=MODEL_HELP)
+    add("--minutes", type=float, default=10, metavar="N", help="About how long it may take (10).")
+    add("--out", metavar="DIR", help="A new folder for the result and every score.")
+    add(
+        "--method",
+        dest="methods",
+        action="append",
+        metavar="NAME",
+        help="As explain takes it; repeat for several. By default, all that fit the model.",
+    )
+    add("--metric", metavar="NAME", help=f"What judges them. By default {DEFAULT_METRIC}.")
+    add("--seed", type=int, default=0, metavar="N", help="Orders the images (0).")
+    add("--device", default="auto", help="cpu, cuda, cuda:1 or mps. By default, the best there is.")
+    return parser

@@ -1,0 +1,42 @@
+"""The race's error rate and its savings, on scores whose true means are known."""
+
+import numpy as np
+
+from lightning_xai.recommending.race import Race
+
+
+def replay(scores):
+    """Race the rows of a (methods, images) table."""
+    race = Race(list(map(str, range(len(scores)))), scores.shape[1])
+    while not race.is_over:
+        images = slice(race.images, race.images + min(race.wanted, 4))
+        race.add({name: scores[int(name), images] for name in race.running})
+    return race
+
+
+def drawn(means, seed, images=128):
+    """Each image is easy or hard for all methods, as in a real table."""
+    rng = np.random.default_rng(seed)
+    shared, own = rng.normal(0, 0.2, images), rng.normal(0, 0.1, (len(means), images))
+    return np.array(means)[:, None] + shared + own
+
+
+def test_a_method_that_is_as_good_as_any_is_dropped_in_at_most_one_race_of_twenty():
+    dropped = [len(replay(drawn([0.3] * 4, seed, 64)).beaten_by) / 4 for seed in range(600)]
+    assert 0.01 < np.mean(dropped) <= 0.05
+
+
+def test_clear_losers_go_early_and_the_best_wins():
+    means = [0.36, 0.30, 0.29, 0.22, 0.2, 0.15, 0.1, 0.06]
+    races = [replay(drawn(means, seed)) for seed in range(20)]
+    assert [race.leader for race in races] == ["0"] * 20
+    assert max(len(race.scores["7"]) for race in races) <= 16
+    assert np.mean([sum(map(len, race.scores.values())) for race in races]) < 8 * 128 / 3
+
+
+def test_copies_of_one_method_tie_to_the_end_and_missing_scores_are_passed_over():
+    scores = drawn([0.3, 0.3, -0.3], 0, 40)
+    scores[1] = scores[0]
+    scores[1:, ::5] = np.nan
+    race = replay(scores)
+    assert (race.running, race.images, list(race.beaten_by)) == (["0", "1"], 40, ["2"])
