@@ -131,7 +131,7 @@ class DeviceChecks:
     def metric(self, name: str, **settings: Any) -> float:
         """Compare the scores, the curves and the mean of the same maps."""
         inputs = self.metric_inputs(name, 3)
-        settings["donors"] = inputs["images"][:1].flip(2)
+        settings["donors"] = self.batch(1).images.flip(2)
         moved = {key: self.moved(value) for key, value in inputs.items()}
         expected = small_metric(name, **settings).scores(**inputs)
         metric = small_metric(name, **settings).to(self.device)

@@ -110,7 +110,7 @@ def test_the_table_holds_the_means_of_scores_that_the_metric_gives_by_itself(mod
     expected = Deletion(points=3).scores(model, images, maps).values[:, 0]
     found = results.scores.query("explainer == 'mine'").sort_values("id")
     assert found.value.tolist() == pytest.approx(expected.tolist(), abs=1e-5)
-    assert list(results.table.index) == ["mine", "random", "centre"]
+    assert list(results.table.index) == ["mine", "random", "centre", "edges"]
     assert results.table.loc["mine", "drop"] == pytest.approx(float(expected.mean()), abs=1e-5)
     loader = DataLoader(TensorDataset(images, labels), batch_size=4, shuffle=True)
     again = lx.evaluate(model, loader, {"mine": "saliency"}, {"drop": "deletion,points=3"})

@@ -124,11 +124,11 @@ class Evaluation(LightningModule):
     ) -> None:
         super().__init__()
         rule = target_rule(targets, data)
-        explainers = with_controls(explainers, seed)
+        self.run, self.seed, self.batch_size = Run(Path(folder).expanduser()), seed, batch_size
+        explainers = with_controls(explainers, seed, self.run)
         _check_kinds("metrics", metrics, Metric)
         if batch_size is not None:
             check_int("batch_size", batch_size)
-        self.run, self.seed, self.batch_size = Run(Path(folder).expanduser()), seed, batch_size
         self.store = ImageStore(self.run.folder / "images")
         model, data = (
             (loaded, data) if loaded else match_preprocessing(classifier, data, classifier_options)
@@ -334,11 +334,16 @@ def target_rule(given: TargetRule | None, data: ImageDataModule) -> TargetRule:
     return given or ("objects" if data.several_objects else "predicted")
 
 
-def with_controls(explainers: Mapping[str, Explainer], seed: int) -> dict[str, Explainer]:
-    """Return the explainers with the three controls, unless they hold their own."""
+def with_controls(
+    explainers: Mapping[str, Explainer], seed: int, run: Run | None = None
+) -> dict[str, Explainer]:
+    """Return the explainers with the three controls, or with those that a run was begun with."""
     _check_kinds("explainers", explainers, Explainer)
     table = dict(explainers)
     controls = {"random": Random(seed=seed), "centre": Centre(), "edges": Edges()}
+    if run and run.protocol.is_file():
+        stored = run.read_protocol()["explainers"]
+        controls = {name: one for name, one in controls.items() if name in stored}
     for name, control in controls.items():
         if not isinstance(table.setdefault(name, control), type(control)):
             raise InputError(f"{name} is the name of a control. Give your explainer another.")

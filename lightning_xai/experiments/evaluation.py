@@ -173,7 +173,7 @@ class EvaluationJob:
                     "resumed evaluation can gain explainers, metrics and images; for other "
                     "changes, start a new run."
                 )
-        rows = with_controls(self.explainers, self.seed)
+        rows = with_controls(self.explainers, self.seed, run)
         stored = with_added_options(run.read_protocol()) if run.protocol.exists() else {}
         typed = map(str, self.settings["evaluation"]["explainers"])
         entries = dict(zip(self.explainers, typed, strict=True))

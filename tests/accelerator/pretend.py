@@ -178,6 +178,10 @@ def _run(operator, *args, **kwargs):
     if operator.overloadpacket in _PRODUCTS and _all_float32(pairs) and "out" not in kwargs:
         wide = [value.double() if isinstance(value, Tensor) else value for value in host_args]
         return to_device(operator(*wide, **host_kwargs).float())
+    if operator.overloadpacket is torch.ops.aten.convolution_backward:
+        # The package avoids a fault of oneDNN in channels-last memory only where it sees a CPU.
+        plain = [one.clone(memory_format=torch.contiguous_format) for one in host_args[:3]]
+        host_args = [*plain, *host_args[3:]]
     if operator._overloadname == "Tensor" and isinstance(args[-1], int | float):
         operator = operator.overloadpacket  # Python is given a number where torch had wrapped one.
     return to_device(operator(*host_args, **host_kwargs))

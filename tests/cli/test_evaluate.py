@@ -18,6 +18,7 @@ from tests.evaluation.plugins import CALLS
 
 pytestmark = pytest.mark.usefixtures("stages_in_process")
 
+CONTROLS = ("random", "centre", "edges")
 PLUGINS = "tests.evaluation.plugins"
 STAGES = ["--earlier_stage.trainer.max_epochs=1"]
 
@@ -62,7 +63,7 @@ def test_one_config_trains_its_stages_and_ends_by_naming_the_report(run):
     printed = run("evaluate", *args, *brief)
     folder = Path("runs/evaluate-synthetic-seed0")
     assert printed.splitlines()[-1].endswith(str(folder / "report.html"))
-    assert list(protocol(folder)["explainers"]) == ["ea", "gradcam", "ia", "random", "centre"]
+    assert list(protocol(folder)["explainers"]) == ["ea", "gradcam", "ia", *CONTROLS]
     means = scores(folder).groupby(["explainer", "metric"]).value.mean()
     assert summary(folder)["metrics"]["test/ia/deletion"] == pytest.approx(means["ia", "deletion"])
     assert "already finished" in run("fit", *args, "--resume"), "fit still takes this config"
@@ -82,7 +83,7 @@ def test_a_training_config_is_enough_and_its_seeds_pool(run):
         ]
         run("evaluate", *args, f"--seed_everything={seed}", f"--run_dir=seeds/{seed}")
     first, second = protocol("seeds/0"), protocol("seeds/1")
-    assert list(first["explainers"]) == ["gradcam", "random", "centre"]
+    assert list(first["explainers"]) == ["gradcam", *CONTROLS]
     assert "region_attribution" in first["metrics"]
     assert first["classifier"]["weights"] != second["classifier"]["weights"]
     assert first["classifier"]["recipe"] == second["classifier"]["recipe"]
@@ -96,7 +97,7 @@ def test_own_classes_plug_in_and_resume_adds_only_what_is_new(run, small):
     plan = [f"--evaluation.explainers={json.dumps(rows)}", "--evaluation.metrics=[deletion]"]
     run(*small, *plan, "--run_dir=a")
     before = scores("a")
-    assert set(before.explainer) == {"=<mine>&", "var:Channel,power=3", "Flat", "random", "centre"}
+    assert set(before.explainer) == {"=<mine>&", "var:Channel,power=3", "Flat", *CONTROLS}
     CALLS.clear()
     added = [f"--evaluation.metrics+={PLUGINS}.Mass,factor=2", "--evaluation.explainers+=ixg"]
     run("evaluate", "--run_dir=a", "--resume", *added)

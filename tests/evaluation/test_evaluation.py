@@ -107,7 +107,7 @@ def test_the_table_holds_what_the_functions_give_for_a_whole_batch(tmp_path):
         assert rows.value.tolist() == pytest.approx(values[:, 0].tolist(), abs=1e-6)
         assert means[f"test/ixg/{name}"] == pytest.approx(float(values.mean()), abs=1e-6)
     assert list(table(tmp_path)) == ["id", "explainer", "target", "metric", "value"]
-    assert list(protocol(tmp_path)["explainers"]) == ["cam", "ixg", "random", "centre"]
+    assert list(protocol(tmp_path)["explainers"]) == ["cam", "ixg", "random", "centre", "edges"]
     assert protocol(tmp_path)["metrics"]["deletion"]["settings"]["points"] == 21
     chance = pd.read_parquet(tmp_path / "targets.parquet").chance
     assert chance.tolist() == pytest.approx(batch.masks.float().mean((1, 2, 3)).tolist())
@@ -221,8 +221,8 @@ def test_passes_are_filled_across_images_methods_and_points(tmp_path):
         module.test_step(first, 0)
         sizes.clear()
         module.test_step(second, 1)
-    # 16 images have a blank and 4 rows × 2 curves × 5 points each: 656 copies.
-    assert sorted(sizes) == [16] * 5 + [64] * 10
+    # 16 images have a blank and 5 rows × 2 curves × 5 points each: 816 copies.
+    assert sorted(sizes) == [16] * 4 + [48] + [64] * 12
 
 
 def test_a_users_metric_that_mixes_images_scores_each_alone(tmp_path):
@@ -255,7 +255,7 @@ def test_only_what_is_missing_is_computed(tmp_path):
     first = cell(tmp_path, "a", "mass").value.tolist()
     CALLS.clear()
     evaluate(tmp_path, {"renamed": Channel()}, {"mass": Mass(), "double": Mass(2)})
-    assert CALLS == [("mass", 2)] * 5 * 3
+    assert CALLS == [("mass", 2)] * 5 * 4
     assert cell(tmp_path, "renamed", "double").value.tolist() == pytest.approx(
         [2 * v for v in first]
     )
@@ -291,8 +291,8 @@ def test_metrics_and_explainers_share_their_perturbed_images(tmp_path):
     module = Evaluation(network(), scenes(1), {"a": Channel()}, metrics, tmp_path)
     with ModelRunner(module.model) as runner:
         module.test_step(next(iter(module.test_dataloader())), 0)
-    # The prediction, a curve's two ends, and two curves' inner points for each of three rows.
-    assert runner.passes == 1 + 2 + 2 * 3 * 3
+    # The prediction, a curve's two ends, and two curves' inner points for each of four rows.
+    assert runner.passes == 1 + 2 + 2 * 3 * 4
 
 
 def test_each_object_of_a_grid_is_scored_against_its_own_cell(tmp_path):

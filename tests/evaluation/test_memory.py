@@ -19,8 +19,8 @@ def scored(folder, data):
 
 def test_scores_written_in_pieces_are_those_written_at_once(tmp_path, monkeypatch):
     whole = scored(tmp_path, scenes(5))
-    # Three explainers, controls included, and two metrics: two images in a piece.
-    monkeypatch.setattr(aggregation, "_SCORES_AT_ONCE", 13)
+    # Four explainers, controls included, and two metrics: two images in a piece.
+    monkeypatch.setattr(aggregation, "_SCORES_AT_ONCE", 17)
     pd.testing.assert_frame_equal(scored(tmp_path, scenes(5)), whole)
     assert pyarrow.parquet.read_metadata(tmp_path / "scores.parquet").num_row_groups == 3
 

@@ -100,8 +100,8 @@ def numbers(seen):
 def test_the_page_reads_in_order_and_keeps_names_as_text(written, arguments, visit, width):
     seen = visit(written, width)
     text = seen.page.locator("body").text_content()
-    order = [HOSTILE[0], "All of this.", "None of that.", "Flagged findings", "75%", "[60,"]
-    order += ["+2.50 [+2.00,", "A face", "An unused mark", "1 other candidate", "It is better."]
+    order = [HOSTILE[0], "All of this.", "None of that.", "It is better.", "Flagged findings"]
+    order += ["75%", "[60,", "+2.50 [+2.00,", "A face", "An unused mark", "1 other candidate"]
     order += ["Confusion matrix", "What the files give away", "Every image"]
     places = [text.index(part) for part in order]
     assert places == sorted(places)

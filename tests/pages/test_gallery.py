@@ -117,7 +117,8 @@ def test_the_keyboard_alone_is_enough(hundred, visit, width):
     assert seen.large.get_by_role("slider").input_value() == "5"
     assert seen.large.evaluate("one => one.scrollWidth <= one.clientWidth")
     seen.press("Escape")
-    seen.page.locator(".window .name:focus").wait_for()
+    # The browser first gives the focus back to the image that was opened.
+    seen.page.locator(".window .name:focus", has_text=mistakes[47]).wait_for()
     assert (seen.focused(), seen.names()) == (mistakes[47], mistakes[:48])
     nameless = seen.page.locator("body").aria_snapshot()
     for role in ("button", "combobox", "slider", "spinbutton", "searchbox", "img"):

@@ -76,8 +76,9 @@ def outcomes(source, task):
         twin.stated_task = task if name in READ_PREDICTIONS else "multiclass"
         found, right = (method.explainer(one, images, TARGETS) for one in (model, twin))
         found, right = (maps.resized(images.shape[2:]).values for maps in (found, right))
-        assert right.any(), name
-        errors[name] = float((found - right).abs().max() / right.abs().max())
+        # On the signed features of an untrained network, its ReLU may leave nothing.
+        assert right.any() or name == "scorecam", name
+        errors[name] = float((found - right).abs().max() / right.abs().max().clamp(min=1e-30))
     return errors
 
 
