@@ -1,16 +1,17 @@
 """Seeds and hashes that depend on content, and not on the order of work or on the device."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 import torch
 from torch import Tensor
 
-# By the pixels of a copy, those of the image that it is seeded as. It goes by content, since a
-# user's method gets the images one by one, and as clones.
-_ORIGINALS: ContextVar[Mapping[bytes, bytes] | None] = ContextVar("originals", default=None)
+# Gives the seeds of copies by their pixels. It goes by content, since a user's method gets the
+# images one by one, and as clones.
+_SEEDS: ContextVar[Callable[[], dict[bytes, bytes]] | None] = ContextVar("seeds", default=None)
 
 
 def derive_seed(*parts: int | str | bytes) -> int:
@@ -37,20 +38,24 @@ def image_generators(images: Tensor, seed: int) -> list[torch.Generator]:
 
 
 def seed_bytes(images: Tensor) -> list[bytes]:
-    """Return the pixels by which each image is seeded."""
-    originals = _ORIGINALS.get() or {}
-    pixels = images.detach().to("cpu", torch.float32).contiguous().numpy()
-    return [originals.get(own, own) for own in (image.tobytes() for image in pixels)]
+    """Return the bytes by which each image is seeded: as a rule, its pixels."""
+    given = find() if (find := _SEEDS.get()) else {}
+    return [given.get(own, own) for own in _pixels(images)]
 
 
 @contextmanager
-def seeded_as(copies: Tensor, originals: Tensor) -> Iterator[None]:
-    """Give each altered copy the random draws of its original, for one block."""
-    token = _ORIGINALS.set(dict(zip(seed_bytes(copies), seed_bytes(originals), strict=True)))
+def seeded_as(copies: Tensor, seeds: Iterable[bytes]) -> Iterator[None]:
+    """Seed altered copies by these bytes, and not by their pixels, for one block."""
+    # Most methods draw nothing, and the copies then stay on their device.
+    token = _SEEDS.set(cache(lambda: dict(zip(_pixels(copies), seeds, strict=True))))
     try:
         yield
     finally:
-        _ORIGINALS.reset(token)
+        _SEEDS.reset(token)
+
+
+def _pixels(images: Tensor) -> list[bytes]:
+    return [one.tobytes() for one in images.detach().to("cpu", torch.float32).contiguous().numpy()]
 
 
 def hash_tensors(*tensors: Tensor) -> bytes:

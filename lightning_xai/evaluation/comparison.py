@@ -21,6 +21,7 @@ from lightning_xai.evaluation.scoring import perturbs, score
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import EvalBatch, ImageTargets, TargetChoice, eval_batches
 from lightning_xai.explainers import VAR, Centre, Edges, Random
+from lightning_xai.explainers.wrapper import Wrapper
 from lightning_xai.metrics import Seconds
 from lightning_xai.metrics.calling import arguments
 from lightning_xai.metrics.confidence import ConfidenceChange
@@ -283,7 +284,13 @@ class Comparison:
 
 def for_objects(explainers: Mapping[str, Explainer]) -> dict[str, Explainer]:
     """Return the explainers for images in which several objects are explained."""
-    return {name: e.for_objects() if isinstance(e, VAR) else e for name, e in explainers.items()}
+
+    def settled(method: Explainer) -> Explainer:
+        if isinstance(method, VAR):
+            return method.for_objects()
+        return method.around(settled(method.explainer)) if isinstance(method, Wrapper) else method
+
+    return {name: settled(explainer) for name, explainer in explainers.items()}
 
 
 def _on_shared_base(explainer: Explainer, by_key: Mapping[str, Explainer]) -> Explainer:

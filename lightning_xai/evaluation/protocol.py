@@ -20,6 +20,7 @@ from lightning_xai.data import Folder, Grid, ImageDataModule, KnownAnswer
 from lightning_xai.data.sources import TorchDataset
 from lightning_xai.evaluation.names import LIBRARIES
 from lightning_xai.evaluation.saved import Saved
+from lightning_xai.evaluation.selection import SplitImages
 from lightning_xai.evaluation.targets import TargetChoice
 from lightning_xai.explainers.adapters import Function
 from lightning_xai.explainers.adapters.library import LibraryMethod
@@ -201,6 +202,8 @@ def _plain(value: Any) -> Any:
     match value:
         case None | bool() | int() | float() | str():
             return value
+        case SplitImages():
+            return value.contents
         case dict():
             return {str(name): _plain(inner) for name, inner in value.items()}
         case list() | tuple():

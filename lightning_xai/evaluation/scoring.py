@@ -7,13 +7,11 @@ import torch
 from torchmetrics import Metric
 
 from lightning_xai.core import Attribution, Classifier, Explainer
-from lightning_xai.evaluation.selection import Selection
+from lightning_xai.evaluation.selection import Selection, SplitImages
 from lightning_xai.evaluation.targets import EvalBatch
 from lightning_xai.metrics import Scores, Swapped
 from lightning_xai.metrics.calling import arguments, scores_of
 from lightning_xai.metrics.patches import PatchMetric
-
-_DONORS = 32
 
 
 def for_images(metrics: Mapping[str, Metric], side: int) -> dict[str, Metric]:
@@ -22,11 +20,11 @@ def for_images(metrics: Mapping[str, Metric], side: int) -> dict[str, Metric]:
 
 
 def with_donors(metrics: Mapping[str, Metric], selection: Selection) -> dict[str, Metric]:
-    """Give each ``Swapped`` without donors the same few images of the split."""
+    """Give each ``Swapped`` without donors the images of the whole split."""
     table, donors = dict(metrics), None
     for name, metric in metrics.items():
         if isinstance(metric, Swapped) and metric.donors is None:
-            donors = selection.donors(_DONORS) if donors is None else donors
+            donors = donors or SplitImages(selection)
             table[name] = supplied = copy.deepcopy(metric)
             supplied.donors = donors
     return table

@@ -1,13 +1,14 @@
 """Which images an evaluation scores, and their loader."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_xai.core import Batch, DataError, derive_seed
+from lightning_xai.core import Batch, DataError
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import ImageDataset, Loader, start_worker
@@ -71,14 +72,6 @@ class Selection:
         """Return the image with this id as a batch of one."""
         return self.dataset.uncached().batch([self.positions[image]])
 
-    def donors(self, count: int) -> Tensor:
-        """Return a few images of the whole split. They are the same for any ``count`` and seed."""
-        ids = [sample.id for sample in self.dataset.samples]
-        order = sorted(range(len(ids)), key=lambda at: derive_seed("donor", ids[at]))
-        if len(order) < 2:
-            raise DataError("A swapped map needs a second image. Give more, or leave swapped out.")
-        return self.dataset.uncached().batch(order[:count]).images
-
     def loader(self, group_size: int) -> Loader:
         """Return groups of single images. Lightning deals whole groups out among processes.
 
@@ -92,6 +85,24 @@ class Selection:
             num_workers=self.data.num_workers,
             worker_init_fn=start_worker,
         )
+
+
+class SplitImages(Sequence[Tensor]):
+    """All the images of a split, each read on request.
+
+    Attributes:
+        contents: A hash of the data that they are from.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        self._dataset = selection.dataset.uncached()
+        self.contents = selection.data.describe()["contents"]
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._dataset.batch([position]).images[0]
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,6 @@ class Contrast(Wrapper):
                 "the contrast directly around a plain method, as in contrast:gradcam."
             )
         self.signed = is_contrast_signed(self.explainer)
-        self.own_network = self.explainer.own_network
         self._pinned_logits: Tensor | None = None
 
     def check(self, model: Classifier) -> None:

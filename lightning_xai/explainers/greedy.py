@@ -88,7 +88,7 @@ class GreedyInsertion(Wrapper):
             check_int("candidates", self.candidates)
         require_valid(("stop", self.stop, 0 < self.stop <= 1, "a share above 0, up to 1"))
         check_choice("reference", self.reference, REFERENCES)
-        self.signed, self.class_specific = False, True
+        self.signed, self.class_specific, self.own_network = False, True, False
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, grid, grid) ranks."""

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import check_choice, check_int, require_positive
-from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.explainer import Explainer, layers_of
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import ModelRunner
-from lightning_xai.core.seeding import derive_seed, image_generators
+from lightning_xai.core.seeding import derive_seed, image_generators, seed_bytes, seeded_as
 from lightning_xai.explainers.gradients import ChannelExplainer
 from lightning_xai.explainers.wrapper import Wrapper
 
@@ -58,7 +58,6 @@ class SmoothGrad(Wrapper):
         check_int("samples", self.samples, 2 if self.statistic == "variance" else 1)
         require_positive(noise=self.noise)
         self.signed = self.signed and self.statistic == "mean"
-        self.own_network = self.explainer.own_network
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps, at the base method's resolution."""
@@ -81,9 +80,11 @@ class SmoothGrad(Wrapper):
         """Yield the (B, K, channels, h, w) maps of each copy. Most methods have one channel."""
         runner, free = ModelRunner.of(model), self.bounded_base(model, images)
         base = free.pinned(model, images, targets)
-        # What is pinned has one row for each image.
-        count = self.copies_per_pass(model, images) if base is free else 1
-        generators = image_generators(images, derive_seed(self.seed, "smooth"))
+        # What is pinned has one row for each image, and another's method may mix the copies.
+        is_plain = base is free and all(one.is_built_in for one in layers_of(base))
+        count, on_host = self.copies_per_pass(model, images) if is_plain else 1, images.cpu()
+        generators = image_generators(on_host, derive_seed(self.seed, "smooth"))
+        seeds = [derive_seed(one) for one in seed_bytes(on_host)]
         low, high = images.flatten(1).aminmax(dim=1)
         sigma, shape = (self.noise * (high - low)).view(-1, 1, 1, 1), images.shape[1:]
         for start in range(0, self.samples, count):
@@ -91,9 +92,11 @@ class SmoothGrad(Wrapper):
             draws = [torch.randn(shape, generator=one) for one in generators * copies]
             noise = to_device(torch.stack(draws), images.device, images.dtype)
             noisy = (images + sigma * noise.unflatten(0, (copies, -1))).flatten(0, 1)
-            with runner.scope():
-                noisy = runner.adopt(noisy.clamp(0, 1) if self.clip else noisy)
-                maps = self._base_maps(base, model, noisy, runner.adopt(targets.repeat(copies, 1)))
+            noisy, classes = noisy.clamp(0, 1) if self.clip else noisy, targets.repeat(copies, 1)
+            # So a random base keeps its draws wherever this method keeps its own.
+            own = [f"{seed} {start + at}".encode() for at in range(copies) for seed in seeds]
+            with runner.scope(), seeded_as(noisy, own):
+                maps = self._base_maps(base, model, runner.adopt(noisy), runner.adopt(classes))
             yield from maps.unflatten(0, (copies, -1))
 
     def _base_maps(

@@ -39,6 +39,7 @@ class Wrapper(Explainer):
         bounds = filter(None, (self.chunk_size, self.explainer.chunk_size))
         self.chunk_size = min(bounds, default=None)
         self.signed, self.class_specific = self.explainer.signed, self.explainer.class_specific
+        self.own_network = self.explainer.own_network
 
     def check(self, model: Classifier) -> None:
         """Refuse what the base method refuses."""

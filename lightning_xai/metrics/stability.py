@@ -18,7 +18,7 @@ from lightning_xai.core import (
 from lightning_xai.core.errors import check_int, require_positive
 from lightning_xai.core.explainer import class_count
 from lightning_xai.core.hardware import to_device
-from lightning_xai.core.seeding import seeded_as
+from lightning_xai.core.seeding import seed_bytes, seeded_as
 from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.explaining import (
@@ -90,12 +90,12 @@ class Sensitivity(ImageMetric):
             require_own_size(explainer, maps, given)
             # Or the squares of a faint map would vanish.
             peaks, changes = maps.abs().amax((2, 3), keepdim=True), []
-            clean = images.cpu()
+            seeds = seed_bytes(clean := images.cpu())
             generators = image_generators(clean, derive_seed(self.seed, "sensitivity"))
             for _ in range(self.samples):
                 draws = [torch.rand(clean.shape[1:], generator=one) for one in generators]
                 noisy = (clean + self.radius * (2 * torch.stack(draws) - 1)).clamp(0, 1)
-                with runner.scope(), seeded_as(noisy, clean):
+                with runner.scope(), seeded_as(noisy, seeds):
                     copies = runner.adopt(to_device(noisy, images.device))
                     moved = pinned.checked_maps(ready, copies, runner.adopt(targets))
                 changes.append(((moved - maps) / peaks).norm(dim=(2, 3)))

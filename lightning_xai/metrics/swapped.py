@@ -1,7 +1,9 @@
 """What a method scores by looking at the image, beyond what its maps of other images score."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,7 +23,6 @@ from lightning_xai.core.checks import check_classifier, check_images
 from lightning_xai.core.errors import check_int
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.memoize import ByIdentity
-from lightning_xai.core.seeding import seed_bytes
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.calling import arguments, scores_of
 from lightning_xai.metrics.explaining import (
@@ -31,10 +32,12 @@ from lightning_xai.metrics.explaining import (
 )
 from lightning_xai.metrics.maps import are_finite, finite_or_zero, if_finite, raw_maps
 
+Donors: TypeAlias = Tensor | Sequence[Tensor]
+
 
 def swapped(
     metric: Metric,
-    donors: Tensor,
+    donors: Donors,
     model: Classifier,
     images: Tensor,
     attribution: Attribution,
@@ -51,15 +54,17 @@ def swapped(
 class Swapped(ImageMetric):
     """A metric's score, less its mean with the same method's maps of other images.
 
-    A method that ignores the image gains exactly 0, whichever place it favours, and the swapped
+    A map that is the same for all images gains exactly 0, wherever it points, and the swapped
     maps have the method's own smoothness and sparsity. A true cue that is always in one place earns
     nothing either, so read the gain beside the plain score. The better direction is the metric's.
 
     Args:
         metric: Any metric that reads the attribution, and does not run the explainer itself.
         donors: (N, channels, H, W) images, whose maps of their predicted classes are swapped in.
-            An image never gets its own. An evaluation takes 32 of its split by default.
-        swaps: How many of those maps each image gets. Each costs the metric's passes once more.
+            An image never gets its own. An evaluation takes its whole split by default. Give at
+            least as many as are scored: the luck of a few would be shared by all scores, and no
+            interval would show it.
+        swaps: How many of those maps each image gets. Each costs a map and a score once more.
         seed: Combined with each image's pixels to choose them.
 
     Example:
@@ -74,7 +79,7 @@ class Swapped(ImageMetric):
     def __init__(
         self,
         metric: Metric,
-        donors: Tensor | None = None,
+        donors: Donors | None = None,
         swaps: int = 3,
         seed: int = 0,
         **options: Any,
@@ -140,7 +145,7 @@ class Swapped(ImageMetric):
             require_own_size(explainer, others, maps)
             own, gains, curves = score(maps if runner.owns(maps) else finite_or_zero(maps)), [], []
             for other in to_device(others, maps.device, maps.dtype).split(1, dim=1):
-                theirs = score(runner.adopt(finite_or_zero(other).expand_as(maps)))
+                theirs = score(finite_or_zero(other).expand_as(maps))
                 is_known = are_finite(other).to(own.values.device)
                 gains.append((own.values - theirs.values).where(is_known, torch.nan))
                 if own.curves is not None and theirs.curves is not None:
@@ -151,35 +156,36 @@ class Swapped(ImageMetric):
         return Scores(values, torch.stack(curves).nanmean(0) if curves else None, own.points)
 
     def _swapped_maps(self, model: Classifier, images: Tensor, explainer: Explainer) -> Tensor:
-        """Return (B, swaps, h, w) maps. Each donor is explained alone, once for the runner."""
-        donors, runner = self._checked_donors(model, images), ModelRunner.of(model)
-        known = runner.once((Swapped, ByIdentity(donors)), lambda: seed_bytes(donors))
-
-        def donors_map(at: int) -> Tensor:
-            def explain() -> Tensor:
-                with runner.scope():
-                    return explainer(model, to_device(donors[at, None], model.device)).values[0, 0]
-
-            return runner.once((Swapped, ByIdentity(donors), ByIdentity(explainer), at), explain)
-
-        on_host, rows = images.cpu(), []
-        generators = image_generators(on_host, derive_seed(self.seed, "donors"))
-        for pixels, generator in zip(seed_bytes(on_host), generators, strict=True):
-            order = torch.randperm(len(donors), generator=generator).tolist()
-            if not (chosen := [at for at in order if known[at] != pixels]):
-                raise InputError("Swapped has no other image to take a map from. Give more images.")
-            rows.append(torch.stack([*map(donors_map, (chosen * self.swaps)[: self.swaps])]))
-        return torch.stack(rows)
-
-    def _checked_donors(self, model: Classifier, images: Tensor) -> Tensor:
-        if self.donors is None:
+        """Return (B, swaps, h, w) maps, which other metrics of these images use too."""
+        runner, donors = ModelRunner.of(model), self.donors
+        if donors is None:
             raise InputError(
                 "Swapped needs other images to take maps from, and only evaluate chooses those by "
                 "itself. Give them as Swapped(metric, donors=images)."
             )
-        if not ModelRunner.of(model).owns(images):
+        if not runner.owns(images):
             check_images(images, channels=model.channels)
-        if getattr(self.donors, "shape", ())[1:] != images.shape[1:] or not len(self.donors):
-            shape = ", ".join(map(str, images.shape[1:]))
-            raise InputError(f"The donors are not like the images. Give a tensor of (N, {shape}).")
-        return self.donors
+        key = Swapped, ByIdentity(donors), self.swaps, self.seed
+
+        def explain() -> Tensor:
+            chosen = runner.cached(key, [images], lambda: self._chosen(donors, images.cpu()))
+            with runner.scope():
+                maps = explainer(model, to_device(chosen, model.device)).values
+            return maps[:, 0].unflatten(0, (len(images), self.swaps))
+
+        return runner.cached((key, ByIdentity(explainer)), [images], explain)
+
+    def _chosen(self, donors: Donors, images: Tensor) -> Tensor:
+        """Return the donors of each image in turn. With too few, it gets some twice."""
+        chosen, generators = [], image_generators(images, derive_seed(self.seed, "donors"))
+        for image, generator in zip(images, generators, strict=True):
+            order = torch.randperm(len(donors), generator=generator).tolist()
+            drawn = (donors[at].to(image) for at in order)
+            others = [*islice((one for one in drawn if not one.equal(image)), self.swaps)]
+            if not others:
+                raise InputError("Swapped has no other image to take a map from. Give more images.")
+            if others[0].shape != image.shape:
+                shape = ", ".join(map(str, image.shape))
+                raise InputError(f"The donors are not like the images. Give (N, {shape}).")
+            chosen += islice(cycle(others), self.swaps)
+        return torch.stack(chosen)

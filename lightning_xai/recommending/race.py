@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from lightning_xai.results.report.statistics import ALPHA, ImageTotals, p_value
 
 FIRST_LOOK = 8
+_UPSET = 2
 
 
 class Race:
@@ -18,6 +20,9 @@ class Race:
     look, a method is dropped if another that still runs is better by a one-sided paired t-test.
     Each test has an equal share of 5%, over all looks and all rivals. So the chance that the
     method with the best true mean is ever dropped is at most 5%, as far as the t-test holds.
+
+    It does not hold for a method that wins rarely but by much, until such a win is seen. So each
+    test adds one imagined image, on which the loser wins by two standard deviations of the scores.
 
     Args:
         methods: Their names.
@@ -68,17 +73,15 @@ class Race:
         if self.images in self._looks:
             self._look()
 
-    def withdraw(self, name: str) -> None:
-        """Take out a method that cannot be scored."""
-        self.running.remove(name)
-        del self.scores[name]
-
     def _look(self) -> None:
         means = {name: totals(self.scores[name]).mean for name in self.running}
+        spreads = {name: np.nan_to_num(pd.Series(self.scores[name]).std()) for name in means}
         ranked = sorted(self.running, key=lambda name: np.nan_to_num(-means[name], nan=math.inf))
         # Only a method with a better mean can beat another, so the first is never dropped.
         for better, worse in itertools.combinations(ranked, 2):
-            lead = totals(np.subtract(self.scores[better], self.scores[worse]))
+            ahead, behind = self.scores[better], self.scores[worse]
+            spread = max(spreads[better], spreads[worse])
+            lead = totals(np.append(np.subtract(ahead, behind), -_UPSET * spread))
             if worse in self.running and lead.mean > 0 and p_value(lead) / 2 < self._level:
                 self.running.remove(worse)
                 self.beaten_by[worse] = better

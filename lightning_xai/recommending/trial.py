@@ -161,7 +161,7 @@ class Trial:
         self._require_any(methods)
         return methods
 
-    def _require_any(self, methods: Mapping[str, object]) -> None:
+    def _require_any(self, methods: Mapping[str, Explainer]) -> None:
         if not methods:
             reasons = [f"{name}: {reason}" for name, reason in self.left_out.items()]
             first = "No method is left to recommend. Give others, or more minutes."
@@ -186,35 +186,41 @@ class Trial:
 
     def _race(self, model: Classifier, budget: Budget, say: Callable[[str], None]) -> Race:
         race, pace = Race([*self.methods], len(self._raced)), 0.0
+        known: dict[str, dict[str, float]] = {name: {} for name in self.methods}
         while not race.is_over:
             ids = self._raced[race.images :][: min(race.wanted, _GROUP)]
-            if pace * len(ids) * len(race.running) > budget.left(_RACE_SHARE):
-                if race.images >= FIRST_LOOK:
-                    break
-                if pace * race.wanted * len(race.running) > budget.left():
-                    raise self._too_short(budget, pace * len(race.running))
-            began = clock(model.device)
-            running = {name: self.methods[name] for name in race.running}
-            scores = self._score(model, running, ids, "race")
-            pace = (clock(model.device) - began) / len(ids) / len(race.running)
-            for name in running.keys() - scores.keys():
-                race.withdraw(name)
-            self._require_any(scores)
-            race.add(scores)
-            if race.images >= FIRST_LOOK:
-                self._require_scores(race)
-            say(f"{counted(race.images, 'image')}: {counted(len(race.running), 'method')} left.")
+            if new := {n: self.methods[n] for n in race.running if ids[-1] not in known[n]}:
+                if pace * len(ids) * len(new) > budget.left(_RACE_SHARE):
+                    if race.images >= FIRST_LOOK:
+                        break
+                    if pace * race.wanted * len(new) > budget.left():
+                        raise self._too_short(budget, pace * len(new))
+                began = clock(model.device)
+                for name, values in self._score(model, new, ids, "race").items():
+                    known[name] |= zip(ids, values, strict=True)
+                pace = (clock(model.device) - began) / len(ids) / len(new)
+            if (count := race.images + len(ids)) >= FIRST_LOOK:
+                seen = {n: [*known[n].values()][:count] for n in race.running if n in self.methods}
+                self._require_scores(seen, count)
+            if self.methods.keys() >= race.scores.keys():
+                race.add({name: [known[name][one] for one in ids] for name in race.running})
+            else:
+                # Those that a method has beaten come back when it is left out. No score is lost.
+                race = Race([*self.methods], len(self._raced))
+            if new and race.images:
+                say(
+                    f"{counted(race.images, 'image')}: {counted(len(race.running), 'method')} left."
+                )
         return race
 
-    def _require_scores(self, race: Race) -> None:
-        """Withdraw a method that lacks a score on many images where another has one."""
-        counts = {name: totals(race.scores[name]).images for name in race.running}
-        if max(counts.values()) < 2:
+    def _require_scores(self, scores: Mapping[str, Sequence[float]], images: int) -> None:
+        """Leave out a method that lacks a score on many images where another has one."""
+        counts = {name: totals(values).images for name, values in scores.items()}
+        if max(counts.values(), default=images) < 2:
             raise DataError(f"{self.title} gives these images no scores. Choose another metric.")
         for name, count in counts.items():
             if count < 0.75 * max(counts.values()):
-                self._leave_out(name, f"Only {count} of {race.images} images got a score with it.")
-                race.withdraw(name)
+                self._leave_out(name, f"Only {count} of {images} images got a score with it.")
 
     def _confirm(self, model: Classifier, leader: str, budget: Budget) -> pd.DataFrame:
         """Compare the leader with the controls, on as many fresh images as the time allows."""
@@ -286,7 +292,7 @@ def _only_column(metrics: Mapping[str, Metric]) -> tuple[str, Column]:
     ((title, metric),) = metrics.items()
     inner = type(metric.metric).__name__ if isinstance(metric, Swapped) else ""
     column = Column(title, type(metric).__name__, metric.higher_is_better, inner=inner)
-    if column.higher_is_better is None or not column.controlled:
+    if not column.decides:
         raise InputError(
             f"{title} does not say whether a map is right. Give a metric that does, such as "
             "insertion_minus_deletion, road or single_deletion."

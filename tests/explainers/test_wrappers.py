@@ -9,6 +9,7 @@ from captum import attr
 
 from lightning_xai.core import Classifier, InputError, ModelRunner
 from lightning_xai.core.configs import split_entry
+from lightning_xai.evaluation.comparison import for_objects
 from lightning_xai.evaluation.names import WRAPPERS, instance_name
 from lightning_xai.evaluation.registry import parse_method
 from lightning_xai.explainers import (
@@ -48,6 +49,19 @@ def test_smoothgrad_is_captums_noise_tunnel_given_the_same_noise(statistic, kind
         expected = tunnel.attribute(model.normalize(image), kind, 6, target=2)
     found = SmoothGrad(Saliency(), samples=6, statistic=statistic)(model, image, 2)
     assert relative_error(found.values, expected.sum(1, keepdim=True)) < 1e-6
+
+
+def test_a_users_function_never_gets_two_copies_of_an_image_to_mix():
+    def scaled(_model, images, _targets):
+        return images[:, :1] / images.max()
+
+    model, image = convnet(), torch.rand(1, 3, 8, 8)
+    maps = [SmoothGrad(scaled, chunk_size=size)(model, image).values for size in (None, 1)]
+    assert torch.equal(*maps)
+
+
+def test_objects_compete_in_a_var_inside_another_wrapper():
+    assert for_objects({"one": SmoothGrad(VAR(GradCAM()))})["one"].contrasts_targets
 
 
 def test_smoothgrad_can_clip_its_copies():

@@ -17,6 +17,7 @@ from lightning_xai.explainers import (
     InputXGradient,
     Random,
     Saliency,
+    SmoothGrad,
 )
 from lightning_xai.explainers.adapters import Function
 from lightning_xai.metrics import complexity, sensitivity, target_sensitivity
@@ -59,7 +60,8 @@ def test_a_random_method_keeps_its_draws_and_only_for_the_copies(method):
 
 def test_sampling_noise_is_not_taken_for_sensitivity_and_an_empty_map_has_no_score():
     model, images, method = convnet(), torch.rand(2, 3, 12, 12), GradientSHAP(samples=2, noise=1)
-    assert sensitivity(model, images, method(model, images), method, radius=1e-6).max() < 0.01
+    for one in (method, SmoothGrad(method, samples=3)):
+        assert sensitivity(model, images, one(model, images), one, radius=1e-6).max() < 0.01
     flat = torch.ones_like(images)
     assert sensitivity(model, flat, Edges()(model, flat), Edges()).isnan().all()
 

@@ -34,7 +34,7 @@ def test_the_gain_is_the_own_score_less_the_mean_of_the_other_images_maps():
 
 def test_a_fixed_place_gains_nothing_even_if_it_is_the_right_one():
     model, images, truth = spot()
-    for method in (Centre(), Function(lambda _model, images, _targets: truth[: len(images), None])):
+    for method in (Centre(), Function(lambda _model, images, _targets: truth[[0] * len(images)])):
         attribution = method(model, images, 0)
         gains = swapped(InsertionMinusDeletion(), images, model, images, attribution, method)
         assert gains.tolist() == [[0]] * 3
@@ -63,18 +63,19 @@ def test_a_map_that_follows_the_object_gains_its_whole_score_by_any_metric():
     assert (gain.higher_is_better, gain.required) == (True, ("attribution", "masks"))
 
 
-def test_the_batch_changes_nothing_and_each_donor_is_explained_once():
+def test_the_batch_changes_nothing_and_two_metrics_share_the_donors_maps():
     model, images, donors = convnet(), torch.rand(6, 3, 12, 12), torch.rand(5, 3, 12, 12)
     method, gain = InputXGradient(), Swapped(Deletion(points=3), donors, swaps=2)
     attribution = method(model, images)
     whole = gain.scores(model, images, attribution, method).values
+    for at in range(6):
+        one = gain.scores(model, images[at, None], attribution[at : at + 1], method).values
+        torch.testing.assert_close(one, whole[at, None])
     with ModelRunner(model) as runner:
-        for at in range(6):
-            one = gain.scores(model, images[at, None], attribution[at : at + 1], method).values
-            torch.testing.assert_close(one, whole[at, None])
-            runner.clear()
+        for metric in (Deletion(points=3), Deletion(points=3)):
+            Swapped(metric, donors, swaps=2).scores(model, images, attribution, method)
     # A donor takes two passes. An image takes two for the curves' ends, and one for each map.
-    assert runner.passes <= 5 * 2 + 6 * (2 + 3)
+    assert runner.passes == 6 * (2 * 2 + 2 + 3)
     gain.seed = 1
     assert not torch.equal(gain.scores(model, images, attribution, method).values, whole)
 
@@ -106,3 +107,15 @@ def test_what_cannot_be_swapped_is_refused():
     ]:
         with pytest.raises(InputError, match=message):
             attempt()
+
+
+def test_an_evaluation_does_not_keep_using_a_few_donors():
+    seen = set()
+
+    def watched(_model, images, _targets):
+        seen.update(image.numpy().tobytes() for image in images)
+        return images[:, :1]
+
+    data = Synthetic(test_size=400, image_size=16)
+    lx.evaluate(convnet(8), data, watched, "swapped:pointing_game", images=24, progress=False)
+    assert len(seen) > 0.8 * 24 * 4

@@ -22,16 +22,26 @@ def drawn(means, seed, images=128):
 
 
 def test_a_method_that_is_as_good_as_any_is_dropped_in_at_most_one_race_of_twenty():
-    dropped = [len(replay(drawn([0.3] * 4, seed, 64)).beaten_by) / 4 for seed in range(600)]
-    assert 0.01 < np.mean(dropped) <= 0.05
+    dropped = [len(replay(drawn([0.3] * 4, seed, 64)).beaten_by) / 4 for seed in range(200)]
+    assert np.mean(dropped) <= 0.05
+
+
+def test_a_method_that_wins_rarely_but_by_much_is_not_dropped_for_its_usual_small_loss():
+    dropped = []
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        plain = rng.normal(0.3, 0.2, 64)
+        leads = np.where(rng.random(64) < 0.15, 0.4, -0.05) + rng.normal(0, 0.01, 64)
+        dropped.append("0" in replay(np.stack([plain + leads, plain])).beaten_by)
+    assert np.mean(dropped) <= 0.05
 
 
 def test_clear_losers_go_early_and_the_best_wins():
     means = [0.36, 0.30, 0.29, 0.22, 0.2, 0.15, 0.1, 0.06]
-    races = [replay(drawn(means, seed)) for seed in range(20)]
+    races = [replay(drawn(means, seed, 200)) for seed in range(20)]
     assert [race.leader for race in races] == ["0"] * 20
-    assert max(len(race.scores["7"]) for race in races) <= 16
-    assert np.mean([sum(map(len, race.scores.values())) for race in races]) < 8 * 128 / 3
+    assert max(len(race.scores["7"]) for race in races) <= 24
+    assert np.mean([sum(map(len, race.scores.values())) for race in races]) < 8 * 200 / 3
 
 
 def test_copies_of_one_method_tie_to_the_end_and_missing_scores_are_passed_over():

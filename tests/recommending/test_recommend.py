@@ -90,6 +90,22 @@ def test_slow_failing_and_empty_methods_are_left_out_with_their_reasons(case):
         assert words in found.left_out[name]
 
 
+@pytest.mark.parametrize("fails_after", [None, 14])
+def test_a_method_that_is_left_out_takes_no_other_with_it(case, fails_after):
+    seen = []
+
+    def flaky(model, images, targets):
+        maps = Saliency()(model, images, targets).values
+        seen.extend({image.numpy().tobytes() for image in images} - {*seen})
+        if fails_after and len(seen) > fails_after:
+            raise KeyError("late")
+        return maps if fails_after else maps.where(images[:, :1, :1, :1] > 0.85, torch.nan)
+
+    methods = {"flaky": flaky, "poor": wrong_corner} | ({"twin": flaky} if fails_after else {})
+    found = lx.recommend(*case, methods=methods, progress=False)
+    assert (found.leader, list(found.race.index)) == ("poor", ["poor"])
+
+
 def test_the_clock_ends_a_race_of_equals(case, monkeypatch):
     now = [time.monotonic()]
 
@@ -113,6 +129,7 @@ def test_the_clock_ends_a_race_of_equals(case, monkeypatch):
     [
         ({"minutes": 0}, "minutes is 0"),
         ({"metric": "seconds"}, "does not say whether a map is right"),
+        ({"metric": "target_sensitivity"}, "does not say whether a map is right"),
         ({"metric": ["deletion", "road"]}, "one metric"),
         ({"metric": "pointing_game"}, "needs masks"),
         ({"methods": "centre"}, "No method is left"),

@@ -54,9 +54,17 @@ def test_the_images_needed_find_the_lead_four_times_in_five():
     gaps = noisy(0, 50, sd=1)
     gaps = (gaps - gaps.mean()) / gaps.std(ddof=1) + 0.2
     needed = images_needed(totals(gaps), 0.05)
-    assert needed == pytest.approx((2.8 / 0.2) ** 2, rel=0.01)
+    assert needed == pytest.approx((2.8 / 0.2) ** 2 + 2, rel=0.01)
     trials = np.random.default_rng(1).normal(0.2, 1, (1000, needed))
     assert np.mean([p_value(totals(one)) < 0.05 for one in trials]) == pytest.approx(0.8, abs=0.04)
+
+
+@pytest.mark.parametrize(("lead", "level"), [(1.0, 0.05), (1.1, 0.0005)])
+def test_a_clear_lead_gets_the_images_that_a_t_test_needs(lead, level):
+    gaps = noisy(0, 8, sd=1)
+    needed = images_needed(totals((gaps - gaps.mean()) / gaps.std(ddof=1) + lead), level)
+    bar = stats.t.ppf(1 - level / 2, needed - 1)
+    assert 0.77 < stats.nct.sf(bar, needed - 1, lead * needed**0.5) < 0.88
 
 
 def test_metrics_agree_by_kendalls_tau_in_their_own_direction_and_without_controls(runs):
@@ -99,6 +107,21 @@ def test_only_pairs_that_the_table_cannot_tell_apart_are_close(runs, written):
             "Grad-CAM is best, and beats every control, on Insertion. my_own is best on ROAD.",
         ),
         (
+            {"gradcam": (0.8, 0.8), "ig": (0.799, 0.5), "rise": (0.5, 0.799)},
+            "Grad-CAM is best, and beats every control, on Insertion and ROAD. It is not "
+            "significantly ahead of every other method on Insertion and ROAD.",
+        ),
+        (
+            {"gradcam": (0.8, 0.5), "ig": (0.8, 0.8), "rise": (0.3, 0.3)},
+            "Integrated Gradients is best, and beats every control, on Insertion and ROAD. It is "
+            "not significantly ahead of Grad-CAM on Insertion.",
+        ),
+        (
+            {"gradcam": (0.8, 0.799), "ig": (0.5, 0.8)},
+            "Grad-CAM is best, and beats every control, on Insertion. Integrated Gradients is best "
+            "on ROAD, but is not significantly ahead of Grad-CAM.",
+        ),
+        (
             {"gradcam": (0.8, 0.2)},
             "Grad-CAM beats every control on Insertion. It is not shown to beat every control on "
             "ROAD.",
@@ -129,7 +152,7 @@ def test_a_method_that_optimises_a_metric_is_marked_there_only(runs, written, mo
     }
     metrics = "insertion", "gain", "road"
     means = {"var:aha": dict.fromkeys(metrics, 0.8), "ig": dict.fromkeys(metrics, 0.5)}
-    assert "but it optimises Insertion and gain" in table(runs, means, settings=settings).conclusion
+    assert "It optimises Insertion and gain" in table(runs, means, settings=settings).conclusion
     report = written()
     marked = report.rows[report.rows.optimised]
     assert [*zip(marked.method, marked.metric, strict=True)] == [

@@ -107,8 +107,10 @@ def images_needed(differences: ImageTotals, level: float) -> float:
     """Return how many images a paired test needs, to find this difference four times in five."""
     if not differences.mean:
         return math.inf
-    reach = special.ndtri(1 - level / 2) + special.ndtri(_POWER)
-    return math.ceil(differences.images * (reach * differences.error / differences.mean) ** 2)
+    quantile = special.ndtri(1 - level / 2)
+    ratio = (quantile + special.ndtri(_POWER)) * differences.error / differences.mean
+    # The second term is what a t-test needs beyond a test with a known deviation.
+    return math.ceil(differences.images * ratio**2 + quantile**2 / 2)
 
 
 def _merits(column: Column, measured: Measured) -> tuple[list[Row], pd.DataFrame]:
@@ -145,8 +147,10 @@ def _close_pairs(
     for ahead, behind in dict.fromkeys(pairs):
         if table.cells[ahead, column].tests.get(behind, 0) >= ALPHA:
             gaps = ImageTotals.of_scores(merits[places[ahead]] - merits[places[behind]])
-            needed = (images_needed(gaps, level) for level in (ALPHA, ALPHA / tests))
-            yield ClosePair(column, ahead, behind, gaps.mean, *needed)
+            alone, corrected = (images_needed(gaps, level) for level in (ALPHA, ALPHA / tests))
+            yield ClosePair(
+                column, ahead, behind, gaps.mean, alone, max(corrected, gaps.images + 1)
+            )
 
 
 def cost_charts(table: ScoreTable) -> list[Chart]:
@@ -196,32 +200,56 @@ def conclusion(table: ScoreTable) -> str:
         images = counted(max(map(table.images_in, columns)), "image")
         which = "No reliable method" if len(beating) < len(methods) else "No method"
         return f"{which} is shown to beat every control on any metric, with {images}."
-    top = max(beating, key=lambda row: (len(where(row, "best")), len(beating[row])))
+
+    def caveats(row: Row, own: Sequence[Column]) -> list[str]:
+        """Say where a method's lead is within chance, and which metrics it optimises."""
+        level = {
+            one: [r for r in beating if r != row and one in where(r, "best") + where(r, "tied")]
+            for one in own
+            if table.cells[row, one].best
+        }
+        rivals = list(dict.fromkeys(rival for some in level.values() for rival in some))
+        close, found = [one for one in level if level[one]], []
+        if rivals:
+            scope = (
+                "" if all(some == rivals for some in level.values()) else f" on {metrics(close)}"
+            )
+            if all(level[one] == rivals for one in close):
+                found.append(f"is not significantly ahead of {_names(rivals, 'methods')}{scope}")
+            else:
+                found.append(f"is not significantly ahead of every other method{scope}")
+        if optimised := [one for one in own if row.optimises(one)]:
+            found.append(f"optimises {_names(optimised, 'metrics')}")
+        return found
+
+    def merit(row: Row) -> list[int]:
+        marks = where(row, "best"), beating[row]
+        return [sum(not row.optimises(one) for one in own) for own in marks] + [len(marks[1])]
+
+    top = max(beating, key=merit)
     won = where(top, "best")
-    own = won or beating[top]
+    claimed = [*(own := won or beating[top])]
     first = f"{top.label} {'is best, and beats' if won else 'beats'} every control"
     first += f"{',' if won else ''} on {metrics(own)}"
-    if optimised := [one for one in own if top.optimises(one)]:
-        first += f", but it optimises {_names(optimised, 'metrics')}"
-    rest = []
-    if tied := [row for row in beating if won and set(won) <= set(where(row, "tied"))]:
-        rest.append(f"it is not significantly ahead of {_names(tied, 'methods')}")
+    rest = [f"it {' and '.join(found)}"] if (found := caveats(top, own)) else []
     for row in beating:
-        if theirs := [one for one in where(row, "best") if one not in own]:
-            rest.append(f"{row.label} is best on {metrics(theirs)}")
+        if theirs := [one for one in where(row, "best") if one not in claimed]:
+            but = " and ".join(caveats(row, theirs))
+            rest.append(f"{row.label} is best on {metrics(theirs)}{but and f', but {but}'}")
+            claimed += theirs
     if unbeaten := [one for one in columns if not any(one in own for own in beating.values())]:
         nobody = "no method is" if len(methods) > 1 else "it is not"
         rest.append(f"{nobody} shown to beat every control on {metrics(unbeaten)}")
     if not rest:
         return f"{first}."
     second = "; ".join(rest)
-    is_ours = second.startswith(("it is", "no method is"))
+    is_ours = second.startswith(("it ", "no method is"))
     return f"{first}. {second[0].upper() + second[1:] if is_ours else second}."
 
 
 def _deciding(table: ScoreTable) -> list[Column]:
-    """Return the columns in which a method should beat the controls."""
-    return [one for one in table.columns if one.higher_is_better is not None and one.controlled]
+    """Return the columns that can say which method is better."""
+    return [one for one in table.columns if one.decides]
 
 
 def _names(items: Sequence[Row | Column], plural: str) -> str:
