@@ -20,8 +20,9 @@ SOURCES = {
     )
     for path in ROOT.rglob("*.py")
 }
-# It holds no result. It is true only within a ``with`` block, while a stored run is rebuilt.
-ALLOWED = {"lightning_xai.core.unused._STORED"}
+# They hold no result. Each is set only within a ``with`` block: while a stored run is rebuilt, and
+# while altered copies are explained.
+ALLOWED = {"lightning_xai.core.unused._STORED", "lightning_xai.core.seeding._SEEDS"}
 CONTAINERS = (MutableMapping, MutableSequence, MutableSet, weakref.WeakSet)
 EMPTY = re.compile(
     r"\{\}|\[\]|[\w.]*(dict|list|set|Dict|Set|Dictionary|Counter)\(\)|defaultdict\(.*"

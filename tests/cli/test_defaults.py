@@ -22,7 +22,7 @@ from lightning_xai.evaluation.registry import (
 )
 from lightning_xai.evaluation.scoring import for_images
 from lightning_xai.explainers import VAR, InputXGradient, Random
-from lightning_xai.metrics import MacroIoU, Sparsity
+from lightning_xai.metrics import MacroIoU, Sparsity, Swapped
 from tests.explainers.subjects import convnet
 
 
@@ -45,7 +45,8 @@ def test_every_method_has_its_classs_defaults_in_both_commands():
 
 @pytest.mark.parametrize("side", [32, 224])
 def test_every_metric_has_its_classs_defaults(side):
-    in_python = for_images({name: cls() for name, cls in metric_classes().items()}, side)
+    plain = {name: cls() for name, cls in metric_classes().items() if name != "swapped"}
+    in_python = for_images(plain | {"swapped:macro_iou": Swapped(MacroIoU())}, side)
     for name, expected in in_python.items():
         (found,) = build_metrics([Entry(name)], seed=0, image_size=side).values()
         assert describe(found) == describe(expected)

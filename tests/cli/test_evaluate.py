@@ -101,7 +101,7 @@ def test_own_classes_plug_in_and_resume_adds_only_what_is_new(run, small):
     CALLS.clear()
     added = [f"--evaluation.metrics+={PLUGINS}.Mass,factor=2", "--evaluation.explainers+=ixg"]
     run("evaluate", "--run_dir=a", "--resume", *added)
-    assert CALLS == [("mass", 2)] * 3 * 6
+    assert CALLS == [("mass", 2)] * 3 * 7
     assert len(scores("a").merge(before)) == len(before)
     assert "ixg" in yaml.safe_load(Path("a/config.yaml").read_text())["evaluation"]["explainers"]
     assert "\n'=<mine>&,deletion" in Path("a/score_curves.csv").read_text("utf-8")

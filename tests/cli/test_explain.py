@@ -12,6 +12,7 @@ from PIL import Image
 from lightning_xai import explainers, load_classifier
 from lightning_xai.cli.main import main
 from lightning_xai.core import Explainer
+from lightning_xai.evaluation.names import WRAPPERS
 from lightning_xai.evaluation.registry import EXPLAINERS, parse_method
 from lightning_xai.methods import Method
 from tests.cli.shorthand import EA, IA, contents
@@ -192,7 +193,7 @@ def test_the_default_suits_the_architecture_and_all_runs_whatever_fits(architect
 
 def test_every_explainer_has_a_name_and_answers_to_its_class_name():
     exported = {getattr(explainers, name) for name in explainers.__all__}
-    assert set(EXPLAINERS.values()) == exported - {Explainer, explainers.VAR}
+    assert {*EXPLAINERS.values(), *WRAPPERS.values()} == exported - {Explainer}
     for name, cls in EXPLAINERS.items():
         assert (
             type(parse_method(name).explainer) is type(parse_method(cls.__name__).explainer) is cls
@@ -224,7 +225,7 @@ def test_a_trained_run_explains_itself(fit, run, request):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--method=gradcam", "--method=rollout"], "These do: gradcam, gradcam++, saliency"),
+        (["--method=gradcam", "--method=rollout"], "These do: gradcam, gradcam++, layercam"),
         (["--method=var:rollout"], "class"),
         (["--method=gradcamm"], "Did you mean 'gradcam'"),
         (["--method=var"], "var:gradcam"),

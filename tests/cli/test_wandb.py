@@ -58,7 +58,7 @@ def test_an_evaluation_is_mirrored_with_its_table_curves_and_examples(run, stage
     tables = [
         json.loads(path.read_text()) for path in file.parent.glob("files/media/table/**/*.json")
     ]
-    assert sorted(len(table["data"]) for table in tables) == [4, 4 * 21]
+    assert sorted(len(table["data"]) for table in tables) == [5, 5 * 21]
     assert len(list(file.parent.glob("files/media/images/**/*.png"))) == 1
 
 

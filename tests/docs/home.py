@@ -57,7 +57,7 @@ def write_home(home):
         layouts.write_class_folders(data / "leaves" / split, {"healthy": 0, "diseased": 1}, count)
     # Classes that both an ImageNet model and the reader's own weights know.
     classes = {"ant": 0, "bee": 1, "goldfish": 2}
-    layouts.write_class_folders(home / "my-images", classes, 3)
+    layouts.write_class_folders(home / "my-images", classes, 6)
     layouts.write_lines(home / "classes.txt", classes)
     torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), home / "weights.pt")
     for path in ("cat.jpg", "photos/cat.jpg"):

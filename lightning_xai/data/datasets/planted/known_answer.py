@@ -1,8 +1,8 @@
 """Photos whose class is given by one mark among decoys, so that the right map is known."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -186,6 +186,7 @@ class _Stamped(Sequence[Sample]):
     grid: int
     seed: int
     confirmed: frozenset[int] | None
+    _logos: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -209,8 +210,9 @@ class _Stamped(Sequence[Sample]):
         ends = np.rint(np.linspace(0, len(image), self.grid + 1)).astype(int).tolist()
         for kind, (look, cell) in enumerate(zip(looks.tolist(), cells.tolist(), strict=True)):
             place = tuple(slice(ends[one], ends[one + 1]) for one in divmod(cell, self.grid))
-            image[place] = _framed_logo(kind * self.classes + look, *image[place].shape)
-            mask[place] = kind == 0
+            if (logo := (kind * self.classes + look, *image[place].shape)) not in self._logos:
+                self._logos[logo] = _framed_logo(*logo)
+            image[place], mask[place] = self._logos[logo], kind == 0
         return Item(image, int(looks[0]), photo.id, mask)
 
     def _layout(self, at: int) -> tuple[np.ndarray, ...]:
@@ -225,7 +227,6 @@ class _Stamped(Sequence[Sample]):
         return item.image, item.mask
 
 
-@cache
 def _framed_logo(variant: int, height: int, width: int, channels: int) -> np.ndarray:
     """Return a logo on white in a black frame, which is the strongest edge of every one alike."""
     art = ImageOps.pad(Mark("logo", variant=variant).artwork, (160, 160))
