@@ -32,8 +32,11 @@ def recommend(args: list[str]) -> int:
     reader.add_argument("--config", action="config")
     reader.add_subclass_arguments(ImageDataModule, "data", required=True)
     images = reader.build(reader.parse_data(["--config", as_json({"data": data}), *passed]), "data")
-    plan = {name: options[name] for name in _PLAN} | {"classifier_options": described}
-    print(found := recommended(options["model"], images, progress=True, **plan))
+    plan = {name: options[name] for name in _PLAN}
+    found = recommended(
+        options["model"], images, **plan, progress=True, classifier_options=described
+    )
+    print(found)
     if found.method:
         print(f"\nTo use it:\n  {_explain_command(options, names, found.method)}")
     return 0

@@ -177,7 +177,8 @@ class Swapped(ImageMetric):
 
     def _chosen(self, donors: Donors, images: Tensor) -> Tensor:
         """Return the donors of each image in turn. With too few, it gets some twice."""
-        chosen, generators = [], image_generators(images, derive_seed(self.seed, "donors"))
+        chosen: list[Tensor] = []
+        generators = image_generators(images, derive_seed(self.seed, "donors"))
         for image, generator in zip(images, generators, strict=True):
             order = torch.randperm(len(donors), generator=generator).tolist()
             drawn = (donors[at].to(image) for at in order)

@@ -23,7 +23,10 @@ def parent(tmp_path_factory):
     return layouts.write_all(tmp_path_factory.mktemp("data"))
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+# That of Planted has no files of its own. tests/cli trains with it.
+@pytest.mark.parametrize(
+    "config", [path for path in CONFIGS if path.stem != "planted"], ids=lambda path: path.stem
+)
 def test_each_overlay_parses_checks_its_options_and_loads(parent, config):
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--config", action="config")

@@ -130,7 +130,7 @@ class KnownAnswer(PaintedDataModule):
     def _wrap(self, source: ImageDataModule) -> None:
         super()._wrap(source)
         self.task, self.several_objects, self.min_probability = "multiclass", False, 0.0
-        self._confirmed: dict[Split, frozenset[int]] = {}
+        self._confirmed = {}
         self._wrapped = None
 
     def _painted(self, split: Split, plain: ImageDataset) -> ImageDataset:
