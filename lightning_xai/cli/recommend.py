@@ -14,6 +14,7 @@ from lightning_xai.data import ImageDataModule
 from lightning_xai.experiments.configs import as_json
 from lightning_xai.experiments.parser import Parser
 from lightning_xai.experiments.recommendation import recommended
+from lightning_xai.recommending.result import SCORES, SUMMARY
 from lightning_xai.recommending.trial import DEFAULT_METRIC
 
 _PROG = "lightning_xai recommend"
@@ -37,6 +38,8 @@ def recommend(args: list[str]) -> int:
         options["model"], images, **plan, progress=True, classifier_options=described
     )
     print(found)
+    if options["out"]:
+        print(f"\nWrote {SUMMARY} and {SCORES} to {options['out']}.")
     if found.method:
         print(f"\nTo use it:\n  {_explain_command(options, names, found.method)}")
     return 0

@@ -2,6 +2,7 @@
 
 import os
 import re
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -157,6 +158,9 @@ def parse_method(
     if colon and (library := LIBRARIES.get(prefix.lower().replace("-", "_"))):
         method = library(rest.strip(), **shared | plain_options(init_args or options))
         return NamedExplainer(method.title.lower(), text, method)
+    is_around_a_method = colon and spelling(rest.partition(":")[0]) in {*SPELLINGS, *WRAPPERS}
+    if is_around_a_method and (meant := get_close_matches(prefix.lower(), WRAPPERS, 1, 0.75)):
+        raise InputError(f"There is no method called {prefix!r}. Did you mean {meant[0]}:{rest}?")
     if _FUNCTION_PATH.fullmatch(name):
         function = _function(name, shared, plain_options(init_args or options))
         return NamedExplainer(function.title.lower(), text, function)
@@ -300,8 +304,9 @@ def _metric_class(name: str) -> type["Metric"] | None:
         if spelling(known) == spelling(name):
             return cls
     if not CLASS_PATH.fullmatch(name):
+        choices = [f"swapped:{name.partition(':')[2]}"] if ":" in name else classes
         raise InputError(
-            f"There is no metric called {name!r}.{near_names(name, classes)} The metrics are: "
+            f"There is no metric called {name!r}.{near_names(name, choices)} The metrics are: "
             f"{', '.join(classes)}."
         )
     return None

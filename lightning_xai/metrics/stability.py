@@ -120,7 +120,7 @@ class TargetSensitivity(ImageMetric):
 
     description = (
         "How similar the map is to that of a random other class. A map that stays the same does "
-        "not explain its class."
+        "not explain its class. If the other class’s map is empty, the score is 0."
     )
     higher_is_better = False
     tasks = CLASSIFICATION

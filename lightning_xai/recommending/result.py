@@ -15,6 +15,7 @@ from lightning_xai.results.headings import heading
 from lightning_xai.results.report.labels import listed
 
 FORMAT_VERSION = 1
+_MOST_NAMES = 3
 SUMMARY, SCORES = "recommendation.json", "scores.csv"
 
 
@@ -49,9 +50,8 @@ class Recommendation:
 
     @property
     def tied(self) -> list[str]:
-        """The other methods that were not shown to be worse, the quickest first."""
-        running = self.race[self.race["beaten_by"].isna()].drop(index=self.leader)
-        return list(running.sort_values("seconds").index)
+        """The other methods that were not shown to be worse, from the best mean down."""
+        return list(self.race[self.race["beaten_by"].isna()].index.drop(self.leader))
 
     @property
     def headline(self) -> str:
@@ -67,8 +67,14 @@ class Recommendation:
                 "another metric."
             )
         text = f"Use {name}. It {did_best}, and beat every control on {fresh}."
-        if self.tied:
-            text += f" Not shown to be worse: {listed([*map(heading, self.tied)])}."
+        if names := [*map(heading, self.tied)]:
+            if len(names) > _MOST_NAMES + 1:
+                names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
+            raced = counted(int(self.race.loc[self.leader, "images"]), "image")
+            text += (
+                f" But the race, on {raced}, could not tell it from {listed(names)}. For a surer "
+                "choice, give more minutes or images, or name fewer methods."
+            )
         return text
 
     @property
@@ -88,15 +94,16 @@ class Recommendation:
             stream.write(json.dumps(contents, indent=2).encode())
 
     def __repr__(self) -> str:
-        race = self.race.assign(beaten_by=self.race["beaten_by"].fillna("")).rename_axis(None)
+        race = self.race.dropna(axis=1, how="all").fillna({"beaten_by": ""})
+        race = race.rename(columns={"beaten_by": "beaten by", "seconds": "seconds a map"})
         lines = []
         for name, row in self.confirmation.iterrows():
-            lead = f"  lead {row['lead']:+.3g}" if name != self.leader else ""
-            lead += "" if math.isnan(row["low"]) else f" [{row['low']:.3g}, {row['high']:.3g}]"
-            lines.append(f"  {name}: {row['mean']:.3g}{lead}")
+            lead = f", behind by {row['lead']:.3f}" if name != self.leader else ""
+            lead += "" if math.isnan(row["low"]) else f" [{row['low']:.3f}, {row['high']:.3f}]"
+            lines.append(f"  {name}: {row['mean']:.3f}{lead}")
         parts = [
             textwrap.fill(self.headline, 100),
-            f"The race, by {self.metric}:\n{race.to_string(float_format='{:.3g}'.format)}",
+            f"The race, by {self.metric}:\n{race.to_string(float_format='{:.3f}'.format)}",
             "\n".join(["On fresh images:", *lines]),
             "\n".join(f"Left out: {name}. {reason}" for name, reason in self.left_out.items()),
         ]

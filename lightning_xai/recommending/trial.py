@@ -114,6 +114,7 @@ class Trial:
     def run(self, budget: Budget, say: Callable[[str], None]) -> Recommendation:
         """Time the methods, race those that are quick enough, and confirm the winner."""
         with ModelRunner(self.model), frozen_eval(self.model) as ready:
+            say(f"Timing {counted(len(self.methods), 'method')}.")
             self._time_methods(ready, budget)
             race = self._race(ready, budget, say)
             say(f"Confirming {race.leader} on fresh images.")
@@ -131,7 +132,8 @@ class Trial:
 
         order = sorted(table, key=place, reverse=True)
         scores = pd.DataFrame(self._rows, columns=["stage", "id", "method", "value"])
-        scores = scores[~scores["method"].isin(self.left_out)].reset_index(drop=True)
+        scores = scores[~scores["method"].isin(self.left_out)]
+        scores = scores.drop_duplicates(["id", "method"], keep="last", ignore_index=True)
         results = raced.loc[order], confirmation, self.left_out, scores
         return Recommendation(race.leader, self.title, *results)
 
@@ -188,7 +190,9 @@ class Trial:
         race, pace = Race([*self.methods], len(self._raced)), 0.0
         known: dict[str, dict[str, float]] = {name: {} for name in self.methods}
         while not race.is_over:
-            ids = self._raced[race.images :][: min(race.wanted, _GROUP)]
+            # One image shows the pace, and single ones use up the last of the time.
+            has_room = pace and pace * _GROUP * len(race.running) < budget.left(_RACE_SHARE)
+            ids = self._raced[race.images :][: min(race.wanted, _GROUP if has_room else 1)]
             if new := {n: self.methods[n] for n in race.running if ids[-1] not in known[n]}:
                 if pace * len(ids) * len(new) > budget.left(_RACE_SHARE):
                     if race.images >= FIRST_LOOK:
@@ -208,9 +212,8 @@ class Trial:
                 # Those that a method has beaten come back when it is left out. No score is lost.
                 race = Race([*self.methods], len(self._raced))
             if new and race.images:
-                say(
-                    f"{counted(race.images, 'image')}: {counted(len(race.running), 'method')} left."
-                )
+                left = counted(len(race.running), "method")
+                say(f"{counted(race.images, 'image')}: {left} left.")
         return race
 
     def _require_scores(self, scores: Mapping[str, Sequence[float]], images: int) -> None:
@@ -277,11 +280,11 @@ class Trial:
         self._require_any(self.methods)
 
     def _too_short(self, budget: Budget, seconds_an_image: float) -> InputError:
-        minutes = math.ceil(2 * FIRST_LOOK * seconds_an_image / _RACE_SHARE / 60)
+        needed = FIRST_LOOK * seconds_an_image / _RACE_SHARE / 60
+        minutes = math.ceil(max(needed, 1.5 * budget.minutes))
         return InputError(
             f"{budget.minutes:g} minutes are too few to try {counted(len(self.methods), 'method')} "
-            f"on {FIRST_LOOK} images. Give about {max(minutes, math.ceil(2 * budget.minutes))}, or "
-            "name fewer methods."
+            f"on {FIRST_LOOK} images. Give at least {minutes}, or name fewer methods."
         )
 
 

@@ -168,6 +168,7 @@ def test_wrappers_are_written_alike_and_nest():
     [
         (lambda: parse_method("smooth"), "as in smooth:gradcam"),
         (lambda: parse_method("SmoothGrad"), "as in smooth:gradcam"),
+        (lambda: parse_method("smoth:saliency"), "Did you mean smooth:saliency"),
         (lambda: SmoothGrad("saliency"), r"SmoothGrad\(GradCAM"),
         (lambda: SmoothGrad(Saliency(), samples=1, statistic="variance"), "samples is 1"),
         (lambda: Contrast(Centre()), "no contrast"),

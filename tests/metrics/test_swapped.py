@@ -101,6 +101,7 @@ def test_what_cannot_be_swapped_is_refused():
         (lambda: Swapped(Randomisation()), "does not score a given map"),
         (lambda: Swapped("deletion"), "Give a metric"),
         (lambda: build_metrics("swapped", 0, 8), "as in swapped:insertion"),
+        (lambda: build_metrics("swaped:road", 0, 8), "Did you mean 'swapped:road'"),
         (lambda: Swapped(Deletion()).scores(*inputs), "donors=images"),
         (lambda: Swapped(Deletion(), images).scores(*inputs), "no other image"),
         (lambda: Swapped(Deletion(), images[..., :4]).scores(*inputs), r"\(N, 3, 8, 8\)"),

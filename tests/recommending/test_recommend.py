@@ -118,7 +118,8 @@ def test_the_clock_ends_a_race_of_equals(case, monkeypatch):
     began, methods = now[0], {"one": slow, "other": slow}
     found = lx.recommend(*case, minutes=0.5, methods=methods, progress=False)
     assert (found.method, found.tied) == ("one", ["other"])
-    assert 8 <= found.race["images"].max() < 24
+    assert 8 <= (images := found.race["images"].max()) < 24
+    assert f"on {images} images, could not tell it from other." in found.headline
     assert 24 < now[0] - began <= 30
     with pytest.raises(InputError, match=r"0\.05 minutes are too few"):
         lx.recommend(*case, minutes=0.05, methods=methods, progress=False)

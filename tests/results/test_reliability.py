@@ -172,3 +172,9 @@ def test_quality_is_charted_against_cost(runs):
         ("b", *map(pytest.approx, (0.5, 0.6))),
     ]
     assert [line.y[0] for line in chart.lines if line.control] == pytest.approx([0.2, 0.2])
+
+
+def test_a_sanity_check_is_no_merit_and_the_conclusion_says_what_it_covers(runs, monkeypatch):
+    monkeypatch.setitem(CLASSES, "check", "Randomisation")
+    group = table(runs, {"gradcam": {"road": 0.2, "check": 0.9}})
+    assert group.conclusion == "No method is shown to beat every control on ROAD, with 32 images."

@@ -25,7 +25,7 @@ _POWER = 0.8
 # Two methods have only two orders, so their agreement would say nothing.
 _FEWEST_FOR_AGREEMENT = 3
 _MOST_NAMES = 3
-_COST_AXES = {TIME: "seconds for one image", "Passes": "passes for one image"}
+_COST_AXES = {TIME: "seconds for one image", "Passes": "forward passes for one image"}
 
 
 class ClosePair(NamedTuple):
@@ -161,7 +161,7 @@ def cost_charts(table: ScoreTable) -> list[Chart]:
     cells = table.column_cells(costs[0]).items()
     cost = {row: one.estimate.mean for row, one in cells if one.estimate.mean > 0}
     cost = {row: value for row, value in cost.items() if not row.control}
-    if len(cost) < 2:
+    if len(set(cost.values())) < 2:
         return []
     span, charts = [min(cost.values()) / 1.3, max(cost.values()) * 1.3], []
     for column in _deciding(table):
@@ -177,7 +177,7 @@ def cost_charts(table: ScoreTable) -> list[Chart]:
                 lines.append(Line(row.caption, [cost[row]], [mean], style, ends=([low], [high])))
         if lines:
             advice = f"The {'top' if column.higher_is_better else 'bottom'} left is best."
-            axes = _COST_AXES[costs[0].kind], column.label
+            axes = _COST_AXES[costs[0].kind], "mean score"
             charts.append(Chart(column.heading, advice, lines, axes, logarithmic=True))
     return charts
 
@@ -188,8 +188,10 @@ def conclusion(table: ScoreTable) -> str:
     if not (columns and methods):
         return ""
 
+    has_others = any(one.arrow and not (one.cost or one.decides) for one in table.columns)
+
     def metrics(some: Sequence[Column]) -> str:
-        is_all = len(some) == len(columns) > 2
+        is_all = len(some) == len(columns) > 2 and not has_others
         return f"all {len(columns)} metrics" if is_all else _names(some, "metrics")
 
     def where(row: Row, mark: str) -> list[Column]:
@@ -199,7 +201,8 @@ def conclusion(table: ScoreTable) -> str:
     if not any(beating.values()):
         images = counted(max(map(table.images_in, columns)), "image")
         which = "No reliable method" if len(beating) < len(methods) else "No method"
-        return f"{which} is shown to beat every control on any metric, with {images}."
+        scope = "any of " * (len(columns) > 1) + metrics(columns) if has_others else "any metric"
+        return f"{which} is shown to beat every control on {scope}, with {images}."
 
     def caveats(row: Row, own: Sequence[Column]) -> list[str]:
         """Say where a method's lead is within chance, and which metrics it optimises."""
@@ -228,7 +231,8 @@ def conclusion(table: ScoreTable) -> str:
 
     top = max(beating, key=merit)
     won = where(top, "best")
-    claimed = [*(own := won or beating[top])]
+    own = won or beating[top]
+    claimed = [*own]
     first = f"{top.label} {'is best, and beats' if won else 'beats'} every control"
     first += f"{',' if won else ''} on {metrics(own)}"
     rest = [f"it {' and '.join(found)}"] if (found := caveats(top, own)) else []

@@ -129,13 +129,13 @@ class Column:
 
     @property
     def controlled(self) -> bool:
-        """Whether a method should beat the controls. A blob is cheap, stable and simple."""
-        return not self.cost and self.base not in ("Sensitivity", "Complexity")
+        """Whether it is tested against the controls. They are best or worst by design in some."""
+        return not self.cost and self.base not in ("Sensitivity", "Complexity", "TargetSensitivity")
 
     @property
     def decides(self) -> bool:
         """Whether beating the controls is a merit. Noise would beat them in a sanity check."""
-        is_check = self.base in ("Randomisation", "TargetSensitivity", "Sparsity")
+        is_check = self.base in ("Randomisation", "Sparsity")
         return self.higher_is_better is not None and self.controlled and not is_check
 
     @property
