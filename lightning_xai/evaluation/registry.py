@@ -95,6 +95,8 @@ def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[st
     """
     from torchmetrics import Metric
 
+    from lightning_xai.evaluation.scoring import for_side
+    from lightning_xai.metrics import Swapped
     from lightning_xai.metrics.patches import PatchMetric
 
     columns = []
@@ -112,11 +114,12 @@ def build_metrics(given: "Given[Metric]", seed: int, image_size: int) -> dict[st
                 f"{type(metric).__name__} is not a metric. Give a name such as deletion, or an "
                 "object of a subclass of ImageMetric."
             )
-        if entry.instance is None and isinstance(metric, PatchMetric):
-            metric = metric.for_images(image_size)
+        if entry.instance is None:
+            metric = for_side(metric, image_size)
+            inner = metric.metric if isinstance(metric, Swapped) else metric
             # Pooled maps are also rescaled, so these are not the scores that fit reports.
-            if "patch_size" not in str(entry):
-                text += f",patch_size={metric.patch_size}"
+            if isinstance(inner, PatchMetric) and "patch_size" not in str(entry):
+                text += f",patch_size={inner.patch_size}"
         columns.append((entry.title(text), metric))
     return by_title("metrics", columns)
 

@@ -16,7 +16,7 @@ from lightning_xai.metrics.patches import PatchMetric
 
 def for_images(metrics: Mapping[str, Metric], side: int) -> dict[str, Metric]:
     """Return the metrics with all that depends on the size of the images settled."""
-    return {name: _for_side(metric, side) for name, metric in metrics.items()}
+    return {name: for_side(metric, side) for name, metric in metrics.items()}
 
 
 def with_donors(metrics: Mapping[str, Metric], selection: Selection) -> dict[str, Metric]:
@@ -57,7 +57,8 @@ def score(
     return scores_of(metric, model, given)
 
 
-def _for_side(metric: Metric, side: int) -> Metric:
+def for_side(metric: Metric, side: int) -> Metric:
+    """Return one metric as :func:`for_images` does."""
     if isinstance(metric, Swapped) and isinstance(metric.metric, PatchMetric):
         return Swapped(metric.metric.for_images(side), metric.donors, metric.swaps, metric.seed)
     return metric.for_images(side) if isinstance(metric, PatchMetric) else metric

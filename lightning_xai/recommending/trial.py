@@ -29,7 +29,7 @@ from lightning_xai.evaluation.entries import Entry, Given, read_entries
 from lightning_xai.evaluation.module import target_rule, with_controls
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.saved import reads_saved
-from lightning_xai.evaluation.scoring import score, with_donors
+from lightning_xai.evaluation.scoring import for_images, score, with_donors
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import TargetChoice, eval_batches
 from lightning_xai.metrics import Swapped
@@ -90,6 +90,7 @@ class Trial:
         self.model, self.seed = model.eval(), seed
         self.left_out: dict[str, str] = {}
         columns = registry.build_metrics(metric or DEFAULT_METRIC, seed, data.image_size)
+        columns = for_images(columns, data.image_size)
         self.title, self._column = _only_column(columns)
         self.methods = self._candidates(methods)
         rule, outputs = target_rule(None, data), data.pair_with(model)

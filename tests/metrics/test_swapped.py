@@ -86,7 +86,7 @@ def test_an_evaluation_supplies_donors_that_do_not_depend_on_how_many_images_it_
     few, more = (
         lx.evaluate(model, data, "ixg", names, images=count, progress=False) for count in (3, 8)
     )
-    assert list(more.table.columns) == names
+    assert list(more.table.columns) == [names[0], f"{names[1]},patch_size=2"]
     assert more.table.loc["centre"].tolist() == [0, 0]
     assert more.table.loc["ixg"].abs().min() > 0
     both = few.scores.merge(more.scores, on=["id", "explainer", "target", "metric"])

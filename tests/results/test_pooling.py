@@ -131,7 +131,7 @@ def test_marks_follow_the_direction_and_controls_are_never_best(runs, written):
         name: [mark for mark in ("**", "†", "‡") if mark in line] for name, line in lines.items()
     }
     assert "Deletion ↓" in lines["Method"]
-    assert [marks[n] for n in ("good", "close", "bad", "centre")] == [["**"], ["†"], ["‡"], []]
+    assert [marks[n] for n in ("good", "close", "bad", "Centre")] == [["**"], ["†"], ["‡"], []]
 
     result = written(evaluated(runs / "b", deletion(one=0.5, other=0.6, random=0.1)))
     assert not result.rows.best.any()
