@@ -11,11 +11,9 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_xai.auditing.folder import PAGE
 from lightning_xai.auditing.result import Audit
-from lightning_xai.cli import COMMANDS
-from lightning_xai.cli.model_options import MODEL_HELP, add_model_options
-from lightning_xai.cli.plain_parser import PlainParser
+from lightning_xai.cli.model_options import add_model_options
 from lightning_xai.cli.runs import exit_status
-from lightning_xai.cli.short_evaluate import data_and_model, passed_on
+from lightning_xai.cli.short_evaluate import data_and_model, images_parser, passed_on
 from lightning_xai.core.hardware import Speed
 from lightning_xai.data import ImageDataModule
 from lightning_xai.experiments.audit import AuditPlan, logged_metrics, opened_audit
@@ -89,17 +87,8 @@ def _carry_out(options: dict[str, Any], model_options: list[str], passed: list[s
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = PlainParser(
-        prog=_PROG,
-        usage=f"{_PROG} FOLDER_OR_CSV --model MODEL --out DIR [options]",
-        description=COMMANDS["audit"],
-        epilog="The data's options work as in evaluate, such as --data.label_column; list them "
-        "with 'lightning_xai evaluate --data.help Folder'. --config wandb.yaml also logs to W&B.",
-        allow_abbrev=False,
-    )
+    parser = images_parser("audit", "--out DIR", "--config wandb.yaml also logs to W&B.")
     add = parser.add_argument
-    add("data", metavar="FOLDER_OR_CSV", help="A folder of labelled images, or a table of them.")
-    add("--model", required=True, help=MODEL_HELP)
     add(
         "--out",
         required=True,

@@ -6,10 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lightning_xai.cli import COMMANDS
-from lightning_xai.cli.model_options import MODEL_HELP, add_model_options
-from lightning_xai.cli.plain_parser import PlainParser
-from lightning_xai.cli.short_evaluate import data_and_model, passed_on
+from lightning_xai.cli.model_options import add_model_options
+from lightning_xai.cli.short_evaluate import data_and_model, images_parser, passed_on
 from lightning_xai.data import ImageDataModule
 from lightning_xai.experiments.configs import as_json
 from lightning_xai.experiments.parser import Parser
@@ -65,17 +63,8 @@ def _explain_command(options: dict[str, Any], model_options: list[str], method: 
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = PlainParser(
-        prog=_PROG,
-        usage=f"{_PROG} FOLDER_OR_CSV --model MODEL [--minutes N] [--out DIR] [options]",
-        description=COMMANDS["recommend"],
-        epilog="The data's options work as in evaluate, such as --data.label_column; list them "
-        "with 'lightning_xai evaluate --data.help Folder'.",
-        allow_abbrev=False,
-    )
+    parser = images_parser("recommend", "[--minutes N] [--out DIR]")
     add = parser.add_argument
-    add("data", metavar="FOLDER_OR_CSV", help="A folder of labelled images, or a table of them.")
-    add("--model", required=True, help=MODEL_HELP)
     add("--minutes", type=float, default=10, metavar="N", help="About how long it may take (10).")
     add("--out", metavar="DIR", help="A new folder for the result and every score.")
     add(

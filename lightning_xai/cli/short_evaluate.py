@@ -17,6 +17,7 @@ _LONG = re.compile(
     r"--((data|evaluation|trainer)\.[\w.+]+|config|imports|seed_everything|speed)|-c"
 )
 _GIVE_DATA = ("--data", "--data.class_path", "--config", "-c", "--run_dir")
+_DATA_HELP = "A folder of labelled images, or a table of them."
 _LONG_FLAGS = ("--resume", "--print_config")
 
 
@@ -78,6 +79,21 @@ def data_and_model(
     return {"class_path": "Folder", "init_args": data}, described or None
 
 
+def images_parser(command: str, usage: str, epilog: str = "") -> argparse.ArgumentParser:
+    """Return the parser of another command that takes labelled images and a model."""
+    parser = PlainParser(
+        prog=f"lightning_xai {command}",
+        usage=f"lightning_xai {command} FOLDER_OR_CSV --model MODEL {usage} [options]",
+        description=COMMANDS[command],
+        epilog="The data's options work as in evaluate, such as --data.label_column; list them "
+        f"with 'lightning_xai evaluate --data.help Folder'. {epilog}".strip(),
+        allow_abbrev=False,
+    )
+    parser.add_argument("data", metavar="FOLDER_OR_CSV", help=_DATA_HELP)
+    parser.add_argument("--model", required=True, help=MODEL_HELP)
+    return parser
+
+
 def _is_short(args: list[str]) -> bool:
     """In the long form, ``--model`` is a method to train, and an option gives the data."""
     if (args and not args[0].startswith("-")) or option_values(args, "--out"):
@@ -96,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("data", metavar="FOLDER_OR_CSV", help="A folder of labelled images, or a table of them.")
+    add("data", metavar="FOLDER_OR_CSV", help=_DATA_HELP)
     add("--model", dest="classifier", required=True, metavar="MODEL", help=MODEL_HELP)
     add("--out", metavar="DIR", help="The run's folder. By default, a new one in runs.")
     add(

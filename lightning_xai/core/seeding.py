@@ -39,8 +39,8 @@ def image_generators(images: Tensor, seed: int) -> list[torch.Generator]:
 
 def seed_bytes(images: Tensor) -> list[bytes]:
     """Return the bytes by which each image is seeded: as a rule, its pixels."""
-    given = find() if (find := _SEEDS.get()) else {}
-    return [given.get(own, own) for own in _pixels(images)]
+    pixels, find = _pixels(images), _SEEDS.get()
+    return [find().get(own, own) for own in pixels] if find else pixels
 
 
 @contextmanager

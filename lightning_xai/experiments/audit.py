@@ -36,9 +36,9 @@ from lightning_xai.evaluation.registry import Given
 from lightning_xai.experiments.calls import (
     Call,
     entered_call,
-    is_object,
     plain_values,
     stored_source,
+    trusting_model,
 )
 from lightning_xai.experiments.console import QuietWorkers
 from lightning_xai.experiments.runs import (
@@ -49,8 +49,7 @@ from lightning_xai.experiments.runs import (
     require_unused,
 )
 from lightning_xai.experiments.trainer import with_environment
-from lightning_xai.methods.class_paths import trusting
-from lightning_xai.methods.loading import announce, network_hash, source_name
+from lightning_xai.methods.loading import announce, network_hash
 from lightning_xai.models.identity import weights_hash
 from lightning_xai.models.loading.sources import as_network
 from lightning_xai.results.spec import RunSpec, config_hash
@@ -156,8 +155,7 @@ def opened_audit(
         resumed = folder.start.is_file()
         if call.writes and not resumed:
             require_unused(folder.folder, "Give another folder as out.")
-        is_trusted = is_object(source) or (plan.classifier_options or {}).get("trust_code", False)
-        with trusting([source_name(source)], is_trusted):
+        with trusting_model(source, plan.classifier_options):
             job = _job(source, images, plan, call, baseline, out is not None)
         if call.writes:
             stack.enter_context(open_run(folder, resumed))

@@ -7,7 +7,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -20,6 +20,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
 
 import lightning_xai.data
 from lightning_xai.core import InputError
@@ -34,7 +35,8 @@ from lightning_xai.experiments.trainer import (
     lightning_refusals,
 )
 from lightning_xai.methods import PostHoc
-from lightning_xai.methods.class_paths import constructor_arguments
+from lightning_xai.methods.class_paths import constructor_arguments, trusting
+from lightning_xai.methods.loading import source_name
 
 
 @dataclass(frozen=True)
@@ -206,3 +208,11 @@ def _seeded(seed: int, with_cuda: bool) -> Iterator[None]:
         if with_cuda:
             torch.cuda.manual_seed_all(seed)
         yield
+
+
+def trusting_model(
+    source: str | Path | nn.Module, options: dict[str, Any] | None
+) -> AbstractContextManager[None]:
+    """Let the model that a user names be loaded, with its code if it is an object or trusted."""
+    is_trusted = is_object(source) or (options or {}).get("trust_code", False)
+    return trusting([source_name(source)], is_trusted)

@@ -13,7 +13,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning_xai.core import Classifier, InputError, Task
 from lightning_xai.core.files import is_config
 from lightning_xai.core.hardware import Speed
-from lightning_xai.data import Grid, ImageDataModule, KnownAnswer, Planted
+from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data.datasets.planted.base import PaintedDataModule
 from lightning_xai.experiments.configs import as_list, option_values
 from lightning_xai.experiments.console import is_first_rank, rank_zero_print
 from lightning_xai.experiments.parser import FROM_DATA, Parser
@@ -208,7 +209,7 @@ class Experiment(LightningCLI):
     def record_view(self) -> None:
         """Make the config say at which size, and with which crop, the images are seen."""
         data, spec = self.datamodule, self.config.data
-        while isinstance(data, Grid | KnownAnswer | Planted):
+        while isinstance(data, Grid | PaintedDataModule):
             data, spec = data.source, spec.get("init_args.source", spec)
         for name, value in data.resolved_options.items():
             if f"init_args.{name}" in spec:

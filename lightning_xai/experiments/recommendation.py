@@ -1,6 +1,5 @@
 """What ``lightning_xai.recommend`` and the command both carry out."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -14,13 +13,11 @@ from lightning_xai.core import Explainer
 from lightning_xai.core.errors import check_int
 from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import usable_device
-from lightning_xai.data import Folder
 from lightning_xai.evaluation.entries import Given
 from lightning_xai.evaluation.pairing import load_pair
-from lightning_xai.experiments.calls import is_object
+from lightning_xai.experiments.calls import trusting_model
 from lightning_xai.experiments.runs import require_unused
-from lightning_xai.methods.class_paths import trusting
-from lightning_xai.methods.loading import announce, source_name
+from lightning_xai.methods.loading import announce
 from lightning_xai.recommending.result import Recommendation
 from lightning_xai.recommending.trial import Budget, Trial
 
@@ -42,10 +39,7 @@ def recommended(
     check_int("seed", seed, 0)
     if folder := optional_folder("out", out):
         require_unused(folder, "Give another folder as out.")
-    if isinstance(images, str | os.PathLike):
-        images = Folder(root=str(Path(images).expanduser().resolve()))
-    is_trusted = is_object(source) or (classifier_options or {}).get("trust_code", False)
-    with trusting([source_name(source)], is_trusted):
+    with trusting_model(source, classifier_options):
         model, data = load_pair(source, images, "test", classifier_options)
         announce(model)
         trial = Trial(model.to(place), data, methods, metric, seed)

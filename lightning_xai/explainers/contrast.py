@@ -1,6 +1,5 @@
 """Why this class and not that one: any method's map of the difference of two outputs."""
 
-import copy
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,7 +30,7 @@ from lightning_xai.explainers.propagation import (
 from lightning_xai.explainers.rollout import AttentionExplainer
 from lightning_xai.explainers.smoothing import SmoothGrad
 from lightning_xai.explainers.var import VAR
-from lightning_xai.explainers.wrapper import Wrapper
+from lightning_xai.explainers.wrapper import RivalWrapper, Wrapper
 from lightning_xai.models.probing import count_classes, has_one_logit
 
 Construction = Literal["linear", "logit", "probability", "relevance", "base", "difference", "none"]
@@ -42,7 +41,7 @@ _BY_LOGIT = GradCAM, Saliency, GuidedBackprop, GuidedGradCAM, AttentionExplainer
 
 
 @dataclass(kw_only=True)
-class Contrast(Wrapper):
+class Contrast(RivalWrapper):
     """Why the target and not a rival: the base method's map of the difference of their logits.
 
     The subtraction comes before any ReLU or magnitude, so this is not the difference of two
@@ -83,19 +82,12 @@ class Contrast(Wrapper):
                 "the contrast directly around a plain method, as in contrast:gradcam."
             )
         self.signed = is_contrast_signed(self.explainer)
-        self._pinned_logits: Tensor | None = None
 
     def check(self, model: Classifier) -> None:
         """Refuse what the base method refuses, a single output, and an unknown rival."""
         super().check(model)
         if model.image_size is not None:
             self._named_rival(model, count_classes(model, model.image_size))
-
-    def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> Explainer:
-        """Return a copy for these images that keeps the rivals which this model suggests."""
-        pinned = copy.copy(self)
-        pinned._pinned_logits = self._logits(model, images)
-        return pinned
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps, at the base method's resolution."""
@@ -108,10 +100,6 @@ class Contrast(Wrapper):
         maps = _contrasts(base, model, images, pairs, with_classes=False)[:, :, -1]
         # Attention methods give even a logit of zero some relevance.
         return maps * (targets != rivals)[..., None, None]
-
-    def _logits(self, model: Classifier, images: Tensor) -> Tensor:
-        pinned = self._pinned_logits
-        return self.clean_logits(model, images) if pinned is None else pinned
 
     def _named_rival(self, model: Classifier, classes: int) -> int | None:
         if classes < 2:

@@ -16,13 +16,13 @@ from lightning_xai.core.errors import (
     check_choice,
     require_positive,
 )
-from lightning_xai.core.explainer import Explainer, method_name
+from lightning_xai.core.explainer import method_name
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.explainers.gradients import ChannelExplainer, Saliency
 from lightning_xai.explainers.perturbation import RISE, TIS
-from lightning_xai.explainers.wrapper import Wrapper
+from lightning_xai.explainers.wrapper import RivalWrapper
 from lightning_xai.models.probing import count_classes, has_one_logit, trial_pass
 
 
@@ -94,7 +94,7 @@ def _refine_each(
 
 
 @dataclass(kw_only=True)
-class VAR(Wrapper):
+class VAR(RivalWrapper):
     """Refines any class-specific explainer by letting classes compete for each pixel.
 
     From "Now you see Me! Attribution Distributions Reveal What is Truly Important for a
@@ -178,7 +178,6 @@ class VAR(Wrapper):
         if not self.explainer.signed:
             cause = f"on the maps of {type(self.explainer).__name__}, which are never negative"
             refuse_unused(VAR, cause, magnitude=self.magnitude)
-        self._pinned_logits: Tensor | None = None
 
     @property
     def contrasts_targets(self) -> bool:
@@ -206,13 +205,6 @@ class VAR(Wrapper):
         settled = copy.copy(self)
         settled.classes, settled._open = "given", False
         return settled
-
-    def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> Explainer:
-        """Return a copy for these images that contrasts the classes which this model suggests."""
-        pinned = copy.copy(self)
-        pinned.explainer = self.explainer.pinned(model, images, targets)
-        pinned._pinned_logits = self._logits(model, images)
-        return pinned
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) refined maps, at the base method's resolution."""
@@ -268,10 +260,6 @@ class VAR(Wrapper):
                 f"threshold={self._threshold}, empty maps are accepted."
             )
         return refined
-
-    def _logits(self, model: Classifier, images: Tensor) -> Tensor:
-        pinned = self._pinned_logits
-        return self.clean_logits(model, images) if pinned is None else pinned
 
     def _same_maps(self) -> UnsupportedModelError:
         return UnsupportedModelError(

@@ -68,3 +68,23 @@ class Wrapper(Explainer):
             base = copy.copy(base)
             base.chunk_size = self.chunk_size
         return base
+
+
+@dataclass(kw_only=True)
+class RivalWrapper(Wrapper):
+    """A wrapper that chooses rival classes by the model's logits, which pinning holds fixed."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._pinned_logits: Tensor | None = None
+
+    def pinned(self, model: Classifier, images: Tensor, targets: Tensor) -> Explainer:
+        """Return a copy for these images that keeps the rivals which this model suggests."""
+        pinned = copy.copy(self)
+        pinned.explainer = self.explainer.pinned(model, images, targets)
+        pinned._pinned_logits = self._logits(model, images)
+        return pinned
+
+    def _logits(self, model: Classifier, images: Tensor) -> Tensor:
+        pinned = self._pinned_logits
+        return self.clean_logits(model, images) if pinned is None else pinned

@@ -6,8 +6,8 @@ from torch import Tensor
 from lightning_xai.core import Attribution, Classifier, Explainer, ModelRunner
 from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.metrics.base import ImageMetric, Scores
+from lightning_xai.metrics.batches import each_batch, joined
 from lightning_xai.metrics.explaining import check_explainer
-from lightning_xai.metrics.perturbed_forward import each_batch, joined
 
 
 def seconds(

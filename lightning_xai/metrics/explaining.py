@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_xai.core import Attribution, Classifier, Explainer, InputError
 from lightning_xai.core.explainer import layers_of, method_name
-from lightning_xai.metrics.perturbed_forward import each_batch
+from lightning_xai.metrics.batches import each_batch
 
 T = TypeVar("T")
 

@@ -12,24 +12,15 @@ from torch import Tensor
 from lightning_xai.core import Attribution, Classifier, ModelRunner, derive_seed, image_generators
 from lightning_xai.core.batching import PassQueue
 from lightning_xai.core.cells import cell_indices
-from lightning_xai.core.checks import (
-    check_classes,
-    check_classifier,
-    check_images,
-    explaining_size_errors,
-)
 from lightning_xai.core.errors import check_int
-from lightning_xai.core.explainer import class_count
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, reference_images
-from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import log_outcomes, outcome_divergence
 from lightning_xai.metrics.base import ImageMetric
+from lightning_xai.metrics.batches import each_batch, joined
 from lightning_xai.metrics.maps import (
     Ranking,
-    are_finite,
     finite_or_zero,
-    raw_maps,
 )
 from lightning_xai.models.optimize import forward_only
 
@@ -331,43 +322,6 @@ def measure(
     forward = partial(PerturbedForward, chunk_size=chunk_size)
     parts = each_batch(lambda *batch: request(forward(*batch))(), model, images, attribution)
     return joined(parts, attribution)
-
-
-def each_batch(
-    work: Callable[[Classifier, Tensor, Tensor, Tensor], T],
-    model: Classifier,
-    images: Tensor,
-    attribution: Attribution,
-    limit: int | None = None,
-) -> list[T]:
-    """Check a metric's inputs, and return ``work(model, images, maps, targets)`` for each batch.
-
-    It gets the model as explainers see it, and the runner's own tensors.
-    """
-    check_classifier(model)
-    runner = ModelRunner.of(model)
-    if not runner.owns(images):
-        check_images(images, channels=model.channels)
-    maps, targets = raw_maps(attribution, images), attribution.targets
-    with frozen_eval(model, images.shape[2:]) as ready, explaining_size_errors(ready, images):
-        runner = ModelRunner.of(ready)
-        if not runner.owns(targets):
-            check_classes("Target", targets, class_count(ready, images))
-
-        def batch(rows: slice) -> T:
-            with runner.call_scope():
-                own = runner.rows(images, rows, ready.dtype)
-                classes = runner.rows(targets, rows, torch.long)
-                return work(ready, own, runner.rows(maps, rows), classes)
-
-        return runner.in_batches(batch, images, limit)
-
-
-def joined(parts: list[Tensor], attribution: Attribution) -> Tensor:
-    """Join batches of (B, K, P) values, in float32 beside the maps. A flawed map gets NaN."""
-    maps = raw_maps(attribution)
-    finite = are_finite(maps)[..., None]
-    return to_device(torch.cat(parts).float(), maps.device).where(finite, torch.nan)
 
 
 def pixel_count(share: Fraction, total: int) -> int:

@@ -14,9 +14,9 @@ from lightning_xai.core import Attribution, Classifier, Explainer, ModelRunner
 from lightning_xai.core.errors import check_choice
 from lightning_xai.core.memoize import ByIdentity
 from lightning_xai.metrics.base import ImageMetric, Scores
+from lightning_xai.metrics.batches import joined
 from lightning_xai.metrics.explaining import check_explainer, each_explained_batch, require_own_size
 from lightning_xai.metrics.maps import Negatives, check_negatives, raw_maps, rectify_and_resize
-from lightning_xai.metrics.perturbed_forward import joined
 from lightning_xai.models.cascade import cascade
 
 Similarity: TypeAlias = Literal["spearman", "pearson", "cosine"]

@@ -21,13 +21,13 @@ from lightning_xai.core.hardware import to_device
 from lightning_xai.core.seeding import seed_bytes, seeded_as
 from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.metrics.base import ImageMetric, Scores
+from lightning_xai.metrics.batches import joined
 from lightning_xai.metrics.explaining import (
     each_explained_batch,
     require_own_size,
     require_single_targets,
 )
 from lightning_xai.metrics.maps import Negatives, are_finite, check_negatives, rectify_and_resize
-from lightning_xai.metrics.perturbed_forward import joined
 from lightning_xai.metrics.randomisation import similarities
 from lightning_xai.models.probing import count_classes
 

@@ -12,10 +12,9 @@ from lightning_xai.core.errors import counted
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results.escaping import as_text
 from lightning_xai.results.headings import heading
-from lightning_xai.results.report.labels import listed
+from lightning_xai.results.report.labels import first_few, listed
 
 FORMAT_VERSION = 1
-_MOST_NAMES = 3
 SUMMARY, SCORES = "recommendation.json", "scores.csv"
 
 
@@ -68,12 +67,10 @@ class Recommendation:
             )
         text = f"Use {name}. It {did_best}, and beat every control on {fresh}."
         if names := [*map(heading, self.tied)]:
-            if len(names) > _MOST_NAMES + 1:
-                names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
             raced = counted(int(self.race.loc[self.leader, "images"]), "image")
             text += (
-                f" But the race, on {raced}, could not tell it from {listed(names)}. For a surer "
-                "choice, give more minutes or images, or name fewer methods."
+                f" But the race, on {raced}, could not tell it from {first_few(names)}. For a "
+                "surer choice, give more minutes or images, or name fewer methods."
             )
         return text
 

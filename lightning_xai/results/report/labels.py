@@ -89,3 +89,13 @@ def _telling(all_settings: Sequence[Settings]) -> tuple[list[str], bool]:
 
 def _kinds(all_settings: Sequence[Settings], names: Sequence[str]) -> int:
     return len({canonical([settings.get(name) for name in names]) for settings in all_settings})
+
+
+def first_few(names: Sequence[str], rest: str = "more") -> str:
+    """List up to four names, or else three and how many ``rest`` there are.
+
+    Example:
+        >>> first_few("abcd"), first_few("abcde", "more letters")
+        ('a, b, c and d', 'a, b, c and 2 more letters')
+    """
+    return listed([*names] if len(names) <= 4 else [*names[:3], f"{len(names) - 3} {rest}"])

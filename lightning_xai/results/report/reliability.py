@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from lightning_xai.core.errors import counted
-from lightning_xai.results.report.labels import listed
+from lightning_xai.results.report.labels import first_few
 from lightning_xai.results.report.statistics import (
     ALPHA,
     FEWEST_FOR_INTERVAL,
@@ -24,7 +24,6 @@ from lightning_xai.viz.charts import Chart, Line
 _POWER = 0.8
 # Two methods have only two orders, so their agreement would say nothing.
 _FEWEST_FOR_AGREEMENT = 3
-_MOST_NAMES = 3
 _COST_AXES = {TIME: "seconds for one image", "Passes": "forward passes for one image"}
 
 
@@ -257,7 +256,4 @@ def _deciding(table: ScoreTable) -> list[Column]:
 
 
 def _names(items: Sequence[Row | Column], plural: str) -> str:
-    names = [item.label for item in items]
-    if len(names) > _MOST_NAMES + 1:
-        names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more {plural}"]
-    return listed(names)
+    return first_few([item.label for item in items], f"more {plural}")
