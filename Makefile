@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-quick docs lint format benchmark gpu-check
 
 demo: $(VENV)/.installed
-	$(BIN)/lightning_xai evaluate --config demo.yaml
+	$(BIN)/lightning_xai demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile

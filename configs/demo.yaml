@@ -1,31 +1,27 @@
-# A short tour, offline, on half of the built-in data. fit trains IA and then EA. evaluate also
-# trains a small ResNet, and compares methods that explain it with EA's own maps.
+# The model and the comparison of 'lightning_xai demo'. Offline. A small ResNet learns to name the
+# texture of one coloured disc. A logo on most images of one class is its shortcut.
 seed_everything: 0
 model:
-  class_path: EA
+  class_path: Classification
   init_args:
-    importance: ia.yaml
-    context_widths: [32, 48, 48]
-    context_strides: [1, 2, 1]
-    optimizer: muon
-    lr: 0.005
+    architecture: test_resnet
+    architecture_options: {output_stride: 8} # Its last feature map has 8×8 cells.
+    pretrained: false
+    finetune: full
+    lr: 0.004
     schedule: cosine
 data:
-  class_path: Synthetic
+  class_path: Planted
   init_args:
-    train_size: 2048
-    test_size: 256
-    batch_size: 32
+    source:
+      class_path: Scattered
+      init_args:
+        batch_size: 32
+    marks:
+      - {look: logo, classes: [0], share: 0.9, size: 0.25}
 evaluation:
-  classifier: classifier.yaml
-  explainers: [gradcam, "var:gradcam", ixg, "var:ixg", "ig,steps=16"]
-  metrics:
-    - region_attribution
-    - pointing_game
-    - deletion
-    - insertion
-    - insertion_minus_deletion
-    - passes
+  explainers: [fusedcam, gradcam, "var:gradcam", guidedgradcam, ixg]
+  metrics: [region_attribution, pointing_game, insertion_minus_deletion, seconds]
   images: 64
 trainer:
-  max_epochs: 3
+  max_epochs: 6

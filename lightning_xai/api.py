@@ -142,8 +142,8 @@ def evaluate(
         explainers: One explainer, a list, or a dict that names them. Each is a text as the command
             takes it (``"gradcam"``, ``"ig,steps=32"`` or a run folder), an ``Explainer`` or a
             function, as in :func:`explain`. By default, a good method for the model.
-        metrics: Likewise: texts such as ``"deletion"``, or metric objects. By default deletion,
-            insertion, their difference and, if the images have masks, region attribution.
+        metrics: Likewise: texts such as ``"deletion"``, or metric objects. By default insertion,
+            insertion minus deletion, infidelity, seconds and, with masks, region attribution.
         images: Score only a fixed, class-balanced subset of this size.
         out: A folder for the run and its report. Without it, nothing is left on disk. If it holds
             an earlier run, only what that lacks is computed: the rest of a run that was stopped,

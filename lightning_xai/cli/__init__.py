@@ -1,6 +1,7 @@
 """The ``lightning_xai`` command: arguments in, printing out, and nothing else."""
 
 COMMANDS = {
+    "demo": "Train a small model with a shortcut, compare methods on it, and audit it. Offline.",
     "fit": "Train a method, and its earlier stage if needed; then test the best checkpoint.",
     "validate": "Score a trained run on the validation split.",
     "test": "Score a trained run on the test split.",

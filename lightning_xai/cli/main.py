@@ -16,7 +16,7 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.version import __version__
 
 # Each is a function of that name, in a module of that name.
-_OWN_MODULES = ("audit", "explain", "recommend", "report", "sweep")
+_OWN_MODULES = ("audit", "demo", "explain", "recommend", "report", "sweep")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]
@@ -27,6 +27,7 @@ commands:
 {commands}
 
 examples:
+  lightning_xai demo
   lightning_xai fit --config ia.yaml
   lightning_xai fit --config ea.yaml --config data/pets.yaml --data.root ~/data
   lightning_xai evaluate --config evaluate.yaml --evaluation.explainers+=rise

@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_xai.cli.model_options import add_model_options
-from lightning_xai.cli.short_evaluate import data_and_model, images_parser, passed_on
-from lightning_xai.data import ImageDataModule
-from lightning_xai.experiments.configs import as_json
-from lightning_xai.experiments.parser import Parser
+from lightning_xai.cli.short_evaluate import data_and_model, data_module, images_parser, passed_on
 from lightning_xai.experiments.recommendation import recommended
 from lightning_xai.recommending.result import SCORES, SUMMARY
 from lightning_xai.recommending.trial import DEFAULT_METRIC
@@ -27,10 +24,7 @@ def recommend(args: list[str]) -> int:
     names = add_model_options(parser)
     options = vars(parser.parse_args(own))
     data, described = data_and_model("recommend", options, names)
-    reader = Parser(prog=_PROG, allow_abbrev=False)
-    reader.add_argument("--config", action="config")
-    reader.add_subclass_arguments(ImageDataModule, "data", required=True)
-    images = reader.build(reader.parse_data(["--config", as_json({"data": data}), *passed]), "data")
+    images = data_module(_PROG, data, passed)
     plan = {name: options[name] for name in _PLAN}
     found = recommended(
         options["model"], images, **plan, progress=True, classifier_options=described

@@ -8,7 +8,9 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.cli.model_options import MODEL_HELP, add_model_options, with_numbers_joined
 from lightning_xai.cli.plain_parser import PlainParser
 from lightning_xai.core import InputError
+from lightning_xai.data import ImageDataModule
 from lightning_xai.experiments.configs import as_json, option_values
+from lightning_xai.experiments.parser import Parser
 
 USAGE = "lightning_xai evaluate FOLDER_OR_CSV --model MODEL --out DIR"
 
@@ -128,7 +130,16 @@ def _parser() -> argparse.ArgumentParser:
         dest="metrics",
         action="append",
         metavar="NAME",
-        help="Repeat for several. By default deletion, insertion and their difference.",
+        help="Repeat for several. By default insertion, insertion_minus_deletion, infidelity "
+        "and seconds.",
     )
     add("--images", type=int, metavar="N", help="Score only a fixed subset of this size.")
     return parser
+
+
+def data_module(prog: str, data: dict[str, Any], options: list[str]) -> ImageDataModule:
+    """Build the ``data`` of a config, with the command line's ``--data`` options."""
+    reader = Parser(prog=prog, allow_abbrev=False)
+    reader.add_argument("--config", action="config")
+    reader.add_subclass_arguments(ImageDataModule, "data", required=True)
+    return reader.build(reader.parse_data(["--config", as_json({"data": data}), *options]), "data")

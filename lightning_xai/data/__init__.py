@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.planted.known_answer import KnownAnswer
     from lightning_xai.data.datasets.planted.marks import Mark
     from lightning_xai.data.datasets.planted.module import Planted
-    from lightning_xai.data.datasets.synthetic import Counting, Synthetic
+    from lightning_xai.data.datasets.synthetic import Counting, Scattered, Synthetic
     from lightning_xai.data.image_files import find_images
     from lightning_xai.data.images import read_image
     from lightning_xai.data.inputs import preprocess
@@ -44,6 +44,7 @@ __all__ = [
     "Pets",
     "Planted",
     "Sample",
+    "Scattered",
     "Synthetic",
     "TorchDataset",
     "as_datamodule",

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # The last two need no gradient, and RISE fits images that are smaller than a window.
-_DEFAULTS = ("inflow", "libra", "gradcam", "ig", "occlusion", "rise")
+_DEFAULTS = ("fusedlibra", "libra", "inflow", "fusedcam", "gradcam", "ig", "occlusion", "rise")
 _FUNCTION_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*:[A-Za-z_]\w*(\.\w+)*")
 
 

@@ -28,7 +28,8 @@ from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.run import printable
 from lightning_xai.results.spec import DATA, SOURCE
 
-_DEFAULT_METRICS = ("deletion", "insertion", "insertion_minus_deletion")
+# Those that agree best with a known answer, on a map's order and on its values, and the cost.
+_DEFAULT_METRICS = ("insertion", "insertion_minus_deletion", "infidelity", "seconds")
 # What a resumed evaluation may change: how many images it has, what is in its table, and how
 # it is computed.
 _COUNTS = ("images", "count", "limit")
@@ -48,8 +49,8 @@ class Plan:
         explainers: Names as explain takes them (gradcam, var:gradcam, "ig,steps=32",
             captum:NAME, pytorch_grad_cam:NAME, module:function, saved:FOLDER), class paths, run
             folders or configs to train. By default, one that fits the model.
-        metrics: Names (deletion, "insertion,protocol=rise") or class paths. By default deletion,
-            insertion, their difference and, with masks, region_attribution.
+        metrics: Names (deletion, "insertion,protocol=rise") or class paths. By default insertion,
+            insertion_minus_deletion, infidelity, seconds and, with masks, region_attribution.
         targets: What is explained. By default the objects where an image has several, and
             otherwise the predicted class.
         split: The test images, or the validation images for tuning.

@@ -14,7 +14,9 @@ from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
+from lightning_xai.evaluation.comparison import CONTROLS
 from lightning_xai.evaluation.module import target_rule
+from lightning_xai.evaluation.names import EXPLAINERS, metric_classes
 from lightning_xai.evaluation.options import typed_options
 from lightning_xai.evaluation.pairing import check_model, match_preprocessing
 from lightning_xai.evaluation.registry import (
@@ -88,10 +90,15 @@ class EvaluationExperiment(Experiment):
         resumed = self.resumes_run_dir()
         if self.config.trainer.limit_test_batches == 0 and not self.config.get("model"):
             raise InputError("limit_test_batches is 0, so evaluate would do nothing. Leave it out.")
+        left_open = [key for key in ("explainers", "metrics") if not self.plan[key]]
         with requeued_if_stopped(), allowing_unused(resumed):
             job = self.job()
         planned = job.planned
         with self.in_run(planned, lambda run: can_grow_into(planned, run)) as (run, resumed):
+            if resumed and self._take_over_defaults(run, left_open):
+                with allowing_unused():
+                    job = self.job()
+                planned = job.planned
             if self.config.resume and not resumed:
                 rank_zero_print("Nothing to resume: starting from the beginning.")
             evaluation = job.module(run, resumed, self.bare_trainer().strategy.root_device)
@@ -104,6 +111,17 @@ class EvaluationExperiment(Experiment):
                 trainer.test(evaluation, verbose=False)
                 metrics |= evaluation.means
         return evaluation
+
+    def _take_over_defaults(self, run: Run, keys: list[str]) -> bool:
+        """Put a run's own rows or columns in place of today's defaults, and say if any differ."""
+        stored, before = run.read_protocol() if run.protocol.exists() else {}, self.settings
+        methods = EXPLAINERS.keys() - {kind.__name__.lower() for kind in CONTROLS}
+        for key in keys:
+            known = methods if key == "explainers" else metric_classes()
+            if kept := [title for title in stored.get(key, ()) if title in known]:
+                # The maps of the config's own model come before the default method.
+                self.plan[key] = [*self.plan[key][:-1], *kept] if key == "explainers" else kept
+        return self.settings != before
 
     def job(self, train: bool = True) -> EvaluationJob:
         """Find the run of each config that is named, or ``train`` it; then load the classifier."""

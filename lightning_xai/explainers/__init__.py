@@ -18,6 +18,7 @@ from lightning_xai.explainers.cam import (
 )
 from lightning_xai.explainers.contrast import Contrast
 from lightning_xai.explainers.controls import Centre, Edges, Random
+from lightning_xai.explainers.fusion import FusedCAM, FusedLibra
 from lightning_xai.explainers.gradients import (
     GradientSHAP,
     InputXGradient,
@@ -56,6 +57,8 @@ __all__ = [
     "Edges",
     "Explainer",
     "FinerCAM",
+    "FusedCAM",
+    "FusedLibra",
     "GenericRelevance",
     "GradCAM",
     "GradCAMPlusPlus",

@@ -13,6 +13,7 @@ from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.explainers.adapters.library import LibraryMethod
 from lightning_xai.explainers.cam import FinerCAM, GradCAM
+from lightning_xai.explainers.fusion import FusedCAM, FusedLibra
 from lightning_xai.explainers.gradients import (
     GradientSHAP,
     InputXGradient,
@@ -37,7 +38,15 @@ Construction = Literal["linear", "logit", "probability", "relevance", "base", "d
 
 _LINEAR = InputXGradient, IntegratedGradients, GradientSHAP, Occlusion, LibraFullGrad, LibraContrast
 # These use nothing of the model's output but the target's logit.
-_BY_LOGIT = GradCAM, Saliency, GuidedBackprop, GuidedGradCAM, AttentionExplainer
+_BY_LOGIT = (
+    GradCAM,
+    FusedCAM,
+    FusedLibra,
+    Saliency,
+    GuidedBackprop,
+    GuidedGradCAM,
+    AttentionExplainer,
+)
 
 
 @dataclass(kw_only=True)

@@ -30,7 +30,7 @@ GivenTargets: TypeAlias = (
 
 # The methods that pass each image through the network once, or not at all.
 _ONE_PASS = (
-    *("gradcam", "gradcam++", "layercam", "hirescam", "finercam", "guidedgradcam"),
+    *("gradcam", "gradcam++", "layercam", "hirescam", "finercam", "fusedcam", "guidedgradcam"),
     *("saliency", "ixg", "gbp", "random", "centre", "edges"),
 )
 # Fusing and its trial take as long as about ten passes, and then save a third of each.

@@ -58,7 +58,9 @@ def protocol(folder):
 
 
 def test_one_config_trains_its_stages_and_ends_by_naming_the_report(run):
-    args = ["--config=demo.yaml", *SMALL, *STAGES, "--trainer.max_epochs=1"]
+    args = ["--config=ea.yaml", *SMALL, *STAGES, "--trainer.max_epochs=1"]
+    plan = {"classifier": "classifier.yaml", "metrics": ["deletion"]}
+    args += ["--config", json.dumps({"evaluation": plan})]
     brief = ["--evaluation.images=2", "--evaluation.explainers=[gradcam, ia.yaml]"]
     printed = run("evaluate", *args, *brief)
     folder = Path("runs/evaluate-synthetic-seed0")
@@ -106,6 +108,21 @@ def test_own_classes_plug_in_and_resume_adds_only_what_is_new(run, small):
     assert "ixg" in yaml.safe_load(Path("a/config.yaml").read_text())["evaluation"]["explainers"]
     assert "\n'=<mine>&,deletion" in Path("a/score_curves.csv").read_text("utf-8")
     assert "=&lt;mine&gt;&amp;" in Path("a/report.html").read_text()
+
+
+@pytest.mark.parametrize("place", [["--run_dir=a"], []])
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(run, small, place):
+    open_ = ["--config", json.dumps({"evaluation": {"explainers": [], "metrics": []}})]
+    run(*small, *place, "--evaluation.metrics=[deletion]")
+    (folder,) = (file.parent for file in Path().rglob("protocol.json"))
+    before = scores(folder)
+    run(*small, *open_, *place, "--resume")
+    pd.testing.assert_frame_equal(scores(folder), before)
+
+    run(*small, *open_, "--run_dir=new")
+    assert {*protocol("new")["explainers"]} == {"fusedcam", *CONTROLS}
+    defaults = {"insertion", "insertion_minus_deletion", "infidelity", "seconds"}
+    assert {*protocol("new")["metrics"]} == {"region_attribution", *defaults}
 
 
 def test_resume_finds_its_run_and_refuses_another_subject(run, refused, small, classifier):

@@ -328,9 +328,7 @@ def as_stage(name, later):
     return flat_settings(parser("fit").resolved(parser("fit").parse(stage_arguments(name, later))))
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in NAMES if "importance" in model_options(n) and n != "demo.yaml"]
-)
+@pytest.mark.parametrize("name", [n for n in NAMES if "importance" in model_options(n)])
 def test_a_second_stage_has_the_data_of_its_first_so_that_a_run_of_that_is_reused(name):
     first = CONFIGS[model_options(name)["importance"]]["data"]
     own = CONFIGS[name]["data"]["init_args"]

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy import ndimage
+from scipy import ndimage, stats
 
 from lightning_xai.core import Attribution, InputError
-from lightning_xai.data import Synthetic
+from lightning_xai.data import Scattered, Synthetic
 from lightning_xai.explainers.controls import centre_maps
 from lightning_xai.metrics import macro_iou
 
@@ -35,6 +35,20 @@ def test_the_label_can_be_read_from_the_pixels_under_the_mask():
         clockwise = x1 * y2 - y1 * x2 > 0
         assert set(range(4)) - set(centres) == {int(label) // 2}
         assert clockwise == (label % 2 == 0)
+
+
+def test_a_scattered_disc_has_no_usual_place_and_no_colour_that_gives_its_class():
+    batch = Scattered(test_size=2000).dataset("test").batch(range(2000))
+    masks = batch.masks[:, 0].float()
+    assert masks.mean((1, 2)).numpy() == pytest.approx(np.pi * 0.135**2, abs=0.004)
+    centres = np.array([ndimage.center_of_mass(mask) for mask in masks.numpy()])
+    for along in centres.T:
+        assert stats.kstest((along + 0.5) / 64, "uniform", (0.135, 0.73)).pvalue > 0.01
+    colours = torch.einsum("bchw,bhw->bc", batch.images, masks).numpy()
+    hues = (colours @ HUES.T / np.linalg.norm(HUES, axis=1)).argmax(1)
+    assert (
+        stats.chi2_contingency(stats.contingency.crosstab(hues, batch.labels).count).pvalue > 0.01
+    )
 
 
 def test_objects_reach_every_part_of_the_image():

@@ -37,6 +37,7 @@ _DISC_RADIUS = 0.135
 _RING_RADIUS = 0.19
 _DISTRACTOR_RADIUS = 0.05
 _DISTRACTORS = 4
+_GREY, _GREY_DISCS = np.full(3, 0.85), 3
 _BARS = 5
 _PERIOD = 0.075
 
@@ -119,8 +120,7 @@ class Synthetic(_Generated):
         return list(CLASS_NAMES)
 
     def _check_view(self) -> None:
-        if self.image_size < _SMALLEST_IMAGE:
-            raise InputError(f"image_size is {self.image_size}. Give at least {_SMALLEST_IMAGE}.")
+        _require_room(self.image_size)
 
     def _sample(self, split: Split, index: int, label: int) -> Sample:
         mark = None
@@ -132,6 +132,54 @@ class Synthetic(_Generated):
         scene = LazyArray(draw, ("scene", label, seed, mark))
         family = f"seed{self.seed}-marked" if self.shortcut else f"seed{self.seed}"
         return Sample(f"{family}/{split}/{index:06d}", label, scene, scene)
+
+
+class Scattered(_Generated):
+    """One coloured disc anywhere among grey ones, with its exact mask. Its texture is the class.
+
+    The object is small, and has no usual place or colour. The grey discs have the same textures.
+    So neither a centred blob nor an edge detector can find it.
+
+    Args:
+        train_size: As for ``Synthetic``, and so are the other options.
+
+    Example:
+        >>> batch = Scattered().dataset("test").batch([0, 1])
+        >>> batch.labels, batch.masks.shape
+        (tensor([0, 1]), torch.Size([2, 1, 64, 64]))
+    """
+
+    default_image_size = 64
+
+    def __init__(
+        self,
+        train_size: int = 2048,
+        val_size: int = 128,
+        test_size: int = 400,
+        seed: int = 0,
+        image_size: int | None = None,
+        crop_scale: float = 1.0,
+        cache: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_size=image_size, crop_scale=crop_scale, cache=cache, **options)
+        require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
+        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
+        self.seed = seed
+
+    @property
+    def class_names(self) -> list[str]:
+        """The coloured disc's texture."""
+        return list(TEXTURES)
+
+    def _check_view(self) -> None:
+        _require_room(self.image_size)
+
+    def _sample(self, split: Split, index: int, label: int) -> Sample:
+        name = f"scattered{self.seed}/{split}/{index:06d}"
+        draw = partial(_draw_scattered, label, self.image_size, derive_seed(name))
+        scene = LazyArray(draw, (name, label))
+        return Sample(name, label, scene, scene)
 
 
 class Counting(_Generated):
@@ -210,6 +258,29 @@ class Counting(_Generated):
         return Sample(name, label, cells, cells)
 
 
+def _require_room(size: int) -> None:
+    if size < _SMALLEST_IMAGE:
+        raise InputError(f"image_size is {size}. Give at least {_SMALLEST_IMAGE}.")
+
+
+def _draw_scattered(label: int, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(seed)
+    centres = (np.arange(size, dtype=np.float32) + 0.5) / size
+    x, y = centres[None, :], centres[:, None]
+    canvas, discs = _clutter(x, y, random), np.empty((0, 2))
+    for spot in random.uniform(_DISC_RADIUS, 1 - _DISC_RADIUS, (64, 2)):
+        if len(discs) <= _GREY_DISCS and (np.hypot(*(discs - spot).T) > 2 * _DISC_RADIUS).all():
+            discs = np.vstack([discs, spot])
+    others = [(TEXTURES[random.integers(4)], _GREY) for _ in discs[1:]]
+    looks = [(TEXTURES[label], _COLOURS[random.integers(4)]), *others]
+    mask, *_ = (
+        _paint(canvas, x - left, y - top, _DISC_RADIUS, texture, random, colour)
+        for (left, top), (texture, colour) in zip(discs, looks, strict=True)
+    )
+    canvas += 0.03 * random.standard_normal(canvas.shape, dtype=np.float32)
+    return (canvas.clip(0, 1) * 255).round().astype(np.uint8), mask
+
+
 def _draw_cells(count: int, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     random, cell_size = np.random.default_rng(seed), size // _GRID_SIDE
     cells = random.integers(1, len(_CELL_COLOURS), _GRID_SIDE**2)
@@ -281,11 +352,21 @@ def _turned(x: Pixels, y: Pixels, angle: float) -> tuple[Pixels, Pixels]:
 
 
 def _paint(
-    canvas: Pixels, x: Pixels, y: Pixels, radius: float, texture: str, random: np.random.Generator
+    canvas: Pixels,
+    x: Pixels,
+    y: Pixels,
+    radius: float,
+    texture: str,
+    random: np.random.Generator,
+    colour: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Paint a textured disc around the origin of ``x`` and ``y``, and return where it is."""
+    """Paint a textured disc around the origin of ``x`` and ``y``, and return where it is.
+
+    By default, it has its texture's own colour.
+    """
     inside = x * x + y * y < radius * radius
     u, v = (2 * np.pi / _PERIOD * axis[inside] for axis in _turned(x, y, random.uniform(0, np.pi)))
-    colour = _COLOURS[TEXTURES.index(texture)] + random.uniform(-0.08, 0.08, 3)
-    canvas[inside] = np.where(_IS_DARK[texture](u, v)[:, None], 0.45 * colour, colour)
+    light = _COLOURS[TEXTURES.index(texture)] if colour is None else colour
+    light = light + random.uniform(-0.08, 0.08, 3)
+    canvas[inside] = np.where(_IS_DARK[texture](u, v)[:, None], 0.45 * light, light)
     return inside

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.core import Classifier, InputError, UnsupportedModelError
+from lightning_xai.core import Classifier, InputError, ModelRunner, UnsupportedModelError
+from lightning_xai.core.paths import forward_path
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.loading.hub import create_classifier, head_parameters
 from lightning_xai.models.tracing.features import FeatureLayer, find_feature_maps, find_layer
@@ -79,17 +80,9 @@ class FeaturePyramid:
 
     def __init__(self, model: Classifier, size: tuple[int, int], headless: bool = False) -> None:
         with frozen_eval(model) as ready:
-            last = find_layer(ready, size)
-            image = torch.rand(1, model.channels, *size, generator=torch.Generator().manual_seed(0))
-            layers, unavoidable, _ = find_feature_maps(ready, image.to(ready.device, ready.dtype))
-        if headless:
-            last = unavoidable[-1]
-        end = [layer.site for layer in layers].index(last.site)
-        earlier = [layer for layer in layers[:end] if layer in unavoidable]
-        self.layers = [*_spaced(earlier, last), last]
-        self.shapes = [
-            (layer.layout.shape[layer.layout.channel_axis], *_grid(layer)) for layer in self.layers
-        ]
+            self.layers = find_stages(ready, size, headless)
+        layouts = (layer.layout for layer in self.layers)
+        self.shapes = [(layout.shape[layout.channel_axis], *layout.grid) for layout in layouts]
 
     def read(self, model: Classifier, images: Tensor, traced: int = 0) -> PyramidPass:
         """Run the model, or a copy of it, frozen and outside inference mode.
@@ -111,6 +104,25 @@ class FeaturePyramid:
         size = images.shape[2:]
         features = [on_image(layer, layer.layout.arrange(x.detach()), size) for layer, x in pairs]
         return PyramidPass(features, logits, pairs[first:], size)
+
+
+def find_stages(
+    model: Classifier, size: Sequence[int], headless: bool = False
+) -> list[FeatureLayer]:
+    """Return the layers of a frozen model's :class:`FeaturePyramid`. They are memoized."""
+
+    def search() -> list[FeatureLayer]:
+        last = find_layer(model, size)
+        image = torch.rand(1, model.channels, *size, generator=torch.Generator().manual_seed(0))
+        layers, unavoidable, _ = find_feature_maps(model, image.to(model.device, model.dtype))
+        if headless:
+            last = unavoidable[-1]
+        end = [layer.site for layer in layers].index(last.site)
+        earlier = [layer for layer in layers[:end] if layer in unavoidable]
+        return [*_spaced(earlier, last), last]
+
+    key = (find_stages, *size, headless, forward_path(model, size))
+    return [*ModelRunner.of(model).memoize(key, search)]
 
 
 def load_backbone(name: str, image_size: int) -> Classifier:
@@ -138,11 +150,6 @@ def load_backbone(name: str, image_size: int) -> Classifier:
     return model.eval()
 
 
-def _grid(layer: FeatureLayer) -> tuple[int, int]:
-    rows, columns = layer.layout.cells.shape
-    return rows, columns
-
-
 def on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor:
     """Return (B, D, h, w) cells, resampled so that their grid covers the whole image."""
     if layer.extent.is_whole(size):
@@ -160,8 +167,8 @@ def on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor:
 
 def _spaced(layers: list[FeatureLayer], last: FeatureLayer) -> Iterator[FeatureLayer]:
     """Yield the stages before the last one."""
-    by_grid = {_grid(layer): layer for layer in layers if not layer.site.operation}
-    by_grid.pop(_grid(last), None)
+    by_grid = {layer.layout.grid: layer for layer in layers if not layer.site.operation}
+    by_grid.pop(last.layout.grid, None)
     if by_grid:
         yield from list(by_grid.values())[1 - _STAGES :]
     elif modules := [layer for layer in layers if not layer.site.operation]:

@@ -24,7 +24,7 @@ from lightning_xai.models.tracing.interception import (
     is_attention_pool,
 )
 from lightning_xai.models.tracing.layouts import Footprint, LayoutTracer
-from lightning_xai.models.tracing.receptive_fields import GridExtent, Layout, find_layout
+from lightning_xai.models.tracing.receptive_fields import Drift, GridExtent, Layout, find_layout
 
 # How many of the last feature maps are tested in one pass; the graph starts at the first of them.
 _LAYERS_PER_PASS = 8
@@ -38,11 +38,13 @@ class FeatureLayer:
         site: Where the forward pass makes it.
         layout: Where it holds each cell.
         extent: Where the grid lies on the image, which the network may have cropped or padded.
+        drift: How far its receptive fields lie from there.
     """
 
     site: Site
     layout: Layout
     extent: GridExtent
+    drift: Drift
 
     @property
     def name(self) -> str:
@@ -110,12 +112,21 @@ def find_layer(model: Classifier, size: Sequence[int], name: str | None = None) 
 
 def forward_from(model: Classifier, images: Tensor, layer: FeatureLayer) -> tuple[Tensor, Tensor]:
     """Return the layer's output, in its own layout, and logits whose graph starts there."""
-    (output,), logits = _capture(model, images, [layer])
-    expected = list(layer.layout.shape)
-    expected[layer.layout.batch_axis] = len(images)
-    if list(output.shape) != expected or not logits.requires_grad:
-        raise _changing_path(layer)
+    (output,), logits = forward_through(model, images, [layer])
     return output, logits
+
+
+def forward_through(
+    model: Classifier, images: Tensor, layers: list[FeatureLayer]
+) -> tuple[list[Tensor], Tensor]:
+    """As :func:`forward_from`, for several layers. The graph starts at the earliest."""
+    outputs, logits = _capture(model, images, layers)
+    for layer, output in zip(layers, outputs, strict=True):
+        expected = list(layer.layout.shape)
+        expected[layer.layout.batch_axis] = len(images)
+        if list(output.shape) != expected or not logits.requires_grad:
+            raise _changing_path(layer)
+    return outputs, logits
 
 
 def _choose(model: Classifier, image: Tensor) -> FeatureLayer:
@@ -209,7 +220,7 @@ def find_feature_maps(
         # An operation that leaves a single row or column is the first half of a pooling.
         if layout is None or (site.operation and _lines(layout) > _lines(layers[-1].layout)):
             continue
-        layers.append(FeatureLayer(site, layout, footprint.extent))
+        layers.append(FeatureLayer(site, layout, footprint.extent, footprint.drift))
         if on_every_path:
             unavoidable.append(layers[-1])
     return layers, unavoidable, final.lost_at if final else None

@@ -8,6 +8,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_xai.core.calls import tensors_in
 from lightning_xai.models.tracing import receptive_fields as fields
-from lightning_xai.models.tracing.receptive_fields import GridExtent
+from lightning_xai.models.tracing.receptive_fields import Drift, GridExtent
 
 
 def _names(text: str) -> frozenset[str]:
@@ -67,12 +68,14 @@ class Footprint:
         through: A bit for each marked tensor that lies on every path from the image to this one.
         lost_at: The operation that could not be followed, if that left the boxes unknown.
         extent: Where its elements lie on the image, taken together.
+        drift: How far the kernels have moved them from there, which is not drawn as a rule.
     """
 
     boxes: Tensor
     through: int = 0
     lost_at: str | None = None
     extent: GridExtent = fields.WHOLE
+    drift: Drift = (0.0, 0.0)
 
 
 class LayoutTracer(TorchDispatchMode):
@@ -97,9 +100,9 @@ class LayoutTracer(TorchDispatchMode):
         if not sources or not outputs or name.endswith("_like") or name.startswith("new_"):
             return result
         found: Sequence[Tensor] | None
-        extent, shape = _joint_extent(sources), outputs[0].shape
+        (extent, drift), shape = _joint_place(sources), outputs[0].shape
         if name in _KERNELS and not given.get("transposed"):
-            places, extent = _slide(self._boxes(args[0]), extent, given, shape)
+            places, extent, drift = _slide(self._boxes(args[0]), extent, drift, given, shape)
             found = [places]
         elif _resizes(name) and len(shape) == 4:
             places, extent = _resize(self._boxes(args[0]), extent, shape)
@@ -115,7 +118,8 @@ class LayoutTracer(TorchDispatchMode):
         for i, output in enumerate(outputs):
             places = found[i] if i < len(found) else fields.no_boxes(())
             kept = fields.cropped(extent, sources[0].boxes, places) if name in _CROPS else extent
-            self.footprints[output] = Footprint(places.expand(output.shape), through, lost_at, kept)
+            boxes = places.expand(output.shape)
+            self.footprints[output] = Footprint(boxes, through, lost_at, kept, drift)
         if func._schema.is_mutable and outputs[0]._base is not None:
             self._write_through(outputs[0], outputs[0]._base)
         return result
@@ -174,7 +178,7 @@ class LayoutTracer(TorchDispatchMode):
             new.boxes
         )
         through, lost_at = old.through & new.through, new.lost_at or old.lost_at
-        self.footprints[base] = Footprint(places, through, lost_at, _joint_extent([old, new]))
+        self.footprints[base] = Footprint(places, through, lost_at, *_joint_place([old, new]))
 
     def _boxes(self, tensor: Tensor) -> Tensor:
         return (
@@ -190,12 +194,13 @@ def _is_pointwise(func: Any, name: str) -> bool:
     return torch.Tag.pointwise in (*func.tags, *plain.tags)
 
 
-def _joint_extent(sources: Sequence[Footprint]) -> GridExtent:
-    if len({source.extent for source in sources}) == 1:
-        return sources[0].extent
+def _joint_place(sources: Sequence[Footprint]) -> tuple[GridExtent, Drift]:
+    if len({(source.extent, source.drift) for source in sources}) == 1:
+        return sources[0].extent, sources[0].drift
     # What is pooled, as for a gate, has no place of its own.
-    spread = [source for source in sources if not fields.is_uniform(source.boxes)]
-    return fields.merged([source.extent for source in spread or sources])
+    spread = [source for source in sources if not fields.is_uniform(source.boxes)] or sources
+    down, across = map(fmean, zip(*(source.drift for source in spread), strict=True))
+    return fields.merged([source.extent for source in spread]), (down, across)
 
 
 def _resizes(name: str) -> bool:
@@ -212,9 +217,9 @@ def _resize(places: Tensor, extent: GridExtent, shape: torch.Size) -> tuple[Tens
 
 
 def _slide(
-    places: Tensor, extent: GridExtent, given: dict[str, Any], shape: torch.Size
-) -> tuple[Tensor, GridExtent]:
-    """Return the boxes and the extent after a convolution or a pooling kernel."""
+    places: Tensor, extent: GridExtent, drift: Drift, given: dict[str, Any], shape: torch.Size
+) -> tuple[Tensor, GridExtent, Drift]:
+    """Return the boxes, the extent and the drift after a convolution or a pooling kernel."""
     if "weight" in given:
         kernel = given["weight"].shape[2:]
         places = fields.union(places, [1])
@@ -230,6 +235,9 @@ def _slide(
         reach = setting("dilation", [1], i) * (kernel[i] - 1) + 1
         stride, padding = setting("stride", kernel, i), setting("padding", [0], i)
         patches = "weight" in given and stride >= reach >= _PATCH
+        covered, before = stride * (shape[axis] - 1) + reach, extent
+        off_centre = (covered - places.shape[axis]) / 2 - pads[0] - padding
+        moved = fields.drifted(places, extent, drift, axis, off_centre)
         if any(pads) and not patches and sum(pads) + 2 * padding <= reach - (stride >= reach):
             # No more than the kernel needs: "same" padding, on whichever side it was put.
             padding = (reach - 1) // 2 - (stride - 1) // 2
@@ -242,8 +250,10 @@ def _slide(
             if patches and not padding:
                 left_over = (places.shape[axis] - reach) % stride
                 extent = fields.shortened(places, extent, axis, left_over)
+        # A new extent already says where the kernel's steps lie.
+        drift = moved if extent == before else drift
         places = fields.strided(places, axis, shape[axis], reach, stride, padding)
-    return places, extent
+    return places, extent, drift
 
 
 def _without_margins(

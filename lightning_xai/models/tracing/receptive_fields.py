@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -165,6 +165,12 @@ class Layout:
     channel_axis: int
     cells: Tensor
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns."""
+        rows, columns = self.cells.shape
+        return rows, columns
+
     def arrange(self, output: Tensor) -> Tensor:
         """Return (B, D, h, w), the same way up as the image."""
         flat = output.movedim((self.batch_axis, self.channel_axis), (0, 1)).flatten(2)
@@ -283,6 +289,10 @@ class GridExtent(NamedTuple):
 
 WHOLE = GridExtent()
 
+#: How far the middle of a grid's receptive fields lies below, and right of, that of its extent.
+#: Each is a share of the image's side.
+Drift: TypeAlias = tuple[float, float]
+
 
 def merged(extents: Sequence[GridExtent]) -> GridExtent:
     """Return the extent of tensors that are joined: of each edge, the nearest to the image's own.
@@ -333,6 +343,17 @@ def shortened(places: Tensor, extent: GridExtent, axis: int, cells: int) -> Grid
         return extent
     side, sign = along
     return extent.along(side, extent[side].widened(*[0, -cells / places.shape[axis]][::sign]))
+
+
+def drifted(places: Tensor, extent: GridExtent, drift: Drift, axis: int, cells: float) -> Drift:
+    """Return the drift after a kernel has moved a grid's middle by so many cells along an axis."""
+    if not cells or (along := direction(places, axis)) is None:
+        return drift
+    side, sign = along
+    moved = drift[side] + sign * cells / places.shape[axis] * (
+        extent[side].end - extent[side].start
+    )
+    return (drift[0], moved) if side else (moved, drift[1])
 
 
 def trimmed(places: Tensor, extent: GridExtent, axis: int, cells: int) -> GridExtent:

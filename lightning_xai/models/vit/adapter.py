@@ -232,19 +232,23 @@ class ViT:
         They differ if the patches leave the last pixels out, as 14 do of 384, or if a hook or a
         new stem crops or pads the image.
         """
+        cells, extent = self.located(maps, size)
+        return extent.place(cells, size)
+
+    def located(self, maps: Tensor, size: Sequence[int]) -> tuple[Tensor, GridExtent]:
+        """Return (..., h, w) maps of the patches the same way up as the image, and their extent."""
         if not self._is_timm:
             self.fit(size)
             cells = maps.flatten(-2)[..., to_device(self._grid.cells, maps.device)]
-            return self._grid.extent.place(cells, size)
+            return cells, self._grid.extent
         model, embedding = self.model, self.network.patch_embed
         stock = isinstance(embedding, layers.PatchEmbed) and type(embedding.proj) is nn.Conv2d
         if stock and not runs_own_code(model):
             sides = zip(size, embedding.patch_size, strict=True)
-            return GridExtent(*(Span(0, 1 - n % patch / n) for n, patch in sides)).place(maps, size)
+            return maps, GridExtent(*(Span(0, 1 - n % patch / n) for n, patch in sides))
         with frozen_eval(model, size) as ready:
             layer = find_layer(ready, size, "patch_embed")
-        cells = maps.flatten(-2)[..., layer.layout.cells.to(maps.device)]
-        return layer.extent.place(cells, size)
+        return maps.flatten(-2)[..., layer.layout.cells.to(maps.device)], layer.extent
 
     def features_last(self, embeddings: Tensor) -> Tensor:
         """Return a view of what :attr:`embedding` returned, as (B, ..., D)."""

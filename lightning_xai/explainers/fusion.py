@@ -1,0 +1,144 @@
+"""Combinations of published methods, which are the defaults of ``explain``.
+
+Neither is a published method. Their forms and constants were chosen by measurement.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.core.cells import cell_means
+from lightning_xai.core.classifier import Classifier
+from lightning_xai.core.errors import UnsupportedModelError, require_valid
+from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.runner import ModelRunner, require_gradient
+from lightning_xai.explainers.propagation import libra_scores
+from lightning_xai.explainers.rollout import GradRollout
+from lightning_xai.models.optimize import optimize
+from lightning_xai.models.probing import trial_pass
+from lightning_xai.models.tracing.feature_pyramid import find_stages
+from lightning_xai.models.tracing.features import FeatureLayer, check_layer, forward_through
+from lightning_xai.models.vit.adapter import ViT
+
+_STAGES = 3
+
+
+@dataclass(kw_only=True)
+class FusedCAM(Explainer):
+    """C · (|C| + ReLU(E)): the last feature map's evidence C, sharpened by two earlier maps.
+
+    A layer's evidence is its ``HiResCAM`` map, for each unit of the image's area. E is the sum over
+    the last layers of the two next finer grids, both averaged on the coarser of them. So C alone
+    decides the sign, and where there is evidence at all, and E says where within C's large cells.
+    The map has the finest of the three grids. It takes one pass forward and a part of one back.
+
+    Args:
+        alignment: How far each grid is moved towards its receptive fields. A padded kernel with a
+            stride is centred on the first of its inputs, so a ResNet's last cells lie half a cell
+            up and left of where they are usually drawn. Training makes up for a part of that.
+
+    Example:
+        >>> import timm
+        >>> model = Classifier(timm.create_model("resnet10t"))
+        >>> FusedCAM()(model, torch.rand(1, 3, 64, 96), [[3, 5]]).values.shape
+        torch.Size([1, 2, 8, 12])
+    """
+
+    alignment: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_valid(("alignment", self.alignment, 0 <= self.alignment <= 1, "from 0 to 1"))
+
+    def check(self, model: Classifier) -> None:
+        """Refuse what Grad-CAM refuses, and a network whose feature maps all have one grid."""
+        check_layer(model, None)
+        if model.image_size is not None:
+            trial_pass(model, lambda ready, blank: _stages(ready, blank.shape[2:]))
+
+    def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
+        """Return the logits of the pass from which the maps are made."""
+        return self._forward(model, images)[2].detach()
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) signed maps."""
+        (layers, outputs, logits), size = self._forward(model, images), images.shape[2:]
+        each = [
+            torch.autograd.grad(scores.sum(), outputs, retain_graph=True)
+            for scores in logits.gather(1, targets).unbind(1)
+        ]
+        is_whole = all(layer.extent.is_whole(size) for layer in layers)
+        shape, drawn = layers[0].layout.grid if is_whole else size, []
+        for layer, output, gradients in zip(layers, outputs, zip(*each, strict=True), strict=True):
+            products = [layer.layout.arrange(one * output.detach()).sum(1) for one in gradients]
+            evidence = torch.stack(products, 1) * layer.layout.cells.numel()
+            if layer is layers[0]:
+                evidence = cell_means(evidence, layers[-2].layout.grid)
+            drawn.append(self._drawn(evidence, layer, shape))
+        *earlier, last = drawn
+        seen = layers[-1].extent.place(torch.ones_like(last[:1, :1, :1, :1]), size)
+        return last * (last.abs() + torch.stack(earlier).sum(0).relu()) * seen
+
+    def _forward(
+        self, model: Classifier, images: Tensor
+    ) -> tuple[list[FeatureLayer], list[Tensor], Tensor]:
+        """Return the layers from early to late, their outputs, and logits with a graph to them."""
+        layers = _stages(model, size := images.shape[2:])
+
+        def forward() -> tuple[list[Tensor], Tensor]:
+            forms = [optimize(model, size, keeping=layer.site) for layer in layers]
+            is_lost = any(form is model for form in forms)
+            return forward_through(model if is_lost else forms[0], images, layers)
+
+        return layers, *ModelRunner.of(model).cached(FusedCAM, [images], forward)
+
+    def _drawn(self, maps: Tensor, layer: FeatureLayer, shape: Sequence[int]) -> Tensor:
+        """Return a layer's (B, K, h, w) cells, read bilinearly on a grid over the whole image."""
+        axes = []
+        for count, span, drift in zip(shape, layer.extent, layer.drift, strict=True):
+            centres = (torch.arange(count, device=maps.device, dtype=maps.dtype) + 0.5) / count
+            within = (centres - span.start - self.alignment * drift) / (span.end - span.start)
+            axes.append(2 * within - 1)
+        grid = torch.stack(torch.meshgrid(axes[::-1], indexing="xy"), -1)
+        grid = grid.expand(len(maps), -1, -1, -1)
+        return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
+
+
+def _stages(model: Classifier, size: Sequence[int]) -> list[FeatureLayer]:
+    layers = find_stages(model, size)[-_STAGES:]
+    require_gradient(model, layers[0].name)
+    if layers[0].layout.grid == layers[-1].layout.grid:
+        raise UnsupportedModelError(
+            "FusedCAM joins feature maps of several sizes, and this network has only one size. Use "
+            "GradCAM, or for a vision transformer FusedLibra."
+        )
+    return layers
+
+
+@dataclass(kw_only=True)
+class FusedLibra(Explainer):
+    """Libra FullGrad+, averaged over each patch's neighbours, times Grad-Rollout.
+
+    The average has the weights 1, 2, 1 along each side. Libra gives the sign. The two methods make
+    different errors, so their product keeps what they agree on. It takes two passes each way.
+
+    Example:
+        >>> from timm.models import VisionTransformer
+        >>> network = VisionTransformer((16, 24), 8, embed_dim=8, depth=2, num_heads=2)
+        >>> FusedLibra()(Classifier(network), torch.rand(1, 3, 16, 24)).values.shape
+        torch.Size([1, 1, 2, 3])
+    """
+
+    def check(self, model: Classifier) -> None:
+        """Require a vision transformer that reads its class token, with a rule for each layer."""
+        ViT(model, self).require_known_layers()
+
+    def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return (B, K, h, w) signed maps."""
+        vit, size = ViT(model, self), images.shape[2:]
+        libra, extent = vit.located(libra_scores(vit, model.normalize(images), targets), size)
+        smooth = F.avg_pool2d(F.avg_pool2d(F.pad(libra, [1] * 4, mode="replicate"), 2, 1), 2, 1)
+        return extent.place(smooth, size) * GradRollout().attribute(model, images, targets)
