@@ -2,15 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from lightning_xai.core import derive_seed
 from lightning_xai.results.report.statistics import ALPHA, ImageTotals, p_value
 
 FIRST_LOOK = 8
 _UPSET = 2
+_MOST_RACED, _MOST_FRESH = 256, 64
 
 
 class Race:
@@ -85,6 +87,13 @@ class Race:
             if worse in self.running and lead.mean > 0 and p_value(lead) / 2 < self._level:
                 self.running.remove(worse)
                 self.beaten_by[worse] = better
+
+
+def dealt(images: Iterable[str], seed: int) -> tuple[list[str], list[str]]:
+    """Return the ids of the images to race on, in order, and of those that confirm the winner."""
+    ids = sorted(images, key=lambda one: derive_seed(seed, "race", one))
+    fresh = min(len(ids) // 2, _MOST_FRESH)
+    return ids[fresh:][:_MOST_RACED], ids[:fresh]
 
 
 def totals(scores: Sequence[float] | np.ndarray) -> ImageTotals:

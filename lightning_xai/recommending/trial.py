@@ -16,7 +16,6 @@ from lightning_xai.core import (
     Explainer,
     InputError,
     ModelRunner,
-    derive_seed,
 )
 from lightning_xai.core.errors import counted, require_valid
 from lightning_xai.core.explainer import layers_of
@@ -34,7 +33,7 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import TargetChoice, eval_batches
 from lightning_xai.metrics import Swapped
 from lightning_xai.metrics.calling import arguments
-from lightning_xai.recommending.race import FIRST_LOOK, Race, totals
+from lightning_xai.recommending.race import FIRST_LOOK, Race, dealt, totals
 from lightning_xai.recommending.result import Recommendation
 from lightning_xai.results.report.statistics import ALPHA, estimates, p_value
 from lightning_xai.results.report.tables import Column, Row
@@ -42,7 +41,7 @@ from lightning_xai.results.report.tables import Column, Row
 #: Half the points of the usual curves, so that the time reaches twice as many images.
 DEFAULT_METRIC = "insertion_minus_deletion,points=11"
 _REFINED = ("gradcam", "inflow", "libra")
-_MOST_RACED, _MOST_FRESH, _GROUP = 256, 64, 4
+_GROUP = 4
 # Of the time. The rest is kept for the fresh images.
 _RACE_SHARE = 0.7
 # A method must afford the first look within this many equal shares of the race's time.
@@ -101,14 +100,12 @@ class Trial:
         check_model(model, self.methods, columns, several_targets=False)
         self._selection = Selection(data, only_with_masks=needs_masks)
         self._metric = with_donors(columns, self._selection)[self.title].to(model.device)
-        ids = sorted(self._selection.positions, key=lambda one: derive_seed(seed, "race", one))
-        if len(ids) < 2 * FIRST_LOOK:
+        if len(ids := self._selection.positions) < 2 * FIRST_LOOK:
             raise DataError(
                 f"There are {counted(len(ids), 'image')} to try methods on. A race needs "
                 f"{FIRST_LOOK}, and its winner {FIRST_LOOK} fresh ones. Give about 100 or more."
             )
-        fresh = min(len(ids) // 2, _MOST_FRESH)
-        self._fresh, self._raced = ids[:fresh], ids[fresh:][:_MOST_RACED]
+        self._raced, self._fresh = dealt(ids, seed)
         self._rows: list[tuple[str, str, str, float]] = []
         self._seconds: dict[str, float] = {}
 
