@@ -230,6 +230,11 @@ class ImageDataModule(SplitDataModule, _KeepsConstructorCall):
         resized._set_view(**self.view)
         return resized
 
+    @property
+    def runs_model(self) -> bool:
+        """Whether :meth:`pair_with` passes images through the model."""
+        return False
+
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Return, for each class, the model's outputs that stand for it. Call before ``setup``.
 

@@ -25,7 +25,7 @@ from lightning_xai.core.hardware import Speed, default_batch_size
 from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.data import Grid, ImageDataModule, KnownAnswer
+from lightning_xai.data import Grid, ImageDataModule
 from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects
@@ -143,9 +143,7 @@ class Evaluation(LightningModule):
         metrics = for_images(metrics, data.image_size)
         data.prepare_data()
         home = self.model.device
-        is_filtered = isinstance(data, Grid) and data.confidence is not None
-        has_pass = is_filtered or isinstance(data, KnownAnswer)
-        outputs = data.pair_with(self.model.to(device) if device and has_pass else self.model)
+        outputs = data.pair_with(self.model.to(device if device and data.runs_model else home))
         self.model.to(home)
         objects = data.several_objects, data.min_probability
         choice = TargetChoice(rule, outputs, *objects, data.task, self.model.task)

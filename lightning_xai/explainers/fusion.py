@@ -122,8 +122,8 @@ def _stages(model: Classifier, size: Sequence[int]) -> list[FeatureLayer]:
 class FusedLibra(Explainer):
     """Libra FullGrad+, averaged over each patch's neighbours, times Grad-Rollout.
 
-    The average has the weights 1, 2, 1 along each side. Libra gives the sign. The two methods make
-    different errors, so their product keeps what they agree on. It takes two passes each way.
+    The average has the weights 1, 2, 1 along each side, mirrored at the border. Libra gives the
+    sign, and the product keeps what the two methods agree on. It takes two passes each way.
 
     Example:
         >>> from timm.models import VisionTransformer
@@ -140,5 +140,6 @@ class FusedLibra(Explainer):
         """Return (B, K, h, w) signed maps."""
         vit, size = ViT(model, self), images.shape[2:]
         libra, extent = vit.located(libra_scores(vit, model.normalize(images), targets), size)
-        smooth = F.avg_pool2d(F.avg_pool2d(F.pad(libra, [1] * 4, mode="replicate"), 2, 1), 2, 1)
+        padded = F.pad(libra, [1] * 4, mode="reflect" if min(libra.shape[2:]) > 1 else "replicate")
+        smooth = F.avg_pool2d(F.avg_pool2d(padded, 2, 1), 2, 1)
         return extent.place(smooth, size) * GradRollout().attribute(model, images, targets)

@@ -125,7 +125,7 @@ def test_fused_libra_is_smoothed_libra_times_grad_rollout():
     model, images = vit(size=(48, 64)), torch.rand(2, 3, 48, 64)
     libra = LibraFullGrad()(model, images, TARGETS).values.numpy()
     kernel = np.outer([1, 2, 1], [1, 2, 1])[None, None] / 16
-    smooth = torch.tensor(ndimage.convolve(libra, kernel, mode="nearest"))
+    smooth = torch.tensor(ndimage.convolve(libra, kernel, mode="mirror"))
     expected = smooth * GradRollout()(model, images, TARGETS).values
     assert relative_error(FusedLibra()(model, images, TARGETS).values, expected) < 1e-4
 

@@ -150,6 +150,11 @@ class Grid(ImageDataModule):
         framed._set_view(**view)
         return framed
 
+    @property
+    def runs_model(self) -> bool:
+        """Whether the model chooses the images, by ``confidence``."""
+        return self.confidence is not None
+
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair the source's classes with the model's outputs, and apply ``confidence``."""
         outputs = self.source.pair_with(with_names(model, self.image_size))

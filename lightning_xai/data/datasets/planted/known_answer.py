@@ -84,6 +84,11 @@ class KnownAnswer(PaintedDataModule):
         """One for each deciding logo."""
         return [f"logo {number}" for number in range(1, self.classes + 1)]
 
+    @property
+    def runs_model(self) -> bool:
+        """The model confirms the answers."""
+        return True
+
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair the logos with the model's outputs, and confirm each held-out image's answer."""
         outputs = super().pair_with(model)
