@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from matplotlib import pyplot
@@ -86,3 +87,15 @@ def test_a_figure_shows_the_chosen_images_and_says_how_many_it_leaves_out(model)
     assert titles == ["image-7", "ixg", "image-19", "ixg"]
     with pytest.raises(lx.InputError, match="no image 20"):
         found.plot(20)
+
+
+def test_a_contrast_says_which_rival_it_chose(model, images, tmp_path):
+    methods = ["contrast:ixg", "smooth,samples=1:contrast,rival=2:ixg", "ixg"]
+    found = lx.explain(model, images, methods, out=tmp_path / "maps", progress=False)
+    second = model(images).topk(2).indices[:, 1:]
+    assert list(found.rivals) == methods[:2]
+    assert torch.equal(found.rivals[methods[0]], second)
+    index = pd.read_json(tmp_path / "maps" / "index.jsonl", lines=True)
+    assert index["rival"][:3].fillna(-1).tolist() == [int(second[0]), 2, -1]
+    assert f", not {NAMES[2]}" in (tmp_path / "maps" / "index.html").read_text()
+    assert "not tench" in " ".join(" ".join(t.get_text().split()) for t in found.plot(0).texts)

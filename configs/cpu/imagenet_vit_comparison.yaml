@@ -3,6 +3,7 @@ seed_everything: 0
 evaluation:
   classifier: vit_tiny_patch16_224.augreg_in21k_ft_in1k
   explainers:
+    - fusedlibra
     - libra
     - var:libra
     - inflow
@@ -20,6 +21,8 @@ evaluation:
     - insertion
     - insertion_minus_deletion
     - infidelity
+    - seconds
+    - passes
     - swapped,swaps=1:insertion_minus_deletion,points=6
   images: 200
 data:

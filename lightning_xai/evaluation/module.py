@@ -25,7 +25,7 @@ from lightning_xai.core.hardware import Speed, default_batch_size
 from lightning_xai.core.history import History
 from lightning_xai.core.ranks import gathered, patient_group
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data import ImageDataModule
 from lightning_xai.data.loading import Loader
 from lightning_xai.evaluation.aggregation import ScoreAggregator
 from lightning_xai.evaluation.comparison import CONTROLS, Comparison, for_objects

@@ -100,15 +100,18 @@ class Contrast(RivalWrapper):
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps, at the base method's resolution."""
-        if (named := self._named_rival(model, class_count(model, images))) is not None:
-            rivals = torch.full_like(targets, named)
-        else:
-            first, second = self._logits(model, images).topk(2).indices[..., None].unbind(1)
-            rivals = torch.where(targets == first, second, first)
+        rivals = self.rivals_of(model, images, targets)
         pairs, base = torch.stack([targets, rivals], 2), self.bounded_base(model, images)
         maps = _contrasts(base, model, images, pairs, with_classes=False)[:, :, -1]
         # Attention methods give even a logit of zero some relevance.
         return maps * (targets != rivals)[..., None, None]
+
+    def rivals_of(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the (B, K) classes that the targets are told from, on ``attribute``'s terms."""
+        if (named := self._named_rival(model, class_count(model, images))) is not None:
+            return torch.full_like(targets, named)
+        first, second = self._logits(model, images).topk(2).indices[..., None].unbind(1)
+        return torch.where(targets == first, second, first)
 
     def _named_rival(self, model: Classifier, classes: int) -> int | None:
         if classes < 2:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from lightning_xai.core import Attribution, DataError, Explainer, InputError, ModelRunner
 from lightning_xai.core.checks import check_classes, explaining_size_errors
 from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.explainer import layers_of
 from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
@@ -24,6 +25,7 @@ from lightning_xai.data.bit_depth import Window, check_scale
 from lightning_xai.data.inputs import Images
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
 from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
+from lightning_xai.explainers import Contrast
 from lightning_xai.explanations import planning
 from lightning_xai.explanations.images import (
     MAX_SIDE,
@@ -52,11 +54,15 @@ _ASSUMED_OUTPUTS = "assumed to be classes that exclude each other; if they are n
 
 
 class ExplainedImage(NamedTuple):
-    """One image with its (C,) probabilities or values, and by method its (1, K, h, w) maps."""
+    """One image with its (C,) probabilities or values, and by method its (1, K, h, w) maps.
+
+    A contrast also has its rival of each target.
+    """
 
     view: View
     probabilities: Tensor
     maps: dict[str, Attribution]
+    rivals: dict[str, list[int]]
 
 
 class Job:
@@ -231,13 +237,24 @@ class Job:
                 else:
                     found[method.title] = method.explainer(model, inputs, classes)
                 bar.update(len(inputs))
+            rivals = {
+                method.title: layer.rivals_of(model, inputs, classes).tolist()
+                for method in self.methods
+                for layer in layers_of(method.explainer)
+                if isinstance(layer, Contrast)
+            }
             logits, *values = to_host([logits, *(maps.values for maps in found.values())])
             chosen = logits.argmax(1, keepdim=True) if self.targets is None else targets
             for (title, maps), on_host in zip(found.items(), values, strict=True):
                 found[title] = replace(maps, values=on_host, targets=chosen)
             probabilities = model.predictions(logits.float())
             return [
-                ExplainedImage(view, probabilities[i], {t: a[i : i + 1] for t, a in found.items()})
+                ExplainedImage(
+                    view,
+                    probabilities[i],
+                    {title: maps[i : i + 1] for title, maps in found.items()},
+                    {title: chosen[i] for title, chosen in rivals.items()},
+                )
                 for i, view in enumerate(views[rows])
             ]
 
@@ -269,7 +286,7 @@ class Job:
 
     def _write(self, output: Output, explained: ExplainedImage) -> None:
         """Write one image's maps, its lines of the index and its part of the page."""
-        view, probabilities, _ = explained
+        view, probabilities, *_ = explained
         listed = self.top
         if self.model.task == "multilabel":
             listed = max(listed, int((probabilities >= THRESHOLD).sum()))
@@ -294,19 +311,21 @@ class Job:
         self, output: Output, explained: ExplainedImage, method: NamedExplainer, card: Card
     ) -> None:
         """Write one method's files, and add its maps to the image's card."""
-        view, probabilities, maps = explained
+        view, probabilities, maps, rivals = explained
         image, attribution = self.images[view.position], maps[method.title]
         explainer: Any = method.explainer
         unreliable = method.title in self.caveats
         for column, name in enumerate(self._map_names(view.position, method)):
             values, target = attribution.values[0, column], int(attribution.targets[0, column])
             defect, output_value = map_defect(values), _finite(probabilities[target])
+            rival = rivals[method.title][column] if method.title in rivals else None
             line = {
                 "image": image.id,
                 "method": method.title,
                 "name": name,
                 "target": target if explainer.class_specific else None,
                 "class": self.model.class_name(target) if explainer.class_specific else None,
+                "rival": rival,
                 "task": self.model.task,
                 "output": output_value if explainer.class_specific else None,
                 "box": view.box,
@@ -323,6 +342,7 @@ class Job:
             caption = (
                 any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
             )
+            caption += "" if rival is None else f", not {self.model.class_name(rival)}"
             card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
             if defect and not card.tags:
                 card.tags = ["Maps that show nothing"]

@@ -40,12 +40,13 @@ FIGURE_IMAGES = 6
 class Explanations(Mapping[str, Attribution]):
     """The maps of some images. It is a read-only dict from each method's name to its maps.
 
-    ``explanations["gradcam"]`` is an ``Attribution`` on the CPU, whose ``values`` are
+    ``explanations["fusedcam"]`` is an ``Attribution`` on the CPU, whose ``values`` are
     (B, K, h, w) for B images and K targets. A notebook shows the object as :meth:`plot` draws it.
 
     Attributes:
         ids: For each image, its path, or ``image-N`` if it was given in memory.
         probabilities: (B, C), the model's probability of each class, or a regression's values.
+        rivals: For each ``contrast:`` method, the (B, K) classes that the targets are told from.
         task: The model's.
         class_names: The model's, if it has any.
         boxes: For each image, the left, top, right and bottom of what its maps cover, from 0 to 1.
@@ -58,9 +59,9 @@ class Explanations(Mapping[str, Attribution]):
         >>> model = lx.load_classifier(timm.create_model("resnet10t"), image_size=64)
         >>> explanations = lx.explain(model, torch.rand(2, 3, 64, 64), progress=False)
         >>> explanations
-        <Explanations of 2 images by gradcam>
-        >>> explanations.ids, explanations["gradcam"].values.shape
-        (['image-0', 'image-1'], torch.Size([2, 1, 2, 2]))
+        <Explanations of 2 images by fusedcam>
+        >>> explanations.ids, explanations["fusedcam"].values.shape
+        (['image-0', 'image-1'], torch.Size([2, 1, 8, 8]))
     """
 
     def __init__(
@@ -81,8 +82,9 @@ class Explanations(Mapping[str, Attribution]):
             raise DataError(f"No image can be read. {' '.join(job.skipped[:3])}")
         for reason in job.skipped if keep is None else ():
             logging.getLogger(__name__).warning("Skipped: %s", reason)
-        self._views, probabilities, maps = zip(*images, strict=True)
+        self._views, probabilities, maps, rivals = zip(*images, strict=True)
         self._maps = {title: _joined([one[title] for one in maps]) for title in maps[0]}
+        self.rivals = {title: torch.tensor([one[title] for one in rivals]) for title in rivals[0]}
         self._any_class = {method.title: any_class(method.explainer) for method in job.methods}
         self.ids = [job.images[view.position].id for view in self._views]
         self.boxes = [view.box for view in self._views]
@@ -244,6 +246,8 @@ class Explanations(Mapping[str, Attribution]):
             for column in range(self._columns(method)):
                 values = maps.values[row, column]
                 caption = self._any_class[method] or self._described(row, maps.targets[row, column])
+                if method in self.rivals:
+                    caption += self._described(row, self.rivals[method][row, column], ", not {}")
                 picture = view.overlay(values, maps.signed)
                 panels.append(Panel(picture, method, caption, map_defect(values), unreliable))
         return panels

@@ -55,6 +55,8 @@ def runs_elsewhere(args):
     while places := [at for at, word in enumerate(words) if word in _PLACES]:
         del words[places[0] : places[0] + 2]
     match words:
+        case ["demo"]:
+            return True
         case ["sweep", name]:
             return (ROOT / "sweeps" / name).is_file()
         case ["fit" | "evaluate" as command, "--config", name]:

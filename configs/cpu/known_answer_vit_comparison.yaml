@@ -1,0 +1,38 @@
+# The known answer in the README's table for a ViT.
+seed_everything: 0
+model:
+  class_path: Classification
+  init_args:
+    architecture: vit_tiny_patch16_224.augreg_in21k_ft_in1k
+    pretrained: true
+    lr: 0.0002
+    schedule: cosine
+data:
+  class_path: KnownAnswer
+  init_args:
+    source:
+      class_path: Pets
+      init_args:
+        image_size: 224
+        batch_size: 16
+        limit: 1024
+evaluation:
+  explainers:
+    - fusedlibra
+    - libra
+    - var:libra
+    - inflow
+    - gradrollout
+    - generic
+    - tlrp
+    - legrad
+    - rollout
+    - gradcam
+    - hirescam
+    - ixg
+    - ig,steps=8
+  metrics: [region_attribution, pointing_game]
+  only_with_masks: true
+  images: 200
+trainer:
+  max_epochs: 1
