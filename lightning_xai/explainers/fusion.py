@@ -28,12 +28,13 @@ _STAGES = 3
 
 @dataclass(kw_only=True)
 class FusedCAM(Explainer):
-    """C · (|C| + ReLU(E)): the last feature map's evidence C, sharpened by two earlier maps.
+    """C · (|C| + ReLU(E)) · N: the last feature map's evidence C, sharpened by two earlier maps.
 
-    A layer's evidence is its ``HiResCAM`` map, for each unit of the image's area. E is the sum over
-    the last layers of the two next finer grids, both averaged on the coarser of them. So C alone
-    decides the sign, and where there is evidence at all, and E says where within C's large cells.
-    The map has the finest of the three grids. It takes one pass forward and a part of one back.
+    These are the last layers of the two next finer grids. A layer's evidence is its ``HiResCAM``
+    map, for each unit of the image's area. E is the sum of theirs, on the coarser of their grids.
+    N is the length of gradient × features in each cell of that grid. So C alone decides the sign,
+    and E and N say where the evidence lies within C's large cells. The map has the finest of the
+    three grids. It takes one pass forward and a part of one back.
 
     Args:
         alignment: How far each grid is moved towards its receptive fields. A padded kernel with a
@@ -66,21 +67,21 @@ class FusedCAM(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) signed maps."""
         (layers, outputs, logits), size = self._forward(model, images), images.shape[2:]
-        each = [
-            torch.autograd.grad(scores.sum(), outputs, retain_graph=True)
-            for scores in logits.gather(1, targets).unbind(1)
-        ]
         is_whole = all(layer.extent.is_whole(size) for layer in layers)
-        shape, drawn = layers[0].layout.grid if is_whole else size, []
-        for layer, output, gradients in zip(layers, outputs, zip(*each, strict=True), strict=True):
-            products = [layer.layout.arrange(one * output.detach()).sum(1) for one in gradients]
-            evidence = torch.stack(products, 1) * layer.layout.cells.numel()
-            if layer is layers[0]:
-                evidence = cell_means(evidence, layers[-2].layout.grid)
-            drawn.append(self._drawn(evidence, layer, shape))
-        *earlier, last = drawn
-        seen = layers[-1].extent.place(torch.ones_like(last[:1, :1, :1, :1]), size)
-        return last * (last.abs() + torch.stack(earlier).sum(0).relu()) * seen
+        shape, middle = layers[0].layout.grid if is_whole else size, layers[-2]
+        maps = []
+        for scores in logits.gather(1, targets).unbind(1):
+            gradients = torch.autograd.grad(scores.sum(), outputs, retain_graph=True)
+            products = [
+                layer.layout.arrange(gradient * output.detach()) * layer.layout.cells.numel()
+                for layer, output, gradient in zip(layers, outputs, gradients, strict=True)
+            ]
+            finest, *others = (one.sum(1, keepdim=True) for one in products)
+            sums = zip([cell_means(finest, middle.layout.grid), *others], layers, strict=True)
+            *earlier, last = (self._drawn(cells, layer, shape) for cells, layer in sums)
+            length = self._drawn(products[-2].norm(dim=1, keepdim=True), middle, shape)
+            maps.append(last * (last.abs() + torch.stack(earlier).sum(0).relu()) * length)
+        return torch.cat(maps, 1) * layers[-1].extent.place(images.new_ones(1, 1), size)
 
     def _forward(
         self, model: Classifier, images: Tensor
@@ -96,7 +97,7 @@ class FusedCAM(Explainer):
         return layers, *ModelRunner.of(model).cached(FusedCAM, [images], forward)
 
     def _drawn(self, maps: Tensor, layer: FeatureLayer, shape: Sequence[int]) -> Tensor:
-        """Return a layer's (B, K, h, w) cells, read bilinearly on a grid over the whole image."""
+        """Return a layer's (B, 1, h, w) cells, read bilinearly on a grid over the whole image."""
         axes = []
         for count, span, drift in zip(shape, layer.extent, layer.drift, strict=True):
             centres = (torch.arange(count, device=maps.device, dtype=maps.dtype) + 0.5) / count

@@ -76,11 +76,19 @@ def test_a_cell_with_its_drift_lies_at_the_centroid_of_its_gradient(name):
 
 
 @pytest.mark.parametrize("alignment", [0, 0.5, 1])
-def test_fused_cam_is_its_formula_of_three_hirescams(alignment):
+def test_fused_cam_is_its_formula(alignment):
     model, images = resnet(), torch.rand(2, 3, 64, 96)
 
+    def lengths(targets):
+        features = nn.Sequential(*[*model.network.children()][:7])(model.normalize(images))
+        logits = model.network.forward_head(model.network.layer4(features))
+        (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), features)
+        return (gradient * features.detach()).square().sum(1).sqrt()
+
     def evidence(layer, stride):
-        maps = HiResCAM(layer=layer)(model, images, TARGETS).values
+        return drawn(HiResCAM(layer=layer)(model, images, TARGETS).values, stride)
+
+    def drawn(maps, stride):
         maps = F.avg_pool2d(maps, max(16 // stride, 1)) * maps[0, 0].numel()
         # A ResNet's cell i is centred on pixel stride · i.
         places = [np.arange(3.5, side, 8) + alignment * (stride - 1) / 2 for side in (64, 96)]
@@ -91,7 +99,8 @@ def test_fused_cam_is_its_formula_of_three_hirescams(alignment):
 
     last, earlier = evidence("layer4", 32), evidence("layer3", 16) + evidence("layer2", 8)
     found = FusedCAM(alignment=alignment)(model, images, TARGETS).values
-    assert relative_error(found, last * (last.abs() + earlier.relu())) < 1e-3
+    length = drawn(torch.stack([*map(lengths, TARGETS.T)], 1), 16)
+    assert relative_error(found, last * (last.abs() + earlier.relu()) * length) < 1e-3
     assert earlier.min() < 0 < earlier.max()
 
 
