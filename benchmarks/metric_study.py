@@ -2,7 +2,8 @@
 
 A model that ``known_answer.yaml`` has fine-tuned relies on one logo. Several methods explain it,
 beside the true map and spoilt copies of it. On each validation image, a metric's agreement is
-Spearman's correlation between its scores of those maps and their true scores.
+Spearman's correlation between its scores of those maps and their true scores. A metric that runs
+the method again cannot score the true maps, so its agreement is over the methods alone.
 
     python -m benchmarks.metric_study RUN... --photos ~/data --out study
 
@@ -10,6 +11,7 @@ Scores are stored as they come, so a stopped call goes on where it was.
 """
 
 import argparse
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.metrics import RegionAttribution
 from lightning_xai.metrics.calling import arguments, scores_of
+from lightning_xai.models.identity import weights_hash
 
 #: The two true scores. The first reads a map's values, and the second only the order of its pixels.
 TRUTHS = ("share on the logo", "average precision")
@@ -103,7 +106,7 @@ def score_image(
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 
-def measure(run: Path, data: KnownAnswer, images: int, groups: int, stored: Path) -> pd.DataFrame:
+def measure(run: Path, data: KnownAnswer, images: int, groups: int, out: Path) -> pd.DataFrame:
     """Return all scores for one model, after making and storing those that are missing."""
     model = lx.load_classifier(run)
     data.setup("test")
@@ -111,6 +114,7 @@ def measure(run: Path, data: KnownAnswer, images: int, groups: int, stored: Path
     selection = Selection(data, "val", images, only_with_masks=True)
     is_vit = registry.fits(registry.parse_method("rollout").explainer, model)
     methods = registry.build_explainers([*_FOR_BOTH, *(_FOR_VIT if is_vit else _FOR_CNN)], 0)
+    stored = out / f"{weights_hash(model)[:16]}.csv"
     scores = pd.read_csv(stored) if stored.exists() else pd.DataFrame(columns=_COLUMNS)
     with ModelRunner(model), frozen_eval(model) as ready:
         for names in METRICS[:groups]:
@@ -119,7 +123,8 @@ def measure(run: Path, data: KnownAnswer, images: int, groups: int, stored: Path
                     new = score_image(ready, selection.load(image), methods, names)
                     scores = pd.concat([scores, new]).drop_duplicates(_COLUMNS[:3])
                     scores.to_csv(stored, index=False)
-    return scores[scores["image"].isin(selection.positions)]
+    asked = [*TRUTHS, *itertools.chain(*METRICS[:groups])]
+    return scores[scores["image"].isin(selection.positions) & scores["score"].isin(asked)]
 
 
 def agreement(scores: pd.DataFrame) -> pd.DataFrame:
@@ -141,8 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     for run in options.runs:
         data = KnownAnswer(Pets(root=options.photos, download=False, image_size=224, limit=1024))
-        stored = options.out / f"{run.name}.csv"
-        found = agreement(measure(run, data, options.images, options.groups, stored))
+        found = agreement(measure(run, data, options.images, options.groups, options.out))
         print(run.name, found.groupby("score").agg(["mean", "sem"]).round(2).to_string(), sep="\n")
 
 

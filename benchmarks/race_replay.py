@@ -1,8 +1,8 @@
 """Whether ``recommend`` finds a full table's winner, and with what share of its passes.
 
 Each trial deals a finished evaluation's images as ``recommend`` would with that seed, and races on
-the stored scores. No time limit cuts it short, so the share is the most that it would use. A
-method is tied with the winner if a paired t-test over all images, uncorrected, has p ≥ 0.05.
+the stored scores, with the table's methods and its 21 points. No time limit cuts it short. A method
+is tied with the winner if a paired t-test over all images, uncorrected, has p ≥ 0.05.
 
     python -m benchmarks.race_replay RUN...
 """
@@ -31,6 +31,8 @@ def replay(scores: pd.DataFrame, passes: pd.DataFrame, seed: int) -> dict[str, o
         ids = raced[race.images :][: race.wanted]
         race.add({name: methods.loc[ids, name].tolist() for name in race.running})
     used = sum(passes.loc[raced[: len(own)], name].sum() for name, own in race.scores.items())
+    # Each method is first timed on one image.
+    used += passes.loc[raced[0], methods.columns].sum()
     used += passes.loc[fresh, [race.leader, *CONTROLS]].to_numpy().sum()
     winner = methods.mean().idxmax()
     behind = totals((methods[winner] - methods[race.leader]).to_numpy())

@@ -1,7 +1,9 @@
 """The one parser of explainers' and metrics' names, and the choice of methods that fit a model."""
 
+import copy
 import os
 import re
+from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -246,8 +248,11 @@ def fits(explainer: Explainer, model: Classifier) -> bool:
     return _refusal(explainer, model) is None
 
 
-def default_name(model: Classifier) -> str:
-    """Return the first of the default methods that fits the model."""
+def default_name(model: Classifier, size: Sequence[int] | None = None) -> str:
+    """Return the first of the default methods that fits the model, on images of this (H, W)."""
+    if size is not None:
+        model = copy.copy(model)
+        model.image_size = size[0], size[1]
     # What all texts have in common takes up much of a zero-shot map, and a contrast removes it.
     contrasts = isinstance(model.network, ZeroShot) and len(model.network.class_names) > 1
     for name in ("libracontrast", *_DEFAULTS) if contrasts else _DEFAULTS:

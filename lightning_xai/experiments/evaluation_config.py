@@ -10,11 +10,11 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_xai.core import Classifier, InputError
+from lightning_xai.core.configs import read_config
 from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
 from lightning_xai.data import Grid
 from lightning_xai.evaluation import Evaluation
-from lightning_xai.evaluation.comparison import CONTROLS
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.names import EXPLAINERS, metric_classes
 from lightning_xai.evaluation.options import typed_options
@@ -114,13 +114,21 @@ class EvaluationExperiment(Experiment):
 
     def _take_over_defaults(self, run: Run, keys: list[str]) -> bool:
         """Put a run's own rows or columns in place of today's defaults, and say if any differ."""
-        stored, before = run.read_protocol() if run.protocol.exists() else {}, self.settings
-        methods = EXPLAINERS.keys() - {kind.__name__.lower() for kind in CONTROLS}
+        # A sweep begins a trial with another run's config, but without its protocol.
+        if not run.protocol.exists():
+            return False
+        stored, before = read_config(run.config)["evaluation"], self.settings
         for key in keys:
-            known = methods if key == "explainers" else metric_classes()
-            if kept := [title for title in stored.get(key, ()) if title in known]:
-                # The maps of the config's own model come before the default method.
-                self.plan[key] = [*self.plan[key][:-1], *kept] if key == "explainers" else kept
+            # The maps of the config's own model come before the default method.
+            own = self.plan[key][:-1] if key == "explainers" else []
+            names = [*(EXPLAINERS if key == "explainers" else metric_classes())]
+            kept = stored[key][len(own) :]
+            if others := [entry for entry in kept if entry not in names]:
+                raise InputError(
+                    f"{run.folder} has {others[0]} among its {key}, and this config names none. "
+                    "Name them, or give only --run_dir and --resume."
+                )
+            self.plan[key] = own + kept
         return self.settings != before
 
     def job(self, train: bool = True) -> EvaluationJob:

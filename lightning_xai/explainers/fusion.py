@@ -3,6 +3,7 @@
 Neither is a published method. Their forms and constants were chosen by measurement.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,11 +31,12 @@ _STAGES = 3
 class FusedCAM(Explainer):
     """C · (|C| + ReLU(E)) · N: the last feature map's evidence C, sharpened by two earlier maps.
 
-    These are the last layers of the two next finer grids. A layer's evidence is its ``HiResCAM``
-    map, for each unit of the image's area. E is the sum of theirs, on the coarser of their grids.
-    N is the length of gradient × features in each cell of that grid. So C alone decides the sign,
-    and E and N say where the evidence lies within C's large cells. The map has the finest of the
-    three grids. It takes one pass forward and a part of one back.
+    These are the last layers of the two next finer grids, or of the one that there is. A layer's
+    evidence is its ``HiResCAM`` map, for each unit of the image's area. E is the sum of theirs, on
+    the coarser of their grids. N is the length of gradient × features in each cell of that grid.
+    The last two factors are scaled to a peak of 1. So C alone gives the sign and the unit, and E
+    and N say where the evidence lies within C's large cells. The map has the finest of the grids.
+    It takes one pass forward and a part of one back.
 
     Args:
         alignment: How far each grid is moved towards its receptive fields. A padded kernel with a
@@ -55,7 +57,7 @@ class FusedCAM(Explainer):
         require_valid(("alignment", self.alignment, 0 <= self.alignment <= 1, "from 0 to 1"))
 
     def check(self, model: Classifier) -> None:
-        """Refuse what Grad-CAM refuses, and a network whose feature maps all have one grid."""
+        """Refuse what Grad-CAM refuses, and a network with no finer map than its last."""
         check_layer(model, None)
         if model.image_size is not None:
             trial_pass(model, lambda ready, blank: _stages(ready, blank.shape[2:]))
@@ -73,14 +75,15 @@ class FusedCAM(Explainer):
         for scores in logits.gather(1, targets).unbind(1):
             gradients = torch.autograd.grad(scores.sum(), outputs, retain_graph=True)
             products = [
-                layer.layout.arrange(gradient * output.detach()) * layer.layout.cells.numel()
+                layer.layout.arrange(gradient * output.detach()) / _cell_area(layer)
                 for layer, output, gradient in zip(layers, outputs, gradients, strict=True)
             ]
             finest, *others = (one.sum(1, keepdim=True) for one in products)
             sums = zip([cell_means(finest, middle.layout.grid), *others], layers, strict=True)
             *earlier, last = (self._drawn(cells, layer, shape) for cells, layer in sums)
             length = self._drawn(products[-2].norm(dim=1, keepdim=True), middle, shape)
-            maps.append(last * (last.abs() + torch.stack(earlier).sum(0).relu()) * length)
+            sharp = last.abs() + torch.stack(earlier).sum(0).relu()
+            maps.append(last * _peak_of_one(sharp) * _peak_of_one(length))
         return torch.cat(maps, 1) * layers[-1].extent.place(images.new_ones(1, 1), size)
 
     def _forward(
@@ -109,14 +112,31 @@ class FusedCAM(Explainer):
 
 
 def _stages(model: Classifier, size: Sequence[int]) -> list[FeatureLayer]:
-    layers = find_stages(model, size)[-_STAGES:]
-    require_gradient(model, layers[0].name)
-    if layers[0].layout.grid == layers[-1].layout.grid:
+    """Return the last feature map, after one or two finer ones that are not just the image."""
+    *earlier, last = find_stages(model, size)
+    layers = [
+        layer
+        for layer in earlier
+        if layer.layout.cells.numel() > last.layout.cells.numel()
+        and layer.layout.shape != (1, model.channels, *size)
+    ]
+    if not layers:
         raise UnsupportedModelError(
-            "FusedCAM joins feature maps of several sizes, and this network has only one size. Use "
+            "FusedCAM joins the last feature map with finer ones, and this network has none. Use "
             "GradCAM, or for a vision transformer FusedLibra."
         )
+    layers = [*layers, last][-_STAGES:]
+    require_gradient(model, layers[0].name)
     return layers
+
+
+def _cell_area(layer: FeatureLayer) -> float:
+    return math.prod(span.end - span.start for span in layer.extent) / layer.layout.cells.numel()
+
+
+def _peak_of_one(maps: Tensor) -> Tensor:
+    peaks = maps.amax((2, 3), keepdim=True)
+    return maps / peaks.where(peaks > 0, 1)
 
 
 @dataclass(kw_only=True)

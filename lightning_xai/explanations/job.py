@@ -110,7 +110,7 @@ class Job:
         self.batch_size = batch_size
         self.images, self.overlays = gather_images(images, self.out, EarlierResults())
         self.model, chosen, self.facts = planning.model_and_methods(
-            model, methods, model_options, device, len(self.images)
+            model, methods, model_options, device, self.images
         )
         names = distinct(method.name for method in chosen)
         self.methods = [m._replace(name=n) for m, n in zip(chosen, names, strict=True)]

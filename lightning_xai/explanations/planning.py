@@ -42,7 +42,7 @@ def model_and_methods(
     given: Given[Explainer] | None,
     options: Mapping[str, Any],
     device: str | torch.device | None,
-    images: int,
+    images: list[InputImage],
 ) -> tuple[Classifier, list[NamedExplainer], dict[str, str]]:
     """Return a classifier whose settings may be changed, methods that fit it, and facts about it.
 
@@ -53,7 +53,7 @@ def model_and_methods(
         given: The methods. By default a run's own maps, or else a good method for the model.
         options: For ``load_classifier``.
         device: By default a module stays where it is, and another model goes to the best device.
-        images: How many there are. For a few passes, the network's layers are not fused.
+        images: Those to explain. For a few passes, the network's layers are not fused.
     """
     entries = {(e.title(e.text), e.text, id(e.instance)): e for e in registry.read_entries(given)}
     is_module = not isinstance(source, str | Path | None)
@@ -70,14 +70,16 @@ def model_and_methods(
         methods += [build_explainer(Entry(name)) for name in others]
     if not methods and hasattr(run, "attribute") and not is_module:
         methods = [registry.learned_explainer(str(source))]
-    methods = methods or [build_explainer(Entry(registry.default_name(model)))]
+    if not methods:
+        default = registry.default_name(model, model.image_size or common_size(images))
+        methods = [build_explainer(Entry(default))]
     registry.by_title("methods", [(method.title, method) for method in methods])
     for method in methods:
         registry.require_fit(method, model)
     model, one_pass = copy.copy(model), tuple(registry.EXPLAINERS[name] for name in _ONE_PASS)
     layers = [one for method in methods for one in layers_of(method.explainer)]
     single = all(type(one) in (*one_pass, VAR) for one in layers)
-    if single and images * len(methods) <= _FEW_PASSES:
+    if single and len(images) * len(methods) <= _FEW_PASSES:
         model.speed = "plain"
     name, where = source_name(source) or type(model.network).__name__, str(model.device)
     if model.device.type == "cuda":

@@ -111,13 +111,16 @@ def test_own_classes_plug_in_and_resume_adds_only_what_is_new(run, small):
 
 
 @pytest.mark.parametrize("place", [["--run_dir=a"], []])
-def test_a_resumed_run_keeps_the_defaults_that_it_began_with(run, small, place):
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(run, refused, small, place):
     open_ = ["--config", json.dumps({"evaluation": {"explainers": [], "metrics": []}})]
     run(*small, *place, "--evaluation.metrics=[deletion]")
     (folder,) = (file.parent for file in Path().rglob("protocol.json"))
     before = scores(folder)
     run(*small, *open_, *place, "--resume")
     pd.testing.assert_frame_equal(scores(folder), before)
+
+    run(*small, *place, "--resume", "--evaluation.explainers=[{ig: 'ig,steps=2'}]")
+    assert "this config names none" in refused(*small, *open_, *place, "--resume")
 
     run(*small, *open_, "--run_dir=new")
     assert {*protocol("new")["explainers"]} == {"fusedcam", *CONTROLS}

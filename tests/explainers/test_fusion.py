@@ -1,12 +1,16 @@
 """FusedCAM and FusedLibra beside their parts, and the drift of a grid beside its gradient."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from scipy import ndimage
 from torch import nn
+from torchvision.transforms import Normalize
 
+import lightning_xai as lx
 from lightning_xai.core import Classifier, InputError, UnsupportedModelError
 from lightning_xai.explainers import (
     Contrast,
@@ -56,6 +60,7 @@ STACKS = {
     "a shortcut": lambda: [nn.AvgPool2d(2), Both([mean_kernel(3, 2, 1), nn.AvgPool2d(2)])],
     "flipped": lambda: [Apply(lambda x: x.flip(3)), mean_kernel(3, 2, 1), mean_kernel(1, 2)],
     "transposed": lambda: [Apply(lambda x: x.mT), mean_kernel(3, (1, 2), 1), nn.AvgPool2d(2)],
+    "wide padding": lambda: [mean_kernel(3, 2, 1), nn.ZeroPad2d(2), mean_kernel(3, 2, 1)],
     "cropped": lambda: [Apply(lambda x: x[..., 16:, :64]), mean_kernel(3, 2, 1)],
 }
 
@@ -100,7 +105,8 @@ def test_fused_cam_is_its_formula(alignment):
     last, earlier = evidence("layer4", 32), evidence("layer3", 16) + evidence("layer2", 8)
     found = FusedCAM(alignment=alignment)(model, images, TARGETS).values
     length = drawn(torch.stack([*map(lengths, TARGETS.T)], 1), 16)
-    assert relative_error(found, last * (last.abs() + earlier.relu()) * length) < 1e-3
+    first, second = (a / a.amax((2, 3), True) for a in (last.abs() + earlier.relu(), length))
+    assert relative_error(found, last * first * second) < 1e-3
     assert earlier.min() < 0 < earlier.max()
 
 
@@ -123,8 +129,30 @@ def test_pixels_that_the_network_crops_away_get_nothing():
     assert found[..., 32:].all()
 
 
+def test_a_network_with_no_finer_map_than_its_last_gets_grad_cam_by_default():
+    images = torch.rand(1, 3, 32, 32)
+    for layers in (
+        [mean_kernel(3, 1, 1)],
+        [Normalize(0.5, 0.5), mean_kernel(8, 8)],
+        [mean_kernel(4, 4), nn.Upsample(scale_factor=2)],
+    ):
+        assert list(lx.explain(with_head(*layers), images, progress=False)) == ["gradcam"]
+    two_grids = with_head(mean_kernel(4, 4), mean_kernel(2, 2))
+    assert list(lx.explain(two_grids, images, progress=False)) == ["fusedcam"]
+
+
+def test_tiny_and_huge_logits_scale_the_map_and_no_more():
+    model, images = resnet(), torch.rand(2, 3, 64, 96)
+    plain = FusedCAM()(model, images, TARGETS).values
+    for factor in (1e-15, 1e15):
+        scaled = copy.deepcopy(model.network)
+        scaled.fc.weight.data *= factor
+        found = FusedCAM()(classifier(scaled), images, TARGETS).values
+        assert relative_error(found / factor, plain) < 1e-3
+
+
 def test_fused_cam_refuses_one_grid_and_an_alignment_beyond_the_fields():
-    with pytest.raises(UnsupportedModelError, match="only one size"):
+    with pytest.raises(UnsupportedModelError, match="has none"):
         FusedCAM()(vit(size=(48, 64)), torch.rand(1, 3, 48, 64))
     with pytest.raises(InputError, match="from 0 to 1"):
         FusedCAM(alignment=1.5)

@@ -236,7 +236,8 @@ class ExplanationLogger(Callback):
         with ModelRunner(model, self.batch_size), frozen_eval(model) as ready:
             count = class_count(ready, fixed.images)
             _check_labels(fixed, count)
-            self.explainers = self.explainers or build_explainers(default_name(model), seed=0)
+            if not self.explainers:
+                self.explainers = build_explainers(default_name(model, fixed.images.shape[2:]), 0)
             check_model(model, self.explainers, self.metrics, several_targets=False)
         self._explain(model, fixed, slice(_TRIAL_IMAGES))
 

@@ -68,7 +68,7 @@ class Footprint:
         through: A bit for each marked tensor that lies on every path from the image to this one.
         lost_at: The operation that could not be followed, if that left the boxes unknown.
         extent: Where its elements lie on the image, taken together.
-        drift: How far the kernels have moved them from there, which is not drawn as a rule.
+        drift: How far convolutions and pooling have moved them from there. Slices add nothing.
     """
 
     boxes: Tensor
@@ -250,8 +250,9 @@ def _slide(
             if patches and not padding:
                 left_over = (places.shape[axis] - reach) % stride
                 extent = fields.shortened(places, extent, axis, left_over)
-        # A new extent already says where the kernel's steps lie.
-        drift = moved if extent == before else drift
+        # As far as the extent has moved, it says where the kernel's steps lie.
+        down, across = ((sum(new) - sum(old)) / 2 for new, old in zip(extent, before, strict=True))
+        drift = moved[0] - down, moved[1] - across
         places = fields.strided(places, axis, shape[axis], reach, stride, padding)
     return places, extent, drift
 
