@@ -51,7 +51,16 @@ def tensors(count=6):
 
 
 def scores(folder):
-    return pd.read_parquet(Path(folder, "scores.parquet"))
+    return untimed(pd.read_parquet(Path(folder, "scores.parquet")))
+
+
+def untimed(table):
+    return table.assign(value=table["value"].mask(table["metric"] == "seconds"))
+
+
+def untimed_summary(folder):
+    means = {k: v for k, v in summary(folder)["metrics"].items() if not k.endswith("/seconds")}
+    return summary(folder) | {"seconds": 0, "metrics": means}
 
 
 def files(folder):
@@ -123,7 +132,7 @@ def test_python_and_the_command_write_the_same_run_and_continue_each_others(run,
     run("evaluate", *data, f"--evaluation.classifier={weights}", "--run_dir=command")
     pd.testing.assert_frame_equal(scores("python"), scores("command"), check_exact=True)
     assert files("python") == files("command")
-    assert summary("python") | {"seconds": 0} == summary("command") | {"seconds": 0}
+    assert untimed_summary("python") == untimed_summary("command")
     assert summary("python")["metrics"]["test/images"] == 8, "a folder without splits is whole"
     for name in ("start.json", "protocol.json"):
         ours, theirs = (json.loads(Path(run, name).read_text()) for run in ("python", "command"))
@@ -136,8 +145,8 @@ def test_python_and_the_command_write_the_same_run_and_continue_each_others(run,
         assert configs[0][key] == configs[1][key]
 
     run("evaluate", "--run_dir=python", "--resume", "--evaluation.explainers+=ixg")
-    results = lx.evaluate(weights, photos, ["gradcam", "ixg"], out="command", progress=False)
-    pd.testing.assert_frame_equal(scores("python"), results.scores, check_exact=True)
+    results = lx.evaluate(weights, photos, ["fusedcam", "ixg"], out="command", progress=False)
+    pd.testing.assert_frame_equal(scores("python"), untimed(results.scores), check_exact=True)
 
 
 def test_a_run_of_fit_is_scored_on_its_own_test_images(run):  # noqa: F811

@@ -116,9 +116,9 @@ def test_no_contrast_gets_into_rises_softmax():
 @pytest.mark.parametrize(
     ("build", "task", "titles"),
     [
-        (cnn, None, ["gradcam", "var:gradcam"]),
-        (cnn, "regression", ["gradcam", "guidedgradcam"]),
-        (vit, None, ["inflow", "libra"]),
+        (cnn, None, ["fusedcam", "var:gradcam"]),
+        (cnn, "regression", ["fusedcam", "guidedgradcam"]),
+        (vit, None, ["fusedlibra", "libra"]),
     ],
 )
 def test_the_default_is_the_models_method_and_a_cheap_one(build, task, titles):

@@ -85,7 +85,7 @@ def test_a_training_config_is_enough_and_its_seeds_pool(run):
         ]
         run("evaluate", *args, f"--seed_everything={seed}", f"--run_dir=seeds/{seed}")
     first, second = protocol("seeds/0"), protocol("seeds/1")
-    assert list(first["explainers"]) == ["gradcam", *CONTROLS]
+    assert list(first["explainers"]) == ["fusedcam", *CONTROLS]
     assert "region_attribution" in first["metrics"]
     assert first["classifier"]["weights"] != second["classifier"]["weights"]
     assert first["classifier"]["recipe"] == second["classifier"]["recipe"]

@@ -141,7 +141,7 @@ def test_an_unreadable_file_is_named_and_skipped(capsys):
     message = capsys.readouterr().err
     assert "<b>.jpg" in message
     assert "gone.png" in message
-    assert [line["name"] for line in index()] == ["a.gradcam", "c.gradcam"]
+    assert [line["name"] for line in index()] == ["a.fusedcam", "c.fusedcam"]
     assert any("<b>.jpg" in text for text in Page("out/index.html").text)
 
 
@@ -170,7 +170,7 @@ def test_an_empty_map_is_flagged(run):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "default"), [("test_resnet", "gradcam"), ("test_vit", "inflow")]
+    ("architecture", "default"), [("test_resnet", "fusedcam"), ("test_vit", "fusedlibra")]
 )
 def test_the_default_suits_the_architecture_and_all_runs_whatever_fits(architecture, default, run):
     photo("a.png")
@@ -184,10 +184,13 @@ def test_the_default_suits_the_architecture_and_all_runs_whatever_fits(architect
         "--overwrite",
         "--method=all",
         "--method=rise,masks=8",
-        "--method=tis,masks=8" if default == "inflow" else "--method=lrp",
+        "--method=tis,masks=8" if default == "fusedlibra" else "--method=lrp",
     )
     methods = {line["name"].removeprefix("a.") for line in index()}
-    assert ("rollout" in methods, "lrp" in methods) == (default == "inflow", default != "inflow")
+    assert ("rollout" in methods, "lrp" in methods) == (
+        default == "fusedlibra",
+        default != "fusedlibra",
+    )
     assert len(methods) == len(index()) > 10
 
 
@@ -262,7 +265,9 @@ def test_earlier_results_are_neither_replaced_nor_explained(run, refused):
     run("explain", ".", *args)
     before = contents("out")
     assert "--overwrite" in refused("explain", ".", *args, "--target=cat")
-    assert "both an input" in refused("explain", "a.png", "out/a.gradcam.png", *args, "--overwrite")
+    assert "both an input" in refused(
+        "explain", "a.png", "out/a.fusedcam.png", *args, "--overwrite"
+    )
     assert contents("out") == before
     assert "1 of 1" in run("explain", ".", *args, "--overwrite")
 

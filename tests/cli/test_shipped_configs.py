@@ -25,7 +25,7 @@ from lightning_xai.data import Grid, KnownAnswer
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.pairing import check_data, check_model
 from lightning_xai.evaluation.registry import Entry, build_explainers, build_metrics
-from lightning_xai.evaluation.scoring import score
+from lightning_xai.evaluation.scoring import score, with_donors
 from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import EvalBatch
 from lightning_xai.experiments.configs import PACKAGED, packaged_names
@@ -264,6 +264,7 @@ def test_every_evaluation_makes_and_scores_its_maps(name, datasets, done):
     check_data(columns, data, has_masks, target_rule(wanted.targets, data))
     check_model(model, rows, columns, several)
 
+    columns = with_donors(columns, selection)
     images = selection.load(next(iter(selection.positions))).images
     targets = torch.tensor([[0, 1][: 1 + several]])
     masks = torch.ones(*targets.shape, *images.shape[2:], dtype=torch.bool).triu()

@@ -334,7 +334,7 @@ def test_validate_and_test_log_once_in_inference_mode(tmp_path, loop):
 def test_a_fast_dev_run_writes_nothing_and_no_validation_loader_is_needed(tmp_path, caplog):
     callback = ExplanationLogger(images=2)
     trainer(tmp_path, callback, fast_dev_run=True).fit(Theirs(), loader(), loader())
-    assert list(callback.maps) == ["gradcam"]
+    assert list(callback.maps) == ["fusedcam"]
     assert not list(tmp_path.iterdir())
     trainer(tmp_path, callback).fit(Theirs(), loader())
     assert "training images" in caplog.text
