@@ -1,13 +1,16 @@
-"""The study of metrics and the replay of races, on cases whose answers are known."""
+"""The comparison's table, the study of metrics and the replay of races, on known cases."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+import lightning_xai as lx
+from benchmarks.comparison import DEFAULTS, cells, leads
 from benchmarks.metric_study import TRUTHS, agreement, true_maps, true_scores
 from benchmarks.race_replay import CONTROLS, replay
 from lightning_xai.core import Attribution
+from tests.explainers.subjects import convnet
 
 
 def test_the_true_map_wins_by_both_truths_and_a_flat_one_scores_chance():
@@ -35,3 +38,33 @@ def test_a_replay_counts_the_passes_of_the_race_and_of_the_confirmation():
     found = replay(scores, (scores * 0).add([2, 1, 1, 1, 1]), seed=0)
     share = (9 * 3 + 64 * 5) / (200 * 6)
     assert found == {"picked": "good", "is_right": True, "share": pytest.approx(share)}
+
+
+def test_a_lead_is_positive_where_the_first_method_is_better_and_slow_methods_are_left_out():
+    rng, costs = np.random.default_rng(0), {"first": 1, "worse": 5, "slow": 6}
+    rows = [(i, name, "seconds", cost) for name, cost in costs.items() for i in range(9)]
+    for metric in DEFAULTS:
+        sign = -1 if metric == "infidelity" else 1
+        rows += [(i, n, metric, rng.normal(-sign * c, 0.01)) for i, n, _, c in rows[:27]]
+    found = leads(pd.DataFrame(rows, columns=["id", "explainer", "metric", "value"]))
+    assert found["over"].tolist() == ["worse"] * 4
+    assert found["lead"].tolist() == pytest.approx([4] * 4, abs=0.02)
+
+
+def test_the_cells_have_the_marks_of_the_report(tmp_path):
+    def brightness(model, images, targets):
+        return images.mean(1, keepdim=True)
+
+    def spoilt_once(model, images, targets):
+        return brightness(model, images, targets) + 0.001 * images[:, :1, :1, :1]
+
+    masks = torch.rand(12, 16, 16) < 0.2
+    masks[:, 0, 0] = torch.arange(12) == 0
+    data = torch.utils.data.TensorDataset(
+        masks[:, None].repeat(1, 3, 1, 1).float(), torch.zeros(12).long(), masks
+    )
+    methods = {"right": brightness, "same": spoilt_once, "wrong": lambda *a: 1 - brightness(*a)}
+    model = lx.load_classifier(convnet().network, image_size=16)
+    lx.evaluate(model, data, methods, "region_attribution,blur=false", out=tmp_path, progress=False)
+    found = cells(pd.read_csv(tmp_path / "table.csv"), "region_attribution,blur=false")
+    assert found[list(methods)].tolist() == ["**1.000**", "1.000†", "0.000‡"]
