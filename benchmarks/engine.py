@@ -71,11 +71,12 @@ def _evaluation_rows(
     batch_size = default_batch_size(device, size**2)
     devices = 1 if device.index is None else [device.index]
     options = {"accelerator": device.type, "devices": devices, "progress": False}
+    metrics = ["deletion", "insertion", "insertion_minus_deletion"]
     batches: list[int] = []
 
     def evaluate(images: int | None = None) -> None:
         with _noting_batches(batches):
-            lx.evaluate(model, data, explainers, images=images, **options)
+            lx.evaluate(model, data, explainers, metrics, images, **options)
 
     def passes(total: int | None = None) -> None:
         images = torch.rand(batch_size, 3, size, size, device=device)

@@ -114,10 +114,10 @@ class EvaluationExperiment(Experiment):
 
     def _take_over_defaults(self, run: Run, keys: list[str]) -> bool:
         """Put a run's own rows or columns in place of today's defaults, and say if any differ."""
+        stored, before = read_config(run.config).get("evaluation"), self.settings
         # A sweep begins a trial with another run's config, but without its protocol.
-        if not run.protocol.exists():
+        if not (stored and run.protocol.exists()):
             return False
-        stored, before = read_config(run.config)["evaluation"], self.settings
         for key in keys:
             # The maps of the config's own model come before the default method.
             own = self.plan[key][:-1] if key == "explainers" else []
