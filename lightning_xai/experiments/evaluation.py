@@ -28,7 +28,7 @@ from lightning_xai.results.migrations import as_first_scored, with_added_options
 from lightning_xai.results.run import printable
 from lightning_xai.results.spec import DATA, SOURCE
 
-# Those that agree best with a known answer, on a map's order and on its values, and the cost.
+# Those that agree well with a known answer, on a map's order and on its values, and the cost.
 _DEFAULT_METRICS = ("insertion", "insertion_minus_deletion", "infidelity", "seconds")
 # What a resumed evaluation may change: how many images it has, what is in its table, and how
 # it is computed.
