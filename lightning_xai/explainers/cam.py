@@ -222,15 +222,18 @@ class ScoreCAM(GradCAM):
         """Return (B, K, h, w) maps."""
         (layer, output, _), size = self._forward(model, images), images.shape[2:]
         features = layer.layout.arrange(output.detach())
-        above = features - features.amin((2, 3), keepdim=True)
-        peaks = above.amax((2, 3), keepdim=True)
+        stretched = peak_of_one(features - features.amin((2, 3), keepdim=True))
         inputs, forward, scores = model.normalize(images), forward_only(model, size), []
-        for part in (above / peaks.where(peaks > 0, 1)).split(
-            self.copies_per_pass(model, images), 1
-        ):
+        for part in stretched.split(self.copies_per_pass(model, images), 1):
             masks = F.interpolate(layer.extent.place(part, size), size, mode="bilinear")
             scores.append(
                 target_outputs(forward, masks.transpose(0, 1)[:, :, None] * inputs, targets)
             )
         maps = torch.einsum("dbk,bdhw->bkhw", torch.cat(scores).softmax(0), features)
         return layer.extent.place(maps.relu(), size)
+
+
+def peak_of_one(maps: Tensor) -> Tensor:
+    """Scale each of some non-negative (B, K, h, w) maps to a peak of 1, unless it is all zeros."""
+    peaks = maps.amax((2, 3), keepdim=True)
+    return maps / peaks.where(peaks > 0, 1)

@@ -16,6 +16,7 @@ from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import UnsupportedModelError, require_valid
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.runner import ModelRunner, require_gradient
+from lightning_xai.explainers.cam import peak_of_one
 from lightning_xai.explainers.propagation import libra_scores
 from lightning_xai.explainers.rollout import GradRollout
 from lightning_xai.models.optimize import optimize
@@ -83,7 +84,7 @@ class FusedCAM(Explainer):
             *earlier, last = (self._drawn(cells, layer, shape) for cells, layer in sums)
             length = self._drawn(products[-2].norm(dim=1, keepdim=True), middle, shape)
             sharp = last.abs() + torch.stack(earlier).sum(0).relu()
-            maps.append(last * _peak_of_one(sharp) * _peak_of_one(length))
+            maps.append(last * peak_of_one(sharp) * peak_of_one(length))
         return torch.cat(maps, 1) * layers[-1].extent.place(images.new_ones(1, 1), size)
 
     def _forward(
@@ -132,11 +133,6 @@ def _stages(model: Classifier, size: Sequence[int]) -> list[FeatureLayer]:
 
 def _cell_area(layer: FeatureLayer) -> float:
     return math.prod(span.end - span.start for span in layer.extent) / layer.layout.cells.numel()
-
-
-def _peak_of_one(maps: Tensor) -> Tensor:
-    peaks = maps.amax((2, 3), keepdim=True)
-    return maps / peaks.where(peaks > 0, 1)
 
 
 @dataclass(kw_only=True)

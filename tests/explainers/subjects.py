@@ -13,6 +13,15 @@ from lightning_xai.core import Classifier, runner
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(inputs)
+
+
 def classifier(network, **settings):
     return Classifier(network.eval(), MEAN, STD, **settings)
 

@@ -13,6 +13,7 @@ from torch import nn
 from lightning_xai.core.classifier import Classifier
 from lightning_xai.core.errors import InputError, UnsupportedModelError
 from lightning_xai.explainers.cam import GradCAM, GradCAMPlusPlus
+from tests.explainers.subjects import Apply
 
 
 def error(found, expected):
@@ -62,15 +63,6 @@ def small_resnet():
 def lenet():
     stages = [nn.Conv2d(3, 4, 5), nn.Tanh(), nn.MaxPool2d(2), nn.Conv2d(4, 6, 5), nn.MaxPool2d(2)]
     return nn.Sequential(*stages, nn.Flatten(), nn.Linear(6 * 13 * 21, 5))
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, inputs):
-        return self.function(inputs)
 
 
 @pytest.mark.parametrize(

@@ -21,18 +21,9 @@ from lightning_xai.explainers import (
     LibraFullGrad,
 )
 from lightning_xai.models.tracing.features import find_layer
-from tests.explainers.subjects import classifier, relative_error, resnet, vit
+from tests.explainers.subjects import Apply, classifier, relative_error, resnet, vit
 
 TARGETS = torch.tensor([[3, 0], [1, 4]])
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Both(nn.ModuleList):

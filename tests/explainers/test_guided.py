@@ -15,6 +15,7 @@ from lightning_xai.explainers.gradients import input_gradients
 from lightning_xai.explainers.propagation import GuidedBackprop, GuidedGradCAM
 from lightning_xai.models.tracing.interception import guided_logits
 from tests.explainers.subjects import (
+    Apply,
     classifier,
     convnet,
     linear,
@@ -39,15 +40,6 @@ def plain_gradient(model, images, target):
     return input_gradients(model.logits, model.normalize(images), targets).abs().sum(2)
 
 
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, features):
-        return self.function(features)
-
-
 def overwrite(features):
     features.relu_()
     return features
@@ -65,10 +57,10 @@ def test_guided_backprop_agrees_with_captum_on_a_resnet(absolute):
     "activation",
     [
         nn.ReLU(inplace=True),
-        Calls(F.relu),
-        Calls(torch.Tensor.relu),
-        Calls(lambda features: torch.relu(input=features)),
-        Calls(overwrite),
+        Apply(F.relu),
+        Apply(torch.Tensor.relu),
+        Apply(lambda features: torch.relu(input=features)),
+        Apply(overwrite),
         BatchNormAct2d(8, eps=1e-12),
     ],
     ids=["in place", "functional", "method", "keyword", "result unused", "inside a norm"],

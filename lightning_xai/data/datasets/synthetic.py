@@ -56,6 +56,10 @@ class _Generated(ImageDataModule):
     channels = 3
     sizes: dict[Split, int]
 
+    def _set_sizes(self, train_size: int, val_size: int, test_size: int) -> None:
+        require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
+        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
+
     def list_samples(self) -> dict[Split, list[Sample]]:
         """List the images, with each class in turn."""
         count = self.num_classes
@@ -105,12 +109,11 @@ class Synthetic(_Generated):
         super().__init__(
             image_size=image_size, crop_scale=crop_scale, flip=flip, cache=cache, **options
         )
-        require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
+        self._set_sizes(train_size, val_size, test_size)
         if flip:
             raise InputError(
                 "A mirror image of the built-in data belongs to another class. Set flip to false."
             )
-        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
         self.shortcut = shortcut
         self.seed = seed
 
@@ -163,8 +166,7 @@ class Scattered(_Generated):
         **options: Any,
     ) -> None:
         super().__init__(image_size=image_size, crop_scale=crop_scale, cache=cache, **options)
-        require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
-        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
+        self._set_sizes(train_size, val_size, test_size)
         self.seed = seed
 
     @property
@@ -230,13 +232,12 @@ class Counting(_Generated):
             crop_fraction=crop_fraction,
             **options,
         )
-        require_positive(train_size=train_size, val_size=val_size, test_size=test_size)
+        self._set_sizes(train_size, val_size, test_size)
         if crop_scale < 1 or self.crop_fraction < 1:
             raise InputError(
                 "A crop of the counting task cuts off cells, and so changes the count. Set "
                 "crop_scale and crop_fraction to 1."
             )
-        self.sizes = {"train": train_size, "val": val_size, "test": test_size}
         self.seed = seed
 
     @property
@@ -265,8 +266,7 @@ def _require_room(size: int) -> None:
 
 def _draw_scattered(label: int, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(seed)
-    centres = (np.arange(size, dtype=np.float32) + 0.5) / size
-    x, y = centres[None, :], centres[:, None]
+    x, y = _pixel_centres(size)
     canvas, discs = _clutter(x, y, random), np.empty((0, 2))
     for spot in random.uniform(_DISC_RADIUS, 1 - _DISC_RADIUS, (64, 2)):
         if len(discs) <= _GREY_DISCS and (np.hypot(*(discs - spot).T) > 2 * _DISC_RADIUS).all():
@@ -302,8 +302,7 @@ def draw_scene(
     """
     random = np.random.default_rng(seed)
     discs = _discs(random)
-    centres = (np.arange(size, dtype=np.float32) + 0.5) / size
-    x, y = centres[None, :], centres[:, None]
+    x, y = _pixel_centres(size)
     canvas, mask = _clutter(x, y, random), np.zeros((size, size), bool)
     for left, top in _distractor_spots(discs, random):
         _paint(canvas, x - left, y - top, _DISTRACTOR_RADIUS, TEXTURES[random.integers(4)], random)
@@ -316,6 +315,12 @@ def draw_scene(
         # The eight classes take the eight corners of the colour cube.
         canvas[(x < MARK_SIDE) & (y < MARK_SIDE)] = [mark >> bit & 1 for bit in range(3)]
     return (canvas.clip(0, 1) * 255).round().astype(np.uint8), mask
+
+
+def _pixel_centres(size: int) -> tuple[Pixels, Pixels]:
+    """Return x as a row and y as a column."""
+    centres = (np.arange(size, dtype=np.float32) + 0.5) / size
+    return centres[None, :], centres[:, None]
 
 
 def _discs(random: np.random.Generator) -> Pixels:
