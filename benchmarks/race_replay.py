@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 import lightning_xai as lx
-from lightning_xai.recommending.race import Race, dealt, totals
+from lightning_xai.recommending.race import EARLY_ENDS, Race, dealt, is_confirmed_early, totals
 from lightning_xai.results.report.statistics import ALPHA, p_value
 
 CONTROLS = ["random", "centre", "edges"]
@@ -33,6 +33,11 @@ def replay(scores: pd.DataFrame, passes: pd.DataFrame, seed: int) -> dict[str, o
     used = sum(passes.loc[raced[: len(own)], name].sum() for name, own in race.scores.items())
     # Each method is first timed on one image.
     used += passes.loc[raced[0], methods.columns].sum()
+    for count in EARLY_ENDS:
+        seen = scores.loc[fresh[:count]]
+        if is_confirmed_early(seen[race.leader].tolist(), seen[CONTROLS].T.to_numpy()):
+            fresh = fresh[:count]
+            break
     used += passes.loc[fresh, [race.leader, *CONTROLS]].to_numpy().sum()
     winner = methods.mean().idxmax()
     behind = totals((methods[winner] - methods[race.leader]).to_numpy())

@@ -13,6 +13,8 @@ from lightning_xai.results.report.statistics import ALPHA, ImageTotals, p_value
 FIRST_LOOK = 8
 _UPSET = 2
 _MOST_RACED, _MOST_FRESH = 256, 64
+#: The numbers of fresh images after which a confirmation may end.
+EARLY_ENDS = (16, 32)
 
 
 class Race:
@@ -77,16 +79,30 @@ class Race:
 
     def _look(self) -> None:
         means = {name: totals(self.scores[name]).mean for name in self.running}
-        spreads = {name: np.nan_to_num(pd.Series(self.scores[name]).std()) for name in means}
         ranked = sorted(self.running, key=lambda name: np.nan_to_num(-means[name], nan=math.inf))
         # Only a method with a better mean can beat another, so the first is never dropped.
         for better, worse in itertools.combinations(ranked, 2):
-            ahead, behind = self.scores[better], self.scores[worse]
-            spread = max(spreads[better], spreads[worse])
-            lead = totals(np.append(np.subtract(ahead, behind), -_UPSET * spread))
-            if worse in self.running and lead.mean > 0 and p_value(lead) / 2 < self._level:
+            pair = self.scores[better], self.scores[worse]
+            if worse in self.running and _beats(*pair, self._level):
                 self.running.remove(worse)
                 self.beaten_by[worse] = better
+
+
+def is_confirmed_early(leader: Sequence[float], controls: Iterable[Sequence[float]]) -> bool:
+    """Return whether the scores on fresh images so far can end the confirmation.
+
+    The test at its end is two-sided at 5%, so it confirms wrongly at most 2.5% of the time. The
+    early ends share the other 2.5%. Every control must be beaten, so they need no correction.
+    """
+    level = ALPHA / 2 / len(EARLY_ENDS)
+    return len(leader) in EARLY_ENDS and all(_beats(leader, one, level) for one in controls)
+
+
+def _beats(ahead: Sequence[float], behind: Sequence[float], level: float) -> bool:
+    """Return the answer of a one-sided paired t-test, with the imagined image of :class:`Race`."""
+    spread = max(np.nan_to_num(pd.Series(scores).std()) for scores in (ahead, behind))
+    lead = totals(np.append(np.subtract(ahead, behind), -_UPSET * spread))
+    return lead.mean > 0 and p_value(lead) / 2 < level
 
 
 def dealt(images: Iterable[str], seed: int) -> tuple[list[str], list[str]]:

@@ -33,7 +33,7 @@ from lightning_xai.evaluation.selection import Selection
 from lightning_xai.evaluation.targets import TargetChoice, eval_batches
 from lightning_xai.metrics import Swapped
 from lightning_xai.metrics.calling import arguments
-from lightning_xai.recommending.race import FIRST_LOOK, Race, dealt, totals
+from lightning_xai.recommending.race import FIRST_LOOK, Race, dealt, is_confirmed_early, totals
 from lightning_xai.recommending.result import Recommendation
 from lightning_xai.results.report.statistics import ALPHA, estimates, p_value
 from lightning_xai.results.report.tables import Column, Row
@@ -224,12 +224,11 @@ class Trial:
                 self._leave_out(name, f"Only {count} of {images} images got a score with it.")
 
     def _confirm(self, model: Classifier, leader: str, budget: Budget) -> pd.DataFrame:
-        """Compare the leader with the controls, on as many fresh images as the time allows."""
+        """Compare the leader with the controls, until its lead is clear or the time is used."""
         rows = with_controls({leader: self.methods[leader]}, self.seed)
         scores: dict[str, list[float]] = {name: [] for name in rows}
         seconds = 0.0
         for start in range(0, len(self._fresh), _GROUP):
-            # Only the clock ends it, and never the scores, so one test at the end is valid.
             if start >= FIRST_LOOK and seconds > budget.left():
                 break
             began = clock(model.device)
@@ -239,6 +238,8 @@ class Trial:
                 raise InputError(f"{leader} won, and then failed. {self.left_out[leader]}")
             for name, values in found.items():
                 scores[name] += values
+            if is_confirmed_early(scores[leader], [scores[one] for one in rows if one != leader]):
+                break
         leads = [totals(np.subtract(scores[leader], values)) for values in scores.values()]
         table = {}
         for name, lead, estimate in zip(scores, leads, estimates(leads), strict=True):

@@ -36,7 +36,7 @@ def test_a_replay_counts_the_passes_of_the_race_and_of_the_confirmation():
     scores = pd.DataFrame(drawn, columns=["good", "poor", *CONTROLS])
     scores.index = scores.index.map(str)
     found = replay(scores, (scores * 0).add([2, 1, 1, 1, 1]), seed=0)
-    share = (9 * 3 + 64 * 5) / (200 * 6)
+    share = (9 * 3 + 16 * 5) / (200 * 6)
     assert found == {"picked": "good", "is_right": True, "share": pytest.approx(share)}
 
 

@@ -1,8 +1,9 @@
 """The race's error rate and its savings, on scores whose true means are known."""
 
 import numpy as np
+from scipy.stats import ttest_rel
 
-from lightning_xai.recommending.race import Race
+from lightning_xai.recommending.race import Race, is_confirmed_early
 
 
 def replay(scores):
@@ -50,3 +51,21 @@ def test_copies_of_one_method_tie_to_the_end_and_missing_scores_are_passed_over(
     scores[1:, ::5] = np.nan
     race = replay(scores)
     assert (race.running, race.images, list(race.beaten_by)) == (["0", "1"], 40, ["2"])
+
+
+def early_end(scores):
+    """Return after how many images the first row is confirmed, if that is before the last."""
+    counts = range(4, scores.shape[1], 4)
+    return next((n for n in counts if is_confirmed_early(scores[0, :n], scores[1:, :n])), None)
+
+
+def test_a_clear_winner_is_confirmed_early_but_not_while_one_control_keeps_up():
+    assert {early_end(drawn([0.5, 0, 0.1, 0.1], seed, 64)) for seed in range(20)} == {16}
+    assert {early_end(drawn([0.5, 0, 0.1, 0.6], seed, 64)) for seed in range(20)} == {None}
+
+
+def test_a_winner_that_only_equals_a_control_is_confirmed_at_most_once_in_twenty():
+    tables = [drawn([0.3, 0.3], seed, 64) for seed in range(400)]
+    at_the_end = [ttest_rel(*table, alternative="greater").pvalue < 0.025 for table in tables]
+    early = [early_end(table) is not None for table in tables]
+    assert np.mean(np.logical_or(early, at_the_end)) <= 0.05

@@ -40,7 +40,7 @@ def test_the_true_map_wins_is_confirmed_on_other_images_and_is_stored(case, tmp_
     assert found.race.loc["wrong_corner", ["images", "beaten_by"]].tolist() == [8, "saliency"]
     assert list(found.confirmation.index) == ["saliency", "random", "centre", "edges"]
     raced, fresh = (set(found.scores.query(f"stage == {s!r}").id) for s in ("race", "confirmation"))
-    assert (len(raced), len(fresh), raced & fresh) == (8, 24, set())
+    assert (len(raced), len(fresh), raced & fresh) == (8, 16, set())
 
     model, images = case[0], case[1].tensors[0]
     maps = Saliency()(model, images)
@@ -50,7 +50,7 @@ def test_the_true_map_wins_is_confirmed_on_other_images_and_is_stored(case, tmp_
     stored = json.loads((tmp_path / "out" / "recommendation.json").read_text())
     assert stored["method"] == "saliency"
     assert stored["confirmation"]["centre"]["beaten"] is True
-    assert len(pd.read_csv(tmp_path / "out" / "scores.csv")) == 2 * 8 + 4 * 24
+    assert len(pd.read_csv(tmp_path / "out" / "scores.csv")) == 2 * 8 + 4 * 16
     with pytest.raises(InputError, match="already in use"):
         lx.recommend(*case, tmp_path / "out")
 
