@@ -16,7 +16,10 @@ import lightning_xai as lx
 from benchmarks.race_replay import CONTROLS
 from lightning_xai.recommending.race import totals
 from lightning_xai.results.headings import heading
-from lightning_xai.results.report.statistics import ALPHA, p_value
+from lightning_xai.results.report.evaluations import group_evaluations
+from lightning_xai.results.report.formatting import format_cells, number
+from lightning_xai.results.report.reading import read_runs
+from lightning_xai.results.report.statistics import p_value
 
 #: The default metrics, with their headings.
 DEFAULTS = {
@@ -29,17 +32,15 @@ _SWAPPED = "swapped,swaps=1:insertion_minus_deletion,points=6"
 _COST_FACTOR = 5
 
 
-def cells(table: pd.DataFrame, metric: str) -> pd.Series:
-    """Return a metric's means from a report's table.csv, with the report's marks."""
-    rows = table[table["metric"] == metric].set_index("method")
-    sign, plain = 1 if rows["higher_is_better"].all() else -1, ~rows["control"]
-    beats = [
-        (sign * rows[f"vs_{c}_difference"] > 0) & (rows[f"vs_{c}_p"] < ALPHA) for c in CONTROLS
-    ]
-    is_tied = rows["best"].any() & ~rows["best"] & (rows["vs_best_p"] >= ALPHA)
-    texts = rows["mean"].map("{:z.3f}".format).str.replace("-", "−")
-    texts = texts.mask(rows["best"], "**" + texts + "**").mask(plain & is_tied, texts + "†")
-    return texts.mask(plain & ~pd.concat(beats, axis=1).all(axis=1), texts + "‡")
+def cells(run: Path, metric: str) -> pd.Series:
+    """Return a metric's means, with the marks of the run's report."""
+    table = group_evaluations(read_runs([run])[0])[0].table
+    columns, texts = [column for column in table.columns if column.name == metric], {}
+    for row in table.rows:
+        (text,) = format_cells(table, row, columns)
+        mean = number(table.cells[row, columns[0]].estimate.mean, 3)
+        texts[row.name] = text._replace(mean=mean, interval="").line("**{}**")
+    return pd.Series(texts)
 
 
 def leads(scores: pd.DataFrame) -> pd.DataFrame:
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", type=Path, nargs=2)
     runs = parser.parse_args(arguments).runs
-    photos, known = (pd.read_csv(run / "table.csv") for run in runs)
+    photos, known = runs
     scores = lx.load_results(runs[0]).scores
     seconds = scores[scores["metric"] == "seconds"].groupby("explainer")["value"].median()
     columns = {title: cells(photos, metric) for metric, title in DEFAULTS.items()}

@@ -17,13 +17,13 @@ from lightning_xai.core.errors import UnsupportedModelError, require_valid
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.runner import ModelRunner, require_gradient
 from lightning_xai.explainers.cam import peak_of_one
-from lightning_xai.explainers.propagation import libra_scores
 from lightning_xai.explainers.rollout import GradRollout
 from lightning_xai.models.optimize import optimize
 from lightning_xai.models.probing import trial_pass
 from lightning_xai.models.tracing.feature_pyramid import find_stages
 from lightning_xai.models.tracing.features import FeatureLayer, check_layer, forward_through
 from lightning_xai.models.vit.adapter import ViT
+from lightning_xai.models.vit.libra import LibraTrace
 
 _STAGES = 3
 
@@ -137,10 +137,17 @@ def _cell_area(layer: FeatureLayer) -> float:
 
 @dataclass(kw_only=True)
 class FusedLibra(Explainer):
-    """Libra FullGrad+, averaged over each patch's neighbours, times Grad-Rollout.
+    """Libra FullGrad+ with an equal say for each block, smoothed, times a root of Grad-Rollout.
 
-    The average has the weights 1, 2, 1 along each side, mirrored at the border. Libra gives the
-    sign, and the product keeps what the two methods agree on. It takes two passes each way.
+    Libra sums a map for each block and one for the biases, of which the early ones are the largest.
+    Here each is first scaled to their average size, where a size is the mean of the magnitudes.
+    Libra gives the sign, and the product keeps what the two methods agree on. It takes two passes
+    each way.
+
+    Args:
+        smoothing: How far each patch is moved towards the average around it. That has the weights
+            1, 2, 1 along each side, and is mirrored at the border.
+        power: Grad-Rollout's map is raised to this. A higher one gives a narrower map.
 
     Example:
         >>> from timm.models import VisionTransformer
@@ -149,6 +156,16 @@ class FusedLibra(Explainer):
         torch.Size([1, 1, 2, 3])
     """
 
+    smoothing: float = 0.5
+    power: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_valid(
+            ("smoothing", self.smoothing, 0 <= self.smoothing <= 1, "from 0 to 1"),
+            ("power", self.power, 0 <= self.power <= 2, "from 0 to 2"),
+        )
+
     def check(self, model: Classifier) -> None:
         """Require a vision transformer that reads its class token, with a rule for each layer."""
         ViT(model, self).require_known_layers()
@@ -156,7 +173,18 @@ class FusedLibra(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) signed maps."""
         vit, size = ViT(model, self), images.shape[2:]
-        libra, extent = vit.located(libra_scores(vit, model.normalize(images), targets), size)
+        libra, extent = vit.located(_balanced_libra(vit, model.normalize(images), targets), size)
         padded = F.pad(libra, [1] * 4, mode="reflect" if min(libra.shape[2:]) > 1 else "replicate")
-        smooth = F.avg_pool2d(F.avg_pool2d(padded, 2, 1), 2, 1)
-        return extent.place(smooth, size) * GradRollout().attribute(model, images, targets)
+        smooth = libra.lerp(F.avg_pool2d(F.avg_pool2d(padded, 2, 1), 2, 1), self.smoothing)
+        rollout = GradRollout().attribute(model, images, targets)
+        return extent.place(smooth, size) * rollout**self.power
+
+
+def _balanced_libra(vit: ViT, inputs: Tensor, targets: Tensor) -> Tensor:
+    """Return the (B, K, h, w) sum of Libra's maps, each scaled to their average size."""
+    trace, sums = LibraTrace(vit, inputs), []
+    for blocks, biases in map(trace.terms, targets.T):
+        maps = torch.cat([blocks, biases[None]])[..., vit.prefix :]
+        sizes = maps.abs().mean(2, keepdim=True)
+        sums.append((maps / sizes.where(sizes > 0, 1)).sum(0) * sizes.mean(0))
+    return torch.stack(sums, dim=1).unflatten(-1, trace.grid)

@@ -144,14 +144,10 @@ class LibraFullGrad(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) signed maps, in the logit's units."""
         vit = ViT(model, self, class_token=False)
-        return vit.placed(libra_scores(vit, model.normalize(images), targets), images.shape[2:])
-
-
-def libra_scores(vit: ViT, inputs: Tensor, targets: Tensor) -> Tensor:
-    """Return the (B, K, h, w) scores that :class:`LibraFullGrad` gives the patches."""
-    trace = LibraTrace(vit, inputs)
-    scores = [terms.sum(0) + biases for terms, biases in map(trace.terms, targets.T)]
-    return torch.stack(scores, dim=1)[..., vit.prefix :].unflatten(-1, trace.grid)
+        trace = LibraTrace(vit, model.normalize(images))
+        scores = [terms.sum(0) + biases for terms, biases in map(trace.terms, targets.T)]
+        maps = torch.stack(scores, dim=1)[..., vit.prefix :].unflatten(-1, trace.grid)
+        return vit.placed(maps, images.shape[2:])
 
 
 @dataclass(kw_only=True)

@@ -66,5 +66,5 @@ def test_the_cells_have_the_marks_of_the_report(tmp_path):
     methods = {"right": brightness, "same": spoilt_once, "wrong": lambda *a: 1 - brightness(*a)}
     model = lx.load_classifier(convnet().network, image_size=16)
     lx.evaluate(model, data, methods, "region_attribution,blur=false", out=tmp_path, progress=False)
-    found = cells(pd.read_csv(tmp_path / "table.csv"), "region_attribution,blur=false")
+    found = cells(tmp_path, "region_attribution,blur=false")
     assert found[list(methods)].tolist() == ["**1.000**", "1.000†", "0.000‡"]

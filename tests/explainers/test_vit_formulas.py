@@ -13,6 +13,7 @@ from lightning_xai.explainers.attention import (
     BidirectionalAttention,
     TransitionAttention,
 )
+from lightning_xai.explainers.fusion import FusedLibra
 from lightning_xai.explainers.perturbation import TIS
 from lightning_xai.explainers.propagation import LibraFullGrad
 from lightning_xai.explainers.rollout import (
@@ -56,6 +57,12 @@ CASES = {
         {"pooled": True},
     ),
     "libra": (LibraFullGrad(), oracles.libra, {}),
+    "fusedlibra": (FusedLibra(), oracles.fused_libra, {}),
+    "narrow fusedlibra": (
+        FusedLibra(smoothing=0.2, power=1),
+        oracles.fused_libra,
+        {"smoothing": 0.2, "power": 1},
+    ),
 }
 
 

@@ -3,7 +3,10 @@
 A function returns a number for each token. Those that read attention take the token that reads.
 """
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from scipy import ndimage
 
 from tests.models.tiny_vits import GRID
 from tests.models.vit_restated import embed, forward, gradients, head, norm
@@ -11,10 +14,10 @@ from tests.models.vit_restated import embed, forward, gradients, head, norm
 
 def as_map(oracle, model, image, target, **settings):
     network = model.network
-    readers = [0, 1] if hasattr(network, "head_dist") else [0]
     run = forward(network, embed(model, image))
     run.model, run.image, run.eye = model, image, torch.eye(len(run.features)).double()
-    scores = mean([oracle(run, target, reader, **settings) for reader in readers]).detach()
+    run.readers = [0, 1] if hasattr(network, "head_dist") else [0]
+    scores = mean([oracle(run, target, reader, **settings) for reader in run.readers]).detach()
     patches = scores[network.num_prefix_tokens :].tolist()
     rows, columns = GRID
     cells = [[patches[i * columns + j] for j in range(columns)] for i in range(rows)]
@@ -170,13 +173,29 @@ def transformer_lrp(run, target, reader, start):
     return product[reader]
 
 
-def libra(run, target, reader):
+def libra_terms(run, target):
+    """Return a score of each token for each block, and last for all the biases."""
     run = forward(run.model.network, run.blocks[0].X, libra=True)
-    scores = 0
+    terms = []
     for factor, place in [(block.X, block.X) for block in run.blocks] + run.biased:
         (gradient,) = torch.autograd.grad(run.logits[target], place, retain_graph=True)
-        scores = scores + (factor * gradient).sum(1)
-    return scores
+        terms.append((factor * gradient).sum(1))
+    return [*terms[: len(run.blocks)], sum(terms[len(run.blocks) :])]
+
+
+def libra(run, target, reader):
+    return sum(libra_terms(run, target))
+
+
+def fused_libra(run, target, reader, smoothing=0.5, power=0.5):
+    prefix = run.model.network.num_prefix_tokens
+    maps = [term[prefix:].detach().view(GRID).numpy() for term in libra_terms(run, target)]
+    sizes = [np.abs(one).mean() for one in maps]
+    total = sum(one * np.mean(sizes) / size for one, size in zip(maps, sizes, strict=True))
+    around = ndimage.convolve(total, np.outer([1, 2, 1], [1, 2, 1]) / 16, mode="mirror")
+    smooth = torch.tensor((1 - smoothing) * total + smoothing * around).flatten()
+    rolled = mean([grad_rollout(run, target, one) for one in run.readers])
+    return F.pad(smooth, (prefix, 0)) * rolled**power
 
 
 @torch.no_grad()
