@@ -19,6 +19,7 @@ nav:
       - other-methods.md
       - paper.md
       - training.md
+      - sharing.md
       - callback.md
       - sweeps.md
       - clusters.md

@@ -6,7 +6,15 @@ from lightning_xai.lazy import lazy_exports
 from lightning_xai.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lightning_xai.api import audit, evaluate, explain, load_audit, load_results, recommend
+    from lightning_xai.api import (
+        audit,
+        evaluate,
+        explain,
+        export,
+        load_audit,
+        load_results,
+        recommend,
+    )
     from lightning_xai.auditing.result import Audit
     from lightning_xai.core import (
         Attribution,
@@ -40,6 +48,7 @@ __all__ = [
     "audit",
     "evaluate",
     "explain",
+    "export",
     "load_audit",
     "load_classifier",
     "load_results",

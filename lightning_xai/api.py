@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lightning_xai.evaluation.registry import Given
     from lightning_xai.explanations.planning import GivenTargets
     from lightning_xai.explanations.result import Explanations
+    from lightning_xai.methods import Method
     from lightning_xai.recommending.result import Recommendation
     from lightning_xai.results import Results
 
@@ -330,6 +331,21 @@ def load_audit(folder: str | Path) -> Audit:
     from lightning_xai.auditing.result import Audit
 
     return Audit.load(folder)
+
+
+def export(run: str | Path | Method, out: str | Path) -> Path:
+    """Write a trained method as safetensors, with a config and a model card, and return the folder.
+
+    That folder, or its id on Hugging Face, can be given as a model or a method. It names no file of
+    yours. A classifier that was trained here is exported with its DiffMask or AHA.
+
+    Args:
+        run: The folder of a finished run of ``fit``, a checkpoint, or a trained module.
+        out: A new folder. Nothing is uploaded.
+    """
+    from lightning_xai.experiments.export import exported
+
+    return exported(run, out)
 
 
 def load_results(folders: str | Path | Sequence[str | Path]) -> Results:

@@ -16,7 +16,7 @@ from lightning_xai.cli import COMMANDS
 from lightning_xai.version import __version__
 
 # Each is a function of that name, in a module of that name.
-_OWN_MODULES = ("audit", "demo", "explain", "recommend", "report", "sweep")
+_OWN_MODULES = ("audit", "demo", "explain", "export", "recommend", "report", "sweep")
 
 _HELP = """\
 usage: lightning_xai COMMAND [options]

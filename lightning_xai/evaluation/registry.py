@@ -42,6 +42,7 @@ from lightning_xai.methods.class_paths import (
     import_subclass,
     loaded_subclass,
 )
+from lightning_xai.models.loading.hub import hub_id
 from lightning_xai.models.loading.zero_shot import ZeroShot
 
 if TYPE_CHECKING:
@@ -155,7 +156,8 @@ def parse_method(
     name, *options = split_options(text)
     cls = SPELLINGS.get(spelling(name))
     for source, *changes in ([text], re.split(r",(?=\w+=)", text)):
-        if cls is None and os.path.exists(Path(source).expanduser()):  # noqa: PTH110 (long names)
+        is_local = os.path.exists(Path(source).expanduser())  # noqa: PTH110 (long names)
+        if cls is None and (is_local or hub_id(source)):
             return learned_explainer(source, init_args or changes)._replace(title=text)
     prefix, colon, rest = name.partition(":")
     if colon and prefix.lower() == "saved":

@@ -49,6 +49,11 @@ def planned_fit(experiment: Experiment, train: bool = True) -> PlannedRun:
     config = experiment.config
     if config.ckpt_path:
         config.ckpt_path = str(checkpoint_file(config.ckpt_path).resolve())
+        if Path(config.ckpt_path).is_dir():
+            raise InputError(
+                "ckpt_path is an export, which has no state of the optimiser to go on from. Give "
+                "a run's folder or checkpoint."
+            )
     experiment.resolve_stage(train)
     return experiment.planned()
 

@@ -156,7 +156,7 @@ class Method(LightningModule):
         """Load a checkpoint or run folder, in eval mode, without running any code from it.
 
         Args:
-            checkpoint_path: A local file, or the folder of a finished run.
+            checkpoint_path: A local file, a finished run's folder, or an export's folder or Hub id.
             map_location: The device; the CPU by default.
             weights_only: Accepted as in Lightning. Loading is always of this kind.
             strict: Accepted as in Lightning. Loading is always strict.

@@ -9,6 +9,8 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning_xai.core import CheckpointError
 from lightning_xai.core.configs import expands_beyond
 from lightning_xai.core.files import atomic_write
+from lightning_xai.methods.exports import find_export, read_export
+from lightning_xai.models.loading.hub import hub_id
 from lightning_xai.models.loading.weights import HEADER, has_header, read_tensor_file
 from lightning_xai.results import Run
 
@@ -18,7 +20,14 @@ _MAX_HEADER_VALUES = 1_000_000
 
 
 def checkpoint_file(source: str | Path) -> Path:
-    """Return the file itself, or the best checkpoint of a finished run's folder."""
+    """Return the file itself, a finished run's best checkpoint, or the folder of an export."""
+    if (export := find_export(source)) is not None:
+        return export
+    if hub_id(source):
+        raise CheckpointError(
+            f"{source} is no local path, and no lightning_xai export on Hugging Face. Check the "
+            "path, or the id and the connection."
+        )
     path = Path(source).expanduser()
     if not path.is_dir():
         return path
@@ -26,7 +35,7 @@ def checkpoint_file(source: str | Path) -> Path:
     if not run.best.is_file():
         raise CheckpointError(
             f"{path} holds no checkpoints/best.ckpt. Give the folder of a run of "
-            "'lightning_xai fit', or a checkpoint file."
+            "'lightning_xai fit', an export, or a checkpoint file."
         )
     run.read_summary()
     return run.best
@@ -59,9 +68,9 @@ def checked(contents: Any, path: str | Path) -> dict[str, Any]:
 
 
 def read_checkpoint(source: str | Path) -> dict[str, Any]:
-    """Return the checkpoint in a file or run folder, on the CPU. No code in it is run."""
+    """Return the checkpoint in a file, run folder or export, on the CPU. No code in it is run."""
     path = checkpoint_file(source)
-    return checked(read_tensor_file(path), path)
+    return checked(read_export(path) if path.is_dir() else read_tensor_file(path), path)
 
 
 class AtomicCheckpointIO(CheckpointIO):

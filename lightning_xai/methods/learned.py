@@ -35,7 +35,7 @@ class Learned(Explainer):
     size are resized to the method's own, so a map still covers its whole image.
 
     Args:
-        source: A run folder or checkpoint.
+        source: A run folder, a checkpoint, or an export's folder or Hugging Face id.
         settings: Changes to what can be adjusted after training, such as AHA's ``refine_steps``,
             or the ``classifier`` of DiffMask or AHA if it has moved.
 

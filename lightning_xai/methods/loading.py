@@ -20,10 +20,12 @@ from lightning_xai.methods.class_paths import (
     require_trusted_function,
     running_own_code,
 )
+from lightning_xai.methods.exports import find_export
 from lightning_xai.models.identity import structure_hash, weights_hash
 from lightning_xai.models.loading.building import as_size
 from lightning_xai.models.loading.class_names import ClassNames
 from lightning_xai.models.loading.factories import call_factory, is_factory, refuse_script
+from lightning_xai.models.loading.hub import hub_id
 from lightning_xai.models.loading.model_files import file_kind
 from lightning_xai.models.loading.sources import as_network, drop_assumptions, load_network
 from lightning_xai.models.loading.weights import has_header, read_tensor_file
@@ -71,7 +73,7 @@ def load_classifier(
     Args:
         source: A timm name; ``torchvision:NAME`` or ``torchvision:NAME.WEIGHTS``; a Hugging Face id
             or folder; ``package.module:function``, which returns a network or a classifier; one of
-            our run folders or checkpoints; a file of weights; an ONNX, ``torch.export`` or
+            our run folders, checkpoints or exports; a file of weights; an ONNX, ``torch.export`` or
             TorchScript file; or a module or an exported program.
         architecture: The timm name of the network that a file of weights belongs to.
         class_names: The names in order, or a text or JSON file of them.
@@ -118,7 +120,7 @@ def load_model(source: Any, **options: Any) -> tuple[Classifier, "Method | None"
         raise InputError(f"trust_code is {trust_code!r}. Give true or false.")
     if is_factory(source):
         source = _from_factory(source)
-    method = _trained_method(source)
+    method = trained_method(source)
     if method is not None and options.get("architecture") is not None:
         raise InputError("A lightning_xai run knows its own architecture. Leave that out.")
     if method is None and file_kind(source):
@@ -188,7 +190,7 @@ def explained_classifier(
             "classifier, its checkpoint or its run folder."
         )
     name, is_built = source_name(source), not isinstance(source, str | Path)
-    if (method := _trained_method(source)) is not None:
+    if (method := trained_method(source)) is not None:
         source = method.model
     if is_built and isinstance(source, nn.Module):
         network = as_network(source)
@@ -208,8 +210,8 @@ def explained_classifier(
     return model
 
 
-def _trained_method(source: Any) -> "Method | None":
-    """Return the method that this is, or that its run folder or checkpoint holds, if any."""
+def trained_method(source: Any) -> "Method | None":
+    """Return the method that this is, or that its run, checkpoint or export holds, if any."""
     if not isinstance(source, str | Path):
         base: Any = loaded("lightning_xai.methods.base.Method")
         return source if base is not None and isinstance(source, base) else None
@@ -218,7 +220,9 @@ def _trained_method(source: Any) -> "Method | None":
     refuse_script(source)
     path = Path(source).expanduser()
     contents = read_tensor_file(source) if path.is_file() else None
-    if not (has_header(contents) or is_run_folder(path)):
+    # timm's own names are read without asking the Hub.
+    is_timm = (hub_id(source) or "").startswith("timm/")
+    if not (has_header(contents) or is_run_folder(path) or (not is_timm and find_export(source))):
         return None
     # These import Lightning, which no other model needs.
     from lightning_xai.methods.base import Method

@@ -125,8 +125,8 @@ class PostHoc(SelfExplaining, ABC):
         arguments.pop("probe", None)
         if arguments["classifier"] is None:
             raise CheckpointError(
-                f"This {cls.__name__} was trained for a module, which its checkpoint does not "
-                "hold. Load it with classifier=model."
+                f"This {cls.__name__} was trained for a module or a file that was not stored with "
+                "it. Load it with classifier=model, or as a method write PATH,classifier=FILE."
             )
         module, options = cls(**arguments), arguments.get("classifier_options") or {}
         if module.hashes["model"] != settings["digests"].get("model") and "architecture" in options:

@@ -9,6 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
+# An underscore inside a word is no emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -53,6 +56,17 @@ def html_templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def markdown_templates() -> Environment:
+    """Return the templates for Markdown, in which users' text needs the filter ``escaped``."""
+    templates = html_templates().overlay(autoescape=False)
+    templates.filters["escaped"] = _markdown
+    return templates
+
+
+def _markdown(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split())).translate(_ENTITIES)
 
 
 def as_text(value: Any) -> Any:

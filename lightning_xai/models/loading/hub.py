@@ -38,6 +38,14 @@ _STEM = "patch_embed.proj.weight"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
+def hub_id(source: str | Path) -> str | None:
+    """Return the Hub id that a source stands for. What looks like a mistyped path is none."""
+    if hub := re.fullmatch(r"hf[-_]hub:([^,]*)", str(source)):
+        return hub[1]
+    hub = re.fullmatch(r"(\w[\w.-]{0,95})/[\w.-]+(@[\w./-]+)?", str(source))
+    return hub[0] if hub and isinstance(source, str) and not Path(hub[1]).is_dir() else None
+
+
 @dataclass
 class Repository:
     """A model's files, in a folder or on the Hub. Only those that are asked for are downloaded.
@@ -53,16 +61,13 @@ class Repository:
 
     @classmethod
     def locate(cls, source: str | Path) -> Self:
-        """Return the folder or Hub id. What looks like a mistyped path is never sent to the Hub."""
+        """Return the folder or Hub id."""
         text = str(source)
-        if hub := re.fullmatch(r"hf[-_]hub:(.*)", text):
-            return cls(hub[1], is_local=False)
+        if (name := hub_id(source)) is not None:
+            return cls(name, is_local=False)
         folder = os.path.expanduser(text.removeprefix("local-dir:"))  # noqa: PTH111
         if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             return cls(folder, is_local=True)
-        hub = re.fullmatch(r"(\w[\w.-]{0,95})/[\w.-]+(@[\w./-]+)?", text)
-        if hub and isinstance(source, str) and not Path(hub[1]).is_dir():
-            return cls(text, is_local=False)
         raise CheckpointError(
             f"{text} does not exist. Give a file, a folder, a timm name, or a Hugging Face id "
             "(as hf-hub:OWNER/NAME if a folder here has the owner's name)."
@@ -109,7 +114,7 @@ class Repository:
         """Return a file's local path, or None if there is no such file."""
         if self.is_local:
             path = Path(self.name, filename)
-            return path if path.is_file() else None
+            return path if os.path.isfile(path) else None  # noqa: PTH113 (long names)
         name, _, revision = self.name.partition("@")
         try:
             return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision or None))

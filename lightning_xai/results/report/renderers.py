@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from lightning_xai.core import InputError
 from lightning_xai.core.errors import counted
-from lightning_xai.results.escaping import as_text, html_templates, readable
+from lightning_xai.results.escaping import as_text, html_templates, markdown_templates, readable
 from lightning_xai.results.gallery import Gallery
 from lightning_xai.results.headings import heading, headings
 from lightning_xai.results.report import formatting, labels, pictures
@@ -45,10 +45,6 @@ _SIGNATURES = {
 _TOP_BYTES = 512
 # The letters in a line of a LaTeX table's heading.
 _HEADING = 14
-
-# An underscore inside a word is no emphasis.
-_MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 _SYMBOLS = {
     **{character: rf"\{character}" for character in "&%$#_{}"},
@@ -157,17 +153,12 @@ def _csv_field(value: Any) -> Any:
 
 
 def _as_markdown(groups: Sequence[RunGroup]) -> str:
-    templates = html_templates().overlay(autoescape=False)
-    templates.filters["escaped"] = _markdown
-    return templates.get_template("report/templates/table.md").render(
+    template = markdown_templates().get_template("report/templates/table.md")
+    return template.render(
         tables=tables_of(groups),
         conclusions={group.table: group.conclusion for group in groups},
         text=formatting,
     )
-
-
-def _markdown(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split())).translate(_ENTITIES)
 
 
 def as_latex(
