@@ -18,7 +18,6 @@ from pathlib import Path
 import pandas as pd
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import binary_average_precision
 from torchvision.transforms.functional import gaussian_blur
 
 import lightning_xai as lx
@@ -27,7 +26,7 @@ from lightning_xai.core.runner import frozen_eval
 from lightning_xai.data import KnownAnswer, Pets
 from lightning_xai.evaluation import registry
 from lightning_xai.evaluation.selection import Selection
-from lightning_xai.metrics import RegionAttribution
+from lightning_xai.metrics import RegionAttribution, region_average_precision
 from lightning_xai.metrics.calling import arguments, scores_of
 from lightning_xai.models.identity import weights_hash
 
@@ -74,14 +73,8 @@ def true_maps(mask: Tensor, seed: int) -> dict[str, Tensor]:
 def true_scores(maps: Attribution, mask: Tensor) -> dict[str, float]:
     """Return the :data:`TRUTHS` of one map."""
     share = RegionAttribution().scores(maps, mask).values
-    precision = binary_average_precision(_ranks(maps.resized(mask.shape[2:]).values), mask.long())
+    precision = region_average_precision(maps, mask)
     return dict(zip(TRUTHS, (float(share), float(precision)), strict=True))
-
-
-def _ranks(values: Tensor) -> Tensor:
-    """Return values in [0, 1] with the same order and the same ties."""
-    distinct, ranks = values.unique(return_inverse=True)
-    return ranks / len(distinct)
 
 
 def score_image(

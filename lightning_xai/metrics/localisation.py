@@ -64,6 +64,22 @@ def region_f1(attribution: Attribution, masks: Tensor, **settings: Any) -> Tenso
     return (2 * (found & region).sum(2) / (found.sum(2) + region.sum(2))).where(applies, torch.nan)
 
 
+def region_average_precision(
+    attribution: Attribution, masks: Tensor, negatives: Negatives = "keep"
+) -> Tensor:
+    """Return (B, K) average precisions. See :class:`RegionAveragePrecision`."""
+    check_negatives(negatives)
+    maps = raw_maps(attribution)
+    masks = regions(masks, maps)
+    view = rectify_and_resize(maps, negatives, masks.shape[2:]).flatten(2)
+    ordered, places = view.nan_to_num().neg().sort(2)
+    inside = masks.flatten(2).expand_as(view).gather(2, places)
+    # Equal pixels pass a threshold together, so each counts up to the last of them.
+    found = torch.searchsorted(ordered, ordered, right=True)
+    precisions = inside.cumsum(2).gather(2, found - 1) / found
+    return ((precisions * inside).sum(2) / inside.sum(2)).where(are_finite(maps), torch.nan)
+
+
 def _positive(
     attribution: Attribution, masks: Tensor, blur: bool = True, negatives: Negatives = "keep"
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,6 +166,34 @@ class PointingGame(RegionMetric):
 
     description = "How often the map’s peak lies on the object."
     _function = pointing_game
+
+
+class RegionAveragePrecision(ImageMetric):
+    """The average precision with which a map's pixels, highest first, find the region.
+
+    It reads only their order, so it needs no threshold, and a method gains nothing from knowing how
+    large objects are. Chance is about the region's share of the area. An empty region has no score.
+
+    Args:
+        negatives: As for :class:`Deletion`.
+
+    Example:
+        >>> attribution = Attribution(torch.tensor([[[[3.0, 2.0, 1.0]]]]), torch.tensor([[0]]))
+        >>> RegionAveragePrecision()(attribution, torch.tensor([[[[1, 0, 1]]]]))
+        tensor(0.8333)
+    """
+
+    description = "How well the map ranks the object’s pixels first, at every threshold."
+    higher_is_better = True
+
+    def __init__(self, negatives: Negatives = "keep", **options: Any) -> None:
+        super().__init__(**options)
+        check_negatives(negatives)
+        self.negatives = negatives
+
+    def scores(self, attribution: Attribution, masks: Tensor) -> Scores:
+        """Score maps against (B, K, H, W) masks, or against (B, 1, H, W) for all targets."""
+        return Scores(region_average_precision(attribution, masks, self.negatives))
 
 
 class RegionOverlap(RegionMetric):

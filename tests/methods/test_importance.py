@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_xai.core import InputError
-from lightning_xai.methods import EA, IA
+from lightning_xai.methods import EA, IA, PA
 from lightning_xai.methods.importance.parts import Calibration
 from lightning_xai.methods.importance.residual import Conv3x3, ResidualBlock
 from tests.methods.tiny import NARROW, changed, ea, fit, ia, pa, settled, state
@@ -237,3 +237,25 @@ def test_training_on_a_gpu_changes_the_weights(make, precision):
     before = state(module)
     fit(module, accelerator="cuda", devices=1, precision=precision)
     assert changed(before, module.cpu())
+
+
+@pytest.mark.parametrize("variant", ["original", "modified"])
+def test_a_masked_share_is_blanked_on_validation_and_its_threshold_is_stored(variant, tmp_path):
+    module = pa(masked_share=0.25, variant=variant)
+    trainer = fit(module, max_epochs=1)
+    assert trainer.callback_metrics["val/masked_share"] == pytest.approx(0.25, abs=0.01)
+    trainer.save_checkpoint(path := tmp_path / "pa.ckpt")
+    images = torch.rand(2, 3, 32, 32)
+    assert torch.equal(PA.load_from_checkpoint(path)(images), module.eval()(images))
+    fit(changed_later := PA.load_from_checkpoint(path, threshold=0.9), max_epochs=1)
+    assert changed_later.network.threshold == 0.9
+
+
+def test_a_masked_share_refuses_a_threshold_and_an_importance_that_is_flat():
+    with pytest.raises(InputError, match="threshold would do nothing with a masked_share"):
+        pa(masked_share=0.25, threshold=0.3)
+    first = ia(important_share=None)
+    for parameter in first.network.importance_net.parameters():
+        parameter.data.zero_()
+    with pytest.raises(InputError, match="No threshold blanks 25%"):
+        fit(pa(first, masked_share=0.25))

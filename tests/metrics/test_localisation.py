@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_xai import metrics
-from lightning_xai.core import Classifier, InputError
+from lightning_xai.core import Attribution, Classifier, InputError
 from lightning_xai.explainers import Centre, InputXGradient
 from tests.metrics.planted import maps, spot
 
@@ -132,3 +133,22 @@ def test_patch_metrics_refuse_what_they_cannot_read():
         metrics.sparsity(maps(torch.rand(4, 4)), patch_size=2)
     with pytest.raises(InputError, match="Give a patch_size too"):
         metrics.Sparsity(negatives="abs")(maps(torch.rand(4, 4)))
+
+
+@pytest.mark.parametrize("levels", [3, 1000])
+def test_average_precision_is_that_of_torchmetrics_also_with_ties(levels):
+    values, masks = torch.randint(levels, (3, 2, 9, 7)) / levels, torch.rand(3, 1, 9, 7) < 0.3
+    shifted = Attribution(5 * values - 2, torch.zeros(3, 2, dtype=torch.long))
+    expected = [
+        [binary_average_precision(one, mask[0].long()).item() for one in own]
+        for own, mask in zip(values, masks, strict=True)
+    ]
+    found = metrics.region_average_precision(shifted, masks)
+    torch.testing.assert_close(found, torch.tensor(expected))
+
+
+def test_average_precision_of_a_flat_map_is_chance_and_nothing_scores_without_a_region():
+    flat, region = maps([[0.3] * 3] * 3), quadrants()[:, :1]
+    assert metrics.region_average_precision(flat, region).item() == pytest.approx(0.25)
+    assert metrics.region_average_precision(flat, region & False).isnan().all()
+    assert metrics.region_average_precision(maps([[1, torch.nan]]), region).isnan().all()

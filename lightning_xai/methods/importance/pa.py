@@ -1,17 +1,24 @@
 """The pixel architecture, a second stage."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_xai.core import Batch, InputError
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core.errors import check_choice, require_valid
+from lightning_xai.core.unused import refuse_unused
+from lightning_xai.data.base import ImageDataModule
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.importance.ia import IA
 from lightning_xai.methods.importance.networks import PixelNetwork
 from lightning_xai.methods.importance.second_stage import Frozen, SecondStage
 from lightning_xai.methods.supervised import MeanScore
+
+# Enough images to find a quantile of their patches, and how far equal values may keep it off.
+_MOST_IMAGES, _TOLERANCE = 2048, 0.05
 
 
 class PA(SecondStage):
@@ -29,6 +36,9 @@ class PA(SecondStage):
         architecture_options: Plain values for timm's constructor, such as ``drop_path_rate``.
         blank_colour: A value in [0, 1] for each channel. By default the backbone's mean, which it
             sees as zero.
+        masked_share: In place of ``threshold``, which means something else for every IA. When
+            training starts, t is set so that this share of the validation images' patches is
+            blanked. The checkpoint stores that t.
     """
 
     adjustable = ("threshold", "variant", "blank_colour")
@@ -42,11 +52,16 @@ class PA(SecondStage):
         pretrained: bool = False,
         architecture_options: dict[str, Any] | None = None,
         blank_colour: tuple[float, ...] | None = None,
+        masked_share: float | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         if not 0 <= threshold <= 1:
             raise InputError(f"threshold is {threshold}. Give an importance from 0 to 1.")
+        if masked_share is not None:
+            is_share = 0 < masked_share < 1
+            require_valid(("masked_share", masked_share, is_share, "a share above 0 and below 1"))
+            refuse_unused(PA, "with a masked_share", threshold=threshold)
         check_choice("variant", variant, ("original", "modified"))
         if blank_colour is not None and not all(0 <= value <= 1 for value in blank_colour):
             raise InputError(
@@ -63,6 +78,48 @@ class PA(SecondStage):
         model.history = first.model.history
         self.adopt(model)
         self.eval_metrics["masked_share"] = MeanScore()
+
+    @classmethod
+    def restore(cls, checkpoint: dict[str, Any], source: str | Path, **overrides: Any) -> Self:
+        """Keep a threshold that is given, also if the module is trained further."""
+        unset = {"masked_share": None} if "threshold" in overrides else {}
+        return super().restore(checkpoint, source, **unset | overrides)
+
+    def on_fit_start(self) -> None:
+        """Also find the threshold of a ``masked_share``."""
+        super().on_fit_start()
+        if (wanted := self.hparams["masked_share"]) is None:
+            return
+        network, ordered = self.network, self._validation_importance().sort().values
+        assert isinstance(network, PixelNetwork)
+        below = wanted if network.variant == "original" else 1 - wanted
+        own = float(ordered[min(round(below * len(ordered)), len(ordered) - 1)])
+        self.hparams["threshold"] = network.threshold = self.trainer.strategy.broadcast(own)
+        found = float(network.blanked(ordered).float().mean())
+        if abs(found - wanted) > _TOLERANCE:
+            raise InputError(
+                f"No threshold blanks {wanted:.0%} of the patches: the IA gives too many of them "
+                f"the importance {own:.3g}, at which {found:.0%} are blanked. Give another "
+                "masked_share, or train the IA with a lower contrast."
+            )
+        self.print(f"A threshold of {own:.3g} blanks {found:.0%} of the validation patches.")
+
+    @torch.no_grad()
+    def _validation_importance(self) -> Tensor:
+        """Return that of each patch of evenly spaced images, the same ones in every process."""
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, ImageDataModule):
+            raise InputError(
+                "masked_share is measured on the validation split of an ImageDataModule. Give the "
+                "trainer one, or give PA a threshold."
+            )
+        dataset = data.dataset("val")
+        rows = range(0, len(dataset), 1 + len(dataset) // _MOST_IMAGES)
+        # With a generator of its own, it draws nothing from the model's stream.
+        options: dict[str, Any] = {"collate_fn": dataset.collate, "generator": torch.Generator()}
+        batches = DataLoader(dataset, data.batch_size, sampler=rows, **options)
+        inputs = (self.model.normalize(batch.images.to(self.model.mean)) for batch in batches)
+        return torch.cat([self.network.importance(one).float().flatten() for one in inputs])
 
     def require_effect(self, changes: dict[str, Any], scored: bool) -> None:
         """Refuse all changes where only maps are made, which are the first stage's."""
