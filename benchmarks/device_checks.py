@@ -40,7 +40,7 @@ _SCORE_LIMIT = 0.01
 
 _CLASSES = 8
 _LOSSES = ("train/loss", "train/kept")
-_WRAPPERS = ("VAR", "SmoothGrad", "Contrast")
+_WRAPPERS = ("VAR", "SmoothGrad", "Contrast", "Shared")
 _FEW_STEPS = {"steps": 3, "samples": 3, "masks": 6, "window": 16, "stride": 8}
 
 
@@ -77,7 +77,7 @@ def small_metric(name: str, **settings: Any) -> ImageMetric:
 
 EXPLAINERS = [name for name in exported(explainers, Explainer) if name not in _WRAPPERS]
 EXPLAINERS += ["VAR:GradCAM", "VAR:InputXGradient", "VAR:GradRollout"]
-EXPLAINERS += ["SmoothGrad:Saliency", "Contrast:GradCAM", "Contrast:LRP"]
+EXPLAINERS += ["SmoothGrad:Saliency", "Contrast:GradCAM", "Contrast:LRP", "Shared:InputXGradient"]
 METRICS = list(exported(metrics, ImageMetric))
 #: These compare several runs, or read a trained method, and so are no columns of a table.
 OTHER_METRICS = [name for name in exported(metrics, Metric) if name not in METRICS]

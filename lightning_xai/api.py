@@ -37,6 +37,7 @@ def explain(
     bit_depth: int | None = None,
     window: tuple[float, float] | None = None,
     top: int = 3,
+    intervene: float | None = None,
     overwrite: bool = False,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
@@ -68,6 +69,8 @@ def explain(
         window: The values of black and of white in every scan, after a DICOM file's rescale. It
             replaces each DICOM file's own window. By default a trained run's own, if it had one.
         top: How many of each image's most probable classes the page in ``out`` lists.
+        intervene: A share of the image, such as 0.1. So many of each map's highest positive pixels
+            are removed, and the results show what that does to every target.
         overwrite: Whether to replace earlier results in ``out``.
         batch_size: The most images in one pass through the model, perturbed copies included. By
             default, what suits the device.
@@ -102,6 +105,7 @@ def explain(
         bit_depth=bit_depth,
         window=window,
         top=top,
+        intervene=intervene,
         overwrite=overwrite,
         batch_size=batch_size,
         device=device,

@@ -89,6 +89,26 @@ def test_a_figure_shows_the_chosen_images_and_says_how_many_it_leaves_out(model)
         found.plot(20)
 
 
+def test_an_intervention_on_one_class_leaves_the_other(tmp_path):
+    """Label 0 is the brightness of the top row, and label 1 that of the bottom row."""
+    network = nn.Sequential(nn.Flatten(), nn.Linear(48, 2, bias=False))
+    weights = network[1].weight.data.zero_().view(2, 3, 4, 4)
+    weights[0, :, 0], weights[1, :, 3] = 0.25, 0.5
+    settings = {"mean": [0.5] * 3, "std": [1.0] * 3, "image_size": 4, "task": "multilabel"}
+    model = lx.load_classifier(network, class_names=["top", "bottom"], **settings)
+    white, out = torch.ones(1, 3, 4, 4), tmp_path / "maps"
+    found = lx.explain(model, white, ["ixg", "centre"], [0, 1], out, intervene=0.5, progress=False)
+    expected = torch.tensor([[0, 3], [1.5, 0]]).sigmoid()
+    torch.testing.assert_close(found.interventions["ixg"][0], expected)
+    first = pd.read_json(out / "index.jsonl", lines=True)["intervention"][0]
+    assert first == pytest.approx({"0": 0.5, "1": expected[0, 1].item()})
+    caption = "top 81.8% → 50.0%; bottom 95.3% → 95.3%"
+    assert caption in " ".join((out / "index.html").read_text(encoding="utf-8").split())
+    assert caption in [" ".join(text.split()) for text in texts(found.plot())]
+    with pytest.raises(lx.InputError, match="intervene is 10"):
+        lx.explain(model, white, "ixg", intervene=10)
+
+
 def test_a_contrast_says_which_rival_it_chose(model, images, tmp_path):
     methods = ["contrast:ixg", "smooth,samples=1:contrast,rival=2:ixg", "ixg"]
     found = lx.explain(model, images, methods, out=tmp_path / "maps", progress=False)

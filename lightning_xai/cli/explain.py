@@ -114,6 +114,13 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     )
     add("--top", type=int, default=3, help="How many top classes the page lists (3).")
     add(
+        "--intervene",
+        type=float,
+        metavar="SHARE",
+        help="Remove this share of the image, such as 0.1, where each map is highest, and show "
+        "what that does to every target.",
+    )
+    add(
         "--figure",
         metavar="FILE",
         help="Also draw the first six images as a figure for a paper: .pdf, .png or .svg.",

@@ -16,7 +16,7 @@ MAX_VALUES = 100_000
 _ODD_SPACE = re.compile(r"^ *[\t\xa0][\t \xa0]*[^\s#]|^ *\w+:[\t\xa0] *\S", re.MULTILINE)
 
 #: A pattern for what stands before the colon of a method that is built around another.
-WRAPPER = r"(?:var|smooth|contrast|greedy)(?:,[^:]*)?"
+WRAPPER = r"(?:var|smooth|contrast|shared|greedy)(?:,[^:]*)?"
 _ENTRY = re.compile(rf"((?:{WRAPPER}:)*)(.+?)(,\w+=.*)?", re.IGNORECASE | re.DOTALL)
 
 _CONFIG_KEYS = "A config has keys such as 'model:', 'data:' and 'trainer:'"

@@ -70,6 +70,7 @@ WRAPPERS: dict[str, type[Wrapper]] = {
         explainers.VAR,
         explainers.SmoothGrad,
         explainers.Contrast,
+        explainers.Shared,
         explainers.GreedyInsertion,
     )
 }

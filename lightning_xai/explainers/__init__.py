@@ -41,6 +41,7 @@ from lightning_xai.explainers.rollout import (
     Rollout,
     TransformerLRP,
 )
+from lightning_xai.explainers.shared import Shared
 from lightning_xai.explainers.smoothing import SmoothGrad
 from lightning_xai.explainers.var import VAR
 
@@ -80,6 +81,7 @@ __all__ = [
     "Rollout",
     "Saliency",
     "ScoreCAM",
+    "Shared",
     "SmoothGrad",
     "TransformerLRP",
     "TransitionAttention",

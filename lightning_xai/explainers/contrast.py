@@ -6,11 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner, UnsupportedModelError
+from lightning_xai.core import Classifier, Explainer, InputError, ModelRunner
 from lightning_xai.core.explainer import class_count, method_name, plain_logits
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.explainers.adapters.library import LibraryMethod
 from lightning_xai.explainers.cam import FinerCAM, GradCAM
 from lightning_xai.explainers.fusion import FusedCAM, FusedLibra
@@ -31,8 +30,8 @@ from lightning_xai.explainers.propagation import (
 from lightning_xai.explainers.rollout import AttentionExplainer
 from lightning_xai.explainers.smoothing import SmoothGrad
 from lightning_xai.explainers.var import VAR
-from lightning_xai.explainers.wrapper import RivalWrapper, Wrapper
-from lightning_xai.models.probing import count_classes, has_one_logit
+from lightning_xai.explainers.wrapper import PairWrapper, Wrapper
+from lightning_xai.models.probing import has_one_logit
 
 Construction = Literal["linear", "logit", "probability", "relevance", "base", "difference", "none"]
 
@@ -50,7 +49,7 @@ _BY_LOGIT = (
 
 
 @dataclass(kw_only=True)
-class Contrast(RivalWrapper):
+class Contrast(PairWrapper):
     """Why the target and not a rival: the base method's map of the difference of their logits.
 
     The subtraction comes before any ReLU or magnitude, so this is not the difference of two
@@ -71,10 +70,7 @@ class Contrast(RivalWrapper):
     """
 
     prefix = "contrast"
-
-    rival: int | str | None = None
-
-    tasks = CLASSIFICATION
+    relation = "not"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,12 +88,6 @@ class Contrast(RivalWrapper):
             )
         self.signed = is_contrast_signed(self.explainer)
 
-    def check(self, model: Classifier) -> None:
-        """Refuse what the base method refuses, a single output, and an unknown rival."""
-        super().check(model)
-        if model.image_size is not None:
-            self._named_rival(model, count_classes(model, model.image_size))
-
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) maps, at the base method's resolution."""
         rivals = self.rivals_of(model, images, targets)
@@ -105,23 +95,6 @@ class Contrast(RivalWrapper):
         maps = _contrasts(base, model, images, pairs, with_classes=False)[:, :, -1]
         # Attention methods give even a logit of zero some relevance.
         return maps * (targets != rivals)[..., None, None]
-
-    def rivals_of(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
-        """Return the (B, K) classes that the targets are told from, on ``attribute``'s terms."""
-        if (named := self._named_rival(model, class_count(model, images))) is not None:
-            return torch.full_like(targets, named)
-        first, second = self._logits(model, images).topk(2).indices[..., None].unbind(1)
-        return torch.where(targets == first, second, first)
-
-    def _named_rival(self, model: Classifier, classes: int) -> int | None:
-        if classes < 2:
-            raise UnsupportedModelError(
-                "A contrast needs two outputs, and this model has one. Use the base method alone."
-            )
-        rival = model.class_index(self.rival) if isinstance(self.rival, str) else self.rival
-        if rival is not None and not 0 <= rival < classes:
-            raise InputError(f"rival is {rival}. Give a class's name, or 0 to {classes - 1}.")
-        return rival
 
 
 def contrast_maps(explainer: Explainer, model: Classifier, images: Tensor, pairs: Tensor) -> Tensor:
@@ -212,4 +185,4 @@ def _plain(explainer: Explainer) -> Explainer:
     """Return the method inside one that chooses rivals of its own, and any other as it is."""
     if isinstance(explainer, FinerCAM):
         return GradCAM(layer=explainer.layer, chunk_size=explainer.chunk_size)
-    return explainer.explainer if isinstance(explainer, VAR | Contrast) else explainer
+    return explainer.explainer if isinstance(explainer, VAR | PairWrapper) else explainer

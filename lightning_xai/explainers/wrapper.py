@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from lightning_xai.core.classifier import Classifier
-from lightning_xai.core.errors import InputError
-from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.errors import InputError, UnsupportedModelError
+from lightning_xai.core.explainer import Explainer, class_count
 from lightning_xai.core.runner import ModelRunner
+from lightning_xai.core.tasks import CLASSIFICATION
 from lightning_xai.explainers.adapters.function import Function
+from lightning_xai.models.probing import count_classes
 
 
 @dataclass(kw_only=True)
@@ -88,3 +91,41 @@ class RivalWrapper(Wrapper):
     def _logits(self, model: Classifier, images: Tensor) -> Tensor:
         pinned = self._pinned_logits
         return self.clean_logits(model, images) if pinned is None else pinned
+
+
+@dataclass(kw_only=True)
+class PairWrapper(RivalWrapper):
+    """A wrapper that sets each target beside one rival: the one that is named, or the strongest.
+
+    Attributes:
+        relation: What stands before the rival's name in a caption.
+    """
+
+    relation: ClassVar[str]
+
+    rival: int | str | None = None
+
+    tasks = CLASSIFICATION
+
+    def check(self, model: Classifier) -> None:
+        """Refuse what the base method refuses, a single output, and an unknown rival."""
+        super().check(model)
+        if model.image_size is not None:
+            self._named_rival(model, count_classes(model, model.image_size))
+
+    def rivals_of(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
+        """Return the (B, K) classes that the targets are set beside, on ``attribute``'s terms."""
+        if (named := self._named_rival(model, class_count(model, images))) is not None:
+            return torch.full_like(targets, named)
+        first, second = self._logits(model, images).topk(2).indices[..., None].unbind(1)
+        return torch.where(targets == first, second, first)
+
+    def _named_rival(self, model: Classifier, classes: int) -> int | None:
+        if classes < 2:
+            raise UnsupportedModelError(
+                "A contrast needs two outputs, and this model has one. Use the base method alone."
+            )
+        rival = model.class_index(self.rival) if isinstance(self.rival, str) else self.rival
+        if rival is not None and not 0 <= rival < classes:
+            raise InputError(f"rival is {rival}. Give a class's name, or 0 to {classes - 1}.")
+        return rival

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from lightning_xai.core import Attribution, DataError, Explainer, InputError, ModelRunner
 from lightning_xai.core.checks import check_classes, explaining_size_errors
-from lightning_xai.core.errors import check_choice, check_int
+from lightning_xai.core.errors import check_choice, check_int, require_valid
 from lightning_xai.core.explainer import layers_of
 from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import to_device, to_host
@@ -25,7 +25,7 @@ from lightning_xai.data.bit_depth import Window, check_scale
 from lightning_xai.data.inputs import Images
 from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
 from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
-from lightning_xai.explainers import Contrast
+from lightning_xai.explainers.wrapper import PairWrapper
 from lightning_xai.explanations import planning
 from lightning_xai.explanations.images import (
     MAX_SIDE,
@@ -34,6 +34,7 @@ from lightning_xai.explanations.images import (
     View,
     gather_images,
 )
+from lightning_xai.explanations.intervention import change, marked_pixels, outputs_without
 from lightning_xai.explanations.output import EarlierResults, Output, distinct, image_stems
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.probing import count_classes
@@ -56,13 +57,15 @@ _ASSUMED_OUTPUTS = "assumed to be classes that exclude each other; if they are n
 class ExplainedImage(NamedTuple):
     """One image with its (C,) probabilities or values, and by method its (1, K, h, w) maps.
 
-    A contrast also has its rival of each target.
+    A contrast also has its rival of each target. After an intervention, a method also has the
+    (K, C) predictions without what its maps mark.
     """
 
     view: View
     probabilities: Tensor
     maps: dict[str, Attribution]
     rivals: dict[str, list[int]]
+    interventions: dict[str, Tensor]
 
 
 class Job:
@@ -96,24 +99,33 @@ class Job:
         batch_size: int | None,
         device: str | torch.device | None,
         window: Window | None = None,
+        intervene: float | None = None,
         **model_options: Any,
     ) -> None:
         check_choice("resize", resize, ("squash", "crop"))
         check_int("top", top)
         if batch_size is not None:
             check_int("batch_size", batch_size)
+        is_share = intervene is None or (isinstance(intervene, float) and 0 < intervene < 1)
+        require_valid(("intervene", intervene, is_share, "a share above 0 and below 1, as 0.1"))
         window = check_scale(bit_depth, window)
         self.out = optional_folder("out", out)
         if self.out is not None and self.out.is_file():
             raise InputError(f"{self.out} is a file. Give a folder for the results.")
         self.crop, self.top, self.overwrite = resize == "crop", top, overwrite
-        self.batch_size = batch_size
+        self.batch_size, self.intervene = batch_size, intervene
         self.images, self.overlays = gather_images(images, self.out, EarlierResults())
         self.model, chosen, self.facts = planning.model_and_methods(
             model, methods, model_options, device, self.images
         )
         names = distinct(method.name for method in chosen)
         self.methods = [m._replace(name=n) for m, n in zip(chosen, names, strict=True)]
+        self.pairs = {
+            method.title: layer
+            for method in chosen
+            for layer in layers_of(method.explainer)
+            if isinstance(layer, PairWrapper)
+        }
         self.caveats = {m.title: caveat for m in chosen if (caveat := m.explainer.caveat)}
         self.size = height, width = planning.input_size(self.model, self.images, self.crop)
         self.targets = planning.select_targets(targets, self.model, chosen, len(self.images))
@@ -126,6 +138,11 @@ class Job:
         self.facts["Input"] = f"{seen}, resized to {height} × {width} pixels"
         if self._scans.notes:
             self.facts["Scans"] = " ".join(self._scans.notes)
+        if intervene:
+            self.facts["Intervention"] = (
+                f"the highest positive pixels of each map, up to {100 * intervene:g}% of the "
+                "image, get the model's mean colour"
+            )
         if self.model.task in _OUTPUTS:
             self.facts["Outputs"] = _OUTPUTS[self.model.task]
         elif self.model.stated_task is None:
@@ -238,10 +255,13 @@ class Job:
                     found[method.title] = method.explainer(model, inputs, classes)
                 bar.update(len(inputs))
             rivals = {
-                method.title: layer.rivals_of(model, inputs, classes).tolist()
-                for method in self.methods
-                for layer in layers_of(method.explainer)
-                if isinstance(layer, Contrast)
+                title: layer.rivals_of(model, inputs, classes).tolist()
+                for title, layer in self.pairs.items()
+            }
+            after = {
+                title: outputs_without(model, inputs, maps.values, self.intervene).cpu()
+                for title, maps in found.items()
+                if self.intervene
             }
             logits, *values = to_host([logits, *(maps.values for maps in found.values())])
             chosen = logits.argmax(1, keepdim=True) if self.targets is None else targets
@@ -254,6 +274,7 @@ class Job:
                     probabilities[i],
                     {title: maps[i : i + 1] for title, maps in found.items()},
                     {title: chosen[i] for title, chosen in rivals.items()},
+                    {title: outputs[i] for title, outputs in after.items()},
                 )
                 for i, view in enumerate(views[rows])
             ]
@@ -311,10 +332,10 @@ class Job:
         self, output: Output, explained: ExplainedImage, method: NamedExplainer, card: Card
     ) -> None:
         """Write one method's files, and add its maps to the image's card."""
-        view, probabilities, maps, rivals = explained
+        view, probabilities, maps, rivals, interventions = explained
         image, attribution = self.images[view.position], maps[method.title]
         explainer: Any = method.explainer
-        unreliable = method.title in self.caveats
+        unreliable, targets = method.title in self.caveats, attribution.targets[0].tolist()
         for column, name in enumerate(self._map_names(view.position, method)):
             values, target = attribution.values[0, column], int(attribution.targets[0, column])
             defect, output_value = map_defect(values), _finite(probabilities[target])
@@ -335,6 +356,9 @@ class Job:
                 "assumptions": self.model.assumptions,
                 **self._scans.describe(image),
             }
+            if self.intervene:
+                after = interventions[method.title][column]
+                line["intervention"] = {at: _finite(after[at]) for at in targets}
             picture = view.overlay(values, attribution.signed)
             raw = values.float().numpy()
             output.add_map(picture, raw, line)
@@ -342,8 +366,14 @@ class Job:
             caption = (
                 any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
             )
-            caption += "" if rival is None else f", not {self.model.class_name(rival)}"
+            if rival is not None:
+                caption += f", {self.pairs[method.title].relation} {self.model.class_name(rival)}"
             card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
+            if self.intervene:
+                marked = marked_pixels(values, self.size, self.intervene).float().numpy()
+                text = change(targets, probabilities, after, self.model.class_name, self.model.task)
+                caption = f"with these removed: {text}"
+                card.layers.append(Layer(method.title, caption, marked, False, unreliable))
             if defect and not card.tags:
                 card.tags = ["Maps that show nothing"]
             if _has_depths(explainer):

@@ -16,6 +16,7 @@ from lightning_xai.core import Attribution, DataError, InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.explanations.images import Panel, View
+from lightning_xai.explanations.intervention import change, marked_pixels
 from lightning_xai.explanations.job import ExplainedImage, Job, any_class
 from lightning_xai.results.headings import Captions, captions_of, chosen_methods, headings
 from lightning_xai.viz.overlays import map_defect
@@ -46,7 +47,9 @@ class Explanations(Mapping[str, Attribution]):
     Attributes:
         ids: For each image, its path, or ``image-N`` if it was given in memory.
         probabilities: (B, C), the model's probability of each class, or a regression's values.
-        rivals: For each ``contrast:`` method, the (B, K) classes that the targets are told from.
+        rivals: For each ``contrast:`` or ``shared:`` method, the targets' (B, K) rivals.
+        interventions: With ``intervene``, for each method the (B, K, C) probabilities or values
+            without the pixels that each of its maps marks.
         task: The model's.
         class_names: The model's, if it has any.
         boxes: For each image, the left, top, right and bottom of what its maps cover, from 0 to 1.
@@ -82,9 +85,12 @@ class Explanations(Mapping[str, Attribution]):
             raise DataError(f"No image can be read. {' '.join(job.skipped[:3])}")
         for reason in job.skipped if keep is None else ():
             logging.getLogger(__name__).warning("Skipped: %s", reason)
-        self._views, probabilities, maps, rivals = zip(*images, strict=True)
+        self._views, probabilities, maps, rivals, after = zip(*images, strict=True)
         self._maps = {title: _joined([one[title] for one in maps]) for title in maps[0]}
         self.rivals = {title: torch.tensor([one[title] for one in rivals]) for title in rivals[0]}
+        self.interventions = {name: torch.stack([one[name] for one in after]) for name in after[0]}
+        self._relations = {title: layer.relation for title, layer in job.pairs.items()}
+        self._size, self._share = job.size, job.intervene
         self._any_class = {method.title: any_class(method.explainer) for method in job.methods}
         self.ids = [job.images[view.position].id for view in self._views]
         self.boxes = [view.box for view in self._views]
@@ -180,7 +186,8 @@ class Explanations(Mapping[str, Attribution]):
         from lightning_xai.explanations.figure import draw
 
         names = chosen_methods(methods, self)
-        fitting = max(1, _MAX_PANELS // (1 + sum(map(self._columns, names))))
+        each = 1 + sum(map(self._columns, names)) * (2 if self._share else 1)
+        fitting = max(1, _MAX_PANELS // each)
         rows = self._rows(slice(fitting) if images is None else images)
         notes = ["Each map has its own scale."]
         if not all(self[name].signed for name in names):
@@ -199,11 +206,12 @@ class Explanations(Mapping[str, Attribution]):
 
     def _described(self, row: int, target: Tensor | int, form: str = "{} ({})") -> str:
         """Return a target's name, and what the model predicts for it in an image."""
-        noun, number = ("output", ",.4g") if self.task == "regression" else ("class", ".1%")
-        name = (
-            _short_name(int(target), self.class_names) if self.class_names else f"{noun} {target}"
-        )
-        return form.format(name, format(self.probabilities[row, target], number))
+        number = ",.4g" if self.task == "regression" else ".1%"
+        return form.format(self._name(int(target)), format(self.probabilities[row, target], number))
+
+    def _name(self, target: int) -> str:
+        noun = "output" if self.task == "regression" else "class"
+        return _short_name(target, self.class_names) if self.class_names else f"{noun} {target}"
 
     def _rows(self, images: Any) -> list[int]:
         count = len(self.ids)
@@ -247,9 +255,15 @@ class Explanations(Mapping[str, Attribution]):
                 values = maps.values[row, column]
                 caption = self._any_class[method] or self._described(row, maps.targets[row, column])
                 if method in self.rivals:
-                    caption += self._described(row, self.rivals[method][row, column], ", not {}")
+                    rival = self._name(int(self.rivals[method][row, column]))
+                    caption += f", {self._relations[method]} {rival}"
                 picture = view.overlay(values, maps.signed)
                 panels.append(Panel(picture, method, caption, map_defect(values), unreliable))
+                if self._share:
+                    after, targets = self.interventions[method][row, column], maps.targets[row]
+                    text = change(targets.tolist(), outputs, after, self._name, self.task)
+                    mask = marked_pixels(values, self._size, self._share).float()
+                    panels.append(Panel(view.overlay(mask, False), "With these removed", text))
         return panels
 
 

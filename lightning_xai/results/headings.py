@@ -77,6 +77,7 @@ _WRAPPERS = {
     "var": "VAR",
     "smooth": "SmoothGrad",
     "contrast": "contrast",
+    "shared": "shared features",
     "greedy": "greedy insertion",
 }
 _LIBRARIES = {"captum": "Captum", "pytorch_grad_cam": "pytorch-grad-cam"}

@@ -15,7 +15,14 @@ from torch import nn
 import lightning_xai.explainers
 from lightning_xai.core import Explainer, UnsupportedModelError
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.explainers import Contrast, FinerCAM, GradCAM, GreedyInsertion, SmoothGrad
+from lightning_xai.explainers import (
+    Contrast,
+    FinerCAM,
+    GradCAM,
+    GreedyInsertion,
+    Shared,
+    SmoothGrad,
+)
 from lightning_xai.explainers.gradients import InputXGradient
 from lightning_xai.explainers.var import VAR
 from lightning_xai.explainers.wrapper import Wrapper
@@ -52,6 +59,7 @@ EXPLAINERS["VAR(InputXGradient)"] = VAR(InputXGradient(), preset="code", thresho
 EXPLAINERS["SmoothGrad(InputXGradient)"] = SmoothGrad(InputXGradient(), samples=3)
 EXPLAINERS["SmoothGrad(FinerCAM)"] = SmoothGrad(FinerCAM(), samples=2, statistic="square")
 EXPLAINERS["Contrast(GradCAM)"] = Contrast(GradCAM())
+EXPLAINERS["Shared(InputXGradient)"] = Shared(InputXGradient())
 EXPLAINERS["GreedyInsertion"] = GreedyInsertion(grid=3, candidates=3)
 
 every_explainer = pytest.mark.parametrize("name", EXPLAINERS)

@@ -21,8 +21,10 @@ from lightning_xai.explainers import (
     InputXGradient,
     Random,
     Saliency,
+    Shared,
     SmoothGrad,
 )
+from lightning_xai.explainers.var import refine
 from lightning_xai.metrics import insertion
 from lightning_xai.results.headings import heading
 from tests.explainers.subjects import classifier, convnet, linear, relative_error, resnet
@@ -87,6 +89,28 @@ def test_a_contrast_takes_the_strongest_other_class_or_the_one_that_is_named():
     torch.testing.assert_close(named.values[:, 0], expected)
     assert named.signed
     assert not named.values[:, 1].any()
+
+
+def test_shared_features_are_those_that_a_soft_var_leaves_to_both_classes():
+    model, images = linear((6, 6))[0], torch.rand(4, 3, 6, 6)
+    three = model(images).argsort(1, descending=True)[:, [0, 1, -1]]
+    found = parse_method("shared:ixg").explainer(model, images).values[:, 0]
+    for maps, own in zip(InputXGradient()(model, images, three).values.relu(), found, strict=True):
+        both = (refine(maps, sharpness=[1e-6])[:2] > 0).all(0)
+        assert both.any()
+        torch.testing.assert_close(own, maps[:2].amin(0) * both)
+
+
+def test_what_one_class_or_every_class_has_is_not_shared():
+    model, weights = linear((1, 3))
+    weights[:] = 0
+    weights[:, :, 0, 0], weights[1:3, :, 0, 1], weights[1, :, 0, 2] = 1, 1, 1
+    found = Shared(Saliency(), rival=2)(model, torch.rand(1, 3, 1, 3), [[1, 2]]).values
+    assert found.flatten(1).tolist() == [[0, 3, 0, 0, 0, 0]]
+    with pytest.raises(InputError, match="a third lacks"):
+        Shared(Saliency())(weighted(torch.rand(4, 4)), torch.rand(1, 3, 4, 4))
+    with pytest.raises(InputError, match="no map of its own"):
+        Shared(Centre())
 
 
 def test_a_contrast_can_be_smoothed_and_a_smoothed_method_contrasted():

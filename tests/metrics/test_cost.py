@@ -17,6 +17,7 @@ SETTINGS = {
     "VAR": {"explainer": explainers.InputXGradient()},
     "SmoothGrad": {"explainer": explainers.InputXGradient(), "samples": 3},
     "Contrast": {"explainer": explainers.InputXGradient()},
+    "Shared": {"explainer": explainers.InputXGradient()},
     "GreedyInsertion": {"explainer": explainers.InputXGradient(), "grid": 2},
 }
 
