@@ -85,6 +85,8 @@ def _fit_or_score(experiment: Experiment) -> None:
         print_metrics(summary["metrics"])
     if caveat := summary.get("caveat"):
         print(caveat)
+    if (page := finished.folder / "report.html").is_file():
+        print(f"Its page is {page}")
     print(f"Finished: {finished.folder}", flush=True)
 
 

@@ -22,6 +22,7 @@ from lightning_xai.methods.importance.base import ImportanceMethod
 from lightning_xai.metrics import ThresholdCurves
 from lightning_xai.results import Run
 from lightning_xai.results.escaping import as_text
+from lightning_xai.results.previews import PREVIEWS, write_preview_images, write_preview_maps
 from lightning_xai.results.run import printable
 from lightning_xai.viz import (
     as_picture,
@@ -59,6 +60,11 @@ class Pictures(Callback, ABC):
     def sheet(self, module: Any, images: Tensor) -> Image.Image:
         """Draw the module's maps of the batch's images, which are on its device."""
 
+    def maps(self, module: Any, images: Tensor) -> Tensor:
+        """Return one (B, h, w) map of each image, for the run's page."""
+        targets = torch.zeros(len(images), 1, dtype=torch.long, device=images.device)
+        return module.attribute(images, targets)[:, 0]
+
     def moment(self, trainer: Trainer) -> str:
         """Name a validation. A long epoch may have several."""
         return f"step_{trainer.global_step:06d}"
@@ -88,6 +94,16 @@ class Pictures(Callback, ABC):
         images = self.batch.images.to(module.device, module.model.dtype)
         sheet = with_caveats(self.sheet(module, images), [module.caveat] * bool(module.caveat))
         publish_picture(trainer, self.run, self.name, file, sheet)
+        # The test that ends a training adds to its previews. A test of its own has no page.
+        if trainer.state.fn == TrainerFn.FITTING or (self.run.folder / PREVIEWS).is_dir():
+            self._store(trainer, module, images)
+
+    def _store(self, trainer: Trainer, module: Any, images: Tensor) -> None:
+        pictures, masks = [*map(as_picture, self.batch.images)], self.batch.masks
+        objects = None if masks is None else masks.any(1).numpy()
+        write_preview_images(self.run.folder, [*map(printable, self.batch.ids)], pictures, objects)
+        moment = None if trainer.testing else (trainer.global_step, trainer.current_epoch)
+        write_preview_maps(self.run.folder, self.maps(module, images).float().cpu().numpy(), moment)
 
 
 class ImportancePictures(Pictures):
@@ -98,9 +114,8 @@ class ImportancePictures(Pictures):
 
     def sheet(self, module: ImportanceMethod, images: Tensor) -> Image.Image:
         """Draw a column for each image."""
-        targets = torch.zeros(len(images), 1, dtype=torch.long, device=images.device)
-        maps, masks = module.attribute(images, targets), self.batch.masks
-        return importance_sheet(images, maps[:, 0], None if masks is None else masks.any(1))
+        maps, masks = self.maps(module, images), self.batch.masks
+        return importance_sheet(images, maps, None if masks is None else masks.any(1))
 
     def moment(self, trainer: Trainer) -> str:
         """Name the epoch."""
@@ -123,6 +138,10 @@ class ClassPictures(Pictures):
 
     name = "maps"
     method = AHA
+
+    def maps(self, module: AHA, images: Tensor) -> Tensor:
+        """Return those of the predicted classes."""
+        return module.network(module.model, module.backbone, images, None).maps[:, 0]
 
     def sheet(self, module: AHA, images: Tensor) -> Image.Image:
         """Draw a column for each image."""

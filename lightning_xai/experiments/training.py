@@ -36,6 +36,7 @@ from lightning_xai.methods.class_paths import class_path
 from lightning_xai.methods.learned import adjustable_settings
 from lightning_xai.methods.synchronising import SharedStatistics
 from lightning_xai.results import Run
+from lightning_xai.results.report import write_report
 from lightning_xai.results.spec import DATA, DEVICES, SOURCE, RunSpec, flat_settings, names_a_file
 
 _PREVIEW_IMAGES = 8
@@ -105,6 +106,10 @@ def fit(experiment: Experiment) -> Run:
                 metrics |= result
         if trainer.is_global_zero:
             _finish(planned, run, trainer, metrics, fingerprint=run.read_start()["fingerprint"])
+            try:
+                write_report([run.folder], run.folder)
+            except InputError as error:  # As without any scores. The training itself is whole.
+                rank_zero_print(f"No page was written. {error}")
     return run
 
 

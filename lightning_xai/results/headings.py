@@ -72,6 +72,7 @@ HEADINGS = {
     "macro_iou": "Macro IoU",
     "segmentation_difference": "Segmentation difference",
     "r2": "R²",
+    "reproducibility": "Reproducibility",
 }
 _WRAPPERS = {
     "var": "VAR",

@@ -20,7 +20,7 @@ class RunGroup:
         kind: ``evaluation`` or ``training``, which names its part of the page.
         runs: In the order of the report.
         table: Their scores.
-        conclusion: What those show, if they compare explainers.
+        conclusion: What those show, in a few sentences.
         derived: Further tables, which are made from the same runs.
         charts: Of the mean curves over images and seeds.
         notes: What was not pooled, and why.

@@ -39,7 +39,7 @@ class Results:
         left_out: Each folder that could not be used, with the reason.
         notes: What was not pooled, such as a repeated seed.
         caveats: For each method whose maps cannot be trusted, the reason.
-        conclusions: For each table of explainers, what it shows in a sentence or two.
+        conclusions: For each table, what it shows in a sentence or two.
         verdicts: For each classifier, how often it is wrong and where its attribution falls.
     """
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_xai.core.errors import counted
+from lightning_xai.results.escaping import embedded
 from lightning_xai.results.lineage import TRAINED_WITH, lineage
 from lightning_xai.results.report.groups import RunGroup
 from lightning_xai.results.report.labels import (
@@ -24,6 +25,12 @@ from lightning_xai.results.report.runs import CONTROLS, described
 from lightning_xai.results.report.statistics import UNIT, SeedScores, seed_interval
 from lightning_xai.results.report.tables import Cell, Column, Row, ScoreTable, pooled_caveat
 from lightning_xai.results.report.training_runs import TrainingRun, main_score
+from lightning_xai.results.report.training_story import (
+    SCORE_WORDS,
+    conclusion,
+    priors,
+    progress_charts,
+)
 from lightning_xai.results.run import Run
 from lightning_xai.viz.charts import Chart, Line
 from lightning_xai.viz.sheets import marked
@@ -59,8 +66,6 @@ _DESCRIPTIONS = {
     "rmse": "The root of the mean squared error, in the labels' units.",
     "r2": "The share of the labels' variance that is predicted. Predicting their mean gives 0.",
 }
-# The score that sums up each task's predictions, as a sentence names it.
-_MAIN_SCORES = {"accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 _CAUSALITY = (
     "{} with the embeddings of some patches zeroed, and the share of patches that those are: "
     "the unimportant ones (a < t), and then the important ones (a ≥ t)."
@@ -111,6 +116,8 @@ class TrainingGroup(RunGroup):
         seeds: The runs of each row that is not a control.
         score: What sums up their predictions, in words: accuracy, AUROC or R².
         trends: Charts of the scores as one setting varies.
+        priors: What the rows were told beyond the labels.
+        progress: Charts of the validation scores over the training.
     """
 
     kind = "training"
@@ -159,7 +166,10 @@ class TrainingGroup(RunGroup):
         self.table = ScoreTable(title, f"{scored}.{apart}", images, rows, columns)
         methods = {row: (group.method, group.settings) for row, group in self.seeds.items()}
         main = main_score(measured)
-        self.score = _MAIN_SCORES[main]
+        self.score = SCORE_WORDS[main]
+        self.conclusion = conclusion(self.table, self.runs[0], main)
+        self.priors = priors({row: group.settings for row, group in self.seeds.items()})
+        self.progress = [*progress_charts({row: group.runs for row, group in self.seeds.items()})]
         self.trends = [*trend_charts(self.table, methods)]
         stored = {
             row: curves
@@ -168,6 +178,17 @@ class TrainingGroup(RunGroup):
         }
         self.derived = [_causality(self.table, row, own, main) for row, own in stored.items()]
         self.charts = [*_threshold_charts(main, stored)] if stored else []
+
+    def sheets(self) -> Iterator[tuple[Row, str, str | None]]:
+        """Yield each row's pictures: of its first seed over time, and of all its seeds."""
+        for row, group in self.seeds.items():
+            if found := [run.previews for run in group.runs if run.previews]:
+                seeds = found[0].across_seeds(found[1:]) if len(found) == len(group.runs) else None
+                yield (
+                    row,
+                    embedded(found[0].over_time()),
+                    None if seeds is None else embedded(seeds),
+                )
 
     def differences(self, row: Row) -> str:
         """Return all of a row's settings that differ among the rows of its method."""
@@ -182,8 +203,8 @@ def _capital(words: str) -> str:
 
 def _threshold_charts(main: str, stored: Mapping[Row, list[pd.DataFrame]]) -> Iterator[Chart]:
     texts = {
-        f"{main}_without_unimportant": ("Without unimportant patches (a < t)", _MAIN_SCORES[main]),
-        f"{main}_without_important": ("Without important patches (a ≥ t)", _MAIN_SCORES[main]),
+        f"{main}_without_unimportant": ("Without unimportant patches (a < t)", SCORE_WORDS[main]),
+        f"{main}_without_important": ("Without important patches (a ≥ t)", SCORE_WORDS[main]),
         "masked_unimportant": ("Unimportant patches", "share of patches with a < t"),
     }
     for name, (title, ylabel) in texts.items():
@@ -217,7 +238,7 @@ def _causality(
                 right = np.arange(images) < round(own[0].mean * images)
                 own[0] = own[0]._replace(scores=pd.Series(right, dtype=float).rename_axis("id"))
     title = f"{scores.title}: causality of {method.name}"
-    description = _CAUSALITY.format(_capital(_MAIN_SCORES[main]))
+    description = _CAUSALITY.format(_capital(SCORE_WORDS[main]))
     table = ScoreTable(title, description, images, rows, measured, False, "Threshold t")
     for cell in table.cells.values():
         cell.estimate = cell.estimate._replace(images=images)
@@ -347,7 +368,7 @@ def trend_charts(table: ScoreTable, methods: Methods) -> Iterator[Chart]:
     thresholds = _families(methods, _threshold, lambda name: name == "threshold")
     sizes = _families(methods, patch_size, lambda name: name.endswith(_OF_PATCH_SIZE))
     main = main_score(scores)
-    lines, word = _lines(thresholds, scores[main]), _MAIN_SCORES[main]
+    lines, word = _lines(thresholds, scores[main]), SCORE_WORDS[main]
     if any(len(line.x) > 1 for line in lines):
         advice = "The original PA blanks the patches with a < t, and the modified PA all others."
         yield Chart(f"{_capital(word)} by threshold", advice, lines, ("threshold t", word))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_xai.results import migrations
+from lightning_xai.results import migrations, previews
 from lightning_xai.results.report.files import (
     UnusableRunError,
     checking,
@@ -44,6 +44,9 @@ class TrainingRun(FinishedRun):
         curves: The threshold curves.
         maps: The ids of the images, and their (N, h, w) maps.
         caveat: Why its weights cannot be trusted, if they cannot.
+        majority: The share of the test images that the most common class has, if known.
+        validations: A row for each validation of a training, by step.
+        previews: Its maps of a few images over the training, if it stored any.
     """
 
     def __init__(self, folder: Path, summary: dict[str, Any], config: dict[str, Any]) -> None:
@@ -57,6 +60,11 @@ class TrainingRun(FinishedRun):
         self.caveat = migrations.caveat_of_run(Run(folder), summary)
         self.curves: pd.DataFrame | None = None
         self.maps: tuple[list[str], np.ndarray] | None = None
+        self.majority: float | None = None
+        self.validations = pd.DataFrame()
+        self.previews: previews.Previews | None = None
+        if self.command == "fit":
+            self._add_progress(folder)
         readers = {
             "predictions.csv": self._add_predictions,
             "scores.parquet": self._add_scores,
@@ -68,10 +76,19 @@ class TrainingRun(FinishedRun):
                 with checking(folder / name) as path:
                     read(path)
 
+    def _add_progress(self, folder: Path) -> None:
+        with checking(folder / "metrics.csv") as path:
+            if path.is_file() and path.stat().st_size:
+                logged = pd.read_csv(path, index_col="step").filter(regex="^val/").astype(float)
+                self.validations = logged.rename(columns=lambda name: name.removeprefix("val/"))
+        with checking(folder / previews.PREVIEWS) as path:
+            self.previews = previews.Previews.read(path) if path.is_dir() else None
+
     def _add_predictions(self, path: Path) -> None:
         judged = "accuracy" in self.measured[None]
         rows = read_frame(path, PREDICTIONS if judged else {"id": str})
         if judged:
+            self.majority = float(rows["label"].value_counts(normalize=True).max())
             right = rows["label"] == rows["prediction"]
             self._replace_mean(None, "accuracy", rows.assign(value=right.astype(float)))
         self.images = len(rows)

@@ -1,0 +1,114 @@
+"""What a newcomer reads first of some training runs: the result, the priors, and the progress."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import pandas as pd
+
+from lightning_xai.results.report.labels import Settings, listed
+from lightning_xai.results.report.tables import Cell, Row, ScoreTable
+from lightning_xai.results.report.training_runs import TrainingRun
+from lightning_xai.viz.charts import Chart, Line
+
+#: The score that sums up each task's predictions, as a sentence names it.
+SCORE_WORDS = {"accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
+_GUESSING = {
+    "accuracy": "Always naming the most common class gets {:.1%}.",
+    "auroc": "Guessing gets {:.1f}.",
+    "r2": "Always predicting the mean gets {:g}.",
+}
+# The validation scores that are drawn over the training, with their axes' labels.
+_FOLLOWED = SCORE_WORDS | {
+    "macro_iou": "macro IoU with the masks",
+    "kl": "KL divergence",
+    "kept": "share of patches kept",
+    "insertion_minus_deletion": "insertion − deletion",
+}
+
+
+def chance(score: str, run: TrainingRun) -> float | None:
+    """Return what a model that ignores the images gets at best, if that is known."""
+    return {"accuracy": run.majority, "auroc": 0.5, "r2": 0.0}.get(score)
+
+
+def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
+    """Say how the leading row predicts beside chance, and whether its maps beat the controls."""
+    scores = {
+        column.name: {
+            row: cell
+            for row, cell in table.column_cells(column).items()
+            if not row.control and not pd.isna(cell.estimate.mean)
+        }
+        for column in table.columns
+    }
+    if cells := scores.get(main):
+        row = max(cells, key=lambda one: cells[one].estimate.mean)
+        words, form = SCORE_WORDS[main], ".1%" if main == "accuracy" else ".3f"
+        first = "the highest" if len(cells) > 1 else "an"
+        value = f"{words}{',' if len(cells) > 1 else ' of'} {cells[row].estimate.mean:{form}}"
+        sentences = [f"{row.caption} has {first} {value}."]
+        if (level := chance(main, run)) is not None:
+            sentences.append(_GUESSING[main].format(level))
+        return " ".join([*sentences, *_of_maps(scores.get("macro_iou", {}).get(row), row)])
+    if len(kept := scores.get("kept", {})) == 1 and "agreement" in scores:
+        ((row, cell),) = kept.items()
+        return (
+            f"{row.caption} removes {1 - cell.estimate.mean:.0%} of the patches, and "
+            f"{scores['agreement'][row].estimate.mean:.0%} of the predictions stay the same."
+        )
+    if len(areas := scores.get("insertion_minus_deletion", {})) == 1:
+        ((row, cell),) = areas.items()
+        return (
+            f"{row.label} has an insertion minus deletion of {cell.estimate.mean:.3f}. A random "
+            "map gets about 0. To compare it with other methods, use evaluate."
+        )
+    return ""
+
+
+def _of_maps(overlap: Cell | None, row: Row) -> Iterator[str]:
+    if overlap is None and row.scope:
+        yield "No masks were given, so nothing here says whether its maps are right."
+    elif overlap is not None and overlap.beats_controls:
+        yield "Its maps match the masks better than a centred blob and noise do."
+    elif overlap is not None:
+        yield "Its maps are not shown to match the masks better than both a centred blob and noise."
+
+
+def priors(settings: Mapping[Row, Settings]) -> list[str]:
+    """Say what each row was told, beyond the images and their labels."""
+    told: dict[str, list[str]] = {}
+    for row, own in settings.items():
+        for name, value in own.items():
+            if name.rpartition(".")[2] == "important_share" and value is not None:
+                text = (
+                    f"important_share says that about {value:.0%} of the patches matter. So the "
+                    "size of the marked area was given, and only its place was learned."
+                )
+            elif name.rpartition(".")[2] in ("pretrained", "start_from") and value:
+                text = "It started from trained weights, which have seen other images."
+            else:
+                continue
+            told.setdefault(text, []).append(row.label)
+    return [f"{listed([*dict.fromkeys(rows)])}: {text}" for text, rows in told.items()]
+
+
+def progress_charts(runs: Mapping[Row, Sequence[TrainingRun]]) -> Iterator[Chart]:
+    """Yield a chart of each main validation score over the steps, if there were several."""
+    first = next(iter(runs.values()))[0]
+    for score, words in _FOLLOWED.items():
+        lines, controls = [], {}
+        for style, (row, seeds) in enumerate(runs.items()):
+            logs = pd.concat(run.validations for run in seeds)
+            if score in logs and len(curve := logs[score].dropna().groupby(level=0)) > 1:
+                means = curve.mean()
+                lines.append(Line(row.caption, means.index, means, style, spread=curve.std()))
+                if f"centre/{score}" in logs:
+                    controls["centred blob"] = logs[f"centre/{score}"].mean()
+        if lines:
+            level = chance(score, first)
+            controls |= {} if level is None else {"chance": level}
+            ends = min(line.x[0] for line in lines), max(line.x[-1] for line in lines)
+            lines += [
+                Line(name, ends, [value] * 2, style, control=True)
+                for style, (name, value) in enumerate(controls.items())
+            ]
+            yield Chart(f"Validation {words}", "", lines, ("training step", words))

@@ -1,0 +1,80 @@
+"""The page with which ``fit`` ends."""
+
+import base64
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import lightning_xai as lx
+from lightning_xai.data import Synthetic
+from lightning_xai.methods import Method
+from lightning_xai.results.previews import TILE, Previews
+from lightning_xai.viz import overlay
+from tests.cli.shorthand import BRIEF, IA, summary
+
+
+def page(folder):
+    return " ".join(Path(folder, "report.html").read_text(encoding="utf-8").split())
+
+
+def sheets(folder):
+    found = re.findall(r'class="previews" src="data:image/jpeg;base64,([^"]+)"', page(folder))
+    return [Image.open(io.BytesIO(base64.b64decode(one))) for one in found]
+
+
+def test_it_has_the_result_beside_chance_the_prior_and_the_maps_of_each_epoch(run):
+    assert str(Path("a/report.html")) in run(*IA, "--trainer.max_epochs=2", "--run_dir=a")
+    labels = pd.read_csv("a/predictions.csv")["label"]
+    accuracy, most = summary("a")["metrics"]["test/accuracy"], np.bincount(labels).max()
+    assert f"IA has an accuracy of {accuracy:.1%}." in page("a")
+    assert f"most common class gets {most / len(labels):.1%}." in page("a")
+    assert "about 20% of the patches matter" in page("a")
+    assert "Chart: Validation accuracy" in page("a")
+
+    stored = Previews.read(Path("a/previews"))
+    assert list(stored.moments) == ["epoch 1", "epoch 2"]
+    data = Synthetic(limit=16, image_size=32)
+    with torch.no_grad():
+        best = Method.load_from_checkpoint("a").decompose(data.preview(8, "val").images)[0]
+    np.testing.assert_allclose(stored.tested, best, atol=1e-3)
+    assert [sheet.height // TILE[1] for sheet in sheets("a")] == [5]
+
+    run(*IA, "--trainer.max_epochs=2", "--seed_everything=1", "--run_dir=b")
+    lx.load_results(["a", "b"]).report("both")
+    assert [sheet.height // TILE[1] for sheet in sheets("both")] == [5, 4]
+
+
+@pytest.mark.parametrize(("p", "verdict"), [(1e-9, "maps match"), (0.5, "are not shown to match")])
+def test_the_maps_are_praised_only_if_they_beat_the_controls(p, verdict, run, monkeypatch):
+    run(*IA, "--run_dir=a")
+    scores = pd.read_parquet("a/scores.parquet")
+    scores.loc[scores.eval("explainer == 'ia' and metric == 'macro_iou'"), "value"] = 0.99
+    scores.to_parquet("a/scores.parquet")
+    monkeypatch.setattr("lightning_xai.results.report.training_runs.require_mean", lambda *_: None)
+    monkeypatch.setattr("lightning_xai.results.report.tables.p_value", lambda _: p)
+    assert verdict in lx.load_results("a").conclusions[0]
+
+
+def test_the_deviation_is_drawn_on_its_fixed_scale_and_only_for_the_same_images():
+    picture = Image.new("RGB", TILE, "grey")
+    first, second, other = (
+        Previews([name], [picture], None, {}, np.array([[[0.5, level]]]))
+        for name, level in (("a", 0.2), ("a", 0.7), ("b", 0.7))
+    )
+    sheet = np.asarray(first.across_seeds([second]))
+    expected = overlay(picture, np.array([[0, 0.5 / 2**0.5]]), limit=0.5)
+    np.testing.assert_allclose(sheet[-TILE[1] - 4 : -4, -TILE[0] - 4 : -4], expected, atol=1)
+    assert first.across_seeds([second, other]) is None
+
+
+def test_a_run_without_scores_still_finishes(run):
+    limits = "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"
+    printed = run("fit", "--config=classifier.yaml", *BRIEF, *limits, "--run_dir=a")
+    assert "No page was written" in printed
+    assert Path("a/summary.json").is_file()
