@@ -213,9 +213,8 @@ def conclusion(table: ScoreTable) -> str:
         rivals = list(dict.fromkeys(rival for some in level.values() for rival in some))
         close, found = [one for one in level if level[one]], []
         if rivals:
-            scope = (
-                "" if all(some == rivals for some in level.values()) else f" on {metrics(close)}"
-            )
+            is_everywhere = len(close) == len(level)
+            scope = "" if is_everywhere else f" on {metrics(close)}"
             if all(level[one] == rivals for one in close):
                 found.append(f"is not significantly ahead of {_names(rivals, 'methods')}{scope}")
             else:
