@@ -105,6 +105,11 @@ def test_an_intervention_on_one_class_leaves_the_other(tmp_path):
     caption = "top 81.8% → 50.0%; bottom 95.3% → 95.3%"
     assert caption in " ".join((out / "index.html").read_text(encoding="utf-8").split())
     assert caption in [" ".join(text.split()) for text in texts(found.plot())]
+    assert "25.0% removed" in texts(found.plot())
+    odd = {"flat": lambda _m, x, _t: x[:, 0], "broken": lambda _m, x, _t: x[:, 0] * torch.nan}
+    found = lx.explain(model, white, odd, 0, intervene=0.5, progress=False)
+    assert texts(found.plot()).count("Nothing removed") == 2
+    assert found.interventions["broken"].isnan().all()
     with pytest.raises(lx.InputError, match="intervene is 10"):
         lx.explain(model, white, "ixg", intervene=10)
 

@@ -24,7 +24,7 @@ from lightning_xai.data.transforms import Box
 from lightning_xai.evaluation.matching import ImageSource, MapFinder, Size, centre_box
 from lightning_xai.evaluation.stored_maps import MapFolder, StoredMap, folder_stamp, open_maps
 from lightning_xai.explainers import VAR, SmoothGrad
-from lightning_xai.explainers.wrapper import Wrapper
+from lightning_xai.explainers.wrapper import RivalWrapper, Wrapper
 from lightning_xai.results.run import ImageStore
 
 _WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
@@ -125,8 +125,8 @@ class Saved(Explainer):
         raise InputError(
             f"{self.folder} has the map of {image} for class {', '.join(map(str, maps))}, and "
             f"class {target} ({model.class_name(target)}) is needed. The prediction can change "
-            "with the crop, and VAR needs the rival classes too. Save the maps of the classes that "
-            "are explained, or add ,skip_other_classes=true to give such images no score."
+            "with the crop. VAR and shared: need the rivals and the least probable class too. Save "
+            "the maps of those, or add ,skip_other_classes=true to give such images no score."
         )
 
     def _matched(
@@ -316,12 +316,12 @@ def matched(
         single = [image for image, one in ready._matches.items() if len(one.maps) == 1]
         # With the objects as rivals, an image of one object is not explained.
         enough = getattr(explainer, "classes", None) == "given" and len(single) < len(sources)
-        if isinstance(explainer, VAR) and single and not enough:
+        if isinstance(explainer, RivalWrapper) and single and not enough:
             raise InputError(
-                f"VAR contrasts the maps of several classes, and {saved.folder} has only one map "
-                f"for {len(single):,} of {counted(len(sources), 'image')}, such as {min(single)}. "
-                "Save the rivals' maps too: give explain several targets, or name the files "
-                "<image name>.<class index>.npy."
+                f"{type(explainer).__name__} needs the maps of several classes, and {saved.folder} "
+                f"has only one map for {len(single):,} of {counted(len(sources), 'image')}, such "
+                f"as {min(single)}. Save the rivals' maps too: give explain several targets, or "
+                "name the files <image name>.<class index>.npy."
             )
         return ready
 

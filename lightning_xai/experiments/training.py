@@ -33,6 +33,7 @@ from lightning_xai.experiments.tracking import requeued_if_stopped
 from lightning_xai.methods import EA, IA, Method, PostHoc
 from lightning_xai.methods.checkpoints import AtomicCheckpointIO, checkpoint_file, read_checkpoint
 from lightning_xai.methods.class_paths import class_path
+from lightning_xai.methods.importance.second_stage import SecondStage
 from lightning_xai.methods.learned import adjustable_settings
 from lightning_xai.methods.synchronising import SharedStatistics
 from lightning_xai.results import Run
@@ -329,5 +330,8 @@ def _finish(
     facts |= {"method": class_path(type(module)), "caveat": module.caveat}
     if isinstance(module, PostHoc):
         facts["assumptions"] = list(module.model.assumptions)
+    if isinstance(module, SecondStage):  # Its IA may be an export, which a report cannot follow.
+        share = module.first_settings.get("important_share")
+        facts["priors"] = {"importance.important_share": share}
     # The splits have followed the model's history since the run was planned.
     planned.finish(run, trainer, metrics, **facts, data=planned.data.describe())

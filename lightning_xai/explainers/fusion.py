@@ -146,7 +146,7 @@ class FusedLibra(Explainer):
 
     Args:
         smoothing: How far each patch is moved towards the average around it. That has the weights
-            1, 2, 1 along each side, and is mirrored at the border.
+            1, 2, 1 along each side, and is mirrored at the border, unless a side has one patch.
         power: Grad-Rollout's map is raised to this. A higher one gives a narrower map.
 
     Example:

@@ -65,7 +65,8 @@ class Shared(PairWrapper):
         weaker, stronger = first.minimum(second), first.maximum(second)
         # In this form, three equal values leave exactly nothing.
         is_kept = weaker - far > stronger - weaker
-        return weaker * is_kept * (pairs[..., 0] != pairs[..., 1])[..., None, None]
+        is_kept &= (pairs[..., 0] != pairs[..., 1])[..., None, None]
+        return (weaker * is_kept).where(far.isfinite(), torch.nan)
 
 
 def _require_third(classes: int) -> None:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Classifier, Task
-from lightning_xai.core.explainer import plain_logits
-from lightning_xai.metrics.maps import rectify_and_resize
+from lightning_xai.metrics.maps import are_finite, rectify_and_resize
 
 
 def marked_pixels(maps: Tensor, size: Sequence[int], share: float) -> Tensor:
@@ -28,17 +27,26 @@ def marked_pixels(maps: Tensor, size: Sequence[int], share: float) -> Tensor:
     return (values > last_kept.clamp(min=0)).unflatten(-1, tuple(size))
 
 
+@torch.no_grad()
 def outputs_without(model: Classifier, images: Tensor, maps: Tensor, share: float) -> Tensor:
     """Return (B, K, C) predictions, with the mean colour on what each (B, K, h, w) map marks."""
     masks = marked_pixels(maps, images.shape[2:], share)
     changed = (torch.where(mask[:, None], model.mean, images) for mask in masks.unbind(1))
-    return torch.stack([model.predictions(plain_logits(model, one).float()) for one in changed], 1)
+    outputs = torch.stack([model.predictions(model(one).float()) for one in changed], 1)
+    return outputs.where(are_finite(maps)[..., None], torch.nan)
+
+
+def removed(marked: Tensor) -> str:
+    """Say how much of the image an (H, W) mask removes."""
+    return f"{marked.float().mean():.1%} removed" if marked.any() else "Nothing removed"
 
 
 def change(
     targets: Sequence[int], before: Tensor, after: Tensor, name: Callable[[int], str], task: Task
 ) -> str:
     """Say how the targets' (C,) predictions moved. A single class gets its strongest rival too."""
+    if after.isnan().all():
+        return "the map is not finite"
     shown, number = [*targets], ".4g" if task == "regression" else ".1%"
     if len(shown) == 1 and task != "regression":
         shown += [one for one in before.argsort(descending=True).tolist() if one != shown[0]][:1]

@@ -34,7 +34,7 @@ from lightning_xai.explanations.images import (
     View,
     gather_images,
 )
-from lightning_xai.explanations.intervention import change, marked_pixels, outputs_without
+from lightning_xai.explanations.intervention import change, marked_pixels, outputs_without, removed
 from lightning_xai.explanations.output import EarlierResults, Output, distinct, image_stems
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.probing import count_classes
@@ -123,7 +123,7 @@ class Job:
         self.pairs = {
             method.title: layer
             for method in chosen
-            for layer in layers_of(method.explainer)
+            for layer in reversed(layers_of(method.explainer))  # The outermost counts.
             if isinstance(layer, PairWrapper)
         }
         self.caveats = {m.title: caveat for m in chosen if (caveat := m.explainer.caveat)}
@@ -358,6 +358,8 @@ class Job:
             }
             if self.intervene:
                 after = interventions[method.title][column]
+                marked = marked_pixels(values, self.size, self.intervene).float()
+                line["removed"] = float(marked.mean())
                 line["intervention"] = {at: _finite(after[at]) for at in targets}
             picture = view.overlay(values, attribution.signed)
             raw = values.float().numpy()
@@ -370,10 +372,9 @@ class Job:
                 caption += f", {self.pairs[method.title].relation} {self.model.class_name(rival)}"
             card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
             if self.intervene:
-                marked = marked_pixels(values, self.size, self.intervene).float().numpy()
                 text = change(targets, probabilities, after, self.model.class_name, self.model.task)
-                caption = f"with these removed: {text}"
-                card.layers.append(Layer(method.title, caption, marked, False, unreliable))
+                caption = f"{removed(marked)}: {text}"
+                card.layers.append(Layer(method.title, caption, marked.numpy(), False, unreliable))
             if defect and not card.tags:
                 card.tags = ["Maps that show nothing"]
             if _has_depths(explainer):

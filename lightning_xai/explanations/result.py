@@ -16,7 +16,7 @@ from lightning_xai.core import Attribution, DataError, InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.explanations.images import Panel, View
-from lightning_xai.explanations.intervention import change, marked_pixels
+from lightning_xai.explanations.intervention import change, marked_pixels, removed
 from lightning_xai.explanations.job import ExplainedImage, Job, any_class
 from lightning_xai.results.headings import Captions, captions_of, chosen_methods, headings
 from lightning_xai.viz.overlays import map_defect
@@ -263,7 +263,7 @@ class Explanations(Mapping[str, Attribution]):
                     after, targets = self.interventions[method][row, column], maps.targets[row]
                     text = change(targets.tolist(), outputs, after, self._name, self.task)
                     mask = marked_pixels(values, self._size, self._share).float()
-                    panels.append(Panel(view.overlay(mask, False), "With these removed", text))
+                    panels.append(Panel(view.overlay(mask, False), removed(mask), text))
         return panels
 
 

@@ -72,7 +72,7 @@ def region_average_precision(
     maps = raw_maps(attribution)
     masks = regions(masks, maps)
     view = rectify_and_resize(maps, negatives, masks.shape[2:]).flatten(2)
-    ordered, places = view.nan_to_num().neg().sort(2)
+    ordered, places = view.nan_to_num().neg().contiguous().sort(2)
     inside = masks.flatten(2).expand_as(view).gather(2, places)
     # Equal pixels pass a threshold together, so each counts up to the last of them.
     found = torch.searchsorted(ordered, ordered, right=True)

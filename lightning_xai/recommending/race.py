@@ -91,11 +91,15 @@ class Race:
 def is_confirmed_early(leader: Sequence[float], controls: Iterable[Sequence[float]]) -> bool:
     """Return whether the scores on fresh images so far can end the confirmation.
 
-    The test at its end is two-sided at 5%, so it confirms wrongly at most 2.5% of the time. The
-    early ends share the other 2.5%. Every control must be beaten, so they need no correction.
+    The test at its end is two-sided at 5%, so it confirms wrongly at most 2.5% of the time, as far
+    as the t-test holds. The early ends share the other 2.5%. Every control must be beaten, so the
+    controls need no correction.
     """
     level = ALPHA / 2 / len(EARLY_ENDS)
-    return len(leader) in EARLY_ENDS and all(_beats(leader, one, level) for one in controls)
+    return len(leader) in EARLY_ENDS and all(
+        totals(np.subtract(leader, one)).images >= FIRST_LOOK and _beats(leader, one, level)
+        for one in controls
+    )
 
 
 def _beats(ahead: Sequence[float], behind: Sequence[float], level: float) -> bool:

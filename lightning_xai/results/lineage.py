@@ -71,6 +71,8 @@ def stored_settings(run: Run) -> dict[str, Any]:
             settings[name] = value.rpartition(".")[2]
         elif value == {}:  # A checkpoint hands back options that were not given like this.
             settings[name] = None
+    if settings.get("model.masked_share") is not None:
+        settings.pop("model.threshold", None)  # Training found it, and each seed has its own.
     if (spec := RunSpec.read(run)) is None:
         devices = devices_of_released_run(run) or 1
         return settings | ({DEVICES: devices} if devices > 1 else {})

@@ -32,7 +32,7 @@ def test_it_has_the_result_beside_chance_the_prior_and_the_maps_of_each_epoch(ru
     assert str(Path("a/report.html")) in run(*IA, "--trainer.max_epochs=2", "--run_dir=a")
     labels = pd.read_csv("a/predictions.csv")["label"]
     accuracy, most = summary("a")["metrics"]["test/accuracy"], np.bincount(labels).max()
-    assert f"IA has an accuracy of {accuracy:.1%}." in page("a")
+    assert f"IA has a test accuracy of {accuracy:.1%}." in page("a")
     assert f"most common class gets {most / len(labels):.1%}." in page("a")
     assert "about 20% of the patches matter" in page("a")
     assert "Chart: Validation accuracy" in page("a")
@@ -78,3 +78,12 @@ def test_a_run_without_scores_still_finishes(run):
     printed = run("fit", "--config=classifier.yaml", *BRIEF, *limits, "--run_dir=a")
     assert "No page was written" in printed
     assert Path("a/summary.json").is_file()
+
+
+@pytest.mark.usefixtures("stages_in_process")
+def test_a_masked_share_is_one_row_with_its_own_later_test(run):
+    options = "--model.masked_share=0.3", "--earlier_stage.trainer.max_epochs=1"
+    run("fit", "--config=pa.yaml", *BRIEF, *options, "--run_dir=a")
+    run("test", "--config=a/config.yaml", "--run_dir=b")
+    assert [name for name in lx.load_results(["a", "b"]).table.index if "PA" in name] == ["PA"]
+    assert page("a").count("about 20% of the patches matter") == 1

@@ -111,8 +111,9 @@ def test_var_refines_saved_maps_of_several_classes_and_refuses_single_ones():
         torch.testing.assert_close(again[name].values, made["var:ixg"].values)
         pd.testing.assert_series_equal(scores(results, name), scores(results, "var:ixg"), atol=1e-5)
     explain(small_model(), "images", "ixg", out="single")
-    with pytest.raises(InputError, match="only one map for 4 of 4 images"):
-        evaluate("var:saved:single")
+    for wrapper in ("var", "contrast"):
+        with pytest.raises(InputError, match="only one map for 4 of 4 images"):
+            evaluate(f"{wrapper}:saved:single")
 
 
 def across(model, images, targets):

@@ -107,6 +107,14 @@ def test_what_one_class_or_every_class_has_is_not_shared():
     weights[:, :, 0, 0], weights[1:3, :, 0, 1], weights[1, :, 0, 2] = 1, 1, 1
     found = Shared(Saliency(), rival=2)(model, torch.rand(1, 3, 1, 3), [[1, 2]]).values
     assert found.flatten(1).tolist() == [[0, 3, 0, 0, 0, 0]]
+
+    def without_the_third(_model, images, targets):
+        return (
+            images[:, :1]
+            * torch.where((targets == 1) | (targets == 2), 1, torch.nan)[..., None, None]
+        )
+
+    assert Shared(without_the_third, rival=2)(model, torch.rand(1, 3, 1, 3), 1).values.isnan().all()
     with pytest.raises(InputError, match="a third lacks"):
         Shared(Saliency())(weighted(torch.rand(4, 4)), torch.rand(1, 3, 4, 4))
     with pytest.raises(InputError, match="no map of its own"):

@@ -62,6 +62,7 @@ def early_end(scores):
 def test_a_clear_winner_is_confirmed_early_but_not_while_one_control_keeps_up():
     assert {early_end(drawn([0.5, 0, 0.1, 0.1], seed, 64)) for seed in range(20)} == {16}
     assert {early_end(drawn([0.5, 0, 0.1, 0.6], seed, 64)) for seed in range(20)} == {None}
+    assert not is_confirmed_early([1.0] * 5 + [np.nan] * 11, [[0.0] * 16])
 
 
 def test_a_winner_that_only_equals_a_control_is_confirmed_at_most_once_in_twenty():

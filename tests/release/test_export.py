@@ -126,6 +126,11 @@ def test_an_exported_ia_is_a_first_stage_and_no_run_to_continue(run, refused):
     run("export", "runs/ia", "--out=shared")
     run("fit", "--config=ea.yaml", "--model.importance=shared", "--run_dir=second")
     assert summary("second")["metrics"] == pytest.approx(summary("runs/ea")["metrics"], abs=1e-3)
+    assert "It started" not in Path("second/report.html").read_text(encoding="utf-8")
+    run("fit", "--config=ia.yaml", "--model.important_share=0.25", "--run_dir=told")
+    run("export", "told", "--out=told-shared")
+    run("fit", "--config=ea.yaml", "--model.importance=told-shared", "--run_dir=third")
+    assert "about 25% of the patches" in Path("third/report.html").read_text(encoding="utf-8")
     assert "is an export" in refused("fit", "--config=ia.yaml", "--ckpt_path=shared")
 
 

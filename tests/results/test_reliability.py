@@ -109,7 +109,7 @@ def test_only_pairs_that_the_table_cannot_tell_apart_are_close(runs, written):
         (
             {"gradcam": (0.8, 0.8), "ig": (0.799, 0.5), "rise": (0.5, 0.799)},
             "Grad-CAM is best, and beats every control, on Insertion and ROAD. It is not "
-            "significantly ahead of every other method on Insertion and ROAD.",
+            "significantly ahead of every other method.",
         ),
         (
             {"gradcam": (0.8, 0.5), "ig": (0.8, 0.8), "rise": (0.3, 0.3)},

@@ -168,7 +168,7 @@ class TrainingGroup(RunGroup):
         main = main_score(measured)
         self.score = SCORE_WORDS[main]
         self.conclusion = conclusion(self.table, self.runs[0], main)
-        self.priors = priors({row: group.settings for row, group in self.seeds.items()})
+        self.priors = priors({row: g.settings | g.runs[0].priors for row, g in self.seeds.items()})
         self.progress = [*progress_charts({row: group.runs for row, group in self.seeds.items()})]
         self.trends = [*trend_charts(self.table, methods)]
         stored = {

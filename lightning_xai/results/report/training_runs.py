@@ -44,6 +44,7 @@ class TrainingRun(FinishedRun):
         curves: The threshold curves.
         maps: The ids of the images, and their (N, h, w) maps.
         caveat: Why its weights cannot be trusted, if they cannot.
+        priors: Settings of an earlier stage that the run has recorded itself.
         majority: The share of the test images that the most common class has, if known.
         validations: A row for each validation of a training, by step.
         previews: Its maps of a few images over the training, if it stored any.
@@ -54,6 +55,7 @@ class TrainingRun(FinishedRun):
             super().__init__(folder, summary)
             self.command, self.method = summary["command"], summary["method"].rpartition(".")[2]
             self.split, self.measured = _means(summary["metrics"])
+            self.priors = dict(summary.get("priors") or {})
             self.images = int(self.data.get(self.split, {}).get("images", 0))
         self.settings = config
         self.data_hash = f"{self.data.get('digest')}{config.get('data.contents', '')}"

@@ -11,10 +11,17 @@ from lightning_xai.viz.charts import Chart, Line
 
 #: The score that sums up each task's predictions, as a sentence names it.
 SCORE_WORDS = {"accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
+# That of accuracy depends on a split's labels, which only a test stores.
+_CHANCE = {"auroc": 0.5, "r2": 0.0}
 _GUESSING = {
     "accuracy": "Always naming the most common class gets {:.1%}.",
     "auroc": "Guessing gets {:.1f}.",
     "r2": "Always predicting the mean gets {:g}.",
+}
+_TRAINED = {
+    "pretrained": "It started from published weights, which have seen other images.",
+    "start_from": "It started from trained weights.",
+    "backbone": "It reads the features of a second pretrained network.",
 }
 # The validation scores that are drawn over the training, with their axes' labels.
 _FOLLOWED = SCORE_WORDS | {
@@ -23,11 +30,6 @@ _FOLLOWED = SCORE_WORDS | {
     "kept": "share of patches kept",
     "insertion_minus_deletion": "insertion − deletion",
 }
-
-
-def chance(score: str, run: TrainingRun) -> float | None:
-    """Return what a model that ignores the images gets at best, if that is known."""
-    return {"accuracy": run.majority, "auroc": 0.5, "r2": 0.0}.get(score)
 
 
 def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
@@ -43,10 +45,11 @@ def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
     if cells := scores.get(main):
         row = max(cells, key=lambda one: cells[one].estimate.mean)
         words, form = SCORE_WORDS[main], ".1%" if main == "accuracy" else ".3f"
-        first = "the highest" if len(cells) > 1 else "an"
+        first = "the highest" if len(cells) > 1 else "a"
+        words = f"{'validation' if run.split == 'val' else 'test'} {words}"
         value = f"{words}{',' if len(cells) > 1 else ' of'} {cells[row].estimate.mean:{form}}"
         sentences = [f"{row.caption} has {first} {value}."]
-        if (level := chance(main, run)) is not None:
+        if (level := _CHANCE.get(main, run.majority)) is not None:
             sentences.append(_GUESSING[main].format(level))
         return " ".join([*sentences, *_of_maps(scores.get("macro_iou", {}).get(row), row)])
     if len(kept := scores.get("kept", {})) == 1 and "agreement" in scores:
@@ -66,7 +69,7 @@ def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
 
 def _of_maps(overlap: Cell | None, row: Row) -> Iterator[str]:
     if overlap is None and row.scope:
-        yield "No masks were given, so nothing here says whether its maps are right."
+        yield "No test image has a mask, so no test score says whether its maps are right."
     elif overlap is not None and overlap.beats_controls:
         yield "Its maps match the masks better than a centred blob and noise do."
     elif overlap is not None:
@@ -78,13 +81,13 @@ def priors(settings: Mapping[Row, Settings]) -> list[str]:
     told: dict[str, list[str]] = {}
     for row, own in settings.items():
         for name, value in own.items():
-            if name.rpartition(".")[2] == "important_share" and value is not None:
+            if name in ("important_share", "importance.important_share") and value is not None:
                 text = (
                     f"important_share says that about {value:.0%} of the patches matter. So the "
                     "size of the marked area was given, and only its place was learned."
                 )
-            elif name.rpartition(".")[2] in ("pretrained", "start_from") and value:
-                text = "It started from trained weights, which have seen other images."
+            elif name in _TRAINED and value:
+                text = _TRAINED[name]
             else:
                 continue
             told.setdefault(text, []).append(row.label)
@@ -93,7 +96,6 @@ def priors(settings: Mapping[Row, Settings]) -> list[str]:
 
 def progress_charts(runs: Mapping[Row, Sequence[TrainingRun]]) -> Iterator[Chart]:
     """Yield a chart of each main validation score over the steps, if there were several."""
-    first = next(iter(runs.values()))[0]
     for score, words in _FOLLOWED.items():
         lines, controls = [], {}
         for style, (row, seeds) in enumerate(runs.items()):
@@ -104,8 +106,7 @@ def progress_charts(runs: Mapping[Row, Sequence[TrainingRun]]) -> Iterator[Chart
                 if f"centre/{score}" in logs:
                     controls["centred blob"] = logs[f"centre/{score}"].mean()
         if lines:
-            level = chance(score, first)
-            controls |= {} if level is None else {"chance": level}
+            controls |= {"chance": _CHANCE[score]} if score in _CHANCE else {}
             ends = min(line.x[0] for line in lines), max(line.x[-1] for line in lines)
             lines += [
                 Line(name, ends, [value] * 2, style, control=True)
