@@ -102,9 +102,9 @@ def test_an_intervention_on_one_class_leaves_the_other(tmp_path):
     torch.testing.assert_close(found.interventions["ixg"][0], expected)
     first = pd.read_json(out / "index.jsonl", lines=True)["intervention"][0]
     assert first == pytest.approx({"0": 0.5, "1": expected[0, 1].item()})
-    caption = "top 81.8% → 50.0%; bottom 95.3% → 95.3%"
+    caption = "top 81.8% → 50%; bottom 95.3% → 95.3%"
     assert caption in " ".join((out / "index.html").read_text(encoding="utf-8").split())
-    assert caption in [" ".join(text.split()) for text in texts(found.plot())]
+    assert f"ixg: {caption}" in [" ".join(text.split()) for text in texts(found.plot())]
     assert "25.0% removed" in texts(found.plot())
     odd = {"flat": lambda _m, x, _t: x[:, 0], "broken": lambda _m, x, _t: x[:, 0] * torch.nan}
     found = lx.explain(model, white, odd, 0, intervene=0.5, progress=False)

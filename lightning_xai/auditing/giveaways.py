@@ -131,7 +131,7 @@ def check_data(
         )
     if undecoded:
         not_tested.append(
-            f"Copies were not looked for among {counted(undecoded, 'image')} made on request."
+            f"Copies were not looked for among {counted(undecoded, 'image')} without a file."
         )
     return DataChecks(giveaways, across, different, left_out, summary, not_tested)
 

@@ -34,6 +34,7 @@ def demo(args: list[str]) -> int:
     print("1. Which method finds the coloured disc, whose texture is the class?\n", flush=True)
     if status := run("evaluate", [*settings, *places]):
         return status
+    print("\nThe disc is the object: pointing_game says how often a map's peak lies on it.")
 
     def look_for_shortcuts() -> int:
         stored = read_config(comparison.config)

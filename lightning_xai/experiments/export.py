@@ -19,6 +19,8 @@ from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.models.loading.class_names import read_class_names
 from lightning_xai.results import Run
 from lightning_xai.results.escaping import markdown_templates
+from lightning_xai.results.report.reading import read_runs
+from lightning_xai.results.report.training import group_trainings
 from lightning_xai.version import __version__
 
 CARD = "README.md"
@@ -40,13 +42,13 @@ def exported(source: str | Path | Method, out: str | Path, **overrides: Any) -> 
             f"A {type(source).__name__} cannot be exported. Give a run's folder, its checkpoint, "
             "or a trained module such as an IA, a DiffMask or an AHA."
         )
-    for name, content in _files(method, _summary(source)).items():
+    for name, content in _files(method, _scored_run(source)).items():
         with atomic_write(folder / name) as stream:
             stream.write(content)
     return folder
 
 
-def _files(method: Method, summary: dict[str, Any]) -> dict[str, bytes]:
+def _files(method: Method, run: Run | None) -> dict[str, bytes]:
     """Return each file by its path in the export, with the classifier's if it was trained here."""
     checkpoint: dict[str, Any] = {}
     method.on_save_checkpoint(checkpoint)
@@ -57,9 +59,9 @@ def _files(method: Method, summary: dict[str, Any]) -> dict[str, bytes]:
         classifier = trained_method(method.source)
         settings["classifier"] = classifier and CLASSIFIER
         if classifier is not None:
-            own = _files(classifier, _summary(method.source))
+            own = _files(classifier, _scored_run(method.source))
             files = {f"{CLASSIFIER}/{name}": content for name, content in own.items()}
-    files[CARD] = _card(method, settings, summary).encode(errors="replace")
+    files[CARD] = _card(method, settings, run).encode(errors="replace")
     return files | export_files(header, method.state_dict())
 
 
@@ -90,16 +92,19 @@ def _without_paths(run: dict[str, Any]) -> dict[str, Any]:
     return run | {"name": "the exported run", "options": options}
 
 
-def _summary(source: object) -> dict[str, Any]:
-    """Return the summary of the run whose scores are those of these weights, if there is one."""
+def _scored_run(source: object) -> Run | None:
+    """Return the finished run whose scores are those of these weights, if there is one."""
     run = Run.of(source) if isinstance(source, str | Path) else None
-    if run is not None and checkpoint_file(str(source)) == run.best:
-        with suppress(InputError):  # An unfinished run has no scores yet.
-            return run.read_summary()
-    return {}
+    is_best = run is not None and checkpoint_file(str(source)) == run.best
+    return run if run and is_best and run.summary.is_file() else None
 
 
-def _card(method: Method, settings: dict[str, Any], summary: dict[str, Any]) -> str:
+def _card(method: Method, settings: dict[str, Any], run: Run | None) -> str:
+    summary, conclusions = run.read_summary() if run else {}, []
+    if run is not None:
+        with suppress(InputError):  # It was neither validated nor tested.
+            conclusions = [one.conclusion for one in group_trainings(read_runs([run.folder])[0])]
+    first = settings.get("importance") or settings
     metrics = summary.get("metrics", {})
     tested = {k[5:]: v for k, v in metrics.items() if k.startswith("test/") and v is not None}
     tags = {"library_name": "lightning_xai", "tags": ["explainability", type(method).__name__]}
@@ -108,7 +113,7 @@ def _card(method: Method, settings: dict[str, Any], summary: dict[str, Any]) -> 
     return template.render(
         front_matter=yaml.safe_dump(tags).strip(),
         name=type(method).__name__,
-        about=about.partition("\n\n")[0],
+        about=re.sub(r"^\w+\(.*?\):", "It", about.partition("\n\n")[0]),
         papers=re.findall(r'"([^"]+)"', about)[:1],
         architecture=settings.get("architecture"),
         caveat=method.caveat,
@@ -119,5 +124,7 @@ def _card(method: Method, settings: dict[str, Any], summary: dict[str, Any]) -> 
         is_included=settings.get("classifier") == CLASSIFIER,
         data=summary.get("data", {}),
         tested=tested,
+        conclusions=conclusions,
+        important_share=first.get("important_share"),
         version=__version__,
     )

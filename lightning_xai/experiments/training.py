@@ -108,7 +108,8 @@ def fit(experiment: Experiment) -> Run:
         if trainer.is_global_zero:
             _finish(planned, run, trainer, metrics, fingerprint=run.read_start()["fingerprint"])
             try:
-                write_report([run.folder], run.folder)
+                for sentences in write_report([run.folder], run.folder).conclusions:
+                    rank_zero_print(sentences)
             except InputError as error:  # As without any scores. The training itself is whole.
                 rank_zero_print(f"No page was written. {error}")
     return run

@@ -62,7 +62,7 @@ def draw(
     y = _GAP
     for row in rows:
         panels = {_GAP + column * (side + _GAP): panel for column, panel in enumerate(row) if panel}
-        captions = [_wrapped(panel.caption, side, max_lines=3) for panel in panels.values()]
+        captions = [_wrapped(panel.caption, side, max_lines=5) for panel in panels.values()]
         top = y + (1 + max(map(len, captions))) * _LINE
         # A row is as high as its highest picture, and no picture is higher than a square.
         tallest = max(panel.picture.height / panel.picture.width for panel in panels.values())

@@ -47,8 +47,12 @@ def change(
     """Say how the targets' (C,) predictions moved. A single class gets its strongest rival too."""
     if after.isnan().all():
         return "the map is not finite"
-    shown, number = [*targets], ".4g" if task == "regression" else ".1%"
+    shown = [*targets]
     if len(shown) == 1 and task != "regression":
         shown += [one for one in before.argsort(descending=True).tolist() if one != shown[0]][:1]
+
+    def number(value: Tensor) -> str:
+        return f"{value:.4g}" if task == "regression" else f"{100 * value:.3g}%"
+
     arrow = "\N{NO-BREAK SPACE}→\N{NO-BREAK SPACE}"
-    return "; ".join(f"{name(at)} {before[at]:{number}}{arrow}{after[at]:{number}}" for at in shown)
+    return "; ".join(f"{name(at)} {number(before[at])}{arrow}{number(after[at])}" for at in shown)

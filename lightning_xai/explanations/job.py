@@ -141,7 +141,7 @@ class Job:
         if intervene:
             self.facts["Intervention"] = (
                 f"the highest positive pixels of each map, up to {100 * intervene:g}% of the "
-                "image, get the model's mean colour"
+                "image, get the model's mean colour. They are bright in the picture after the map"
             )
         if self.model.task in _OUTPUTS:
             self.facts["Outputs"] = _OUTPUTS[self.model.task]

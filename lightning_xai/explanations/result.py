@@ -195,6 +195,7 @@ class Explanations(Mapping[str, Attribution]):
         if any(self[name].signed for name in names):
             signs = "raises the value. Blue: lowers it" if self.task == "regression" else ""
             notes.append(f"Red: {signs or 'for the class. Blue: against it'}.")
+        notes += ["Where pixels were removed, they are bright."] if self._share else []
         notes = [" ".join(notes)]
         if images is None and len(rows) < len(self.ids):
             following = f"slice({len(rows)}, {min(2 * len(rows), len(self.ids))})"
@@ -263,7 +264,9 @@ class Explanations(Mapping[str, Attribution]):
                     after, targets = self.interventions[method][row, column], maps.targets[row]
                     text = change(targets.tolist(), outputs, after, self._name, self.task)
                     mask = marked_pixels(values, self._size, self._share).float()
-                    panels.append(Panel(view.overlay(mask, False), removed(mask), text))
+                    panels.append(
+                        Panel(view.overlay(mask, False), removed(mask), f"{method}: {text}")
+                    )
         return panels
 
 

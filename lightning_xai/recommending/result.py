@@ -33,6 +33,7 @@ class Recommendation:
             whether it is ``beaten``.
         left_out: Why each other method did not run.
         scores: Each image's, with the columns ``stage``, ``id``, ``method`` and ``value``.
+        is_cut_short: Whether the time ended the race or the confirmation.
     """
 
     leader: str
@@ -41,6 +42,7 @@ class Recommendation:
     confirmation: pd.DataFrame
     left_out: dict[str, str]
     scores: pd.DataFrame
+    is_cut_short: bool
 
     @property
     def method(self) -> str | None:
@@ -58,19 +60,19 @@ class Recommendation:
         name, images = heading(self.leader), self.confirmation.loc[self.leader, "images"]
         fresh, methods = counted(int(images), "fresh image"), counted(len(self.race), "method")
         did_best = f"did best of {methods} on {heading(self.metric)}"
+        more = "more minutes" if self.is_cut_short else "more images"
         if unbeaten := [heading(control) for control in self._unbeaten]:
             return (
                 f"No method is recommended. {name} {did_best}, but on {fresh} it is not shown to "
                 f"beat the control{'s' * (len(unbeaten) > 1)} {listed(unbeaten)}, which ignore"
-                f"{'s' * (len(unbeaten) == 1)} the model. Give more minutes or images, or try "
-                "another metric."
+                f"{'s' * (len(unbeaten) == 1)} the model. Give {more}, or try another metric."
             )
         text = f"Use {name}. It {did_best}, and beat every control on {fresh}."
         if names := [*map(heading, self.tied)]:
             raced = counted(int(self.race.loc[self.leader, "images"]), "image")
             text += (
                 f" But the race, on {raced}, could not tell it from {first_few(names)}. For a "
-                "surer choice, give more minutes or images, or name fewer methods."
+                f"surer choice, give {more}, or name fewer methods."
             )
         return text
 
@@ -97,7 +99,7 @@ class Recommendation:
         for name, row in self.confirmation.iterrows():
             lead = f", behind by {row['lead']:.3f}" if name != self.leader else ""
             lead += "" if math.isnan(row["low"]) else f" [{row['low']:.3f}, {row['high']:.3f}]"
-            lines.append(f"  {name}: {row['mean']:.3f}{lead}")
+            lines.append(f"  {name}: {row['mean']:z.3f}{lead}")
         parts = [
             textwrap.fill(self.headline, 100),
             f"The race, by {self.metric}:\n{race.to_string(float_format='{:.3f}'.format)}",

@@ -108,6 +108,7 @@ class Trial:
         self._raced, self._fresh = dealt(ids, seed)
         self._rows: list[tuple[str, str, str, float]] = []
         self._seconds: dict[str, float] = {}
+        self._is_hurried = False
 
     def run(self, budget: Budget, say: Callable[[str], None]) -> Recommendation:
         """Time the methods, race those that are quick enough, and confirm the winner."""
@@ -132,7 +133,8 @@ class Trial:
         scores = pd.DataFrame(self._rows, columns=["stage", "id", "method", "value"])
         scores = scores[~scores["method"].isin(self.left_out)]
         scores = scores.drop_duplicates(["id", "method"], keep="last", ignore_index=True)
-        results = raced.loc[order], confirmation, self.left_out, scores
+        is_cut_short = not race.is_over or self._is_hurried
+        results = raced.loc[order], confirmation, self.left_out, scores, is_cut_short
         return Recommendation(race.leader, self.title, *results)
 
     @property
@@ -230,6 +232,7 @@ class Trial:
         seconds = 0.0
         for start in range(0, len(self._fresh), _GROUP):
             if start >= FIRST_LOOK and seconds > budget.left():
+                self._is_hurried = True
                 break
             began = clock(model.device)
             found = self._score(model, rows, self._fresh[start : start + _GROUP], "confirmation")

@@ -35,6 +35,9 @@ def test_it_has_the_result_beside_chance_the_prior_and_the_maps_of_each_epoch(ru
     assert f"IA has a test accuracy of {accuracy:.1%}." in page("a")
     assert f"most common class gets {most / len(labels):.1%}." in page("a")
     assert "about 20% of the patches matter" in page("a")
+    assert "not shown to beat that, so its maps may mean nothing" in page("a")
+    marked = (np.load("a/maps.npz")["values"] > 0.5).mean()
+    assert (f"IA marks {marked:.0%} of the test" in page("a")) == (abs(marked - 0.2) > 0.1)
     assert "Chart: Validation accuracy" in page("a")
 
     stored = Previews.read(Path("a/previews"))

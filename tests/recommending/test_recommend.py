@@ -59,6 +59,7 @@ def test_a_winner_that_loses_to_the_controls_is_not_recommended(case):
     found = lx.recommend(*case, methods=wrong_corner, progress=False)
     assert (found.method, found.leader) == (None, "wrong_corner")
     assert "No method is recommended" in repr(found)
+    assert "Give more images" in found.headline
 
 
 def test_lower_can_be_better(case):
@@ -120,6 +121,7 @@ def test_the_clock_ends_a_race_of_equals(case, monkeypatch):
     assert (found.method, found.tied) == ("one", ["other"])
     assert 8 <= (images := found.race["images"].max()) < 24
     assert f"on {images} images, could not tell it from other." in found.headline
+    assert "give more minutes" in found.headline
     assert 24 < now[0] - began <= 30
     with pytest.raises(InputError, match=r"0\.05 minutes are too few"):
         lx.recommend(*case, minutes=0.05, methods=methods, progress=False)

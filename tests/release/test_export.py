@@ -131,6 +131,9 @@ def test_an_exported_ia_is_a_first_stage_and_no_run_to_continue(run, refused):
     run("export", "told", "--out=told-shared")
     run("fit", "--config=ea.yaml", "--model.importance=told-shared", "--run_dir=third")
     assert "about 25% of the patches" in Path("third/report.html").read_text(encoding="utf-8")
+    card = Path("told-shared/README.md").read_text(encoding="utf-8")
+    assert "About 25% of the patches" in card
+    assert "most common class" in card
     assert "is an export" in refused("fit", "--config=ia.yaml", "--ckpt_path=shared")
 
 

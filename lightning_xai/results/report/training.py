@@ -28,6 +28,7 @@ from lightning_xai.results.report.training_runs import TrainingRun, main_score
 from lightning_xai.results.report.training_story import (
     SCORE_WORDS,
     conclusion,
+    missed_shares,
     priors,
     progress_charts,
 )
@@ -168,8 +169,10 @@ class TrainingGroup(RunGroup):
         main = main_score(measured)
         self.score = SCORE_WORDS[main]
         self.conclusion = conclusion(self.table, self.runs[0], main)
-        self.priors = priors({row: g.settings | g.runs[0].priors for row, g in self.seeds.items()})
-        self.progress = [*progress_charts({row: group.runs for row, group in self.seeds.items()})]
+        told = {row: group.settings | group.runs[0].priors for row, group in self.seeds.items()}
+        of_rows = {row: group.runs for row, group in self.seeds.items()}
+        self.priors = [*priors(told), *missed_shares(of_rows, told)]
+        self.progress = [*progress_charts(of_rows)]
         self.trends = [*trend_charts(self.table, methods)]
         stored = {
             row: curves

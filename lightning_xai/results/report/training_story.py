@@ -51,6 +51,11 @@ def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
         sentences = [f"{row.caption} has {first} {value}."]
         if (level := _CHANCE.get(main, run.majority)) is not None:
             sentences.append(_GUESSING[main].format(level))
+            found = cells[row].estimate
+            if (found.mean if pd.isna(found.low) else found.low) <= level:
+                maps = ", so its maps may mean nothing" if row.scope else ""
+                advice = "Train for more epochs, or on more images."
+                sentences.append(f"It is not shown to beat that{maps}. {advice}")
         return " ".join([*sentences, *_of_maps(scores.get("macro_iou", {}).get(row), row)])
     if len(kept := scores.get("kept", {})) == 1 and "agreement" in scores:
         ((row, cell),) = kept.items()
@@ -84,7 +89,7 @@ def priors(settings: Mapping[Row, Settings]) -> list[str]:
             if name in ("important_share", "importance.important_share") and value is not None:
                 text = (
                     f"important_share says that about {value:.0%} of the patches matter. So the "
-                    "size of the marked area was given, and only its place was learned."
+                    "size of the marked area is not learned from the labels alone."
                 )
             elif name in _TRAINED and value:
                 text = _TRAINED[name]
@@ -92,6 +97,20 @@ def priors(settings: Mapping[Row, Settings]) -> list[str]:
                 continue
             told.setdefault(text, []).append(row.label)
     return [f"{listed([*dict.fromkeys(rows)])}: {text}" for text, rows in told.items()]
+
+
+def missed_shares(
+    runs: Mapping[Row, Sequence[TrainingRun]], told: Mapping[Row, Settings]
+) -> Iterator[str]:
+    """Say where the test maps are far from an IA's ``important_share``."""
+    for row, seeds in runs.items():
+        wanted = told[row].get("important_share")
+        found = [float((run.maps[1] > 0.5).mean()) for run in seeds if run.maps is not None]
+        if wanted is not None and found and abs((mean := sum(found) / len(found)) - wanted) > 0.1:
+            yield (
+                f"{row.label} marks {mean:.0%} of the test patches, where important_share asks for "
+                f"{wanted:.0%}. That level settles only after many steps: train for longer."
+            )
 
 
 def progress_charts(runs: Mapping[Row, Sequence[TrainingRun]]) -> Iterator[Chart]:
