@@ -21,6 +21,7 @@ from lightning_xai.results import Run
 from lightning_xai.results.escaping import markdown_templates
 from lightning_xai.results.report.reading import read_runs
 from lightning_xai.results.report.training import group_trainings
+from lightning_xai.results.report.training_runs import TrainingRun
 from lightning_xai.version import __version__
 
 CARD = "README.md"
@@ -103,7 +104,8 @@ def _card(method: Method, settings: dict[str, Any], run: Run | None) -> str:
     summary, conclusions = run.read_summary() if run else {}, []
     if run is not None:
         with suppress(InputError):  # It was neither validated nor tested.
-            conclusions = [one.conclusion for one in group_trainings(read_runs([run.folder])[0])]
+            trained = [one for one in read_runs([run.folder])[0] if isinstance(one, TrainingRun)]
+            conclusions = [group.conclusion for group in group_trainings(trained)]
     first = settings.get("importance") or settings
     metrics = summary.get("metrics", {})
     tested = {k[5:]: v for k, v in metrics.items() if k.startswith("test/") and v is not None}
@@ -113,7 +115,7 @@ def _card(method: Method, settings: dict[str, Any], run: Run | None) -> str:
     return template.render(
         front_matter=yaml.safe_dump(tags).strip(),
         name=type(method).__name__,
-        about=re.sub(r"^\w+\(.*?\):", "It", about.partition("\n\n")[0]),
+        about=re.sub(r"^\w+\(.*?\): (.)", lambda found: found[1].upper(), about.split("\n\n")[0]),
         papers=re.findall(r'"([^"]+)"', about)[:1],
         architecture=settings.get("architecture"),
         caveat=method.caveat,
