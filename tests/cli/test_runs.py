@@ -47,6 +47,12 @@ def test_a_run_is_one_folder_whose_files_agree(run):
         "maps.npz",
         "scores.parquet",
         "summary.json",
+        "previews/images.npz",
+        "previews/step_000002_epoch_000.npy",
+        "previews/step_000004_epoch_001.npy",
+        "previews/tested.npy",
+        "report.html",
+        *(f"table.{kind}" for kind in ("csv", "md", "tex")),
     }
     facts = summary(FIRST)
     metrics = facts["metrics"]
