@@ -67,6 +67,7 @@ HEADINGS = {
     "region_attribution": "Region attribution",
     "region_precision": "Region precision",
     "region_recall": "Region recall",
+    "region_average_precision": "Region average precision",
     "region_f1": "Region F1",
     "region_iou": "Region IoU",
     "macro_iou": "Macro IoU",
