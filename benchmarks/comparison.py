@@ -63,9 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Print the table in Markdown, and then the leads."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", type=Path, nargs=2)
-    runs = parser.parse_args(arguments).runs
-    photos, known = runs
-    scores = lx.load_results(runs[0]).scores
+    photos, known = parser.parse_args(arguments).runs
+    scores = lx.load_results(photos).scores
     seconds = scores[scores["metric"] == "seconds"].groupby("explainer")["value"].median()
     columns = {title: cells(photos, metric) for metric, title in DEFAULTS.items()}
     columns["Gain over swapped ↑"] = cells(photos, _SWAPPED)

@@ -127,13 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--split", choices=("test", "val"), default="test", help="Which images to audit (test).")
     add("--seed", "--seed_everything", type=int, default=0, metavar="N", help="Of the tests (0).")
-    add(
-        "--imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="A module of your own, whose classes or functions a run names.",
-    )
+    parser.add_imports()
     add = parser.add_argument_group("hardware").add_argument
     add(
         "--accelerator",

@@ -126,13 +126,7 @@ def parse_options(args: list[str]) -> argparse.Namespace:
         help="Also draw the first six images as a figure for a paper: .pdf, .png or .svg.",
     )
     add("--overwrite", action="store_true", help="Replace earlier results in --out.")
-    add(
-        "--imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="A module of your own, whose classes or functions a run names.",
-    )
+    parser.add_imports()
     add_model_options(parser)
 
     add = parser.add_argument_group("hardware").add_argument

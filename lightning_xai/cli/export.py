@@ -17,13 +17,7 @@ def export(args: list[str]) -> int:
     add("--out", required=True, metavar="DIR", help="A new folder.")
     add("--classifier", metavar="MODEL", help="That of a DiffMask or an AHA, if it has moved.")
     add("--trust_code", action="store_true", help="Let the file given as --classifier run code.")
-    add(
-        "--imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="A module of yours that the run needs; repeat for several.",
-    )
+    parser.add_imports()
     options = parser.parse_args(args)
     import_modules(options.imports)
     moved = {"classifier": options.classifier} if options.classifier else {}

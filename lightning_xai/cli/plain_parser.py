@@ -14,3 +14,13 @@ class PlainParser(argparse.ArgumentParser):
         unknown = message.partition("unrecognized arguments: ")[2].split()
         hint = near_names(unknown[0], self._option_string_actions) if unknown else ""
         raise InputError(f"{message}.{hint} '{self.prog} --help' lists the options.")
+
+    def add_imports(self) -> None:
+        """Add ``--imports``, by which a user lets a stored run use their code."""
+        self.add_argument(
+            "--imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="A module of your own, whose classes or functions a run names.",
+        )

@@ -81,7 +81,7 @@ def data_and_model(
     return {"class_path": "Folder", "init_args": data}, described or None
 
 
-def images_parser(command: str, usage: str, epilog: str = "") -> argparse.ArgumentParser:
+def images_parser(command: str, usage: str, epilog: str = "") -> PlainParser:
     """Return the parser of another command that takes labelled images and a model."""
     parser = PlainParser(
         prog=f"lightning_xai {command}",
