@@ -1,25 +1,28 @@
-# VAR's insertion table for ResNet-50, sized for a laptop: 160 pixels and short paths.
+# VAR's insertion table for ResNet-50, with short paths. Give it ImageNet's own files: images that
+# were compressed again distort the axis of information.
 seed_everything: 0
 evaluation:
-  classifier: resnet50.a1_in1k
+  classifier: resnet50.tv_in1k
   explainers:
     - gradcam
-    - var,rescale=false:gradcam
+    - var:gradcam
     - gbp,absolute=false
-    - var,rescale=false:gbp,absolute=false
+    - var:gbp,absolute=false
     - guidedgradcam,absolute=false
-    - var,rescale=false:guidedgradcam,absolute=false
+    - var:guidedgradcam,absolute=false
     - ixg
-    - var,rescale=false:ixg
+    - var:ixg
     - ig,steps=8
-    - var,rescale=false:ig,steps=8
+    - var:ig,steps=8
     - lrp
-    - var,rescale=false:lrp
+    - var:lrp
   metrics:
-    - aic
-  images: 16
+    - aic,protocol=var
+    - clipped_information,protocol=var
+  targets: label # Then a misclassified image is skipped before its curves are measured.
+  images: 140
 data:
   class_path: ImageNet
   init_args:
-    image_size: 160
+    image_size: 224
     crop_fraction: 0.875

@@ -2,26 +2,26 @@
 # The four columns share their maps. The last shows a map that changes only in sign.
 seed_everything: 0
 evaluation:
-  classifier: resnet50.a1_in1k
+  classifier: resnet50.tv_in1k
   explainers:
     - gradcam
-    - var,rescale=false:gradcam
+    - var:gradcam
     - gbp,absolute=false
-    - var,rescale=false:gbp,absolute=false
+    - var:gbp,absolute=false
     - guidedgradcam,absolute=false
-    - var,rescale=false:guidedgradcam,absolute=false
+    - var:guidedgradcam,absolute=false
     - ixg
-    - var,rescale=false:ixg
+    - var:ixg
     - ig,steps=4
-    - var,rescale=false:ig,steps=4
+    - var:ig,steps=4
     - lrp
-    - var,rescale=false:lrp
+    - var:lrp
   metrics:
     - randomisation
     - randomisation,similarity=pearson
     - randomisation,similarity=cosine
     - randomisation,negatives=abs
-  images: 5
+  images: 32
 data:
   class_path: ImageNet
   init_args:

@@ -2,28 +2,28 @@
 # The four columns share their maps. The last shows a map that changes only in sign.
 seed_everything: 0
 evaluation:
-  classifier: google/vit-base-patch16-224
+  classifier: vit_base_patch16_224.augreg2_in21k_ft_in1k
   explainers:
     - biattn,steps=2
-    - var,rescale=false:biattn,steps=2
+    - var:biattn,steps=2
     - tattn,steps=2
-    - var,rescale=false:tattn,steps=2
+    - var:tattn,steps=2
     - inflow
-    - var,rescale=false:inflow
+    - var:inflow
     - tlrp
-    - var,rescale=false:tlrp
+    - var:tlrp
     - gradrollout
-    - var,rescale=false:gradrollout
+    - var:gradrollout
     - attngrad
-    - var,rescale=false:attngrad
-    - attngradcam,pooled=true
-    - var,rescale=false:attngradcam,pooled=true
+    - var:attngrad
+    - attngradcam
+    - var:attngradcam
   metrics:
     - randomisation
     - randomisation,similarity=pearson
     - randomisation,similarity=cosine
     - randomisation,negatives=abs
-  images: 2
+  images: 32
 data:
   class_path: ImageNet
   init_args:

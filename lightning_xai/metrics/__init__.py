@@ -19,7 +19,14 @@ from lightning_xai.metrics.deletion import (
     insertion_minus_deletion,
 )
 from lightning_xai.metrics.effects import Infidelity, SingleDeletion, infidelity, single_deletion
-from lightning_xai.metrics.information import AIC, SIC, aic, sic
+from lightning_xai.metrics.information import (
+    AIC,
+    SIC,
+    ClippedInformation,
+    aic,
+    clipped_information,
+    sic,
+)
 from lightning_xai.metrics.localisation import (
     PointingGame,
     RegionAttribution,
@@ -69,6 +76,7 @@ __all__ = [
     "SIC",
     "AverageDrop",
     "AverageIncrease",
+    "ClippedInformation",
     "Complexity",
     "CountingFaithfulness",
     "Deletion",
@@ -102,6 +110,7 @@ __all__ = [
     "aic",
     "average_drop",
     "average_increase",
+    "clipped_information",
     "complexity",
     "counting_faithfulness",
     "deletion",

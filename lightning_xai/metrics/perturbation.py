@@ -137,7 +137,8 @@ class Perturbation(PerturbationMetric):
         """Return the areas, with their curves over the share of pixels removed."""
         reading = self.reading
         if reading == "accuracy":
-            _check_labels(labels, len(raw_maps(attribution)))
+            remedy = "use reading='probability'"
+            check_labels(labels, len(raw_maps(attribution)), "Accuracy", remedy)
         by_label = reading == "accuracy" and labels is not None and labels.ndim == 2
         request = partial(self._readings, "probability" if by_label else reading)
         curves = measure(request, model, images, attribution, self.chunk_size)
@@ -205,7 +206,8 @@ class NegativePerturbation(Perturbation):
     _highest_first = False
 
 
-def _check_labels(labels: Tensor | None, count: int) -> None:
+def check_labels(labels: Tensor | None, count: int, subject: str, remedy: str) -> None:
+    """Refuse anything but a class index, or a row of floats, for each of ``count`` images."""
     if not (
         isinstance(labels, Tensor)
         and labels.ndim == (2 if labels.is_floating_point() else 1)
@@ -213,9 +215,9 @@ def _check_labels(labels: Tensor | None, count: int) -> None:
     ):
         found = f"{labels.dtype} {tuple(labels.shape)}" if isinstance(labels, Tensor) else labels
         raise InputError(
-            f"Got {found} as labels. Accuracy needs a tensor of class indices of shape ({count},), "
-            f"or floats of shape ({count}, C) for a multi-label model. Without labels, use "
-            "reading='probability'."
+            f"Got {found} as labels. {subject} needs a tensor of class indices of shape "
+            f"({count},), or floats of shape ({count}, C) for a multi-label model. Without labels, "
+            f"{remedy}."
         )
 
 

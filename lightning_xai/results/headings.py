@@ -57,6 +57,7 @@ HEADINGS = {
     "infidelity": "Infidelity",
     "sensitivity": "Max-sensitivity",
     "target_sensitivity": "Target sensitivity",
+    "clipped_information": "Clipped information",
     "complexity": "Complexity",
     "average_drop": "Average drop",
     "average_increase": "Average increase",

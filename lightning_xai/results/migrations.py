@@ -32,6 +32,8 @@ _ADDED_OPTIONS: dict[str, dict[str, Any]] = {
     "RISE": {"centred": False},
     "TIS": {"centred": False},
     "VAR": {"rescale": False},
+    "AIC": {"protocol": "xrai"},
+    "SIC": {"protocol": "xrai"},
     **{
         metric: {"grid": None, "upsampling": "bilinear"}
         for metric in (

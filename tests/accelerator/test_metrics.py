@@ -56,5 +56,6 @@ def test_a_batch_waits_a_fixed_few_times(name, on_accelerator):
     # These compress pictures on the host. They fetch the pixels, targets and ranks, and the
     # readings of the curves' ends, which decide whether the other points are needed.
     # Swapped is two calls of another metric, and one of the explainer.
-    most = {"AIC": FEW + 3, "SIC": FEW + 3, "Swapped": 3 * FEW}.get(name, FEW)
+    curves = dict.fromkeys(("AIC", "SIC", "ClippedInformation"), FEW + 3)
+    most = (curves | {"Swapped": 3 * FEW}).get(name, FEW)
     assert_fixed_and_few(*on_accelerator(count, name), most)

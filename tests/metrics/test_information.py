@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from saliency.metrics import pic
 
 from lightning_xai.core import InputError
-from lightning_xai.metrics import AIC, SIC, aic, sic
-from lightning_xai.metrics.information import SHARES, interpolated, random_pixels
-from tests.metrics.planted import maps, spot, weighted
+from lightning_xai.metrics import AIC, SIC, aic, clipped_information, sic
+from lightning_xai.metrics.information import SHARES
+from lightning_xai.metrics.revealing import information, interpolated, random_pixels
+from tests.metrics.planted import maps, passes_through, spot, weighted
 
 
 def as_bytes(image):
@@ -81,3 +82,44 @@ def test_one_pixel_in_a_hundred_is_always_kept():
 def test_a_single_row_of_pixels_is_refused():
     with pytest.raises(InputError, match="at least 2×2"):
         sic(weighted(torch.ones(1, 8)), torch.rand(1, 3, 1, 8), maps(torch.rand(1, 8)))
+
+
+def test_the_protocol_of_var_ranks_by_magnitude_and_keeps_the_right_images():
+    model, images, truth = spot()
+    signed = maps(-truth + 0.1 * torch.rand(3, 32, 32))
+    found = aic(model, images, signed, torch.tensor([0, 1, 0]), protocol="var")[:, 0]
+    by_magnitude = aic(model, images, signed, negatives="abs")[:, 0]
+    assert found[1].isnan()
+    assert torch.equal(found[[0, 2]], by_magnitude[[0, 2]])
+    assert (by_magnitude > aic(model, images, signed)[:, 0] + 0.2).all()
+    with pytest.raises(InputError, match=r"protocol=var needs .* use negatives=abs"):
+        aic(model, images, signed, protocol="var")
+
+
+def test_accuracy_costs_no_pass_once_the_class_is_on_top():
+    model, images, truth = spot()
+    image, values = as_bytes(images[0]), truth[0] + 0.01 * torch.rand(32, 32)
+    ranks = values.flatten().argsort(descending=True).argsort().view(32, 32).numpy()
+    masks = [(ranks < round(share * 1024)) | random_pixels(images, 0)[0] for share in SHARES]
+    pictures = torch.from_numpy(np.stack([interpolated(image, mask) for mask in masks]))
+    first = model(pictures.permute(0, 3, 1, 2) / 255).argmax(1).tolist().index(0)
+    assert 0 < first < 10
+    with passes_through(model) as every:
+        sic(model, images[:1], maps(values))
+    with passes_through(model) as needed:
+        aic(model, images[:1], maps(values))
+    assert sum(every) - sum(needed) == len(SHARES) - first - 1
+
+
+def test_points_beyond_the_ends_of_the_axis_are_counted():
+    model, images, truth = spot()
+    # Stripes compress well, and much worse with holes in them.
+    striped = images[:1].where(torch.arange(32) < 16, torch.arange(32) % 2 * 0.2)
+    values, always = torch.rand(32, 32), random_pixels(striped, 0)[0]
+    ranks = values.flatten().argsort(descending=True).argsort().view(32, 32).numpy()
+    masks = [always, *((ranks < round(share * 1024)) | always for share in SHARES), ranks >= 0]
+    least, *lengths, most = (information(interpolated(as_bytes(striped[0]), m)) for m in masks)
+    outside = sum(not least <= length <= most for length in lengths)
+    assert 0 < outside < 13
+    assert clipped_information(model, striped, maps(values)).item() == pytest.approx(outside / 13)
+    assert clipped_information(model, images, maps(truth, target=1)).isnan().all()

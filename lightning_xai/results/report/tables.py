@@ -130,7 +130,8 @@ class Column:
     @property
     def controlled(self) -> bool:
         """Whether it is tested against the controls. They are best or worst by design in some."""
-        return not self.cost and self.base not in ("Sensitivity", "Complexity", "TargetSensitivity")
+        by_design = ("Sensitivity", "Complexity", "TargetSensitivity", "ClippedInformation")
+        return not self.cost and self.base not in by_design
 
     @property
     def decides(self) -> bool:
