@@ -1,6 +1,5 @@
 # PA on Imagenette with a narrow ResNet from scratch, sized for a laptop.
-# --model.threshold 0 gives its baseline. With another architecture, also pass
-# --model.architecture_options null.
+# With another architecture, also pass --model.architecture_options null.
 seed_everything: 0
 model:
   class_path: PA

@@ -23,4 +23,4 @@ data:
     crop_fraction: 0.8 # The scale of an average training crop.
     cache: true
 trainer:
-  max_epochs: 20
+  max_epochs: 85

@@ -1,6 +1,5 @@
 # PA on Oxford Pets with a narrow ResNet from scratch, sized for a laptop.
-# --model.threshold 0 gives its baseline. With another architecture, also pass
-# --model.architecture_options null.
+# With another architecture, also pass --model.architecture_options null.
 seed_everything: 0
 earlier_stage:
   data.crop_fraction: 1.0 # IA's maps are scored on whole images.
@@ -8,7 +7,7 @@ model:
   class_path: PA
   init_args:
     importance: cpu/pets_ia.yaml
-    threshold: 0.02
+    masked_share: 0.25
     architecture: resnet10t
     architecture_options: {stem_type: deep, stem_width: 8, channels: [32, 64, 96, 128]}
     optimizer: muon
@@ -25,4 +24,4 @@ data:
     crop_fraction: 0.8 # The scale of an average training crop.
     cache: true
 trainer:
-  max_epochs: 20
+  max_epochs: 85

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_xai.data.datasets.folder.module import Folder
     from lightning_xai.data.datasets.grid import Grid
     from lightning_xai.data.datasets.imagenet import ImageNet, Imagenette
+    from lightning_xai.data.datasets.off_centre import OffCentre
     from lightning_xai.data.datasets.pets import Pets
     from lightning_xai.data.datasets.planted.known_answer import KnownAnswer
     from lightning_xai.data.datasets.planted.marks import Mark
@@ -41,6 +42,7 @@ __all__ = [
     "Imagenette",
     "KnownAnswer",
     "Mark",
+    "OffCentre",
     "Pets",
     "Planted",
     "Sample",

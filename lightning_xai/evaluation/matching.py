@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import torch
 
+from lightning_xai.core.errors import InputError
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.data.images import decode_image
 from lightning_xai.data.transforms import Box, EvaluationTransform, Resize
@@ -54,9 +55,15 @@ def image_sources(
     selection: "Selection", choice: "TargetChoice"
 ) -> tuple[list[ImageSource], list[ImageSource]]:
     """Return the images that an evaluation scores, and the others of their split."""
-    from lightning_xai.data import Grid  # It imports Lightning, which explain does without.
+    # They import Lightning, which explain does without.
+    from lightning_xai.data import Grid, OffCentre
 
     data, dataset = selection.data, selection.dataset
+    if isinstance(data, OffCentre):
+        raise InputError(
+            "These images are moved off centre, and saved maps would not move with them. Name the "
+            "method that made the maps, or leave out off_centre."
+        )
     view = data.view["resize"], data.view["crop_fraction"]
     transform = EvaluationTransform(data.image_size, *view, library=data.library)
 

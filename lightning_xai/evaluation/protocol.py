@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Classifier, Explainer
 from lightning_xai.core.seeding import hash_tensors
 from lightning_xai.core.source import source_hash, value_hash
-from lightning_xai.data import Folder, Grid, ImageDataModule, KnownAnswer
+from lightning_xai.data import Folder, Grid, ImageDataModule, KnownAnswer, OffCentre
 from lightning_xai.data.sources import TorchDataset
 from lightning_xai.evaluation.names import LIBRARIES
 from lightning_xai.evaluation.saved import Saved
@@ -180,6 +180,8 @@ def data_name(data: ImageDataModule) -> str:
         return f"{data.side}×{data.side} grids of {data_name(data.source)}"
     if isinstance(data, KnownAnswer):
         return f"logos on {data_name(data.source)}"
+    if isinstance(data, OffCentre):
+        return f"{data_name(data.source)}, off centre"
     if type(data) is Folder:
         return printable(data.root.resolve().name) or "Folder"
     if isinstance(data, TorchDataset):

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lightning_xai.core import Classifier, Explainer, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.unused import allowing_unused
-from lightning_xai.data import Grid, ImageDataModule
+from lightning_xai.data import Grid, ImageDataModule, OffCentre
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.module import target_rule, with_controls
 from lightning_xai.evaluation.pairing import check_data
@@ -57,6 +57,8 @@ class Plan:
         images: Score only a fixed, class-balanced subset of this size.
         only_with_masks: Leave out images that have no mask.
         grid: Tile the images into grids, with these of Grid's options, such as side: 2.
+        off_centre: Shift each image and its mask by this share of its side, so that a blob in the
+            middle no longer finds the subject. Models are still trained on the plain images.
         keep_maps: Store the maps, so that a metric added later need not make them again.
         batch_size: The most images in one pass through the model, altered copies included. By
             default it is chosen for the device and the image size. It halves if memory runs out.
@@ -71,6 +73,7 @@ class Plan:
     images: int | None = None
     only_with_masks: bool = False
     grid: dict[str, Any] | None = None
+    off_centre: float | None = None
     keep_maps: bool = True
     batch_size: int | None = None
 
@@ -129,6 +132,8 @@ class EvaluationJob:
         name = self.settings["data"]["class_path"].rpartition(".")[2]
         if self.settings["evaluation"]["grid"] is not None:
             name += "-grids"
+        if isinstance(data, OffCentre):
+            name += "-off-centre"
         name = f"evaluate-{name}-seed{self.seed}".lower()
         return PlannedRun("evaluate", name, self.settings, spec, data)
 

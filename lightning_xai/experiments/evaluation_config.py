@@ -13,7 +13,7 @@ from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.core.files import is_config
 from lightning_xai.core.unused import allowing_unused
-from lightning_xai.data import Grid
+from lightning_xai.data import Grid, OffCentre
 from lightning_xai.evaluation import Evaluation
 from lightning_xai.evaluation.module import target_rule
 from lightning_xai.evaluation.names import EXPLAINERS, metric_classes
@@ -80,6 +80,8 @@ class EvaluationExperiment(Experiment):
         self.datamodule = self.parser.build(self.config, "data")
         if self.plan.split == "test":
             self.datamodule = self.datamodule.for_evaluation()
+        if self.plan.off_centre is not None:
+            self.datamodule = OffCentre(self.datamodule, self.plan.off_centre)
         if self.plan.grid is not None:
             options = typed_options(Grid, dict(self.plan.grid), {}, supplied=["source"])
             self.datamodule = Grid(self.datamodule, **options)

@@ -28,7 +28,9 @@ def random_maps(images: Tensor, grid: tuple[int, int] | None, seed: int = 0) -> 
     return to_device(torch.stack(maps), images.device)
 
 
-def centre_maps(images: Tensor, grid: tuple[int, int] | None, sigma: float = 0.35) -> Tensor:
+def centre_maps(
+    images: Tensor, grid: tuple[int, int] | None, sigma: float = 0.35, sharpness: float = 1.0
+) -> Tensor:
     """Return (B, 1, h, w) float32 copies of a Gaussian with peak 1, taken at the cells' centres.
 
     Example:
@@ -39,7 +41,7 @@ def centre_maps(images: Tensor, grid: tuple[int, int] | None, sigma: float = 0.3
         (torch.arange(side, device=images.device) - (side - 1) / 2) / (side * sigma)
         for side in grid or images.shape[-2:]
     )
-    blob = torch.exp(-(rows[:, None] ** 2 + columns**2) / 2)
+    blob = torch.exp(-(((rows[:, None] ** 2 + columns**2) / 2) ** sharpness))
     return blob.repeat(len(images), 1, 1, 1)
 
 
@@ -81,22 +83,25 @@ class Centre(Explainer):
     Args:
         sigma: The standard deviation, as a share of each side.
         grid: The map's (h, w). By default it has a value for each pixel.
+        sharpness: The power to which the Gaussian's exponent is raised. A higher one gives a
+            flatter top and a steeper edge, like a mask's.
     """
 
     sigma: float = 0.35
     grid: tuple[int, int] | None = None
+    sharpness: float = 1.0
 
     class_specific = False
     signed = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(sigma=self.sigma)
+        require_positive(sigma=self.sigma, sharpness=self.sharpness)
         _check_grid(self.grid)
 
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, 1, h, w) copies of the blob."""
-        return centre_maps(images, self.grid, self.sigma)
+        return centre_maps(images, self.grid, self.sigma, self.sharpness)
 
 
 @dataclass(kw_only=True)

@@ -32,6 +32,7 @@ _ADDED_OPTIONS: dict[str, dict[str, Any]] = {
     "RISE": {"centred": False},
     "TIS": {"centred": False},
     "VAR": {"rescale": False},
+    "Centre": {"sharpness": 1.0},
     "AIC": {"protocol": "xrai"},
     "SIC": {"protocol": "xrai"},
     **{
@@ -146,6 +147,8 @@ def spec_of_released_run(
         raise InputError(f"{run.config} is not the config of a run. Restore it.") from None
     if "data.interpolation" in wanted.settings:
         settings.setdefault("data.interpolation", "bilinear")
+    if (settings.get("model.threshold"), wanted.settings.get("model.threshold")) == (0.1, None):
+        settings["model.threshold"] = None  # PA's default, which is now null in a config.
     devices = devices_of_released_run(run) or wanted.devices
     spec = replace(wanted, settings=settings, devices=devices, defaults=())
     fitted = run.start.is_file() and "evaluation" not in config

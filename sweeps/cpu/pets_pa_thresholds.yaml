@@ -13,4 +13,6 @@ command:
   - ${args_json}
 parameters:
   model.variant: {values: [original, modified]}
-  model.threshold: {values: [0.02, 0.1, 0.5, 0.9]}
+  model.threshold: {values: [0.002, 0.02, 0.1, 0.5, 0.9]}
+  model.masked_share: {value: null}
+  trainer.max_epochs: {value: 20}

@@ -21,7 +21,7 @@ from tests.data.layouts import write_my_images, write_pets
         (["--model.num_classes=4"], "takes it from the data"),
         (["--model.lr=fast"], "lr"),
         (["--model=IB"], "one of AHA, BCos, Classification, DiffMask, EA, IA, PA,"),
-        (["--data=pets"], "Imagenette, KnownAnswer, Pets"),
+        (["--data=pets"], "Imagenette, KnownAnswer, OffCentre, Pets"),
         (["--data.image_size=36"], "--data.image_size 32 or 40"),
         (["--data.limit=1"], "too few images"),
         (["--data.batch_size=1"], "batch_size is 1"),

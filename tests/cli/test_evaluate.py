@@ -142,6 +142,16 @@ def test_resume_finds_its_run_and_refuses_another_subject(run, refused, small, c
     assert "not a run of evaluate" in refused(*small, "--run_dir=training", "--resume")
 
 
+def test_images_off_centre_are_scored_by_the_model_of_the_plain_ones(run, refused, small):
+    run(*small, "--run_dir=plain")
+    run(*small, "--evaluation.off_centre=0.4", "--run_dir=moved")
+    assert protocol("moved")["classifier"] == protocol("plain")["classifier"]
+    name = "test/centre/region_attribution"
+    assert summary("moved")["metrics"][name] != summary("plain")["metrics"][name]
+    saved = "--evaluation.explainers=[saved:plain]"
+    assert "would not move" in refused(*small, "--evaluation.off_centre=0.4", saved)
+
+
 def test_var_contrasts_the_objects_of_a_grid(run, small):
     run(*small, "--evaluation.grid.side=2", "--evaluation.explainers=[var:ixg]", "--run_dir=a")
     assert protocol("a")["explainers"]["var:ixg"]["settings"]["classes"] == "given"

@@ -27,6 +27,8 @@ def test_centre_is_a_gaussian_of_each_cells_distance_as_a_share_of_the_side():
     assert maps[1, 0, 1, 2] == 1
     corner = math.exp(-((1 / 3) ** 2 + (2 / 5) ** 2) / (2 * 0.25**2))
     assert maps[0, 0, 0, 4].item() == pytest.approx(corner)
+    sharp = Centre(sigma=0.25, grid=(3, 5), sharpness=2)(convnet(), images).values
+    assert sharp[0, 0, 0, 4].item() == pytest.approx(math.exp(-(math.log(corner) ** 2)), rel=1e-5)
 
 
 def test_edges_agree_with_scipy_and_pool_to_a_grid():

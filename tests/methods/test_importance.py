@@ -252,8 +252,9 @@ def test_a_masked_share_is_blanked_on_validation_and_its_threshold_is_stored(var
 
 
 def test_a_masked_share_refuses_a_threshold_and_an_importance_that_is_flat():
-    with pytest.raises(InputError, match="threshold would do nothing with a masked_share"):
-        pa(masked_share=0.25, threshold=0.3)
+    assert pa().network.threshold == 0.1
+    with pytest.raises(InputError, match=r"threshold would do nothing .* masked_share=null"):
+        pa(masked_share=0.25, threshold=0.1)
     first = ia(important_share=None)
     for parameter in first.network.importance_net.parameters():
         parameter.data.zero_()

@@ -134,7 +134,7 @@ class LayerCells(Cells):
         return self._pooled(self.layer.layout.arrange(output.detach()))
 
     def _pooled(self, cells: Tensor) -> Tensor:
-        cells = on_image(self.layer, cells, (self.size, self.size))
+        cells = on_image(self.layer.extent, cells, (self.size, self.size))
         rows, columns = (min(n, _MOST_CELLS) for n in cells.shape[2:])
         return F.adaptive_avg_pool2d(cells, (rows, columns))
 

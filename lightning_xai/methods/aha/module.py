@@ -16,8 +16,8 @@ from lightning_xai.core.runner import ModelRunner, frozen_eval
 from lightning_xai.core.tasks import CLASSIFICATION, require_task
 from lightning_xai.core.unused import refuse_unused
 from lightning_xai.methods.aha.loss import SoftCurves, check_grid, peak_penalty, with_second_class
-from lightning_xai.methods.aha.network import Decoded, ExplainerNetwork
-from lightning_xai.methods.aha.refinement import Refinement
+from lightning_xai.methods.aha.network import Decoded, Evidence, ExplainerNetwork
+from lightning_xai.methods.aha.refinement import Refinement, Steps
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.optimizers import warm_cosine
 from lightning_xai.methods.posthoc import PostHoc
@@ -69,9 +69,12 @@ class AHA(PostHoc):
         weight_decay: Decoupled weight decay.
         metric_reference: The reference of the hard metrics, in validation and in refinement.
         metric_points: The points of their curves.
-        refine_steps: Gradient steps on each map when it is explained, tested or predicted.
+        refine_steps: Gradient steps on each map when it is explained, tested or predicted. With
+            ``auto``, each map takes rounds of ten steps until a round no longer improves it.
         refine_lr: Their size, as a share of the pixels that a typical pixel overtakes.
         refine_points: The fractions at which each of them reads each curve.
+        evidence: ``gradient`` is the plain gradient, and fits any network. ``libra`` follows the
+            rules of Libra FullGrad+, which are for vision transformers, and suit them far better.
 
     Example:
         >>> import timm
@@ -119,9 +122,10 @@ class AHA(PostHoc):
         weight_decay: float = 1e-3,
         metric_reference: Reference = "imagenet_mean",
         metric_points: int = 21,
-        refine_steps: int = 0,
+        refine_steps: Steps = 0,
         refine_lr: float = 0.04,
         refine_points: int = 2,
+        evidence: Evidence = "gradient",
         **options: Any,
     ) -> None:
         super().__init__(classifier, **options)
@@ -154,7 +158,13 @@ class AHA(PostHoc):
                 with any_size():
                     self.hold("backbone", load_backbone(backbone, backbone_size or max(size)))
         self.network = ExplainerNetwork(
-            self.model, self.backbone, width, evidence_stages, class_embedding, score_scale
+            self.model,
+            self.backbone,
+            width,
+            evidence_stages,
+            class_embedding,
+            score_scale,
+            evidence,
         )
         means: dict[str, Any] = {
             name: MeanMetric(nan_strategy="disable") for name in ("loss", "deletion", "insertion")
@@ -279,6 +289,9 @@ class AHA(PostHoc):
 def _check(settings: Any) -> None:
     require_positive(**{name: settings[name] for name in ("width", "score_scale", "lr")})
     check_choice("target", settings["target"], get_args(TrainingTarget))
+    check_choice("evidence", settings["evidence"], get_args(Evidence))
+    if not settings["evidence_stages"]:
+        refuse_unused(AHA, "while evidence_stages is 0", evidence=settings["evidence"])
     rules = (
         ("temperatures", lambda x: len(x) == 2 and min(x) > 0, "two numbers above 0"),
         ("backbone_size", lambda x: x is None or x > 0, "a number above 0, or null"),

@@ -1,7 +1,7 @@
 """AHA's network: frozen features and class evidence, decoded into a score for each pixel."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,9 @@ from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.models.probing import count_classes
 from lightning_xai.models.tracing.feature_pyramid import EVIDENCE_CHANNELS, FeaturePyramid
+from lightning_xai.models.vit.libra_pyramid import LibraPyramid
+
+Evidence = Literal["gradient", "libra"]
 
 _RESAMPLING = (4, 2, 1, 0.5)
 # Adam moves every weight at one pace, and these few must travel as far as a whole layer does.
@@ -41,6 +44,7 @@ class ExplainerNetwork(nn.Module):
         evidence_stages: The most stages of the classifier that give evidence maps.
         class_embedding: Whether each class gets a learned embedding.
         score_scale: Multiplies the output.
+        evidence: The rules of the backward pass that gives it.
 
     Attributes:
         size: (H, W) of the images.
@@ -61,6 +65,7 @@ class ExplainerNetwork(nn.Module):
         evidence_stages: int = 4,
         class_embedding: bool = False,
         score_scale: float = 11.0,
+        evidence: Evidence = "gradient",
     ) -> None:
         super().__init__()
         if model.image_size is None:
@@ -72,8 +77,10 @@ class ExplainerNetwork(nn.Module):
             )
         self.size = model.image_size
         classes = count_classes(model, self.size)
-        self.own = FeaturePyramid(model, self.size) if evidence_stages or backbone is None else None
-        self.traced = min(evidence_stages, len(self.own.layers)) if self.own else 0
+        self.own: FeaturePyramid | LibraPyramid | None = None
+        if evidence_stages or backbone is None:
+            self.own = (LibraPyramid if evidence == "libra" else FeaturePyramid)(model, self.size)
+        self.traced = min(evidence_stages, len(self.own.shapes)) if self.own else 0
         self.other = None
         if backbone is not None:
             if model.channels not in (1, backbone.channels):
@@ -142,7 +149,7 @@ class Decoder(nn.Module):
     Each stage is normalised, projected, joined with the class and resampled. The stages are then
     fused from coarse to fine. The class enters as a learned embedding, as evidence maps, or both.
     A linear shortcut adds the evidence to the output, so that the untrained map is the last
-    stage's Grad-CAM.
+    stage's first evidence map: Grad-CAM, or Libra FullGrad+.
 
     Args:
         shapes: (D, h, w) of each stage, from early to late. Stages that share one grid are

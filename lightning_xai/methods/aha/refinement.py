@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,15 +10,17 @@ from torch import Tensor
 from lightning_xai.core import (
     Attribution,
     Classifier,
-    InputError,
     ModelRunner,
     image_generators,
     require_positive,
 )
+from lightning_xai.core.errors import require_valid
 from lightning_xai.core.hardware import to_device
 from lightning_xai.core.references import Reference, gaussian_blur, reference_images
 from lightning_xai.methods.aha.loss import MaskedPasses
 from lightning_xai.metrics import InsertionMinusDeletion
+
+Steps: TypeAlias = int | Literal["auto"]
 
 # The width of a mask's edge, as a share of the ranks. Softer masks reward scattered maps, whose
 # hard masks then ruin insertion.
@@ -25,7 +28,9 @@ _EDGE = 0.03
 _SMOOTHING = 0.06  # σ of the blur on each gradient, as a share of the image's side.
 _MOMENTUM = 0.5
 _LAST_RATE = 0.3
-_SCORE_EVERY = 10
+_ROUND = 10  # Steps between hard scores.
+_MOST_ROUNDS = 10
+_LEAST_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Refinement:
     The paper reports such a step, but its code has none; this procedure is our own.
 
     Attributes:
-        steps: Gradient steps; 0 changes nothing.
+        steps: Gradient steps; 0 changes nothing. With ``auto``, each map takes rounds of ten, up
+            to a hundred steps, and stops after the first round that gains less than 0.01.
         lr: The share of the ranks that a typical pixel moves by, at first.
         points: The fractions of each curve that a step reads.
         reference: What stands in for removed pixels.
@@ -55,7 +61,7 @@ class Refinement:
         True
     """
 
-    steps: int = 0
+    steps: Steps = 0
     lr: float = 0.04
     points: int = 2
     reference: Reference = "imagenet_mean"
@@ -63,9 +69,21 @@ class Refinement:
     chunk_size: int = 16
 
     def __post_init__(self) -> None:
-        for name, value, least in (("steps", self.steps, 0), ("points", self.points, 1)):
-            if type(value) is not int or value < least:
-                raise InputError(f"refine_{name} is {value!r}. Give a whole number from {least}.")
+        is_count = type(self.steps) is int and self.steps >= 0
+        require_valid(
+            (
+                "refine_steps",
+                self.steps,
+                is_count or self.steps == "auto",
+                "a whole number from 0, or auto",
+            ),
+            (
+                "refine_points",
+                self.points,
+                type(self.points) is int and self.points >= 1,
+                "a whole number from 1",
+            ),
+        )
         require_positive(refine_lr=self.lr)
 
     def __call__(self, model: Classifier, images: Tensor, maps: Tensor, targets: Tensor) -> Tensor:
@@ -80,29 +98,58 @@ class Refinement:
         if not self.steps:
             return maps.detach().clone()
         finite = maps.isfinite().all((2, 3), keepdim=True)
-        candidates = self._candidates(model, images, maps.detach().where(finite, 0), targets)
+        start = maps.detach().where(finite, 0)
+        if self.steps == "auto":
+            refined = self._while_gaining(model, images, start, targets)
+        else:
+            candidates = self._candidates(model, images, start, targets, self.steps)
+            best = self._scores(model, images, candidates, targets).argmax(2)
+            refined = candidates.take_along_dim(best[..., None, None, None], 2)[:, :, 0]
+        return refined.where(finite, maps.detach())
+
+    def _while_gaining(
+        self, model: Classifier, images: Tensor, maps: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Give each map further rounds, from its best so far, until one gains too little."""
+        images, targets = images.repeat_interleave(targets.shape[1], 0), targets.reshape(-1, 1)
+        best = maps.flatten(0, 1)[:, None].clone()
+        scores = self._scores(model, images, best[:, None], targets).flatten()
+        gaining = torch.arange(len(best), device=best.device)
+        for seed in range(_MOST_ROUNDS):
+            own, classes = images[gaining], targets[gaining]
+            last = self._candidates(model, own, best[gaining], classes, _ROUND, seed)[:, :, 1:]
+            gains = self._scores(model, own, last, classes).flatten() - scores[gaining]
+            best[gaining[gains > 0]] = last[gains > 0, 0]
+            scores[gaining] += gains.relu()
+            if not len(gaining := gaining[gains > _LEAST_GAIN]):
+                break
+        return best.view_as(maps)
+
+    def _scores(
+        self, model: Classifier, images: Tensor, candidates: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Return the (B, K, S) hard scores of (B, K, S, H, W) maps."""
         metric = InsertionMinusDeletion(
             reference=self.reference, points=self.metric_points, chunk_size=self.chunk_size
         )
-        count = candidates.shape[2]
-        own = ModelRunner.of(model).adopt
+        own, count = ModelRunner.of(model).adopt, candidates.shape[2]
         choices = Attribution(
-            own(candidates.flatten(1, 2)), own(targets.repeat_interleave(count, 1))
+            own(candidates.flatten(1, 2).clone()), own(targets.repeat_interleave(count, 1))
         )
-        best = (
-            metric.scores(model, own(images.clone()), choices)
-            .values.unflatten(1, (-1, count))
-            .argmax(2)
-        )
-        refined = candidates.take_along_dim(best[..., None, None, None], 2)[:, :, 0]
-        return refined.where(finite, maps.detach())
+        return metric.scores(model, own(images.clone()), choices).values.unflatten(1, (-1, count))
 
     def _candidates(
-        self, model: Classifier, images: Tensor, maps: Tensor, targets: Tensor
+        self,
+        model: Classifier,
+        images: Tensor,
+        maps: Tensor,
+        targets: Tensor,
+        steps: int,
+        seed: int = 0,
     ) -> Tensor:
-        """Return (B, K, S, H, W): the unrefined maps, and those of the steps that are scored."""
-        generators = image_generators(images, 0)
-        draws = [torch.rand(self.steps, 2, self.points, generator=each) for each in generators]
+        """Return (B, K, S, H, W): the given maps, and those of the steps that are scored."""
+        generators = image_generators(images, seed)
+        draws = [torch.rand(steps, 2, self.points, generator=each) for each in generators]
         fractions = (torch.stack(draws) + torch.arange(self.points)) / self.points
         fractions = to_device(fractions, maps.device, maps.dtype)
         references = reference_images(model, images, self.reference)
@@ -115,11 +162,11 @@ class Refinement:
         moved = maps.flatten(0, 1)
         ordered = moved.flatten(1).sort().values
         candidates, velocity = [moved], torch.zeros_like(moved)
-        for step in range(self.steps):
+        for step in range(steps):
             ranks = _ranks(moved)
             velocity.lerp_(_direction(passes, ranks, fractions[:, step]), 1 - _MOMENTUM)
-            moved = ranks + self.lr * (1 - (1 - _LAST_RATE) * step / self.steps) * velocity
-            if (step + 1) % _SCORE_EVERY == 0 or step + 1 == self.steps:
+            moved = ranks + self.lr * (1 - (1 - _LAST_RATE) * step / steps) * velocity
+            if (step + 1) % _ROUND == 0 or step + 1 == steps:
                 places = moved.flatten(1).argsort(stable=True)
                 arranged = torch.empty_like(ordered).scatter(1, places, ordered)
                 candidates.append(arranged.view_as(moved))

@@ -31,6 +31,7 @@ from lightning_xai.methods.diffmask.convergence import (
     mask_effect,
     watched_caveat,
 )
+from lightning_xai.methods.diffmask.cut import CUTS, CutSearch
 from lightning_xai.methods.diffmask.network import Gates, HardConcrete, Inference, Masker
 from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
@@ -43,6 +44,7 @@ Penalty = Literal["share", "log"]
 Schedule = Literal["constant", "cosine"]
 
 _OFFSET = 8.0
+_CUT = 0.5
 _COUNTING_CHANNELS = 3
 
 
@@ -52,7 +54,7 @@ class DiffMask(PostHoc):
     "Vision DiffMask: Faithful Interpretation of Vision Transformers with Differentiable Patch
     Masking". It minimises the expected share of patches kept, subject to KL(original ‖ masked)
     ≤ m (equations 4 and 5). Validation and test score the hard mask: a patch stays whole if its
-    map is above 0.5, and is otherwise replaced. The defaults depart from the paper, whose
+    map is above the ``cut``, and is otherwise replaced. The defaults depart from the paper, whose
     settings diverge on some seeds; ``paper/cifar10_diffmask.yaml`` has those. For a multi-label
     classifier, the KL is the sum of each label's own. A regression has none, and is refused.
 
@@ -90,6 +92,9 @@ class DiffMask(PostHoc):
         inference: The map: ``expected`` is E[z], and ``nonzero`` is P(z ≠ 0).
         depth: The last gate that votes in the map, from 0 to L + 1; by default all do.
         score_depths: Validate and test the mask at every depth, at the cost of a pass for each.
+        cut: The value above which a map keeps its patch. With ``auto``, each validation in training
+            tries twelve, at a pass each, and takes the highest whose KL is two standard errors
+            within the margin. The checkpoint stores it. It changes no map.
 
     Example:
         >>> import timm
@@ -105,6 +110,8 @@ class DiffMask(PostHoc):
     adjustable = ("inference", "depth", "score_depths")
     class_specific = False
     signed = False
+
+    cut: Tensor
 
     def __init__(
         self,
@@ -134,6 +141,7 @@ class DiffMask(PostHoc):
         inference: Inference = "expected",
         depth: int | None = None,
         score_depths: bool = False,
+        cut: float | Literal["auto"] = _CUT,
         **options: Any,
     ) -> None:
         super().__init__(classifier, **options)
@@ -151,6 +159,8 @@ class DiffMask(PostHoc):
         self.multipliers = nn.Parameter(torch.full((count,), float(multiplier)))
         self.depth = count - 1 if depth is None else depth
         self.train_effects, self.eval_effects = EffectByDepth(count), EffectByDepth(count)
+        self.register_buffer("cut", torch.tensor(_CUT if cut == "auto" else cut), cut == "auto")
+        self.cut_search = CutSearch(margin)
         self.faithful = CountingFaithfulness()
         self.mean_mask = MeanMetric(nan_strategy="disable")
         self.caveat = UNVALIDATED
@@ -207,10 +217,16 @@ class DiffMask(PostHoc):
         vit = self._vit(self.model)
         states, logits = patch_states(vit, batch.images)
         maps, effects = self._maps(states), {}
-        for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
-            kept = (maps[:, depth] > 0.5).to(maps.dtype)
+
+        def effect(depth: int, cut: float | Tensor) -> MaskEffect:
+            kept = (maps[:, depth] > cut).to(maps.dtype)
             masked = masked_logits(vit, batch.images, kept, self.masker.baseline)
-            effects[depth] = mask_effect(self.model, logits, masked, kept)
+            return mask_effect(self.model, logits, masked, kept)
+
+        if self._chooses_cut:
+            self.cut_search.update([effect(self.depth, cut) for cut in CUTS])
+        for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
+            effects[depth] = effect(depth, self.cut)
             depths = torch.full((len(logits),), depth, device=logits.device)
             self.eval_effects.update(effects[depth], depths)
         self.require_finite(torch.stack([found.kl for found in effects.values()]).sum())
@@ -249,6 +265,7 @@ class DiffMask(PostHoc):
     def on_validation_epoch_start(self) -> None:
         """Start afresh, with states that are not left from an earlier call's inference mode."""
         self.eval_effects.reset()
+        self.cut_search.reset()
         self.faithful.reset()
         self.mean_mask.reset()
 
@@ -257,7 +274,7 @@ class DiffMask(PostHoc):
         found, multiplier = self._log_evaluation("val"), self.multipliers[self.depth].item()
         validation = Validation(float(found.kl), float(found.kept), multiplier)
         selection = validation.selection(self.hparams["margin"])
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+        if self._in_training:
             self.caveat = validation.caveat(self.hparams["margin"])
         values = {"multiplier": multiplier, "selection": selection}
         self._log("val", values | {"mean_mask": self.mean_mask.compute()})
@@ -287,6 +304,14 @@ class DiffMask(PostHoc):
         with optimizer.primal_only():
             super().configure_gradient_clipping(optimizer, *args, **options)
 
+    @property
+    def _in_training(self) -> bool:
+        return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+
+    @property
+    def _chooses_cut(self) -> bool:
+        return self.hparams["cut"] == "auto" and self._in_training
+
     def _vit(self, model: Classifier) -> ViT:
         require_task(model.task, CLASSIFICATION, "DiffMask", "Use TIS or occlusion.")
         return ViT(model, self, class_token=False)
@@ -294,7 +319,8 @@ class DiffMask(PostHoc):
     def _start_from(self, source: str | Path) -> None:
         checkpoint = read_checkpoint(source)
         self.model.history = (*history_of(checkpoint, source), *self.model.history)
-        theirs = checkpoint["state_dict"] | {"multipliers": self.multipliers.data}
+        theirs = {name: v for name, v in checkpoint["state_dict"].items() if name != "cut"}
+        theirs |= {k: v for k, v in self.state_dict().items() if k in ("multipliers", "cut")}
         try:
             self.load_state_dict(theirs)
         except RuntimeError:
@@ -326,7 +352,12 @@ class DiffMask(PostHoc):
 
     def _log_evaluation(self, stage: str) -> MaskEffect:
         means = self.eval_effects.take()
+        if self._chooses_cut:
+            cut, means[self.depth] = self.cut_search.compute()
+            self.cut.fill_(cut)
         self._log(stage, means[self.depth]._asdict())
+        if self.hparams["cut"] == "auto":
+            self._log(stage, {"cut": self.cut.clone()})
         if self.faithful.update_called and not (faithful := self.faithful.compute()).isnan():
             self._log(stage, {"faithful": faithful})
         for depth in means if self.hparams["score_depths"] else ():
@@ -351,6 +382,11 @@ def _check(settings: Any, count: int) -> None:
         ("patience", lambda x: x is None or x > 0, "a number above 0, or null"),
         ("depth", lambda x: x is None or x in range(count), f"0 to {count - 1} for this ViT"),
         ("multiplier", lambda x: 0 <= x <= cap, f"0 to max_multiplier, which is {cap}"),
+        (
+            "cut",
+            lambda x: x == "auto" or (isinstance(x, float) and 0 < x < 1),
+            "a value between 0 and 1, or auto",
+        ),
         ("weight_decay", lambda x: x >= 0, "0 or more"),
         ("stretch", lambda x: len(x) == 2, "two limits, such as (-0.2, 1.0)"),
     )

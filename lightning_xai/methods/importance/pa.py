@@ -17,6 +17,7 @@ from lightning_xai.methods.importance.networks import PixelNetwork
 from lightning_xai.methods.importance.second_stage import Frozen, SecondStage
 from lightning_xai.methods.supervised import MeanScore
 
+_THRESHOLD = 0.1
 # Enough images to find a quantile of their patches, and how far equal values may keep it off.
 _MOST_IMAGES, _TOLERANCE = 2048, 0.05
 
@@ -29,7 +30,7 @@ class PA(SecondStage):
 
     Args:
         importance: The IA's checkpoint or run folder. The command line also takes its config.
-        threshold: The paper's t. At 0 the original variant is its plain backbone.
+        threshold: The paper's t; by default 0.1. At 0 the original variant is its plain backbone.
         variant: ``original`` blanks the patches with a < t, and ``modified`` all the others.
         architecture: A timm name such as ``resnet50.a1_in1k``, or a Hugging Face ViT or DINOv2.
         pretrained: Whether to start from its published weights.
@@ -46,7 +47,7 @@ class PA(SecondStage):
     def __init__(
         self,
         importance: str | Path | IA,
-        threshold: float = 0.1,
+        threshold: float | None = None,
         variant: Literal["original", "modified"] = "original",
         architecture: str = "resnet50",
         pretrained: bool = False,
@@ -56,12 +57,14 @@ class PA(SecondStage):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if not 0 <= threshold <= 1:
-            raise InputError(f"threshold is {threshold}. Give an importance from 0 to 1.")
         if masked_share is not None:
             is_share = 0 < masked_share < 1
             require_valid(("masked_share", masked_share, is_share, "a share above 0 and below 1"))
-            refuse_unused(PA, "with a masked_share", threshold=threshold)
+            cause = "with a masked_share, which masked_share=null removes"
+            refuse_unused(PA, cause, threshold=threshold)
+        self.hparams["threshold"] = threshold = _THRESHOLD if threshold is None else threshold
+        if not 0 <= threshold <= 1:
+            raise InputError(f"threshold is {threshold}. Give an importance from 0 to 1.")
         check_choice("variant", variant, ("original", "modified"))
         if blank_colour is not None and not all(0 <= value <= 1 for value in blank_colour):
             raise InputError(

@@ -18,7 +18,7 @@ from lightning_xai.models.tracing.receptive_fields import GridExtent
 
 EVIDENCE_CHANNELS = 4
 UNGATED_BACKBONE = "facebook/dinov2-small"
-_STAGES = 4
+STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PyramidPass:
         maps = []
         for layer, output, gradient in zip(layers, outputs, gradients, strict=True):
             cells = _evidence(*map(layer.layout.arrange, (output.detach(), gradient)))
-            maps.append(on_image(layer, cells, self.size))
+            maps.append(on_image(layer.extent, cells, self.size))
         return maps
 
 
@@ -102,7 +102,9 @@ class FeaturePyramid:
             )
         pairs = [(layer, found[layer.site]) for layer in self.layers]
         size = images.shape[2:]
-        features = [on_image(layer, layer.layout.arrange(x.detach()), size) for layer, x in pairs]
+        features = [
+            on_image(layer.extent, layer.layout.arrange(x.detach()), size) for layer, x in pairs
+        ]
         return PyramidPass(features, logits, pairs[first:], size)
 
 
@@ -150,14 +152,14 @@ def load_backbone(name: str, image_size: int) -> Classifier:
     return model.eval()
 
 
-def on_image(layer: FeatureLayer, cells: Tensor, size: Sequence[int]) -> Tensor:
+def on_image(extent: GridExtent, cells: Tensor, size: Sequence[int]) -> Tensor:
     """Return (B, D, h, w) cells, resampled so that their grid covers the whole image."""
-    if layer.extent.is_whole(size):
+    if extent.is_whole(size):
         return cells
     # Placing is linear, and works on each side alone: a matrix says what becomes of each line.
     rows, columns = (torch.eye(n) for n in cells.shape[2:])
-    down = GridExtent(y=layer.extent.y).place(rows[None, None], (size[0], len(rows)))
-    across = GridExtent(x=layer.extent.x).place(columns[None, None], (len(columns), size[1]))
+    down = GridExtent(y=extent.y).place(rows[None, None], (size[0], len(rows)))
+    across = GridExtent(x=extent.x).place(columns[None, None], (len(columns), size[1]))
     down, across = (
         F.adaptive_avg_pool2d(down, len(rows)),
         F.adaptive_avg_pool2d(across, len(columns)),
@@ -170,12 +172,12 @@ def _spaced(layers: list[FeatureLayer], last: FeatureLayer) -> Iterator[FeatureL
     by_grid = {layer.layout.grid: layer for layer in layers if not layer.site.operation}
     by_grid.pop(last.layout.grid, None)
     if by_grid:
-        yield from list(by_grid.values())[1 - _STAGES :]
+        yield from list(by_grid.values())[1 - STAGES :]
     elif modules := [layer for layer in layers if not layer.site.operation]:
         parents = [layer.name.rpartition(".")[0] for layer in modules]
         stack = Counter(parents[::-1]).most_common(1)[0][0]
         blocks = [layer for layer, parent in zip(modules, parents, strict=True) if parent == stack]
-        depths = {max(round(len(blocks) * part / _STAGES), 1) for part in range(1, _STAGES)}
+        depths = {max(round(len(blocks) * part / STAGES), 1) for part in range(1, STAGES)}
         yield from (blocks[depth - 1] for depth in sorted(depths))
 
 

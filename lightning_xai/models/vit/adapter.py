@@ -90,7 +90,7 @@ class ViT:
 
     def __init__(self, model: Classifier, method: object, class_token: bool = True) -> None:
         self.model = model
-        self._method = type(method).__name__
+        self._method = method if isinstance(method, str) else type(method).__name__
         network: Any = model.network
         self._is_timm = runs_as(network, *_PLAIN, *_RELATIVE) and not hasattr(network, "vit_parts")
         if not self._is_timm:

@@ -141,10 +141,11 @@ def test_refinement_moves_a_blind_map_onto_the_evidence():
     assert overlap(refined, batch.masks) > 0.6
 
 
-def test_refinement_never_lowers_the_hard_score():
+@pytest.mark.parametrize("steps", [2, "auto"])
+def test_refinement_never_lowers_the_hard_score(steps):
     model, batch, targets = colour_model(), squares(3), torch.tensor([[0, 1]] * 3)
     maps = batch.masks + 0.01 * torch.rand(3, 2, 16, 16)
-    refined = Refinement(2, lr=50.0)(model, batch.images, maps, targets)
+    refined = Refinement(steps, lr=50.0)(model, batch.images, maps, targets)
     before, after = (
         insertion_minus_deletion(model, batch.images, Attribution(values, targets))
         for values in (maps, refined)
@@ -152,9 +153,26 @@ def test_refinement_never_lowers_the_hard_score():
     assert (after >= before).all()
 
 
-def test_refinement_ignores_the_batch_the_other_targets_and_the_global_stream():
+def test_automatic_refinement_goes_on_only_for_the_maps_that_gain():
+    model, maps, targets = colour_model(), torch.randn(1, 1, 16, 16), torch.tensor([[0]])
+
+    def refined(images, steps):
+        with ModelRunner(model) as runner:
+            values = Refinement(steps, lr=0.02, points=4)(model, images, maps, targets)
+        found = insertion_minus_deletion(model, images, Attribution(values, targets))
+        return float(found), runner.passes
+
+    (once, round_cost), (fully, cost) = (refined(squares(1).images, n) for n in (10, "auto"))
+    assert fully > once + 0.01
+    assert 1.5 * round_cost < cost < 7 * round_cost
+    # A grey image gains nothing. The ends of its curves are read twice.
+    assert refined(torch.full((1, 3, 16, 16), 0.5), "auto")[1] <= round_cost + 2
+
+
+@pytest.mark.parametrize("steps", [3, "auto"])
+def test_refinement_ignores_the_batch_the_other_targets_and_the_global_stream(steps):
     model, images, targets = colour_model(), squares(2).images, torch.tensor([[0, 1]] * 2)
-    maps, refine = torch.randn(2, 2, 16, 16), Refinement(3)
+    maps, refine = torch.randn(2, 2, 16, 16), Refinement(steps)
     state = torch.get_rng_state()
     together = refine(model, images, maps, targets)
     assert torch.equal(state, torch.get_rng_state())

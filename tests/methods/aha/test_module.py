@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_xai.core import CheckpointError, Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.runner import ModelRunner
-from lightning_xai.explainers import GradCAM
+from lightning_xai.explainers import GradCAM, LibraFullGrad
 from lightning_xai.methods import Learned
 from lightning_xai.metrics import deletion, insertion
 from tests.methods.aha.known import colour_model, overlap, squares
@@ -67,6 +67,24 @@ def test_the_untrained_map_is_grad_cam_for_each_class(kind):
     )
     shown = coarse[:, 1] > 0
     assert torch.equal(coarse[:, 1][shown].argsort(), evidence[:, 0][shown].argsort())
+
+
+@pytest.mark.parametrize(("depth", "stages"), [(2, 4), (6, 4), (6, 1)])
+def test_with_libras_evidence_the_untrained_map_has_libras_order(depth, stages, tmp_path):
+    model = tiny_vit(img_size=16, patch_size=4, depth=depth).float()
+    module = aha(model, image_size=16, evidence="libra", evidence_stages=stages)
+    images, targets = torch.rand(2, 3, 16, 16), TWO_CLASSES.expand(2, 2)
+    libra = LibraFullGrad()(module.model, images, targets).values
+    compressed = (libra / libra.abs().mean((2, 3), keepdim=True)).asinh()
+    deviation, mean = torch.std_mean(compressed, (2, 3), correction=0, keepdim=True)
+    expected = 11 * F.interpolate((compressed - mean) / deviation, 16, mode="bilinear")
+    with ModelRunner(module.model) as runner:
+        maps = module.attribute(images, targets)
+    assert torch.allclose(maps, expected, atol=0.2)
+    assert runner.passes == 2
+    loaded = Learned(saved(module, tmp_path / "aha.ckpt"), settings={"classifier": module.model})
+    trained = module.attribute(images, targets)
+    assert torch.allclose(loaded(module.model, images, targets).values, trained, atol=1e-4)
 
 
 def test_the_loss_is_the_papers_and_costs_two_passes_a_point_and_one_more():
@@ -197,6 +215,9 @@ def test_spoiled_weights_stop_the_run_and_reach_no_checkpoint(tmp_path):
         ({"temperatures": (1, 0)}, "temperatures"),
         ({"refine_steps": -1}, "refine_steps"),
         ({"refine_steps": 2.5}, "refine_steps"),
+        ({"refine_steps": "many"}, "a whole number from 0, or auto"),
+        ({"evidence": "libra"}, "AHA with evidence=libra"),
+        ({"evidence": "libra", "evidence_stages": 0}, "evidence would do nothing"),
         ({"refine_lr": 0}, "refine_lr"),
         ({"metric_reference": "white"}, "reference"),
     ],

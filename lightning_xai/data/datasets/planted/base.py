@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from lightning_xai.core import Classifier
 from lightning_xai.core.errors import InputError, counted
@@ -25,6 +25,8 @@ _INHERITED = (
 class PaintedDataModule(ImageDataModule):
     """Keeps a source's ids, splits and view. A subclass sets its options before it calls this."""
 
+    draws_marks: ClassVar[bool] = True
+
     def __init__(self, source: ImageDataModule) -> None:
         if not isinstance(source, ImageDataModule):
             raise InputError(
@@ -34,6 +36,11 @@ class PaintedDataModule(ImageDataModule):
         super().__init__(source.image_size, source.batch_size, source.num_workers)
         self._wrapped: object = None
         self._wrap(source)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The source's."""
+        return self.source.class_names
 
     @property
     def channels(self) -> int:
@@ -62,6 +69,10 @@ class PaintedDataModule(ImageDataModule):
         """Return a split, unless the source refuses it."""
         self.source.dataset(split)
         return super().dataset(split)
+
+    def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
+        """Pair the source's classes with the model's outputs."""
+        return self.source.pair_with(model)
 
     def last_modified(self) -> float | None:
         """Return the source's."""
@@ -129,7 +140,7 @@ class PaintedDataModule(ImageDataModule):
     def _all_datasets(self) -> dict[Split, ImageDataset]:
         # The source makes a new dict whenever its images change.
         if (plain := self.source._all_datasets()) is not self._wrapped:
-            if self.channels not in (1, 3):
+            if self.draws_marks and self.channels not in (1, 3):
                 raise InputError(
                     f"Marks are grey or in colour, and the images of {type(self.source).__name__} "
                     f"have {counted(self.channels, 'channel')}. Give images of 1 or 3."

@@ -91,7 +91,7 @@ class KnownAnswer(PaintedDataModule):
 
     def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
         """Pair the logos with the model's outputs, and confirm each held-out image's answer."""
-        outputs = super().pair_with(model)
+        outputs = ImageDataModule.pair_with(self, model)
 
         def build(_: CachedTable | None) -> CachedTable:
             kept = [self._confirmed_in(split, model, outputs) for split in _HELD_OUT]

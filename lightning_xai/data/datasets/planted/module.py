@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from lightning_xai.core import Classifier, Task, derive_seed
+from lightning_xai.core import Task, derive_seed
 from lightning_xai.core.errors import InputError, check_choice, near_names
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.datasets.planted.base import PaintedDataModule
@@ -76,11 +76,6 @@ class Planted(PaintedDataModule):
             _ = mark.artwork if mark.has_place else mark.files
         super().__init__(source)
 
-    @property
-    def class_names(self) -> list[str]:
-        """The source's."""
-        return self.source.class_names
-
     def picture(self, split: Split, position: int) -> Picture:
         """Return an image of a split before cropping, with the box and the mask of each mark."""
         samples = self.dataset(split).samples
@@ -110,10 +105,6 @@ class Planted(PaintedDataModule):
     def for_task(self, task: Task | None) -> Self:
         """Return the marks on the source as a model of this task needs it."""
         return self._over(self.source.for_task(task))
-
-    def pair_with(self, model: Classifier) -> list[tuple[int, ...]]:
-        """Pair the source's classes with the model's outputs."""
-        return self.source.pair_with(model)
 
     def last_modified(self) -> float | None:
         """Return when the source or a mark's picture was last changed."""

@@ -1,0 +1,30 @@
+# DiffMask for ViT-Ti on Imagenette, sized for a laptop.
+seed_everything: 0
+earlier_stage:
+  seed_everything: 0 # Every seed explains the same classifier.
+model:
+  class_path: DiffMask
+  init_args:
+    classifier: cpu/imagenette_vit.yaml
+    margin: 0.1
+    cut: auto
+    initial_masked: 0.3
+    draw: none
+    multiplier: 1
+    lr: 0.001
+    baseline_lr: 0.005
+    multiplier_lr: 0.03
+    warmup_steps: 30
+    schedule: cosine
+data:
+  class_path: Imagenette
+  init_args:
+    image_size: 160
+    batch_size: 16
+    crop_scale: 0.6
+    crop_fraction: 1.0
+    val_fraction: 0.05
+trainer:
+  max_epochs: 1
+  gradient_clip_val: 1
+  num_sanity_val_steps: 0
