@@ -43,6 +43,7 @@ nav:
       - api/evaluation.md
   - Measurements:
       - results.md
+      - measurements.md
       - reproducing.md
       - performance.md
   - Development:

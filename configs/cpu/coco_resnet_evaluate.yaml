@@ -2,7 +2,7 @@
 # an image's objects, so its rows score only the images that have two or more.
 seed_everything: 0
 evaluation:
-  classifier: resnet50.a1_in1k
+  classifier: resnet50.tv_in1k
   explainers:
     - gradcam
     - var,rescale=false:gradcam

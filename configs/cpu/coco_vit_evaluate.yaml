@@ -2,7 +2,7 @@
 # an image's objects, so its rows score only the images that have two or more.
 seed_everything: 0
 evaluation:
-  classifier: google/vit-base-patch16-224
+  classifier: vit_base_patch16_224.augreg2_in21k_ft_in1k
   explainers:
     - biattn,steps=4
     - var,rescale=false:biattn,steps=4

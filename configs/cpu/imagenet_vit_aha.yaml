@@ -25,3 +25,9 @@ trainer:
   limit_test_batches: 1
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0
+# For 'evaluate': one pass against the best training-free methods of its cost, on scores that
+# AHA is not trained on.
+evaluation:
+  explainers: [libra, fusedlibra]
+  metrics: [road, single_deletion]
+  images: 200

@@ -10,8 +10,8 @@ model:
     cut: auto
     initial_masked: 0.3
     draw: none
-    multiplier: 1
-    lr: 0.001
+    multiplier: 2
+    lr: 0.003
     baseline_lr: 0.005
     multiplier_lr: 0.03
     warmup_steps: 30
@@ -25,6 +25,14 @@ data:
     crop_fraction: 1.0
     val_fraction: 0.05
 trainer:
-  max_epochs: 1
+  max_epochs: 2
+  check_val_every_n_epoch: 2
   gradient_clip_val: 1
   num_sanity_val_steps: 0
+# For 'evaluate': the paper's Table 1. Every map is ranked by whole patches, so that none gains
+# from the way in which it is enlarged.
+evaluation:
+  explainers: [rollout, gradcam, tlrp]
+  metrics:
+    - negative_perturbation,protocol=diffmask,reading=kl,grid=10
+  images: 250

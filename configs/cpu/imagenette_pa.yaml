@@ -5,7 +5,7 @@ model:
   class_path: PA
   init_args:
     importance: cpu/imagenette_ia.yaml
-    threshold: 0.02 # A short-trained IA may blank nothing below 0.3: see test/masked_share.
+    masked_share: 0.25
     architecture: resnet10t
     architecture_options: {stem_type: deep, stem_width: 8, channels: [32, 64, 96, 128]}
     optimizer: muon

@@ -1,5 +1,5 @@
 # A narrow B-cos ResNet-10 on Oxford Pets, from scratch, sized for a laptop.
-# Its widths, data and epochs are those of pets_pa.yaml.
+# Its widths and data are those of pets_pa.yaml.
 seed_everything: 0
 model:
   class_path: BCos

@@ -13,16 +13,17 @@ evaluation:
     - occlusion,window=16,stride=16
     - ig,steps=16
     - gbp,absolute=false
-    - rise,masks=200,centred=false
+    - rise,masks=200
     - B-cos: cpu/pets_bcos.yaml,explanation=alpha
     - IA: cpu/pets_ia.yaml
+    - IA without a share: cpu/pets_ia_no_share.yaml
   metrics:
     - segmentation_difference,patch_size=16
     - macro_iou,patch_size=16
     - segmentation_difference,patch_size=16,negatives=abs
     - macro_iou,patch_size=16,negatives=abs
+    - region_average_precision
   only_with_masks: true
-  images: 64
 data:
   class_path: Pets
   init_args:

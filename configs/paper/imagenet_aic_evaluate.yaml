@@ -17,8 +17,8 @@ evaluation:
     - lrp
     - var,rescale=false:lrp
   metrics:
-    - aic
-    - aic,negatives=abs # The paper does not say how it ranks signed maps.
+    - aic,protocol=var
+    - clipped_information,protocol=var
   images: 1000
   keep_maps: false
 data:

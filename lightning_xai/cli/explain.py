@@ -43,8 +43,8 @@ def explain(args: list[str]) -> int:
     methods = ", ".join(method.name for method in job.methods)
     page = f" Open {job.out / PAGE}" if job.out and job.done else ""
     print(f"Explained {job.done} of {len(job.images)} images with {methods}.{page}")
-    if job.defects:
-        print(f"Maps that are empty, constant or not finite, and marked so: {job.defects}.")
+    if defects := job.writer.defects:
+        print(f"Maps that are empty, constant or not finite, and marked so: {defects}.")
     for title, caveat in job.caveats.items():
         print(f"Do not trust {title}. {caveat}")
     return 2 if job.skipped else 0

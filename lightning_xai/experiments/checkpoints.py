@@ -162,8 +162,8 @@ class RunCheckpoint(ModelCheckpoint):
         self.path = path.resolve()
 
     def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
-        """Give a tie in AUROC to the later weights. It reaches 1 before probabilities settle."""
-        best = self.best_model_score if self.monitor == "val/auroc" else None
+        """Give a tie to the later weights. On few images, these scores peak before maps settle."""
+        best = self.best_model_score if self.monitor in ("val/accuracy", "val/auroc") else None
         is_tied = current is not None and best is not None and float(current) == float(best)
         return is_tied or super().check_monitor_top_k(trainer, current)
 

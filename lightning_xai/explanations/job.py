@@ -1,16 +1,15 @@
-"""One call of ``explain``: reading images a batch at a time, explaining them, and writing maps."""
+"""One call of ``explain``: reading images a batch at a time, and explaining them."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from lightning_xai.core import Attribution, DataError, Explainer, InputError, ModelRunner
@@ -20,10 +19,9 @@ from lightning_xai.core.explainer import layers_of
 from lightning_xai.core.files import optional_folder
 from lightning_xai.core.hardware import to_device, to_host
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.data.bit_depth import Window, check_scale
 from lightning_xai.data.inputs import Images
-from lightning_xai.evaluation.registry import Given, NamedExplainer, as_learned
+from lightning_xai.evaluation.registry import Given, NamedExplainer
 from lightning_xai.evaluation.saved import ImageSource, for_batch, matched, reads_saved
 from lightning_xai.explainers.wrapper import PairWrapper
 from lightning_xai.explanations import planning
@@ -34,15 +32,12 @@ from lightning_xai.explanations.images import (
     View,
     gather_images,
 )
-from lightning_xai.explanations.intervention import change, marked_pixels, outputs_without, removed
-from lightning_xai.explanations.output import EarlierResults, Output, distinct, image_stems
+from lightning_xai.explanations.intervention import outputs_without
+from lightning_xai.explanations.output import EarlierResults, Output, distinct
+from lightning_xai.explanations.writing import ExplainedImage, MapWriter
 from lightning_xai.methods.loading import announce
 from lightning_xai.models.probing import count_classes
-from lightning_xai.results.gallery import Card, Layer
-from lightning_xai.viz.overlays import map_defect
-from lightning_xai.viz.sheets import depth_sheet
 
-_DEPTHS = "the mask at each depth, with the share of patches kept"
 # A batch ends early once the pictures behind its images take about a gigabyte.
 _MAX_PIXELS = 2**28
 # Without targets, a regression with up to so many outputs has all of them explained.
@@ -52,20 +47,6 @@ _OUTPUTS = {
     "regression": "values, and not probabilities",
 }
 _ASSUMED_OUTPUTS = "assumed to be classes that exclude each other; if they are not, give task"
-
-
-class ExplainedImage(NamedTuple):
-    """One image with its (C,) probabilities or values, and by method its (1, K, h, w) maps.
-
-    A contrast also has its rival of each target. After an intervention, a method also has the
-    (K, C) predictions without what its maps mark.
-    """
-
-    view: View
-    probabilities: Tensor
-    maps: dict[str, Attribution]
-    rivals: dict[str, list[int]]
-    interventions: dict[str, Tensor]
 
 
 class Job:
@@ -80,7 +61,7 @@ class Job:
         facts: The model, its input and the device, for the top of the page.
         caveats: For each method whose maps cannot be trusted, its title and why.
         skipped: Why files were left out, so far.
-        defects: How many of the maps that were written show nothing, so far.
+        writer: Writes the results, and counts the maps that show nothing.
         done: How many images are explained, so far.
     """
 
@@ -132,12 +113,11 @@ class Job:
         if self.targets is None and self.model.task == "regression":
             self.targets = [self._all_outputs()] * len(self.images)
         self._files = [image.path for image in self.images if image.path is not None]
-        self._scans = Scans(self.images, self.model, bit_depth, window)
-        self._stems = image_stems(image.id for image in self.images)
+        self.scans = Scans(self.images, self.model, bit_depth, window)
         seen = "its centre crop" if self.crop else "the whole image"
         self.facts["Input"] = f"{seen}, resized to {height} × {width} pixels"
-        if self._scans.notes:
-            self.facts["Scans"] = " ".join(self._scans.notes)
+        if self.scans.notes:
+            self.facts["Scans"] = " ".join(self.scans.notes)
         if intervene:
             self.facts["Intervention"] = (
                 f"the highest positive pixels of each map, up to {100 * intervene:g}% of the "
@@ -148,7 +128,7 @@ class Job:
         elif self.model.stated_task is None:
             self.facts["Outputs"] = _ASSUMED_OUTPUTS
         self.skipped: list[str] = []
-        self.defects = self.done = 0
+        self.done, self.writer = 0, MapWriter(self)
         self.methods = [self._with_saved_maps(method) for method in self.methods]
 
     def _all_outputs(self) -> list[int]:
@@ -195,7 +175,7 @@ class Job:
                 self.out, self.facts, self.model.assumptions, self.caveats, self.model.task
             )
             if output:
-                names = self._file_names()
+                names = self.writer.file_names()
                 stack.enter_context(output.writing(names, self._files, self.overwrite, self._notes))
             on_start()
             announce(self.model)
@@ -205,7 +185,7 @@ class Job:
                 for views in self._read(runner, bar):
                     for explained in self._explain(runner, views, bar):
                         if output:
-                            self._write(output, explained)
+                            self.writer.write(output, explained)
                         on_image(explained)
                         self.done += 1
 
@@ -229,7 +209,7 @@ class Job:
             yield views
 
     def _view(self, position: int) -> View:
-        pixels = self._scans.pixels(self.images[position], max(MAX_SIDE, *self.size))
+        pixels = self.scans.pixels(self.images[position], max(MAX_SIDE, *self.size))
         return View.of(position, pixels, self.model, self.size, self.crop)
 
     def _explain(self, runner: ModelRunner, views: list[View], bar: tqdm) -> list[ExplainedImage]:
@@ -288,120 +268,3 @@ class Job:
             return self.skipped
         stopped = f"The command stopped after {self.done} of {len(self.images)} images."
         return [*self.skipped, stopped]
-
-    def _file_names(self) -> Iterator[str]:
-        """Yield the name of every overlay and raw map that the job writes."""
-        for position, method in itertools.product(range(len(self.images)), self.methods):
-            for name in self._map_names(position, method):
-                yield from (f"{name}.png", f"{name}.npy")
-                if _has_depths(method.explainer):
-                    yield f"{name}.depths.png"
-
-    def _map_names(self, position: int, method: NamedExplainer) -> list[str]:
-        """Return the names of one image's maps. A target is named only if there are several."""
-        title = method.name.replace(":", "-") if os.name == "nt" else method.name
-        name = f"{self._stems[position]}.{title}"
-        if self.targets and len(self.targets[position]) > 1 and method.explainer.class_specific:
-            return [f"{name}.{target}" for target in self.targets[position]]
-        return [name]
-
-    def _write(self, output: Output, explained: ExplainedImage) -> None:
-        """Write one image's maps, its lines of the index and its part of the page."""
-        view, probabilities, *_ = explained
-        listed = self.top
-        if self.model.task == "multilabel":
-            listed = max(listed, int((probabilities >= THRESHOLD).sum()))
-        best = probabilities.topk(min(listed, len(probabilities))).indices.tolist()
-        if self.model.task == "regression" and self.targets:
-            best = self.targets[view.position]
-        top = [(self.model.class_name(at), self._shown(probabilities[at])) for at in best]
-        card = Card(self.images[view.position].id, view.picture, box=view.box, rows=top)
-        if self.model.task != "regression":
-            said = [at for at in best if probabilities[at] >= THRESHOLD]
-            said = said if self.model.task == "multilabel" else best[:1]
-            card.predicted = [self.model.class_name(at) for at in said]
-            card.confidence = float(probabilities.max())
-        for method in self.methods:
-            self._write_maps(output, explained, method, card)
-        output.add_card(card)
-
-    def _shown(self, output: Tensor) -> str:
-        return f"{output:.4g}" if self.model.task == "regression" else f"{output:.1%}"
-
-    def _write_maps(
-        self, output: Output, explained: ExplainedImage, method: NamedExplainer, card: Card
-    ) -> None:
-        """Write one method's files, and add its maps to the image's card."""
-        view, probabilities, maps, rivals, interventions = explained
-        image, attribution = self.images[view.position], maps[method.title]
-        explainer: Any = method.explainer
-        unreliable, targets = method.title in self.caveats, attribution.targets[0].tolist()
-        for column, name in enumerate(self._map_names(view.position, method)):
-            values, target = attribution.values[0, column], int(attribution.targets[0, column])
-            defect, output_value = map_defect(values), _finite(probabilities[target])
-            rival = rivals[method.title][column] if method.title in rivals else None
-            line = {
-                "image": image.id,
-                "method": method.title,
-                "name": name,
-                "target": target if explainer.class_specific else None,
-                "class": self.model.class_name(target) if explainer.class_specific else None,
-                "rival": rival,
-                "task": self.model.task,
-                "output": output_value if explainer.class_specific else None,
-                "box": view.box,
-                "signed": attribution.signed,
-                "defect": defect,
-                "caveat": explainer.caveat,
-                "assumptions": self.model.assumptions,
-                **self._scans.describe(image),
-            }
-            if self.intervene:
-                after = interventions[method.title][column]
-                marked = marked_pixels(values, self.size, self.intervene).float()
-                line["removed"] = float(marked.mean())
-                line["intervention"] = {at: _finite(after[at]) for at in targets}
-            picture = view.overlay(values, attribution.signed)
-            raw = values.float().numpy()
-            output.add_map(picture, raw, line)
-            self.defects += defect is not None
-            caption = (
-                any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
-            )
-            if rival is not None:
-                caption += f", {self.pairs[method.title].relation} {self.model.class_name(rival)}"
-            card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
-            if self.intervene:
-                text = change(targets, probabilities, after, self.model.class_name, self.model.task)
-                caption = f"{removed(marked)}: {text}"
-                card.layers.append(Layer(method.title, caption, marked.numpy(), False, unreliable))
-            if defect and not card.tags:
-                card.tags = ["Maps that show nothing"]
-            if _has_depths(explainer):
-                with frozen_eval(self.model) as model:
-                    inputs = explainer.at_own_size(view.image[None].to(model.device, model.dtype))
-                    sheet = depth_sheet(
-                        view.image[None], explainer.method.depth_maps(model, inputs)
-                    )
-                output.add_picture(f"{name}.depths.png", sheet, line)
-                card.sheets.append((Layer(method.title, _DEPTHS, None, False, unreliable), sheet))
-
-
-def any_class(explainer: Explainer) -> str | None:
-    """Say what a method's map shows, if that does not depend on the target."""
-    if explainer.class_specific:
-        return None
-    if (learned := as_learned(explainer)) and learned.own_network:
-        return f"what this {type(learned.method).__name__} relies on, for any class"
-    return "the same for every class"
-
-
-def _finite(value: Tensor) -> float | None:
-    """JSON has no NaN."""
-    return float(value) if value.isfinite() else None
-
-
-def _has_depths(explainer: Explainer) -> bool:
-    """Return whether this is DiffMask, which also has a mask at each depth of the network."""
-    learned = as_learned(explainer)
-    return learned is not None and hasattr(learned.method, "depth_maps")

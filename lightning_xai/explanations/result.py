@@ -17,7 +17,8 @@ from lightning_xai.core.errors import counted
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.explanations.images import Panel, View
 from lightning_xai.explanations.intervention import change, marked_pixels, removed
-from lightning_xai.explanations.job import ExplainedImage, Job, any_class
+from lightning_xai.explanations.job import Job
+from lightning_xai.explanations.writing import ExplainedImage, any_class
 from lightning_xai.results.headings import Captions, captions_of, chosen_methods, headings
 from lightning_xai.viz.overlays import map_defect
 from lightning_xai.viz.paper import FigureRow, paper_figure, save_figure

@@ -102,7 +102,8 @@ def show(forward: PerturbedForward, revealed: Collection[Revealed], count: int) 
     """Run the model on the next ``count`` unseen pictures of each, and keep their rows."""
     images = forward.images
     shown = [(one, *pair) for one in revealed for pair in one.unseen[:count]]
-    pictures, masks = (np.stack([each[part] for each in shown]) for part in (1, 2))
+    pictures = np.stack([picture for _, picture, _ in shown])
+    masks = np.stack([mask for _, _, mask in shown])
     indices = to_device([one.image for one, _, _ in shown], images.device)
 
     def make(rows: slice) -> Tensor:

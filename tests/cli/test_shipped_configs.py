@@ -353,7 +353,7 @@ def test_an_evaluation_of_several_recipes_reuses_the_run_that_each_gives_alone(n
 
 
 def test_a_stage_keeps_its_own_recipe_on_another_dataset():
-    args = ["--config=cpu/pets_comparison.yaml", "--config=data/cub.yaml", "--data.limit=5"]
+    args = ["--config=cpu/pets_masks_evaluate.yaml", "--config=data/cub.yaml", "--data.limit=5"]
     found = as_stage(
         "cpu/pets_ia.yaml", parser("evaluate").resolved(parser("evaluate").parse(args))
     )
@@ -366,7 +366,8 @@ def test_a_stage_keeps_its_own_recipe_on_another_dataset():
 )
 def test_a_baseline_is_its_pa_with_nothing_blanked(name):
     pa = CONFIGS[name.replace("_baseline", "_pa")]
-    unblanked = pa["model"] | {"init_args": pa["model"]["init_args"] | {"threshold": 0}}
+    options = {k: v for k, v in pa["model"]["init_args"].items() if k != "masked_share"}
+    unblanked = pa["model"] | {"init_args": options | {"threshold": 0}}
     assert CONFIGS[name] == pa | {"model": unblanked}
 
 

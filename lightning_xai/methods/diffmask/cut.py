@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 from lightning_xai.methods.diffmask.convergence import MaskEffect
 
-CUTS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
+CUTS = (0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _STANDARD_ERRORS = 2.0
 
 

@@ -1,5 +1,6 @@
 """What IA, EA and PA share: their maps, and how those are scored."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from lightning_xai.methods.importance.networks import EmbeddingNetwork, PixelNet
 from lightning_xai.methods.supervised import MeanScore, Supervised
 from lightning_xai.metrics import ImageMean, macro_iou, segmentation_difference, sparsity
 
-_CONTROLS = {"centre": centre_maps, "random": random_maps}
+_CONTROLS: dict[str, Callable[[Tensor, tuple[int, int]], Tensor]] = {
+    "centre": centre_maps,
+    "random": random_maps,
+}
 _MASK_METRICS = {"segmentation_difference": segmentation_difference, "macro_iou": macro_iou}
 
 

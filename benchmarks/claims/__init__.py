@@ -1,0 +1,1 @@
+"""The tables of docs/results.md: one for each claim of the four papers."""

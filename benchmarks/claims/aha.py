@@ -1,0 +1,110 @@
+"""The claims of "Learn to Rank". Its tables were not available, so no figure is quoted."""
+
+from collections.abc import Iterator
+
+from benchmarks.claims.evidence import (
+    Claim,
+    Row,
+    Runs,
+    above,
+    estimate,
+    number,
+    scored,
+    with_interval,
+)
+from benchmarks.race_replay import CONTROLS
+from lightning_xai.results.headings import heading
+from lightning_xai.results.report.runs import EvaluationRun
+
+MODELS = {"resnet": "ResNet-18", "vit": "ViT-Ti"}
+_RECIPES = {"resnet": "cpu/imagenet_aha.yaml", "vit": "cpu/imagenet_vit_aha.yaml"}
+_ONE_PASS, _REFINED = "aha", "aha,refine_steps=auto"
+_OWN_SCORE = "insertion_minus_deletion"
+
+
+def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
+    """Compare a row with the training-free method that has the highest mean."""
+    rivals = [name for name in run[0].explainers if name not in (*CONTROLS, _ONE_PASS, _REFINED)]
+    best = max(rivals, key=lambda name: scored(run, name, metric).mean())
+    own, other = scored(run, row, metric), scored(run, best, metric)
+    lead = estimate(own - other)
+    return {
+        "AHA": number(own.mean(), 3),
+        "Best rival": f"{heading(best)}, {number(other.mean(), 3)}",
+        "AHA's lead": with_interval(lead, 3, signed=True),
+        "n": str(lead.images),
+        "Holds": above(lead),
+    }
+
+
+def one_pass(runs: Runs) -> Iterator[Row]:
+    """Yield the lead of the unrefined maps, on AHA's own score and on two that it never saw."""
+    folders = {_OWN_SCORE: "table", "road": "unseen", "single_deletion": "unseen"}
+    for model, title in MODELS.items():
+        for metric, folder in folders.items():
+            found = _against_the_best(runs.evaluations(f"{folder}-{model}"), _ONE_PASS, metric)
+            yield {"Model": title, "Score": heading(metric)} | found
+
+
+def refined(runs: Runs) -> Iterator[Row]:
+    """Yield the lead of the refined maps, and what they cost."""
+    for model, title in MODELS.items():
+        run = runs.evaluations(f"table-{model}")
+        cost = f"{scored(run, _REFINED, 'seconds').median():.1f}"
+        yield {"Model": title, "Seconds": cost} | _against_the_best(run, _REFINED, _OWN_SCORE)
+
+
+def shortcut(runs: Runs) -> Iterator[Row]:
+    """Yield how much higher refinement ranks a logo that the explainer's training never saw."""
+    for model, title in MODELS.items():
+        run = runs.evaluations(f"known-{model}")
+        before, after = (
+            scored(run, row, "region_average_precision") for row in (_ONE_PASS, _REFINED)
+        )
+        gain = estimate(after - before)
+        yield {
+            "Model": title,
+            "One pass": number(before.mean()),
+            "Refined": number(after.mean()),
+            "Gain": with_interval(gain, signed=True),
+            "n": str(gain.images),
+            "Holds": above(gain),
+        }
+
+
+def _commands(*commands: str) -> list[str]:
+    return [
+        command.replace("MODEL", model).replace("RECIPE", recipe)
+        for model, recipe in _RECIPES.items()
+        for command in commands
+    ]
+
+
+def _with_aha(config: str, trained: str, folder: str) -> str:
+    rows = f"'[runs/{trained}-MODEL, \"runs/{trained}-MODEL,refine_steps=auto\"]'"
+    command = f"evaluate --config cpu/{config}_MODEL_comparison.yaml --run_dir runs/{folder}-MODEL"
+    return f"{command} \\\n  --evaluation.explainers+ {rows}"
+
+
+CLAIMS = (
+    Claim(
+        "aha-one-pass",
+        _commands(
+            "fit --config RECIPE --run_dir runs/aha-MODEL",
+            "evaluate --config RECIPE --run_dir runs/unseen-MODEL",
+            _with_aha("imagenet", "aha", "table"),
+        ),
+        one_pass,
+    ),
+    Claim("aha-refined", [], refined),
+    Claim(
+        "aha-shortcut",
+        _commands(
+            "fit --config cpu/known_answer_MODEL_comparison.yaml --run_dir runs/logos-MODEL",
+            "fit --config RECIPE --run_dir runs/blind-MODEL --model.classifier runs/logos-MODEL "
+            "--trainer.max_epochs 2",
+            _with_aha("known_answer", "blind", "known"),
+        ),
+        shortcut,
+    ),
+)

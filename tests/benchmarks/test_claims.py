@@ -1,0 +1,81 @@
+"""The tables of docs/results.md, from runs whose scores are known."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import lightning_xai as lx
+from benchmarks.claims import diffmask, var
+from benchmarks.claims.__main__ import CLAIMS, NOT_MEASURED, PAGE, main, with_table
+from benchmarks.claims.evidence import Claim, NotMeasuredError, Runs, above, estimate, number
+from benchmarks.claims.evidence import scored as scores_of
+from lightning_xai.data import Synthetic
+from lightning_xai.results.report.statistics import Estimate
+from tests.metrics.planted import convnet
+
+NOISE = np.tile([-0.01, 0.01], 20)
+
+
+def known(means):
+    """Return a folder of runs whose every evaluation has these means, by explainer and metric."""
+    index = pd.Index(map(str, range(40)), name="id")
+    scores = pd.DataFrame({key: mean + mean * NOISE for key, mean in means.items()}, index)
+    run = SimpleNamespace(scores=scores, explainers=[name for name, _ in means])
+    return SimpleNamespace(evaluations=lambda _: [run])
+
+
+def test_a_verdict_needs_the_whole_interval():
+    found = [above(Estimate(0.0, *ends)) for ends in ((0.1, 0.3), (-0.1, 0.3), (-0.3, -0.1))]
+    assert found == ["Yes", "Unclear", "**No**"]
+    assert above(Estimate(-0.2, -0.3, -0.1), -1) == "Yes"
+    assert [number(value, 1, True) for value in (-0.04, 0.26, -1)] == ["0.0", "+0.3", "−1.0"]
+
+
+def test_a_lower_area_is_diffmasks_lead_on_the_papers_scale():
+    areas = {"diffmask": 0.5, "rollout": 1.0, "gradcam": 0.25, "tlrp": 0.5, "centre": 0.75}
+    runs = known({(name, diffmask._METRIC): area for name, area in areas.items()})
+    rows = [*diffmask.perturbation(runs)][:4]
+    assert [row["Holds"] for row in rows] == ["Yes", "**No**", "Unclear", "Yes"]
+    assert rows[0]["Rival, DiffMask"] == "28.0, 14.0"
+
+
+def test_no_gain_in_aic_holds_only_where_the_paper_has_none():
+    methods = [name for own in var._AIC.values() for name in own]
+    metrics = ("aic,protocol=var", "clipped_information,protocol=var")
+    means = {
+        (p + m, one): 0.5 - 0.01 * bool(p) for m in methods for p in ("", "var:") for one in metrics
+    }
+    verdicts = {row["Method"]: row["Holds"] for row in var.information(known(means))}
+    assert (verdicts["InFlow"], verdicts["LRP"]) == ("**No**", "Yes")
+
+
+def test_a_mean_and_its_interval_are_those_of_the_runs_report(tmp_path):
+    data = Synthetic(2, 2, 12, image_size=16)
+    model = convnet(len(data.class_names))
+    model.class_names = data.class_names
+    lx.evaluate(model, data, ["ixg"], ["region_attribution"], out=tmp_path / "one")
+    cell = pd.read_csv(tmp_path / "one/table.csv").set_index("method").loc["ixg"]
+    found = estimate(scores_of(Runs(tmp_path).evaluations("one"), "ixg", "region_attribution"))
+    assert found == pytest.approx(tuple(cell[["mean", "low", "high", "images"]]))
+    with pytest.raises(NotMeasuredError, match="deletion of ixg"):
+        scores_of(Runs(tmp_path).evaluations("one"), "ixg", "deletion")
+
+
+def test_a_table_is_replaced_and_one_without_runs_is_kept(tmp_path):
+    page, runs = "a\n<!-- key -->\nold\n<!-- end -->\nb", Runs(tmp_path)
+    missing = Claim("key", ["fit"], lambda runs: runs.evaluations("none"))
+    assert NOT_MEASURED in with_table(page, missing, runs)
+    written = with_table(page, Claim("key", ["fit"], lambda _: [{"x": "1", "y": "2"}]), runs)
+    assert "| x | y |\n| --- | --- |\n| 1 | 2 |" in written
+    assert "old" not in written
+    assert with_table(written, missing, runs) == written
+
+
+def test_the_page_has_every_claim_with_todays_commands(tmp_path):
+    copy = tmp_path / "results.md"
+    copy.write_bytes(PAGE.read_bytes())
+    main([str(tmp_path), "--page", str(copy)])
+    assert copy.read_bytes() == PAGE.read_bytes()
+    assert PAGE.read_text("utf-8").count("<!-- end -->") == len(CLAIMS)
