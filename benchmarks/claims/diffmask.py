@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.claims.evidence import (
+    SEEDS,
     Claim,
     Row,
     Runs,
@@ -10,6 +11,7 @@ from benchmarks.claims.evidence import (
     estimate,
     holds,
     number,
+    of_seeds,
     scored,
     tested,
     with_interval,
@@ -18,7 +20,6 @@ from lightning_xai.results import Run
 from lightning_xai.results.headings import heading
 
 _RECIPE = "cpu/imagenette_diffmask.yaml"
-_SEEDS = (0, 1, 2)
 _MARGIN, _LEAST_MASKED, _MOST_MINUTES = 0.1, 0.4, 45
 _METRIC = "negative_perturbation,protocol=diffmask,reading=kl,grid=10"
 # The paper's areas are sums over its 28 steps, and ours are means.
@@ -30,7 +31,7 @@ _SCALINGS = ("as is", "over the maximum", "over the range", "best threshold")
 
 def counting(runs: Runs) -> Iterator[Row]:
     """Yield the share of faithful maps, for each way of bringing a map to the threshold."""
-    seeds = runs.evaluations("counting")
+    seeds = of_seeds(runs.evaluations("counting"), SEEDS, "counting")
     own = scored(seeds, "diffmask", "as is")
     for method in ("diffmask", "rollout", "gradcam", "tlrp", "random"):
         shares = {scaling: scored(seeds, method, scaling) for scaling in _SCALINGS}
@@ -46,7 +47,7 @@ def counting(runs: Runs) -> Iterator[Row]:
 
 def margin(runs: Runs) -> Iterator[Row]:
     """Yield what each seed's mask does to the test images."""
-    for run in runs.trainings(_RECIPE, _SEEDS):
+    for run in runs.trainings(_RECIPE, SEEDS):
         divergence, masked = estimate(tested([run], "kl")), 1 - tested([run], "kept").mean()
         minutes = Run(run.folder).read_summary()["seconds"] / 60
         is_met = divergence.mean <= _MARGIN and masked >= _LEAST_MASKED and minutes <= _MOST_MINUTES
@@ -59,7 +60,7 @@ def margin(runs: Runs) -> Iterator[Row]:
             "Same prediction": f"{tested([run], 'agreement').mean():.1%}",
             "Minutes": f"{minutes:.0f}",
             "n": f"{divergence.images:,}",
-            "Holds": holds(is_met),
+            "Holds": holds(is_met and not run.caveat),
         }
 
 
@@ -87,7 +88,7 @@ CLAIMS = (
     Claim("diffmask-counting", ["sweep evaluate/diffmask.yaml --out runs/counting"], counting),
     Claim(
         "diffmask-margin",
-        [f"fit --config {_RECIPE} --seed_everything {seed}" for seed in _SEEDS],
+        [f"fit --config {_RECIPE} --seed_everything {seed}" for seed in SEEDS],
         margin,
     ),
     Claim(

@@ -4,21 +4,31 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
 from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.experiments.configs import find_config
+from lightning_xai.results import Run
 from lightning_xai.results.report.reading import read_runs
 from lightning_xai.results.report.runs import EvaluationRun, FinishedRun
 from lightning_xai.results.report.statistics import Estimate, ImageTotals, estimates
 from lightning_xai.results.report.training_runs import TrainingRun
-from lightning_xai.results.spec import flat_settings
+from lightning_xai.results.spec import RunSpec, flat_settings, settings_by_content
 
 #: One line of a table, by the headings of its columns.
 Row = dict[str, str]
+AnyRun = TypeVar("AnyRun", bound=FinishedRun)
+
+SEEDS = (0, 1, 2)
+_TESTED = "limit_test_batches"
+# What a run has settled by itself, or what only says that the data is a sample.
+_FILLED_IN = (
+    *("seed_everything", "trainer.inference_mode", "data.allow_missing", "data.flip"),
+    *("data.image_size", "data.resize", "data.crop_fraction", "data.interpolation"),
+)
 
 
 class NotMeasuredError(Exception):
@@ -39,34 +49,46 @@ class Runs:
         return found
 
     def trainings(
-        self, recipe: str, seeds: Iterable[int], changes: Mapping[str, Any] | None = None
+        self, recipe: str, seeds: Sequence[int], changes: Mapping[str, Any] | None = None
     ) -> list[TrainingRun]:
-        """Return a run for each seed that has all of a packaged recipe's settings.
+        """Return, for each seed, a run of a packaged recipe with no other change than these."""
+        runs = of_seeds(self._of_recipe(recipe, changes or {}), seeds, f"{recipe} {changes or ''}")
+        return [next(run for run in runs if run.seed == seed) for seed in seeds]
 
-        Args:
-            recipe: Its name. The earlier stage that it names is not compared.
-            seeds: Each must have such a run.
-            changes: Settings in place of the recipe's, under dotted names.
-        """
-        stated = flat_settings(read_config(find_config(recipe)))
-        wanted = {
-            name: value
-            for name, value in stated.items()
-            if "." in name and not str(value).endswith(".yaml")
-        } | dict(changes or {})
-        fitting = {
-            run.seed: run
-            for run in self._trainings
-            if all(run.settings.get(name) == value for name, value in wanted.items())
-        }
-        if missing := [seed for seed in seeds if seed not in fitting]:
-            raise NotMeasuredError(f"{recipe} with seed {missing[0]} {changes or ''}".strip())
-        return [fitting[seed] for seed in seeds]
+    def _of_recipe(self, recipe: str, changes: Mapping[str, Any]) -> list[TrainingRun]:
+        config = read_config(find_config(recipe))
+        stated, limit = flat_settings(config) | dict(changes), config["trainer"].get(_TESTED)
+        allowed = {name: [value] for name, value in stated.items() if "." in name}
+        for name, value in stated.items():
+            if str(value).endswith(".yaml"):  # An earlier stage, which a spec knows by its weights.
+                group, option = name.split(".")
+                files = (str(Run(run.folder).best) for run in self._of_recipe(value, {}))
+                named = ({group: {option: file}} for file in files)
+                allowed[name] = [settings_by_content(one)[name] for one in named]
+
+        def fits(run: TrainingRun) -> bool:
+            spec = RunSpec.read(Run(run.folder))
+            return (
+                spec is not None
+                and not spec.changed
+                and all(spec.settings.get(name) in values for name, values in allowed.items())
+                and spec.settings.keys() <= {*allowed, *spec.defaults, *_FILLED_IN}
+                and run.settings[f"trainer.{_TESTED}"] == limit
+            )
+
+        return [run for run in self._trainings if fits(run)]
 
     @cached_property
     def _trainings(self) -> list[TrainingRun]:
         runs = (run for run in _read(self.folder) if isinstance(run, TrainingRun))
         return [run for run in runs if (run.command, run.split) == ("fit", "test")]
+
+
+def of_seeds(runs: list[AnyRun], seeds: Sequence[int], name: str) -> list[AnyRun]:
+    """Return the runs, if every seed is among them."""
+    if missing := set(seeds) - {run.seed for run in runs}:
+        raise NotMeasuredError(f"seed {min(missing)} of {name}".strip())
+    return runs
 
 
 def _read(folder: Path) -> list[FinishedRun]:
@@ -131,4 +153,9 @@ def holds(is_met: bool) -> str:
 
 def above(found: Estimate, bound: float = 0.0) -> str:
     """Judge the claim that a mean is above a bound, by its interval."""
-    return "Unclear" if found.low <= bound <= found.high else holds(found.low > bound)
+    return holds(found.low > bound) if found.low > bound or found.high < bound else "Unclear"
+
+
+def worst(*verdicts: str) -> str:
+    """Judge a claim of which all these are parts."""
+    return min(verdicts, key=[holds(False), "Unclear", holds(True)].index)

@@ -1,11 +1,13 @@
 """The claims of "What is Important?", with its figures for Oxford Pets."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.claims.evidence import (
+    SEEDS,
     Claim,
     Row,
     Runs,
@@ -13,14 +15,18 @@ from benchmarks.claims.evidence import (
     estimate,
     holds,
     number,
+    of_seeds,
     scored,
     tested,
     with_interval,
+    worst,
 )
+from lightning_xai.core.configs import read_config
+from lightning_xai.results import Run
 from lightning_xai.results.headings import heading
+from lightning_xai.results.report.runs import EvaluationRun
 from lightning_xai.results.report.training_runs import TrainingRun
 
-_SEEDS = (0, 1, 2)
 _ACCURACY = {"ia": 31.6, "ea": 48.3, "pa": 49.9, "baseline": 48.3}
 _D, _IOU = "segmentation_difference,patch_size=16", "macro_iou,patch_size=16"
 _PRECISION = "region_average_precision"
@@ -49,6 +55,8 @@ _CAUSALITY = {
 }
 # From here on so few patches are important that the others do better, in the paper too.
 _REVERSED = 0.9
+# The expected sample deviation of two normal values, as a share of the true one.
+_BIAS_OF_TWO = math.sqrt(2 / math.pi)
 _THRESHOLDS = (0.002, 0.02, 0.1, 0.5, 0.9)
 
 
@@ -56,9 +64,13 @@ def _percent(runs: list[TrainingRun]) -> pd.Series:
     return 100 * tested(runs, "accuracy")
 
 
+def _shift(run: EvaluationRun) -> float | None:
+    return read_config(Run(run.folder).config)["evaluation"]["off_centre"]
+
+
 def accuracy(runs: Runs) -> Iterator[Row]:
     """Yield each model's accuracy. PA may fall a point short of its baseline at most."""
-    found = {name: runs.trainings(f"cpu/pets_{name}.yaml", _SEEDS) for name in _ACCURACY}
+    found = {name: runs.trainings(f"cpu/pets_{name}.yaml", SEEDS) for name in _ACCURACY}
     for name, seeds in found.items():
         own, is_baseline = estimate(_percent(seeds)), name == "baseline"
         lead = estimate(_percent(seeds) - _percent(found["baseline"]))
@@ -87,19 +99,20 @@ def masks(runs: Runs) -> Iterator[Row]:
                 f"Paper ({title[0]})": theirs,
             }
             leads.append(estimate(scored(run, "IA", _PRECISION) - scored(run, name, _PRECISION)))
-        least, is_rival = min(leads, key=lambda lead: lead.low), name not in _FORMS
+        least, is_rival = min(leads, key=lambda lead: lead.mean), name not in _FORMS
         yield row | {
             "IA's least lead": with_interval(least, 3, signed=True) * is_rival,
             "n": str(least.images),
-            "Holds": above(least) * is_rival,
+            "Holds": worst(*map(above, leads)) * is_rival,
         }
 
 
 def blob(runs: Runs) -> Iterator[Row]:
     """Yield the lead of both forms of IA over the tuned blob."""
     trials = runs.evaluations("blob")
-    for images, is_moved in (("Plain", False), ("Off centre", True)):
-        seeds = [run for run in trials if run.settings["data"].endswith("off centre") == is_moved]
+    for images, distance in (("Plain", None), ("Off centre", 0.35)):
+        own = [run for run in trials if _shift(run) == distance]
+        seeds = of_seeds(own, SEEDS, f"blob with off_centre {distance}")
         for metric, sign in ((_D, -1), (_IOU, 1), (_PRECISION, 1)):
             other = scored(seeds, "Tuned blob", metric)
             told, untold = (scored(seeds, form, metric) for form in _FORMS)
@@ -118,7 +131,7 @@ def blob(runs: Runs) -> Iterator[Row]:
 
 def causality(runs: Runs) -> Iterator[Row]:
     """Yield EA's accuracy without the patches below each threshold, and with only those."""
-    seeds = runs.trainings("cpu/pets_ea.yaml", _SEEDS)
+    seeds = runs.trainings("cpu/pets_ea.yaml", SEEDS)
     for threshold, theirs in _CAUSALITY.items():
         rows = 100 * pd.DataFrame([run.curves.loc[threshold] for run in seeds])
         without, only = rows["accuracy_without_unimportant"], rows["accuracy_without_important"]
@@ -163,7 +176,7 @@ def patch_sizes(runs: Runs) -> Iterator[Row]:
         for embedding_size in (32, 96):
             changes = {"model.patch_size": patch_size, "model.embedding_size": embedding_size}
             seeds = runs.trainings("cpu/pets_ia.yaml", (0, 1), changes)
-            spreads = np.std([run.maps[1] for run in seeds], 0, ddof=1).mean((1, 2))
+            spreads = np.std([run.maps[1] for run in seeds], 0, ddof=1).mean((1, 2)) / _BIAS_OF_TWO
             spread = estimate(pd.Series(spreads, pd.Index(seeds[0].maps[0], name="id")))
             yield {
                 "Patch size": str(patch_size),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.claims.evidence import (
     Claim,
+    NotMeasuredError,
     Row,
     Runs,
     above,
@@ -12,6 +13,7 @@ from benchmarks.claims.evidence import (
     number,
     scored,
     with_interval,
+    worst,
 )
 from lightning_xai.results.headings import heading
 from lightning_xai.results.report.runs import EvaluationRun
@@ -60,9 +62,11 @@ _TOLERANCE = 0.03
 
 def _row_of(runs: list[EvaluationRun], method: str) -> tuple[list[EvaluationRun], str]:
     """Return the run that has a method, and the first of its rows, with any options."""
-    return next(
-        ([run], name) for run in runs for name in run.explainers if name.split(",")[0] == method
-    )
+    for run in runs:
+        for name in run.explainers:
+            if name.split(",")[0] == method:
+                return [run], name
+    raise NotMeasuredError(f"{method} in {runs[0].folder.name}")
 
 
 def _named(model: str, method: str) -> Row:
@@ -76,16 +80,17 @@ def grids(runs: Runs) -> Iterator[Row]:
         for method, (theirs_alone, theirs) in methods.items():
             run, name = _row_of(both, method)
             alone, refined, formula = (
-                estimate(scored(run, prefix + name, "region_attribution"))
+                scored(run, prefix + name, "region_attribution")
                 for prefix in ("", "var:", "var,preset=paper:")
             )
+            gains = above(estimate(refined - alone))
             yield _named(model, method) | {
-                "Alone": number(alone.mean),
-                "With VAR": with_interval(refined, 3),
-                "With `preset=paper`": number(formula.mean),
+                "Alone": number(alone.mean()),
+                "With VAR": with_interval(estimate(refined), 3),
+                "With `preset=paper`": number(formula.mean()),
                 "Paper: alone, with VAR": f"{theirs_alone:.2f}, {theirs:.2f}",
-                "n": str(refined.images),
-                "Holds": holds(refined.mean >= theirs - _TOLERANCE),
+                "n": str(len(refined)),
+                "Holds": worst(gains, holds(refined.mean() >= theirs - _TOLERANCE)),
             }
 
 
@@ -113,12 +118,15 @@ def randomisation(runs: Runs) -> Iterator[Row]:
     for model, methods in _GRIDS.items():
         for method in methods:
             run, name = _row_of(runs.evaluations(f"rand-{model}"), method)
-            alone, refined = (scored(run, row, "randomisation") for row in (name, f"var:{name}"))
-            fall = estimate(alone - refined)
+            rows = name, f"var:{name}"
+            alone, refined = (scored(run, row, "randomisation") for row in rows)
+            sizes = [scored(run, row, "randomisation,negatives=abs") for row in rows]
+            fall, unsigned = estimate(alone - refined), estimate(sizes[0] - sizes[1])
             yield _named(model, method) | {
                 "Alone": number(alone.mean()),
                 "With VAR": number(refined.mean()),
                 "Fall": with_interval(fall, signed=True),
+                "Fall in magnitudes": with_interval(unsigned, signed=True),
                 "n": str(fall.images),
                 "Holds": above(fall),
             }

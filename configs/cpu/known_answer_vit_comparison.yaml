@@ -31,7 +31,7 @@ evaluation:
     - hirescam
     - ixg
     - ig,steps=8
-  metrics: [region_attribution, pointing_game]
+  metrics: [region_attribution, pointing_game, region_average_precision]
   only_with_masks: true
   images: 200
 trainer:

@@ -133,6 +133,8 @@ class InformationCurve(ImageMetric):
         if self.protocol == "var":
             require_task(model.task, ["multiclass"], "protocol=var", "Give negatives=abs.")
             check_labels(labels, len(images), "protocol=var", "use negatives=abs")
+            if labels is not None and labels.ndim != 1:
+                raise InputError("protocol=var got a row of labels for each image. Give its class.")
 
         def request(forward: PerturbedForward) -> Callable[[], Tensor]:
             return partial(self._curves, forward)

@@ -1,5 +1,7 @@
 """The tables of docs/results.md, from runs whose scores are known."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +11,9 @@ import pytest
 import lightning_xai as lx
 from benchmarks.claims import diffmask, var
 from benchmarks.claims.__main__ import CLAIMS, NOT_MEASURED, PAGE, main, with_table
-from benchmarks.claims.evidence import Claim, NotMeasuredError, Runs, above, estimate, number
+from benchmarks.claims.evidence import Claim, NotMeasuredError, Runs, above, estimate, number, worst
 from benchmarks.claims.evidence import scored as scores_of
+from lightning_xai.cli.main import main as command
 from lightning_xai.data import Synthetic
 from lightning_xai.results.report.statistics import Estimate
 from tests.metrics.planted import convnet
@@ -29,6 +32,8 @@ def known(means):
 def test_a_verdict_needs_the_whole_interval():
     found = [above(Estimate(0.0, *ends)) for ends in ((0.1, 0.3), (-0.1, 0.3), (-0.3, -0.1))]
     assert found == ["Yes", "Unclear", "**No**"]
+    assert above(Estimate(0.5)) == worst("Yes", "Unclear") == "Unclear"
+    assert worst("Unclear", "**No**") == "**No**"
     assert above(Estimate(-0.2, -0.3, -0.1), -1) == "Yes"
     assert [number(value, 1, True) for value in (-0.04, 0.26, -1)] == ["0.0", "+0.3", "−1.0"]
 
@@ -61,6 +66,31 @@ def test_a_mean_and_its_interval_are_those_of_the_runs_report(tmp_path):
     assert found == pytest.approx(tuple(cell[["mean", "low", "high", "images"]]))
     with pytest.raises(NotMeasuredError, match="deletion of ixg"):
         scores_of(Runs(tmp_path).evaluations("one"), "ixg", "deletion")
+
+
+def test_only_a_run_with_exactly_a_recipes_settings_and_stage_stands_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = {"class_path": "Synthetic", "init_args": {"image_size": 16, "limit": 4}}
+    common = {"seed_everything": 0, "data": data, "trainer": {"max_epochs": 1}}
+    narrow = {"importance_widths": [4, 4], "importance_strides": [2, 2], "patch_size": 8}
+    later = {"importance": "first.yaml", "architecture": "test_resnet"}
+    for name, method, options in (("first", "IA", narrow), ("second", "PA", later)):
+        model = {"class_path": method, "init_args": options}
+        Path(f"{name}.yaml").write_text(json.dumps(common | {"model": model}))
+    for folder, config, *more in (
+        ("first", "first.yaml"),
+        ("other-first", "first.yaml", "--model.lr=0.01"),
+        ("a-variant", "second.yaml", "--model.importance=runs/first", "--model.variant=modified"),
+        ("b-other-stage", "second.yaml", "--model.importance=runs/other-first"),
+        ("right", "second.yaml", "--model.importance=runs/first"),
+    ):
+        command(["fit", f"--config={config}", f"--run_dir=runs/{folder}", *more])
+    runs = Runs(Path("runs"))
+    assert runs.trainings("second.yaml", [0])[0].folder.name == "right"
+    (changed,) = runs.trainings("second.yaml", [0], {"model.variant": "modified"})
+    assert changed.folder.name == "a-variant"
+    with pytest.raises(NotMeasuredError, match=r"seed 1 of second\.yaml"):
+        runs.trainings("second.yaml", [0, 1])
 
 
 def test_a_table_is_replaced_and_one_without_runs_is_kept(tmp_path):

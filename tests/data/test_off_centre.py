@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_xai.core import InputError
-from lightning_xai.data import OffCentre, Synthetic
+from lightning_xai.data import KnownAnswer, OffCentre, Synthetic
 
 
 def source():
@@ -39,6 +39,11 @@ def test_training_images_stay_and_the_contents_tell_each_shift_apart():
     assert torch.equal(data.preview(4, "train").images, source().preview(4, "train").images)
     others = source(), data, OffCentre(source(), 0.2), OffCentre(source(), seed=1)
     assert len({one.describe()["contents"] for one in others}) == 4
+
+
+def test_answers_that_were_confirmed_before_the_shift_are_refused():
+    with pytest.raises(InputError, match="KnownAnswer checks its images with the model"):
+        OffCentre(KnownAnswer(source()))
 
 
 @pytest.mark.parametrize("distance", [0, 35, math.nan])

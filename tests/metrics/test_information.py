@@ -94,6 +94,8 @@ def test_the_protocol_of_var_ranks_by_magnitude_and_keeps_the_right_images():
     assert (by_magnitude > aic(model, images, signed)[:, 0] + 0.2).all()
     with pytest.raises(InputError, match=r"protocol=var needs .* use negatives=abs"):
         aic(model, images, signed, protocol="var")
+    with pytest.raises(InputError, match="a row of labels"):
+        aic(model, images, signed, torch.eye(3, 2), protocol="var")
 
 
 def test_accuracy_costs_no_pass_once_the_class_is_on_top():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.core import derive_seed
-from lightning_xai.core.errors import require_valid
+from lightning_xai.core.errors import InputError, require_valid
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.datasets.planted.base import PaintedDataModule
 from lightning_xai.data.loading import ImageDataset
@@ -43,6 +43,11 @@ class OffCentre(PaintedDataModule):
         require_valid(("distance", distance, 0 < distance <= 0.5, "a share above 0, up to 0.5"))
         self.distance, self.seed = distance, seed
         super().__init__(source)
+        if source.runs_model:
+            raise InputError(
+                f"{type(source).__name__} checks its images with the model, and that would not "
+                "hold for the shifted ones. Leave out off_centre, or shift its source."
+            )
 
     def describe(self) -> dict[str, Any]:
         """Return the source's facts, with this data's ``contents``."""

@@ -94,7 +94,8 @@ class DiffMask(PostHoc):
         score_depths: Validate and test the mask at every depth, at the cost of a pass for each.
         cut: The value above which a map keeps its patch. With ``auto``, each validation in training
             tries twelve, at a pass each, and takes the highest whose KL is two standard errors
-            within the margin. The checkpoint stores it. It changes no map.
+            within the margin. The checkpoint stores it. It changes no map, and it is for the
+            ``depth`` and ``inference`` of the training, which then scores no other depth.
 
     Example:
         >>> import timm
@@ -225,7 +226,9 @@ class DiffMask(PostHoc):
 
         if self._chooses_cut:
             self.cut_search.update([effect(self.depth, cut) for cut in CUTS])
-        for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
+        # While the cut is being chosen, the other depths have none to be scored at.
+        every = self.hparams["score_depths"] and not self._chooses_cut
+        for depth in range(len(states)) if every else [self.depth]:
             effects[depth] = effect(depth, self.cut)
             depths = torch.full((len(logits),), depth, device=logits.device)
             self.eval_effects.update(effects[depth], depths)
