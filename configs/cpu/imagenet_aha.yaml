@@ -4,11 +4,13 @@ model:
   class_path: AHA
   init_args:
     classifier: resnet18.a1_in1k
+    evidence: fused
+    evidence_stages: 3
     width: 24
     points: 1
     temperatures: [0.6, 0.2]
     noise: 0.0
-    lr: 0.003
+    lr: 0.002
     metric_points: 11
 data:
   class_path: ImageNet

@@ -61,7 +61,7 @@ class FusedCAM(Explainer):
         """Refuse what Grad-CAM refuses, and a network with no finer map than its last."""
         check_layer(model, None)
         if model.image_size is not None:
-            trial_pass(model, lambda ready, blank: _stages(ready, blank.shape[2:]))
+            trial_pass(model, lambda ready, blank: fused_stages(ready, blank.shape[2:]))
 
     def clean_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """Return the logits of the pass from which the maps are made."""
@@ -70,28 +70,39 @@ class FusedCAM(Explainer):
     def attribute(self, model: Classifier, images: Tensor, targets: Tensor) -> Tensor:
         """Return (B, K, h, w) signed maps."""
         (layers, outputs, logits), size = self._forward(model, images), images.shape[2:]
-        is_whole = all(layer.extent.is_whole(size) for layer in layers)
-        shape, middle = layers[0].layout.grid if is_whole else size, layers[-2]
         maps = []
         for scores in logits.gather(1, targets).unbind(1):
             gradients = torch.autograd.grad(scores.sum(), outputs, retain_graph=True)
-            products = [
-                layer.layout.arrange(gradient * output.detach()) / _cell_area(layer)
-                for layer, output, gradient in zip(layers, outputs, gradients, strict=True)
-            ]
-            finest, *others = (one.sum(1, keepdim=True) for one in products)
-            sums = zip([cell_means(finest, middle.layout.grid), *others], layers, strict=True)
-            *earlier, last = (self._drawn(cells, layer, shape) for cells, layer in sums)
-            length = self._drawn(products[-2].norm(dim=1, keepdim=True), middle, shape)
-            sharp = last.abs() + torch.stack(earlier).sum(0).relu()
-            maps.append(last * peak_of_one(sharp) * peak_of_one(length))
-        return torch.cat(maps, 1) * layers[-1].extent.place(images.new_ones(1, 1), size)
+            maps.append(self.joined(layers, outputs, gradients, size))
+        return torch.cat(maps, 1)
+
+    def joined(
+        self,
+        layers: Sequence[FeatureLayer],
+        outputs: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        size: Sequence[int],
+    ) -> Tensor:
+        """Return (B, 1, h, w) maps of (H, W) images, from one logit's gradients at the layers."""
+        is_whole = all(layer.extent.is_whole(size) for layer in layers)
+        shape, middle = layers[0].layout.grid if is_whole else size, layers[-2]
+        products = [
+            layer.layout.arrange(gradient * output.detach()) / _cell_area(layer)
+            for layer, output, gradient in zip(layers, outputs, gradients, strict=True)
+        ]
+        finest, *others = (one.sum(1, keepdim=True) for one in products)
+        sums = zip([cell_means(finest, middle.layout.grid), *others], layers, strict=True)
+        *earlier, last = (self._drawn(cells, layer, shape) for cells, layer in sums)
+        length = self._drawn(products[-2].norm(dim=1, keepdim=True), middle, shape)
+        sharp = last.abs() + torch.stack(earlier).sum(0).relu()
+        maps = last * peak_of_one(sharp) * peak_of_one(length)
+        return maps * layers[-1].extent.place(maps.new_ones(1, 1), size)
 
     def _forward(
         self, model: Classifier, images: Tensor
     ) -> tuple[list[FeatureLayer], list[Tensor], Tensor]:
         """Return the layers from early to late, their outputs, and logits with a graph to them."""
-        layers = _stages(model, size := images.shape[2:])
+        layers = fused_stages(model, size := images.shape[2:])
 
         def forward() -> tuple[list[Tensor], Tensor]:
             forms = [optimize(model, size, keeping=layer.site) for layer in layers]
@@ -112,7 +123,7 @@ class FusedCAM(Explainer):
         return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
 
 
-def _stages(model: Classifier, size: Sequence[int]) -> list[FeatureLayer]:
+def fused_stages(model: Classifier, size: Sequence[int]) -> list[FeatureLayer]:
     """Return the last feature map, after one or two finer ones that are not just the image."""
     *earlier, last = find_stages(model, size)
     layers = [

@@ -73,8 +73,9 @@ class AHA(PostHoc):
             ``auto``, each map takes rounds of ten steps until a round no longer improves it.
         refine_lr: Their size, as a share of the pixels that a typical pixel overtakes.
         refine_points: The fractions at which each of them reads each curve.
-        evidence: ``gradient`` is the plain gradient, and fits any network. ``libra`` follows the
-            rules of Libra FullGrad+, which are for vision transformers, and suit them far better.
+        evidence: The map that training starts from, and learns to correct. ``gradient`` starts
+            from Grad-CAM, and fits any network. ``fused`` starts from Fused CAM, for a CNN, and
+            ``libra`` from Libra FullGrad+, for a vision transformer. None costs another pass.
 
     Example:
         >>> import timm

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from lightning_xai.core import Classifier, InputError
 from lightning_xai.core.runner import frozen_eval
+from lightning_xai.methods.aha.fused_pyramid import FusedPyramid
+from lightning_xai.methods.aha.libra_pyramid import LibraPyramid
 from lightning_xai.models.probing import count_classes
 from lightning_xai.models.tracing.feature_pyramid import EVIDENCE_CHANNELS, FeaturePyramid
-from lightning_xai.models.vit.libra_pyramid import LibraPyramid
 
-Evidence = Literal["gradient", "libra"]
+Evidence = Literal["gradient", "fused", "libra"]
 
 _RESAMPLING = (4, 2, 1, 0.5)
 # Adam moves every weight at one pace, and these few must travel as far as a whole layer does.
@@ -44,7 +45,7 @@ class ExplainerNetwork(nn.Module):
         evidence_stages: The most stages of the classifier that give evidence maps.
         class_embedding: Whether each class gets a learned embedding.
         score_scale: Multiplies the output.
-        evidence: The rules of the backward pass that gives it.
+        evidence: Its kind, as :class:`AHA` describes it.
 
     Attributes:
         size: (H, W) of the images.
@@ -78,7 +79,9 @@ class ExplainerNetwork(nn.Module):
         self.size = model.image_size
         classes = count_classes(model, self.size)
         self.own: FeaturePyramid | LibraPyramid | None = None
-        if evidence_stages or backbone is None:
+        if evidence == "fused":
+            self.own = FusedPyramid(model, self.size, evidence_stages)
+        elif evidence_stages or backbone is None:
             self.own = (LibraPyramid if evidence == "libra" else FeaturePyramid)(model, self.size)
         self.traced = min(evidence_stages, len(self.own.shapes)) if self.own else 0
         self.other = None
@@ -149,7 +152,7 @@ class Decoder(nn.Module):
     Each stage is normalised, projected, joined with the class and resampled. The stages are then
     fused from coarse to fine. The class enters as a learned embedding, as evidence maps, or both.
     A linear shortcut adds the evidence to the output, so that the untrained map is the last
-    stage's first evidence map: Grad-CAM, or Libra FullGrad+.
+    stage's first evidence map: Grad-CAM, Fused CAM or Libra FullGrad+.
 
     Args:
         shapes: (D, h, w) of each stage, from early to late. Stages that share one grid are

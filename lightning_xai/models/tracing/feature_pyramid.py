@@ -46,11 +46,16 @@ class PyramidPass:
         """
         if not self.traced:
             return []
-        layers, outputs = zip(*self.traced, strict=True)
+        outputs = [output for _, output in self.traced]
         chosen = torch.zeros_like(self.logits).scatter(1, targets[:, None], 1)
-        gradients = torch.autograd.grad(self.logits, outputs, chosen, retain_graph=True)
+        return self.evidence_from(
+            torch.autograd.grad(self.logits, outputs, chosen, retain_graph=True)
+        )
+
+    def evidence_from(self, gradients: tuple[Tensor, ...]) -> list[Tensor]:
+        """Return the same, from the gradient at each traced stage."""
         maps = []
-        for layer, output, gradient in zip(layers, outputs, gradients, strict=True):
+        for (layer, output), gradient in zip(self.traced, gradients, strict=True):
             cells = _evidence(*map(layer.layout.arrange, (output.detach(), gradient)))
             maps.append(on_image(layer.extent, cells, self.size))
         return maps
@@ -167,6 +172,13 @@ def on_image(extent: GridExtent, cells: Tensor, size: Sequence[int]) -> Tensor:
     return down.to(cells) @ cells @ across.to(cells)
 
 
+def standardized(maps: Tensor) -> Tensor:
+    """Return (B, C, h, w) maps, each with a mean of 0 and a deviation of 1."""
+    deviation, mean = torch.std_mean(maps, (2, 3), correction=0, keepdim=True)
+    # A flat map must stay flat, and not become its rounding errors.
+    return (maps - mean) / (deviation + 1e-4 * mean.abs() + torch.finfo(maps.dtype).tiny ** 0.5)
+
+
 def _spaced(layers: list[FeatureLayer], last: FeatureLayer) -> Iterator[FeatureLayer]:
     """Yield the stages before the last one."""
     by_grid = {layer.layout.grid: layer for layer in layers if not layer.site.operation}
@@ -184,10 +196,7 @@ def _spaced(layers: list[FeatureLayer], last: FeatureLayer) -> Iterator[FeatureL
 def _evidence(features: Tensor, gradient: Tensor) -> Tensor:
     tiny = torch.finfo(features.dtype).tiny ** 0.5
     weights = gradient.mean((2, 3), keepdim=True), gradient, gradient.relu()
-    sums = torch.stack([(weight * features).sum(1) for weight in weights], 1)
-    deviation, mean = torch.std_mean(sums, (2, 3), correction=0, keepdim=True)
-    # A flat map must stay flat, and not become its rounding errors.
-    sums = (sums - mean) / (deviation + 1e-4 * mean.abs() + tiny)
+    sums = standardized(torch.stack([(weight * features).sum(1) for weight in weights], 1))
     norms = gradient.norm(dim=1, keepdim=True)
     norms = (norms + 1e-3 * norms.mean((2, 3), keepdim=True) + tiny).log()
     return torch.cat([sums, norms - norms.mean((2, 3), keepdim=True)], 1)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_xai.core import CheckpointError, Classifier, InputError, UnsupportedModelError
 from lightning_xai.core.runner import ModelRunner
-from lightning_xai.explainers import GradCAM, LibraFullGrad
+from lightning_xai.explainers import FusedCAM, GradCAM, LibraFullGrad
 from lightning_xai.methods import Learned
 from lightning_xai.metrics import deletion, insertion
 from tests.methods.aha.known import colour_model, overlap, squares
@@ -85,6 +85,20 @@ def test_with_libras_evidence_the_untrained_map_has_libras_order(depth, stages, 
     loaded = Learned(saved(module, tmp_path / "aha.ckpt"), settings={"classifier": module.model})
     trained = module.attribute(images, targets)
     assert torch.allclose(loaded(module.model, images, targets).values, trained, atol=1e-4)
+
+
+def test_with_fused_evidence_the_untrained_map_is_fused_cams_cube_root():
+    model = Classifier(timm.create_model("test_resnet", num_classes=5, zero_init_last=False))
+    module, images = aha(model, image_size=64, evidence="fused"), torch.rand(1, 3, 64, 64)
+    fused = FusedCAM()(module.model, images, TWO_CLASSES).values
+    root = fused.sign() * fused.abs() ** (1 / 3)
+    deviation, mean = torch.std_mean(root, (2, 3), correction=0, keepdim=True)
+    expected = 11 * F.interpolate((root - mean) / deviation, 64, mode="bilinear")
+    with ModelRunner(module.model) as runner:
+        assert torch.allclose(module.attribute(images, TWO_CLASSES), expected, atol=0.2)
+    assert runner.passes == 1
+    with pytest.raises(InputError, match="evidence_stages is 2, and Fused CAM reads the last 3"):
+        aha(model, image_size=64, evidence="fused", evidence_stages=2)
 
 
 def test_the_loss_is_the_papers_and_costs_two_passes_a_point_and_one_more():

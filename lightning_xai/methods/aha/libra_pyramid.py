@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_xai.core import Classifier
 from lightning_xai.core.runner import frozen_eval
-from lightning_xai.models.tracing.feature_pyramid import STAGES, on_image
+from lightning_xai.models.tracing.feature_pyramid import STAGES, on_image, standardized
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.libra import LibraTrace
 
@@ -51,7 +51,8 @@ class LibraPass:
         for span in self.spans:
             own = blocks[span.start : span.stop]
             sums = torch.stack([blocks.sum(0) + biases, own.sum(0), own.abs().sum(0), biases], 1)
-            cells = _compressed(sums).unflatten(2, self.trace.grid)
+            sizes = sums.abs().mean(2, keepdim=True) + torch.finfo(sums.dtype).tiny ** 0.5
+            cells = standardized((sums / sizes).asinh().unflatten(2, self.trace.grid))
             maps.append(_on_image(self.vit, cells, self.size))
         return maps
 
@@ -102,11 +103,3 @@ class LibraPyramid:
 def _on_image(vit: ViT, cells: Tensor, size: Sequence[int]) -> Tensor:
     cells, extent = vit.located(cells, size)
     return on_image(extent, cells, size)
-
-
-def _compressed(terms: Tensor) -> Tensor:
-    tiny = torch.finfo(terms.dtype).tiny ** 0.5
-    values = (terms / (terms.abs().mean(-1, keepdim=True) + tiny)).asinh()
-    deviation, mean = torch.std_mean(values, -1, correction=0, keepdim=True)
-    # A flat map must stay flat, and not become its rounding errors.
-    return (values - mean) / (deviation + 1e-4 * mean.abs() + tiny)
