@@ -10,8 +10,8 @@ model:
     cut: auto
     initial_masked: 0.3
     draw: none
-    multiplier: 2
-    lr: 0.003
+    multiplier: 3
+    lr: 0.001 # At 0.003 the gates saturate, and the map no longer ranks the patches that it keeps.
     baseline_lr: 0.005
     multiplier_lr: 0.03
     warmup_steps: 30
@@ -23,7 +23,6 @@ data:
     batch_size: 16
     crop_scale: 0.6
     crop_fraction: 1.0
-    val_fraction: 0.05
 trainer:
   max_epochs: 2
   check_val_every_n_epoch: 2

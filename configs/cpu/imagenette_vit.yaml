@@ -15,7 +15,6 @@ data:
     batch_size: 16
     crop_scale: 0.6
     crop_fraction: 1.0
-    val_fraction: 0.05
 trainer:
   max_epochs: 1
   limit_train_batches: 150

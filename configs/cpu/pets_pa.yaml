@@ -7,7 +7,7 @@ model:
   class_path: PA
   init_args:
     importance: cpu/pets_ia.yaml
-    masked_share: 0.25
+    masked_share: 0.35 # On validation, 0.33 to 0.58 were equally good.
     architecture: resnet10t
     architecture_options: {stem_type: deep, stem_width: 8, channels: [32, 64, 96, 128]}
     optimizer: muon

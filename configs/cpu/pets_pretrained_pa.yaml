@@ -7,7 +7,7 @@ model:
   class_path: PA
   init_args:
     importance: cpu/pets_ia.yaml
-    masked_share: 0.25
+    masked_share: 0.35
     architecture: resnet18.a1_in1k
     pretrained: true
     lr: 0.001

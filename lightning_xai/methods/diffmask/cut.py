@@ -1,61 +1,38 @@
 """Choosing the value above which a map keeps its patch, so that the margin holds on new images."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_xai.methods.diffmask.convergence import MaskEffect
-
-CUTS = (0.001, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_HALVINGS = 8
 _STANDARD_ERRORS = 2.0
 
 
-class CutSearch(Metric):
-    """The mean :class:`MaskEffect` at each of ``CUTS``, over images and processes.
+def highest_safe_cut(maps: Tensor, divergences: Callable[[float], Tensor], margin: float) -> float:
+    """Bisect the share of masked patches, for the cut whose KL is just safely within the margin.
+
+    Safely means by two standard errors. The cut whose mean just meets the margin would miss it on
+    every second set of new images. If no cut is safe, the one that masks least is returned.
 
     Args:
-        margin: The most mean KL that the chosen cut may cause.
+        maps: Those of N images.
+        divergences: Returns their (N,) KL where only the patches above a cut are kept.
+        margin: The most mean KL.
 
     Example:
-        >>> search, same = CutSearch(margin=0.25), torch.ones(5)
-        >>> search.update([MaskEffect(cut * same, (1 - cut) * same, same) for cut in CUTS])
-        >>> cut, effect = search.compute()
-        >>> cut, effect.kept
-        (0.2, tensor(0.8000))
+        >>> import torch
+        >>> maps = torch.linspace(0, 1, 1001)
+        >>> round(highest_safe_cut(maps, lambda cut: torch.full((5,), cut), margin=0.3), 2)
+        0.3
     """
-
-    is_differentiable = False
-    full_state_update = False
-
-    totals: Tensor
-    squares: Tensor
-    count: Tensor
-
-    def __init__(self, margin: float) -> None:
-        super().__init__()
-        self.margin = margin
-        self.add_state("totals", torch.zeros(len(CUTS), len(MaskEffect._fields)), "sum")
-        self.add_state("squares", torch.zeros(len(CUTS)), "sum")
-        self.add_state("count", torch.tensor(0), "sum")
-
-    def update(self, effects: Sequence[MaskEffect]) -> None:
-        """Add the same images at each cut."""
-        values = torch.stack([torch.stack(effect) for effect in effects])
-        self.totals += values.sum(2)
-        self.squares += values[:, 0].square().sum(1)
-        self.count += values.shape[2]
-
-    def compute(self) -> tuple[float, MaskEffect]:
-        """Return the highest cut that is safely within the margin, or the lowest, with its means.
-
-        The mean KL of that cut, and of every lower one, lies two standard errors within the margin.
-        The cut whose mean just meets it would miss on every second set of new images.
-        """
-        means = self.totals / self.count
-        variances = (self.squares / self.count - means[:, 0] ** 2).relu()
-        errors = (variances / (self.count - 1).clamp(min=1)).sqrt()
-        safe = (means[:, 0] + _STANDARD_ERRORS * errors <= self.margin).tolist()
-        at = max([*safe, False].index(False) - 1, 0)
-        return CUTS[at], MaskEffect(*means[at])
+    ordered, safe, unsafe = maps.flatten().sort().values, 0.0, 1.0
+    for _ in range(_HALVINGS):
+        share = (safe + unsafe) / 2
+        found = divergences(float(ordered[int(share * len(ordered))]))
+        error = found.std() / math.sqrt(len(found)) if len(found) > 1 else 0
+        if found.mean() + _STANDARD_ERRORS * error <= margin:
+            safe = share
+        else:
+            unsafe = share
+    return float(ordered[int(safe * len(ordered))]) if safe else 0.0

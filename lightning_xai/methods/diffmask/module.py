@@ -1,6 +1,7 @@
 """Training DiffMask, and explaining with it."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -31,10 +32,11 @@ from lightning_xai.methods.diffmask.convergence import (
     mask_effect,
     watched_caveat,
 )
-from lightning_xai.methods.diffmask.cut import CUTS, CutSearch
+from lightning_xai.methods.diffmask.cut import highest_safe_cut
 from lightning_xai.methods.diffmask.network import Gates, HardConcrete, Inference, Masker
 from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
+from lightning_xai.methods.validation_sample import validation_sample
 from lightning_xai.metrics import CountingFaithfulness, counting_faithfulness
 from lightning_xai.models.vit.adapter import ViT
 from lightning_xai.models.vit.trace import masked_logits, patch_states
@@ -92,10 +94,10 @@ class DiffMask(PostHoc):
         inference: The map: ``expected`` is E[z], and ``nonzero`` is P(z ≠ 0).
         depth: The last gate that votes in the map, from 0 to L + 1; by default all do.
         score_depths: Validate and test the mask at every depth, at the cost of a pass for each.
-        cut: The value above which a map keeps its patch. With ``auto``, each validation in training
-            tries twelve, at a pass each, and takes the highest whose KL is two standard errors
-            within the margin. The checkpoint stores it. It changes no map, and it is for the
-            ``depth`` and ``inference`` of the training, which then scores no other depth.
+        cut: The value above which a map keeps its patch. It changes no map. With ``auto``, each
+            validation in training finds the highest whose KL is two standard errors within the
+            margin, in nine passes over up to 2,048 images. The checkpoint stores that cut, which
+            is for the ``depth`` and ``inference`` of the training.
 
     Example:
         >>> import timm
@@ -161,7 +163,6 @@ class DiffMask(PostHoc):
         self.depth = count - 1 if depth is None else depth
         self.train_effects, self.eval_effects = EffectByDepth(count), EffectByDepth(count)
         self.register_buffer("cut", torch.tensor(_CUT if cut == "auto" else cut), cut == "auto")
-        self.cut_search = CutSearch(margin)
         self.faithful = CountingFaithfulness()
         self.mean_mask = MeanMetric(nan_strategy="disable")
         self.caveat = UNVALIDATED
@@ -218,18 +219,8 @@ class DiffMask(PostHoc):
         vit = self._vit(self.model)
         states, logits = patch_states(vit, batch.images)
         maps, effects = self._maps(states), {}
-
-        def effect(depth: int, cut: float | Tensor) -> MaskEffect:
-            kept = (maps[:, depth] > cut).to(maps.dtype)
-            masked = masked_logits(vit, batch.images, kept, self.masker.baseline)
-            return mask_effect(self.model, logits, masked, kept)
-
-        if self._chooses_cut:
-            self.cut_search.update([effect(self.depth, cut) for cut in CUTS])
-        # While the cut is being chosen, the other depths have none to be scored at.
-        every = self.hparams["score_depths"] and not self._chooses_cut
-        for depth in range(len(states)) if every else [self.depth]:
-            effects[depth] = effect(depth, self.cut)
+        for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
+            effects[depth] = self._effect(vit, batch.images, logits, maps[:, depth] > self.cut)
             depths = torch.full((len(logits),), depth, device=logits.device)
             self.eval_effects.update(effects[depth], depths)
         self.require_finite(torch.stack([found.kl for found in effects.values()]).sum())
@@ -268,9 +259,10 @@ class DiffMask(PostHoc):
     def on_validation_epoch_start(self) -> None:
         """Start afresh, with states that are not left from an earlier call's inference mode."""
         self.eval_effects.reset()
-        self.cut_search.reset()
         self.faithful.reset()
         self.mean_mask.reset()
+        if self.hparams["cut"] == "auto" and self._in_training:
+            self._choose_cut()
 
     def on_validation_epoch_end(self) -> None:
         """Log the means and the value that chooses the best checkpoint, and judge the weights."""
@@ -311,9 +303,31 @@ class DiffMask(PostHoc):
     def _in_training(self) -> bool:
         return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
 
-    @property
-    def _chooses_cut(self) -> bool:
-        return self.hparams["cut"] == "auto" and self._in_training
+    def _effect(self, vit: ViT, images: Tensor, logits: Tensor, kept: Tensor) -> MaskEffect:
+        kept = kept.to(self.masker.baseline.dtype)
+        masked = masked_logits(vit, images, kept, self.masker.baseline)
+        return mask_effect(self.model, logits, masked, kept)
+
+    @torch.no_grad()
+    def _choose_cut(self) -> None:
+        vit, batches = (
+            self._vit(self.model),
+            validation_sample(self.trainer, "cut", "give a number"),
+        )
+
+        def images() -> Iterator[Tensor]:
+            return (batch.images.to(self.model.mean) for batch in batches)
+
+        def divergences(cut: float) -> Tensor:
+            parts = zip(images(), logits, maps, strict=True)
+            return torch.cat([self._effect(vit, x, own, kept > cut).kl for x, own, kept in parts])
+
+        with self.trainer.precision_plugin.forward_context():
+            passes = (patch_states(vit, one) for one in images())
+            found = [(one.logits, self._maps(one.states)[:, self.depth]) for one in passes]
+            logits, maps = zip(*found, strict=True)
+            cut = highest_safe_cut(torch.cat(maps), divergences, self.hparams["margin"])
+        self.cut.fill_(self.trainer.strategy.broadcast(cut))
 
     def _vit(self, model: Classifier) -> ViT:
         require_task(model.task, CLASSIFICATION, "DiffMask", "Use TIS or occlusion.")
@@ -355,9 +369,6 @@ class DiffMask(PostHoc):
 
     def _log_evaluation(self, stage: str) -> MaskEffect:
         means = self.eval_effects.take()
-        if self._chooses_cut:
-            cut, means[self.depth] = self.cut_search.compute()
-            self.cut.fill_(cut)
         self._log(stage, means[self.depth]._asdict())
         if self.hparams["cut"] == "auto":
             self._log(stage, {"cut": self.cut.clone()})

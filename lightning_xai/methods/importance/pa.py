@@ -5,21 +5,20 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_xai.core import Batch, InputError
 from lightning_xai.core.errors import check_choice, require_valid
 from lightning_xai.core.unused import refuse_unused
-from lightning_xai.data.base import ImageDataModule
 from lightning_xai.methods.base import Outcome
 from lightning_xai.methods.importance.ia import IA
 from lightning_xai.methods.importance.networks import PixelNetwork
 from lightning_xai.methods.importance.second_stage import Frozen, SecondStage
 from lightning_xai.methods.supervised import MeanScore
+from lightning_xai.methods.validation_sample import validation_sample
 
 _THRESHOLD = 0.1
-# Enough images to find a quantile of their patches, and how far equal values may keep it off.
-_MOST_IMAGES, _TOLERANCE = 2048, 0.05
+# How far equal values may keep a quantile off its share.
+_TOLERANCE = 0.05
 
 
 class PA(SecondStage):
@@ -109,18 +108,8 @@ class PA(SecondStage):
 
     @torch.no_grad()
     def _validation_importance(self) -> Tensor:
-        """Return that of each patch of evenly spaced images, the same ones in every process."""
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, ImageDataModule):
-            raise InputError(
-                "masked_share is measured on the validation split of an ImageDataModule. Give the "
-                "trainer one, or give PA a threshold."
-            )
-        dataset = data.dataset("val")
-        rows = range(0, len(dataset), 1 + len(dataset) // _MOST_IMAGES)
-        # With a generator of its own, it draws nothing from the model's stream.
-        options: dict[str, Any] = {"collate_fn": dataset.collate, "generator": torch.Generator()}
-        batches = DataLoader(dataset, data.batch_size, sampler=rows, **options)
+        """Return that of each patch of some validation images."""
+        batches = validation_sample(self.trainer, "masked_share", "give PA a threshold")
         inputs = (self.model.normalize(batch.images.to(self.model.mean)) for batch in batches)
         return torch.cat([self.network.importance(one).float().flatten() for one in inputs])
 

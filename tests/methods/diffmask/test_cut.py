@@ -4,36 +4,29 @@ import torch
 
 from lightning_xai.core import InputError
 from lightning_xai.methods import DiffMask
-from lightning_xai.methods.diffmask.convergence import MaskEffect
-from lightning_xai.methods.diffmask.cut import CUTS, CutSearch
+from lightning_xai.methods.diffmask.cut import highest_safe_cut
 from tests.methods.diffmask.small import classifier, data, diffmask, fit, trainer, varied
 
 
-def chosen(divergences, margin, parts=1):
-    search = CutSearch(margin)
-    for part in torch.as_tensor(divergences, dtype=torch.float32).chunk(parts, 1):
-        search.update([MaskEffect(row, row * 0, row * 0) for row in part])
-    return search.compute()[0]
-
-
 def test_the_cut_leaves_two_standard_errors_within_the_margin():
-    divergences = np.array(CUTS)[:, None] * np.random.default_rng(0).exponential(size=30)
-    bounds = divergences.mean(1) + 2 * divergences.std(1, ddof=1) / np.sqrt(30)
-    assert chosen(divergences, bounds[6] * 1.001, parts=4) == CUTS[6]
-    assert chosen(divergences, bounds[6] * 0.999, parts=4) == CUTS[5]
-    assert (chosen(divergences, 1e-9), chosen(divergences, 9)) == (CUTS[0], CUTS[-1])
+    draws = np.random.default_rng(0).exponential(size=30)
+    bound = draws.mean() + 2 * draws.std(ddof=1) / np.sqrt(30)
+    # Crowded values, between which a grid of cuts would find nothing.
+    maps = 0.5 + torch.linspace(0, 0.01, 5000, dtype=torch.float64)
 
+    def chosen(margin):
+        return highest_safe_cut(maps, lambda cut: 100 * (cut - 0.5) * torch.tensor(draws), margin)
 
-def test_a_lucky_cut_above_one_that_misses_is_not_taken():
-    divergences = np.zeros((len(CUTS), 4))
-    divergences[3] = 1
-    assert chosen(divergences, 0.1) == CUTS[2]
+    assert 0.4 - 1 / 250 < 100 * (chosen(0.4 * bound) - 0.5) <= 0.4
+    assert chosen(1e-9) == 0
 
 
 def test_validation_reports_the_cut_that_the_checkpoint_keeps(tmp_path):
-    module = varied(cut="auto", margin=0.02)
+    module = varied(cut="auto", margin=0.1)
     fitted = fit(module)
     logged = {name: float(value) for name, value in fitted.callback_metrics.items()}
+    assert logged["val/kl"] < 0.1
+    assert 0 < logged["val/kept"] < 1
     assert logged["val/cut"] != 0.5
     fitted.save_checkpoint(path := tmp_path / "auto.ckpt")
     loaded = DiffMask.load_from_checkpoint(path, classifier=classifier())
