@@ -95,7 +95,8 @@ CLAIMS = (
         "diffmask-perturbation",
         [
             f"{_EVALUATE} --run_dir runs/diffmask-plain",
-            f"{_EVALUATE} --run_dir runs/diffmask-moved --evaluation.off_centre 0.35",
+            f"{_EVALUATE} --run_dir runs/diffmask-moved --evaluation.off_centre 0.35 "
+            "--evaluation.images 200",
         ],
         perturbation,
     ),

@@ -34,4 +34,4 @@ evaluation:
   explainers: [rollout, gradcam, tlrp]
   metrics:
     - negative_perturbation,protocol=diffmask,reading=kl,grid=10
-  images: 250
+  images: 600
