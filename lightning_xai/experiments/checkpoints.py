@@ -160,15 +160,21 @@ class RunCheckpoint(ModelCheckpoint):
             enable_version_counter=False,
         )
         self.path = path.resolve()
+        self._later_wins = monitor in ("val/accuracy", "val/auroc")
 
     def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
         """Give a tie to the later weights. On few images, these scores peak before maps settle."""
-        best = self.best_model_score if self.monitor in ("val/accuracy", "val/auroc") else None
+        best = self.best_model_score if self._later_wins else None
         is_tied = current is not None and best is not None and float(current) == float(best)
         return is_tied or super().check_monitor_top_k(trainer, current)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Also store who wins a tie."""
+        return super().state_dict() | {"later_wins": self._later_wins}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Recall the score to beat if its file is here, even though the folder has moved."""
+        self._later_wins = state_dict.get("later_wins", self.monitor == "val/auroc")
         if self.path.is_file():
             path = str(self.path)
             moved = {

@@ -113,11 +113,11 @@ class Job:
         if self.targets is None and self.model.task == "regression":
             self.targets = [self._all_outputs()] * len(self.images)
         self._files = [image.path for image in self.images if image.path is not None]
-        self.scans = Scans(self.images, self.model, bit_depth, window)
+        self._scans = Scans(self.images, self.model, bit_depth, window)
         seen = "its centre crop" if self.crop else "the whole image"
         self.facts["Input"] = f"{seen}, resized to {height} × {width} pixels"
-        if self.scans.notes:
-            self.facts["Scans"] = " ".join(self.scans.notes)
+        if self._scans.notes:
+            self.facts["Scans"] = " ".join(self._scans.notes)
         if intervene:
             self.facts["Intervention"] = (
                 f"the highest positive pixels of each map, up to {100 * intervene:g}% of the "
@@ -128,8 +128,19 @@ class Job:
         elif self.model.stated_task is None:
             self.facts["Outputs"] = _ASSUMED_OUTPUTS
         self.skipped: list[str] = []
-        self.done, self.writer = 0, MapWriter(self)
+        self.done = 0
         self.methods = [self._with_saved_maps(method) for method in self.methods]
+        self.writer = MapWriter(
+            self.model,
+            self.images,
+            self._scans,
+            self.size,
+            self.methods,
+            self.pairs,
+            self.targets,
+            top,
+            intervene,
+        )
 
     def _all_outputs(self) -> list[int]:
         """Return a regression's targets: its largest value is no more its answer than any other."""
@@ -209,7 +220,7 @@ class Job:
             yield views
 
     def _view(self, position: int) -> View:
-        pixels = self.scans.pixels(self.images[position], max(MAX_SIDE, *self.size))
+        pixels = self._scans.pixels(self.images[position], max(MAX_SIDE, *self.size))
         return View.of(position, pixels, self.model, self.size, self.crop)
 
     def _explain(self, runner: ModelRunner, views: list[View], bar: tqdm) -> list[ExplainedImage]:

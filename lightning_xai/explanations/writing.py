@@ -3,25 +3,23 @@
 import itertools
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_xai.core import Attribution, Explainer
+from lightning_xai.core import Attribution, Classifier, Explainer
 from lightning_xai.core.runner import frozen_eval
 from lightning_xai.core.tasks import THRESHOLD
+from lightning_xai.data.inputs import InputImage
 from lightning_xai.evaluation.registry import NamedExplainer, as_learned
-from lightning_xai.explanations.images import (
-    View,
-)
+from lightning_xai.explainers.wrapper import PairWrapper
+from lightning_xai.explanations.images import Scans, View
 from lightning_xai.explanations.intervention import change, marked_pixels, removed
 from lightning_xai.explanations.output import Output, image_stems
 from lightning_xai.results.gallery import Card, Layer
 from lightning_xai.viz.overlays import map_defect
 from lightning_xai.viz.sheets import depth_sheet
-
-if TYPE_CHECKING:
-    from lightning_xai.explanations.job import Job
 
 _DEPTHS = "the mask at each depth, with the share of patches kept"
 
@@ -40,20 +38,31 @@ class ExplainedImage(NamedTuple):
     interventions: dict[str, Tensor]
 
 
+@dataclass
 class MapWriter:
-    """Names and writes the results of a job.
+    """Names and writes the results of a ``Job``, whose attributes of the same names it takes.
 
     Attributes:
         defects: How many of the maps that were written show nothing, so far.
     """
 
-    def __init__(self, job: "Job") -> None:
-        self.job, self.model, self.defects = job, job.model, 0
-        self._stems = image_stems(image.id for image in job.images)
+    model: Classifier
+    images: list[InputImage]
+    scans: Scans
+    size: tuple[int, int]
+    methods: list[NamedExplainer]
+    pairs: dict[str, PairWrapper]
+    targets: list[list[int]] | None
+    top: int
+    intervene: float | None
+    defects: int = 0
+
+    def __post_init__(self) -> None:
+        self._stems = image_stems(image.id for image in self.images)
 
     def file_names(self) -> Iterator[str]:
         """Yield the name of every overlay and raw map that the job writes."""
-        for position, method in itertools.product(range(len(self.job.images)), self.job.methods):
+        for position, method in itertools.product(range(len(self.images)), self.methods):
             for name in self._map_names(position, method):
                 yield from (f"{name}.png", f"{name}.npy")
                 if _has_depths(method.explainer):
@@ -63,31 +72,27 @@ class MapWriter:
         """Return the names of one image's maps. A target is named only if there are several."""
         title = method.name.replace(":", "-") if os.name == "nt" else method.name
         name = f"{self._stems[position]}.{title}"
-        if (
-            self.job.targets
-            and len(self.job.targets[position]) > 1
-            and method.explainer.class_specific
-        ):
-            return [f"{name}.{target}" for target in self.job.targets[position]]
+        if self.targets and len(self.targets[position]) > 1 and method.explainer.class_specific:
+            return [f"{name}.{target}" for target in self.targets[position]]
         return [name]
 
     def write(self, output: Output, explained: ExplainedImage) -> None:
         """Write one image's maps, its lines of the index and its part of the page."""
         view, probabilities, *_ = explained
-        listed = self.job.top
+        listed = self.top
         if self.model.task == "multilabel":
             listed = max(listed, int((probabilities >= THRESHOLD).sum()))
         best = probabilities.topk(min(listed, len(probabilities))).indices.tolist()
-        if self.model.task == "regression" and self.job.targets:
-            best = self.job.targets[view.position]
+        if self.model.task == "regression" and self.targets:
+            best = self.targets[view.position]
         top = [(self.model.class_name(at), self._shown(probabilities[at])) for at in best]
-        card = Card(self.job.images[view.position].id, view.picture, box=view.box, rows=top)
+        card = Card(self.images[view.position].id, view.picture, box=view.box, rows=top)
         if self.model.task != "regression":
             said = [at for at in best if probabilities[at] >= THRESHOLD]
             said = said if self.model.task == "multilabel" else best[:1]
             card.predicted = [self.model.class_name(at) for at in said]
             card.confidence = float(probabilities.max())
-        for method in self.job.methods:
+        for method in self.methods:
             self._write_maps(output, explained, method, card)
         output.add_card(card)
 
@@ -99,9 +104,9 @@ class MapWriter:
     ) -> None:
         """Write one method's files, and add its maps to the image's card."""
         view, probabilities, maps, rivals, interventions = explained
-        image, attribution = self.job.images[view.position], maps[method.title]
+        image, attribution = self.images[view.position], maps[method.title]
         explainer: Any = method.explainer
-        unreliable, targets = method.title in self.job.caveats, attribution.targets[0].tolist()
+        unreliable, targets = bool(explainer.caveat), attribution.targets[0].tolist()
         for column, name in enumerate(self._map_names(view.position, method)):
             values, target = attribution.values[0, column], int(attribution.targets[0, column])
             defect, output_value = map_defect(values), _finite(probabilities[target])
@@ -120,11 +125,11 @@ class MapWriter:
                 "defect": defect,
                 "caveat": explainer.caveat,
                 "assumptions": self.model.assumptions,
-                **self.job.scans.describe(image),
+                **self.scans.describe(image),
             }
-            if self.job.intervene:
+            if self.intervene:
                 after = interventions[method.title][column]
-                marked = marked_pixels(values, self.job.size, self.job.intervene).float()
+                marked = marked_pixels(values, self.size, self.intervene).float()
                 line["removed"] = float(marked.mean())
                 line["intervention"] = {at: _finite(after[at]) for at in targets}
             picture = view.overlay(values, attribution.signed)
@@ -135,11 +140,9 @@ class MapWriter:
                 any_class(explainer) or f"{line['class']} ({self._shown(probabilities[target])})"
             )
             if rival is not None:
-                caption += (
-                    f", {self.job.pairs[method.title].relation} {self.model.class_name(rival)}"
-                )
+                caption += f", {self.pairs[method.title].relation} {self.model.class_name(rival)}"
             card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
-            if self.job.intervene:
+            if self.intervene:
                 text = change(targets, probabilities, after, self.model.class_name, self.model.task)
                 caption = f"{removed(marked)}: {text}"
                 card.layers.append(Layer(method.title, caption, marked.numpy(), False, unreliable))

@@ -83,10 +83,19 @@ def test_a_run_without_scores_still_finishes(run):
     assert Path("a/summary.json").is_file()
 
 
+def test_of_equally_accurate_checkpoints_the_last_is_kept(run):
+    frozen = "--model.lr=1e-12", "--trainer.max_epochs=2", "--trainer.limit_train_batches=1"
+    without_batch_norm = "--config=classifier.yaml", "--model.architecture=test_vit"
+    run("fit", *without_batch_norm, *BRIEF, *frozen, "--run_dir=a")
+    first, second = pd.read_csv("a/metrics.csv")["val/accuracy"].dropna()
+    assert first == second
+    assert torch.load("a/checkpoints/best.ckpt")["epoch"] == 1
+
+
 @pytest.mark.usefixtures("stages_in_process")
 def test_a_masked_share_is_one_row_with_its_own_later_test(run):
     options = "--model.masked_share=0.3", "--earlier_stage.trainer.max_epochs=1"
-    run("fit", "--config=pa.yaml", *BRIEF, *options, "--run_dir=a")
+    run("fit", "--config=pa.yaml", *BRIEF, *options, "--model.threshold=null", "--run_dir=a")
     run("test", "--config=a/config.yaml", "--run_dir=b")
     assert [name for name in lx.load_results(["a", "b"]).table.index if "PA" in name] == ["PA"]
     assert page("a").count("about 20% of the patches matter") == 1

@@ -57,10 +57,9 @@ def assert_parses(settings, line):
         earlier = flat_settings(parser("fit").resolved(stage))
         found |= {f"earlier_stage.{name}": value for name, value in earlier.items()}
     if command == "evaluate":
-        found["evaluation.explainers"] = resolved["evaluation"]["explainers"]
+        found |= {f"evaluation.{name}": value for name, value in resolved["evaluation"].items()}
         entries = map(Entry.read, found["evaluation.explainers"])
         assert build_explainers([entry for entry in entries if not entry.config], 0)
-        found["evaluation.classifier"] = resolved["evaluation"]["classifier"]
     wanted = dict(settings)
     if "config" in wanted:
         swept = read_config(PACKAGED / wanted.pop("config"))
