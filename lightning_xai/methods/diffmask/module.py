@@ -1,7 +1,7 @@
 """Training DiffMask, and explaining with it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -241,6 +241,12 @@ class DiffMask(PostHoc):
         states, logits = patch_states(vit, batch.images)
         return self._outcome(vit, batch.images, logits, self._maps(states))
 
+    def on_fit_start(self) -> None:
+        """Also refuse data on which no cut can be chosen, before an epoch is spent."""
+        super().on_fit_start()
+        if self.hparams["cut"] == "auto":
+            self._images_for_cut()
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Set the rates from this run's settings, whichever a checkpoint brought."""
         layers, offsets, baseline, multipliers = self.trainer.optimizers[0].param_groups
@@ -308,12 +314,12 @@ class DiffMask(PostHoc):
         masked = masked_logits(vit, images, kept, self.masker.baseline)
         return mask_effect(self.model, logits, masked, kept)
 
+    def _images_for_cut(self) -> Iterable[Batch]:
+        return validation_sample(self.trainer, "cut: auto", "give the cut a number")
+
     @torch.no_grad()
     def _choose_cut(self) -> None:
-        vit, batches = (
-            self._vit(self.model),
-            validation_sample(self.trainer, "cut", "give a number"),
-        )
+        vit, batches = self._vit(self.model), self._images_for_cut()
 
         def images() -> Iterator[Tensor]:
             return (batch.images.to(self.model.mean) for batch in batches)

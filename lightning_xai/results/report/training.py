@@ -60,6 +60,7 @@ _SPLITS = {"test": "test", "val": "validation"}
 # The scores of training, which are not among the metrics.
 _DESCRIPTIONS = {
     "masked_share": "The share of patches that PA blanks.",
+    "cut": "The value above which DiffMask keeps a patch. It was chosen on validation.",
     "auroc": "The area under the ROC curve, averaged over the labels. Chance is 0.5.",
     "average_precision": "The area under the precision-recall curve, averaged over the labels.",
     "mae": "The mean absolute error, in the labels' units.",

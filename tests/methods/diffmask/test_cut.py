@@ -41,6 +41,14 @@ def test_validation_reports_the_cut_that_the_checkpoint_keeps(tmp_path):
         assert diffmask(start_from=path, cut=cut).cut == 0.5
 
 
+def test_plain_loaders_are_refused_before_the_first_step():
+    counting, fitting = data(), trainer()
+    counting.setup()
+    with pytest.raises(InputError, match="give the cut a number"):
+        fitting.fit(diffmask(cut="auto"), counting.train_dataloader(), counting.val_dataloader())
+    assert fitting.global_step == 0
+
+
 @pytest.mark.parametrize("cut", [0.0, 1, "best"])
 def test_a_cut_outside_the_maps_range_is_refused(cut):
     with pytest.raises(InputError, match="between 0 and 1, or auto"):

@@ -167,7 +167,8 @@ def test_two_ranks_draw_differently_and_keep_equal_weights_and_multipliers(tmp_p
     assert torch.equal(first["weights"], second["weights"])
     assert first["steps"] == 8
     assert first["logged"] == second["logged"]
-    module = varied()
+    module = varied(cut="auto")
+    module.cut.fill_(first["logged"]["val/cut"])
     assert (first["weights"][:4] != module.multipliers).all()
     torch.nn.utils.vector_to_parameters(first["weights"], module.parameters())
     for name, value in trainer().validate(module, data(), verbose=False)[0].items():

@@ -25,4 +25,4 @@ if __name__ == "__main__":
     # Forking spares each rank the import of torch; the strategy is plain DDP all the same.
     options = {"devices": 2, "strategy": "ddp_fork", "default_root_dir": sys.argv[1]}
     fitting = trainer(max_epochs=2, callbacks=[Keep()], gradient_clip_val=1, **options)
-    fitting.fit(varied(draw="batch"), data(batch_size=4))
+    fitting.fit(varied(draw="batch", cut="auto"), data(batch_size=4))
