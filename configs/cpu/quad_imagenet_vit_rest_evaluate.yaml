@@ -3,12 +3,12 @@ seed_everything: 0
 evaluation:
   classifier: vit_base_patch16_224.augreg2_in21k_ft_in1k
   explainers:
-    - biattn
-    - var:biattn
-    - var,preset=paper:biattn
-    - tattn
-    - var:tattn
-    - var,preset=paper:tattn
+    - biattn,steps=6
+    - var:biattn,steps=6
+    - var,preset=paper:biattn,steps=6
+    - tattn,steps=6
+    - var:tattn,steps=6
+    - var,preset=paper:tattn,steps=6
   metrics: [region_attribution, region_iou, region_f1, pointing_game]
   grid: {side: 2, count: 50}
 data:
