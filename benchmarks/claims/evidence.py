@@ -12,6 +12,7 @@ from lightning_xai.core import InputError
 from lightning_xai.core.configs import read_config
 from lightning_xai.experiments.configs import find_config
 from lightning_xai.results import Run
+from lightning_xai.results.report import formatting
 from lightning_xai.results.report.reading import read_runs
 from lightning_xai.results.report.runs import EvaluationRun, FinishedRun
 from lightning_xai.results.report.statistics import Estimate, ImageTotals, estimates
@@ -135,9 +136,8 @@ def estimate(scores: pd.Series) -> Estimate:
 
 
 def number(value: float, digits: int = 2, signed: bool = False) -> str:
-    """Write a number with a true minus sign, and without a sign if it rounds to zero."""
-    rounded = round(value, digits) + 0.0
-    return f"{rounded:{'+' if signed and rounded else ''}.{digits}f}".replace("-", "−")
+    """Write a number as a report does, but without a sign if it rounds to zero."""
+    return formatting.number(value, digits, "+" if signed and round(value, digits) else "")
 
 
 def with_interval(found: Estimate, digits: int = 2, signed: bool = False) -> str:

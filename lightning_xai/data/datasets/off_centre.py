@@ -1,7 +1,6 @@
 """Photos whose subjects are moved out of the middle, where a fixed blob would find them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from lightning_xai.core import derive_seed
 from lightning_xai.core.errors import InputError, require_valid
 from lightning_xai.data.base import ImageDataModule
-from lightning_xai.data.datasets.planted.base import PaintedDataModule
+from lightning_xai.data.datasets.planted.base import PaintedDataModule, PaintedSamples
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
@@ -68,7 +67,7 @@ class OffCentre(PaintedDataModule):
 
 
 @dataclass(frozen=True, eq=False)
-class _Shifted(Sequence[Sample]):
+class _Shifted(PaintedSamples):
     """The images of a split as the model would see them, each shifted on request."""
 
     plain: ImageDataset
@@ -78,11 +77,9 @@ class _Shifted(Sequence[Sample]):
     def __len__(self) -> int:
         return len(self.plain)
 
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
-            return [self[position] for position in range(len(self))[key]]
-        sample = self.plain.samples[key]
-        pair = LazyArray(partial(self._pair, range(len(self))[key]), sample.id)
+    def _sample(self, at: int) -> Sample:
+        sample = self.plain.samples[at]
+        pair = LazyArray(partial(self._pair, at), sample.id)
         return replace(sample, image=pair, mask=None if sample.mask is None else pair)
 
     def _pair(self, at: int) -> tuple[np.ndarray, np.ndarray | None]:

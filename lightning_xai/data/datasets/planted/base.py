@@ -2,6 +2,7 @@
 
 import copy
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 from lightning_xai.core import Classifier
@@ -20,6 +21,18 @@ _INHERITED = (
     *("cache", "given_view", "image_size", "resize", "crop_fraction", "interpolation"),
     "is_tolerant",
 )
+
+
+class PaintedSamples(Sequence[Sample]):
+    """The samples of a split, each made on request."""
+
+    def __getitem__(self, key: Any) -> Any:
+        at = range(len(self))[key]
+        return [*map(self._sample, at)] if isinstance(at, range) else self._sample(at)
+
+    @abstractmethod
+    def _sample(self, at: int) -> Sample:
+        """Return the one at a position from 0."""
 
 
 class PaintedDataModule(ImageDataModule):

@@ -17,7 +17,7 @@ from lightning_xai.core.runner import frozen_eval
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.cache import CachedTable, cached
 from lightning_xai.data.channels import as_floats, with_channels
-from lightning_xai.data.datasets.planted.base import PaintedDataModule
+from lightning_xai.data.datasets.planted.base import PaintedDataModule, PaintedSamples
 from lightning_xai.data.datasets.planted.marks import Mark
 from lightning_xai.data.loading import ImageDataset, Item
 from lightning_xai.data.sample import LazyArray, Sample
@@ -181,7 +181,7 @@ class KnownAnswer(PaintedDataModule):
 
 
 @dataclass(frozen=True, eq=False)
-class _Stamped(Sequence[Sample]):
+class _Stamped(PaintedSamples):
     """Some photos of a split with their logos, each made on request."""
 
     photos: ImageDataset
@@ -196,10 +196,8 @@ class _Stamped(Sequence[Sample]):
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
-            return [self[position] for position in range(len(self))[key]]
-        sample, at = self.photos.samples[self.positions[key]], range(len(self))[key]
+    def _sample(self, at: int) -> Sample:
+        sample = self.photos.samples[self.positions[at]]
         pair = LazyArray(partial(self._pair, at), sample.id)
         mask = pair if self.confirmed is None or at in self.confirmed else None
         return replace(sample, label=int(self._layout(at)[0][0]), image=pair, mask=mask, objects=())

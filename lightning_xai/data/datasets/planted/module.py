@@ -11,7 +11,7 @@ import numpy as np
 from lightning_xai.core import Task, derive_seed
 from lightning_xai.core.errors import InputError, check_choice, near_names
 from lightning_xai.data.base import ImageDataModule
-from lightning_xai.data.datasets.planted.base import PaintedDataModule
+from lightning_xai.data.datasets.planted.base import PaintedDataModule, PaintedSamples
 from lightning_xai.data.datasets.planted.marks import Mark
 from lightning_xai.data.datasets.planted.painting import Painter, Picture, classes_of
 from lightning_xai.data.hashing import hash_files
@@ -149,7 +149,7 @@ class Planted(PaintedDataModule):
 
 
 @dataclass(frozen=True, eq=False)
-class _PlantedSamples(Sequence[Sample]):
+class _PlantedSamples(PaintedSamples):
     """The samples of a split with their marks, each made on request."""
 
     plain: ImageDataset
@@ -160,11 +160,9 @@ class _PlantedSamples(Sequence[Sample]):
     def __len__(self) -> int:
         return len(self.plain)
 
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
-            return [self[position] for position in range(len(self))[key]]
-        sample = self.plain.samples[key]
-        pair = LazyArray(partial(self._pair, key), sample.id)
+    def _sample(self, at: int) -> Sample:
+        sample = self.plain.samples[at]
+        pair = LazyArray(partial(self._pair, at), sample.id)
         if self.regions == "marks":
             has_mask = bool(self.painter.deciding(sample, classes_of(sample)))
         else:
