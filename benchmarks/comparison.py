@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 import lightning_xai as lx
+from benchmarks.markdown import markdown
 from benchmarks.race_replay import CONTROLS
 from lightning_xai.recommending.race import totals
 from lightning_xai.results.headings import heading
@@ -71,9 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     columns["Known answer ↑"] = cells(known, "region_attribution")
     columns["Seconds"] = seconds.drop(CONTROLS).map("{:.2f}".format)
     table = pd.DataFrame(columns).loc[scores["explainer"].unique()].fillna("")
-    lines = [["Method", *table.columns], ["---", *["--:"] * len(columns)]]
-    lines += [[heading(str(name)), *row] for name, row in table.iterrows()]
-    print(*(f"| {' | '.join(line)} |" for line in lines), "", sep="\n")
+    rows = [{"Method": heading(str(name)), **row} for name, row in table.iterrows()]
+    print(markdown(rows, "--:"), end="\n\n")
     print(leads(scores).pivot(index="over", columns="metric").round(3).to_string())
 
 

@@ -10,6 +10,7 @@ from statistics import median
 
 import torch
 
+from benchmarks.markdown import table_line
 from benchmarks.setting import Setting
 from benchmarks.timing import Timing
 from lightning_xai import __version__
@@ -50,7 +51,7 @@ class Row:
         verdict = {True: "met", False: "**missed**", None: ""}[self.met]
         difference = "" if self.difference is None else f"{self.difference:.1e}"
         cells = self.work, self.peer, ours, theirs, self.result, self.target, verdict
-        return _line([*cells, first, difference])
+        return table_line([*cells, first, difference])
 
 
 def speed_up(
@@ -111,14 +112,10 @@ def heading(setting: Setting) -> str:
             "(the first ones; random crops of them if more are needed).",
             "- Times are medians. A difference of maps is a share of the largest value.",
             "",
-            _line(_TITLES),
+            table_line(_TITLES),
             "|---" * len(_TITLES) + "|",
         ]
     )
-
-
-def _line(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(cells)} |"
 
 
 def _processor() -> str:

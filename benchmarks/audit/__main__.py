@@ -18,7 +18,8 @@ from filelock import FileLock, Timeout
 import lightning_xai as lx
 from benchmarks.audit import reported, tuning
 from benchmarks.audit.cases import Case, fit, measure, new_module, prepare, write_json
-from benchmarks.audit.scoring import RELIANT, markdown, report, score
+from benchmarks.audit.scoring import RELIANT, report, score
+from benchmarks.markdown import markdown
 from lightning_xai.core import InputError
 from lightning_xai.experiments.configs import PACKAGED
 

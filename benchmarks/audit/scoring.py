@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.markdown import markdown
 from lightning_xai.data import read_mask
 
 #: A model relies on its cue if that switches this share of other classes' predictions.
@@ -106,9 +107,3 @@ def report(scores: Sequence[Score]) -> str:
                 row["True switch rate"] = f"{one.switch_rate:.0%}"
         parts += [f"{total}.", markdown(rows)]
     return "\n\n".join(parts)
-
-
-def markdown(rows: Sequence[Mapping[str, str]]) -> str:
-    """Return a table of rows that have the same headings."""
-    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -11,17 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.claims import aha, diffmask, importance, var
-from benchmarks.claims.evidence import Claim, NotMeasuredError, Row, Runs
+from benchmarks.claims.evidence import Claim, NotMeasuredError, Runs
+from benchmarks.markdown import markdown
 
 CLAIMS = (*importance.CLAIMS, *var.CLAIMS, *diffmask.CLAIMS, *aha.CLAIMS)
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 NOT_MEASURED = "This has not been measured yet."
-
-
-def markdown(rows: Sequence[Row]) -> str:
-    """Return rows that have the same headings as a table."""
-    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def with_table(page: str, claim: Claim, runs: Runs) -> str:

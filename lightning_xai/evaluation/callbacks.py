@@ -130,7 +130,7 @@ class DepthPictures(Pictures):
 
     def sheet(self, module: DiffMask, images: Tensor) -> Image.Image:
         """Draw a row for each image."""
-        return depth_sheet(images, module.depth_maps(module.model, images))
+        return depth_sheet(images, module.depth_maps(module.model, images), float(module.cut))
 
 
 class ClassPictures(Pictures):

@@ -151,9 +151,8 @@ class MapWriter:
             if _has_depths(explainer):
                 with frozen_eval(self.model) as model:
                     inputs = explainer.at_own_size(view.image[None].to(model.device, model.dtype))
-                    sheet = depth_sheet(
-                        view.image[None], explainer.method.depth_maps(model, inputs)
-                    )
+                    depths = explainer.method.depth_maps(model, inputs)
+                sheet = depth_sheet(view.image[None], depths, float(explainer.method.cut))
                 output.add_picture(f"{name}.depths.png", sheet, line)
                 card.sheets.append((Layer(method.title, _DEPTHS, None, False, unreliable), sheet))
 

@@ -72,14 +72,15 @@ def importance_sheet(images: Tensor, importance: Tensor, masks: Tensor | None) -
     return contact_sheet(rows)
 
 
-def depth_sheet(images: Tensor, maps: Tensor) -> Image.Image:
+def depth_sheet(images: Tensor, maps: Tensor, cut: float = 0.5) -> Image.Image:
     """Show each image in a row with its mask at every depth, on a fixed scale from 0 to 1.
 
-    A caption names the last state that the mask has seen, and the share of patches above 0.5.
+    A caption names the last state that the mask has seen, and the share of patches that it keeps.
 
     Args:
         images: (B, C, H, W) in [0, 1].
         maps: (B, L + 2, h, w) in [0, 1], as ``DiffMask.depth_maps`` returns them.
+        cut: The value above which a patch is kept, as in ``DiffMask.cut``.
     """
     names = ["patch", "position", *(f"block {block}" for block in range(1, maps.shape[1] - 1))]
     size = (_DEPTH_TILE, max(1, round(_DEPTH_TILE * images.shape[2] / images.shape[3])))
@@ -88,7 +89,7 @@ def depth_sheet(images: Tensor, maps: Tensor) -> Image.Image:
         picture = as_picture(image).resize(size)
         rows[str(number)] = [_captioned(picture, "image")] + [
             _captioned(
-                overlay(picture, mask, limit=1), f"{name}: {(mask > 0.5).float().mean():.0%}"
+                overlay(picture, mask, limit=1), f"{name}: {(mask > cut).float().mean():.0%}"
             )
             for name, mask in zip(names, masks, strict=True)
         ]

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from lightning_xai.viz import sheets
 from tests.cli.shorthand import summary
 
 pytestmark = pytest.mark.usefixtures("stages_in_process")
@@ -45,6 +46,22 @@ def test_a_run_is_trained_after_its_vit_and_then_serves_every_command(run, caplo
     (values,) = (np.load(path) for path in Path("maps").glob("*.npy"))
     assert values == pytest.approx(0.7 ** (1 / 5), abs=1e-3)
     assert len(list(Path("maps").glob("*.depths.png"))) == 1
+
+
+def test_the_depth_sheets_count_patches_by_the_runs_own_cut(run, monkeypatch):
+    captions, captioned = [], sheets._captioned
+    monkeypatch.setattr(
+        sheets, "_captioned", lambda tile, text: captions.append(text) or captioned(tile, text)
+    )
+    # After one step every map is still near 0.7 ** (depth / 5): 0.93, 0.87, 0.81, 0.75, 0.7.
+    shares = ["patch: 100%", "position: 100%", "block 1: 0%", "block 2: 0%", "block 3: 0%"]
+    run("fit", *CONFIG, "--model.cut=0.84", "--model.inference=nonzero", "--run_dir=runs/mask")
+    assert set(captions) == {"image", *shares}
+    captions.clear()
+    Image.new("RGB", (48, 48), "red").save("red.png")
+    model = "--model=runs/classification-counting-seed0"
+    run("explain", "red.png", model, "--method=runs/mask", "--out=maps")
+    assert captions == ["image", *shares]
 
 
 def test_a_cnn_is_refused_before_it_is_trained(refused):

@@ -14,7 +14,6 @@ from lightning_xai.data.datasets.planted.base import PaintedDataModule, PaintedS
 from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
-from lightning_xai.data.transforms import EvaluationTransform
 
 
 class OffCentre(PaintedDataModule):
@@ -50,10 +49,7 @@ class OffCentre(PaintedDataModule):
 
     def describe(self) -> dict[str, Any]:
         """Return the source's facts, with this data's ``contents``."""
-        description = self.source.describe()
-        # The ids count, since they decide the directions.
-        parts = description["contents"], description["digest"], repr(self._options())
-        return description | {"contents": f"{derive_seed(*parts):016x}"}
+        return self._with_own_contents(self.source.describe(), repr(self._options()))
 
     def _options(self) -> dict[str, Any]:
         return {"distance": self.distance, "seed": self.seed}
@@ -61,9 +57,7 @@ class OffCentre(PaintedDataModule):
     def _painted(self, split: Split, plain: ImageDataset) -> ImageDataset:
         if split == "train":
             return plain
-        whole = EvaluationTransform(self.image_size, "squash", 1.0, "bilinear", "opencv")
-        samples = _Shifted(plain.uncached(), self.distance, self.seed)
-        return ImageDataset(samples, whole, plain.cache, None, plain.channels)
+        return self._already_framed(_Shifted(plain.uncached(), self.distance, self.seed), plain)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Training DiffMask, and explaining with it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -32,7 +32,7 @@ from lightning_xai.methods.diffmask.convergence import (
     mask_effect,
     watched_caveat,
 )
-from lightning_xai.methods.diffmask.cut import highest_safe_cut
+from lightning_xai.methods.diffmask.cut import HardMasks
 from lightning_xai.methods.diffmask.network import Gates, HardConcrete, Inference, Masker
 from lightning_xai.methods.lagrangian import Lagrangian
 from lightning_xai.methods.posthoc import PostHoc
@@ -218,9 +218,9 @@ class DiffMask(PostHoc):
         """Score the hard mask, and add it to the metrics."""
         vit = self._vit(self.model)
         states, logits = patch_states(vit, batch.images)
-        maps, effects = self._maps(states), {}
+        maps, masks, effects = self._maps(states), self._hard_masks(), {}
         for depth in range(len(states)) if self.hparams["score_depths"] else [self.depth]:
-            effects[depth] = self._effect(vit, batch.images, logits, maps[:, depth] > self.cut)
+            effects[depth] = masks.effect(batch.images, logits, maps[:, depth] > self.cut)
             depths = torch.full((len(logits),), depth, device=logits.device)
             self.eval_effects.update(effects[depth], depths)
         self.require_finite(torch.stack([found.kl for found in effects.values()]).sum())
@@ -268,7 +268,13 @@ class DiffMask(PostHoc):
         self.faithful.reset()
         self.mean_mask.reset()
         if self.hparams["cut"] == "auto" and self._in_training:
-            self._choose_cut()
+            with self.trainer.precision_plugin.forward_context():
+                cut = self._hard_masks().choose_cut(
+                    self._images_for_cut(),
+                    lambda states: self._maps(states)[:, self.depth],
+                    self.hparams["margin"],
+                )
+            self.cut.fill_(self.trainer.strategy.broadcast(cut))
 
     def on_validation_epoch_end(self) -> None:
         """Log the means and the value that chooses the best checkpoint, and judge the weights."""
@@ -309,31 +315,11 @@ class DiffMask(PostHoc):
     def _in_training(self) -> bool:
         return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
 
-    def _effect(self, vit: ViT, images: Tensor, logits: Tensor, kept: Tensor) -> MaskEffect:
-        kept = kept.to(self.masker.baseline.dtype)
-        masked = masked_logits(vit, images, kept, self.masker.baseline)
-        return mask_effect(self.model, logits, masked, kept)
-
     def _images_for_cut(self) -> Iterable[Batch]:
         return validation_sample(self.trainer, "cut: auto", "give the cut a number")
 
-    @torch.no_grad()
-    def _choose_cut(self) -> None:
-        vit, batches = self._vit(self.model), self._images_for_cut()
-
-        def images() -> Iterator[Tensor]:
-            return (batch.images.to(self.model.mean) for batch in batches)
-
-        def divergences(cut: float) -> Tensor:
-            parts = zip(images(), logits, maps, strict=True)
-            return torch.cat([self._effect(vit, x, own, kept > cut).kl for x, own, kept in parts])
-
-        with self.trainer.precision_plugin.forward_context():
-            passes = (patch_states(vit, one) for one in images())
-            found = [(one.logits, self._maps(one.states)[:, self.depth]) for one in passes]
-            logits, maps = zip(*found, strict=True)
-            cut = highest_safe_cut(torch.cat(maps), divergences, self.hparams["margin"])
-        self.cut.fill_(self.trainer.strategy.broadcast(cut))
+    def _hard_masks(self) -> HardMasks:
+        return HardMasks(self.model, self._vit(self.model), self.masker.baseline)
 
     def _vit(self, model: Classifier) -> ViT:
         require_task(model.task, CLASSIFICATION, "DiffMask", "Use TIS or occlusion.")

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from lightning_xai.core import Classifier
+from lightning_xai.core import Classifier, derive_seed
 from lightning_xai.core.errors import InputError, counted
 from lightning_xai.core.history import History
 from lightning_xai.data.base import ImageDataModule
@@ -14,7 +14,7 @@ from lightning_xai.data.loading import ImageDataset
 from lightning_xai.data.partition import Partition
 from lightning_xai.data.sample import Sample
 from lightning_xai.data.splits import Split
-from lightning_xai.data.transforms import Library
+from lightning_xai.data.transforms import EvaluationTransform, Library
 
 _INHERITED = (
     *("task", "splits", "library", "several_objects", "min_probability", "missing", "limit"),
@@ -134,6 +134,16 @@ class PaintedDataModule(ImageDataModule):
     @abstractmethod
     def _painted(self, split: Split, plain: ImageDataset) -> ImageDataset:
         """Return one of the source's splits with its marks."""
+
+    def _with_own_contents(self, description: dict[str, Any], settings: str) -> dict[str, Any]:
+        # The ids count too, since they decide what is done to each image.
+        contents = derive_seed(description["contents"], description["digest"], settings)
+        return description | {"contents": f"{contents:016x}"}
+
+    def _already_framed(self, samples: PaintedSamples, plain: ImageDataset) -> ImageDataset:
+        """Return a split of images that were painted as the model sees them."""
+        whole = EvaluationTransform(self.image_size, "squash", 1.0, "bilinear", "opencv")
+        return ImageDataset(samples, whole, plain.cache, None, plain.channels)
 
     def _over(self, source: ImageDataModule) -> Self:
         if source is self.source:

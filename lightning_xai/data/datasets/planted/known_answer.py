@@ -22,7 +22,6 @@ from lightning_xai.data.datasets.planted.marks import Mark
 from lightning_xai.data.loading import ImageDataset, Item
 from lightning_xai.data.sample import LazyArray, Sample
 from lightning_xai.data.splits import Split
-from lightning_xai.data.transforms import EvaluationTransform
 from lightning_xai.models.identity import structure_hash, weights_hash
 
 Change: TypeAlias = Literal["nothing", "mark", "decoys", "photo"]
@@ -123,9 +122,7 @@ class KnownAnswer(PaintedDataModule):
         for split, dataset in self._all_datasets().items():
             counts = {"images": len(dataset), "masks": dataset.mask_count}
             description[split] = description[split] | counts
-        # The ids count, since they decide the logos.
-        parts = description["contents"], description["digest"], repr(self._options())
-        return description | {"contents": f"{derive_seed(*parts):016x}"}
+        return self._with_own_contents(description, repr(self._options()))
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -151,9 +148,7 @@ class KnownAnswer(PaintedDataModule):
             ids = [sample.id for sample in plain.samples]
             positions = sorted(positions, key=lambda at: derive_seed(ids[at]))[: self.count]
         options = self.classes, self.decoys, self.grid, self.seed, self._confirmed.get(split)
-        whole = EvaluationTransform(self.image_size, "squash", 1.0, "bilinear", "opencv")
-        samples = _Stamped(photos, positions, *options)
-        return ImageDataset(samples, whole, plain.cache, None, plain.channels)
+        return self._already_framed(_Stamped(photos, positions, *options), plain)
 
     def _samples(self, split: Split) -> "_Stamped":
         samples = self._all_datasets()[split].samples

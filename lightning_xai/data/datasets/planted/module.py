@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from lightning_xai.core import Task, derive_seed
+from lightning_xai.core import Task
 from lightning_xai.core.errors import InputError, check_choice, near_names
 from lightning_xai.data.base import ImageDataModule
 from lightning_xai.data.datasets.planted.base import PaintedDataModule, PaintedSamples
@@ -98,9 +98,7 @@ class Planted(PaintedDataModule):
         settings = json.dumps(
             [looks, self.regions, self.apply, self.withhold, self.seed], sort_keys=True
         )
-        # The ids count, since they decide which images bear a mark.
-        contents = derive_seed(description["contents"], description["digest"], settings)
-        return description | {"contents": f"{contents:016x}"}
+        return self._with_own_contents(description, settings)
 
     def for_task(self, task: Task | None) -> Self:
         """Return the marks on the source as a model of this task needs it."""
