@@ -1,6 +1,7 @@
 """The claims of "Learn to Rank". Its tables were not available, so no figure is quoted."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from benchmarks.claims.evidence import (
     Claim,
@@ -20,6 +21,8 @@ MODELS = {"resnet": "ResNet-18", "vit": "ViT-Ti"}
 _RECIPES = {"resnet": "cpu/imagenet_aha.yaml", "vit": "cpu/imagenet_vit_aha.yaml"}
 _ONE_PASS, _REFINED = "aha", "aha,refine_steps=auto"
 _OWN_SCORE = "insertion_minus_deletion"
+_READS = {"shortcut": "Features", "known": "Features and gradients"}
+_FOR_LOGOS = "fit --config RECIPE --model.classifier runs/logos-MODEL --trainer.max_epochs 2"
 
 
 def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
@@ -50,25 +53,30 @@ def refined(runs: Runs) -> Iterator[Row]:
     """Yield the lead of the refined maps, and what they cost."""
     for model, title in MODELS.items():
         run = runs.evaluations(f"table-{model}")
-        cost = f"{scored(run, _REFINED, 'seconds').median():.1f}"
-        yield {"Model": title, "Seconds": cost} | _against_the_best(run, _REFINED, _OWN_SCORE)
+        passes = scored(run, _REFINED, "passes").quantile([0, 0.5, 1])
+        yield {
+            "Model": title,
+            "Seconds": f"{scored(run, _REFINED, 'seconds').median():.1f}",
+            "Passes: least, median, most": ", ".join(f"{count:.0f}" for count in passes),
+        } | _against_the_best(run, _REFINED, _OWN_SCORE)
 
 
 def shortcut(runs: Runs) -> Iterator[Row]:
     """Yield how much higher refinement ranks a logo that the explainer's training never saw."""
-    for model, title in MODELS.items():
-        run = runs.evaluations(f"known-{model}")
+    for (model, title), (folder, reads) in product(MODELS.items(), _READS.items()):
+        run = runs.evaluations(f"{folder}-{model}")
         before, after = (
             scored(run, row, "region_average_precision") for row in (_ONE_PASS, _REFINED)
         )
         gain = estimate(after - before)
         yield {
             "Model": title,
+            "The explainer reads": reads,
             "One pass": number(before.mean()),
             "Refined": number(after.mean()),
             "Gain": with_interval(gain, signed=True),
             "n": str(gain.images),
-            "Holds": above(gain),
+            "Holds": above(gain) * (folder == "shortcut"),
         }
 
 
@@ -80,10 +88,10 @@ def _commands(*commands: str) -> list[str]:
     ]
 
 
-def _with_aha(config: str, trained: str, folder: str) -> str:
+def _with_aha(config: str, trained: str, folder: str, option: str = "explainers+") -> str:
     rows = f"'[runs/{trained}-MODEL, \"runs/{trained}-MODEL,refine_steps=auto\"]'"
     command = f"evaluate --config cpu/{config}_MODEL_comparison.yaml --run_dir runs/{folder}-MODEL"
-    return f"{command} \\\n  --evaluation.explainers+ {rows}"
+    return f"{command} \\\n  --evaluation.{option} {rows}"
 
 
 CLAIMS = (
@@ -101,9 +109,11 @@ CLAIMS = (
         "aha-shortcut",
         _commands(
             "fit --config cpu/known_answer_MODEL_comparison.yaml --run_dir runs/logos-MODEL",
-            "fit --config RECIPE --run_dir runs/blind-MODEL --model.classifier runs/logos-MODEL "
-            "--trainer.max_epochs 2",
-            _with_aha("known_answer", "blind", "known"),
+            f"{_FOR_LOGOS} --run_dir runs/blind-MODEL \\\n"
+            "  --model.evidence gradient --model.evidence_stages 0 --model.class_embedding true",
+            _with_aha("known_answer", "blind", "shortcut", "explainers"),
+            f"{_FOR_LOGOS} --run_dir runs/logos-aha-MODEL",
+            _with_aha("known_answer", "logos-aha", "known"),
         ),
         shortcut,
     ),

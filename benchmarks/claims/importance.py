@@ -29,7 +29,8 @@ from lightning_xai.results.report.training_runs import TrainingRun
 
 _ACCURACY = {"ia": 31.6, "ea": 48.3, "pa": 49.9, "baseline": 48.3}
 _D, _IOU = "segmentation_difference,patch_size=16", "macro_iou,patch_size=16"
-_PRECISION = "region_average_precision"
+_PRECISION = "region_average_precision,grid=7"
+_DIRECTIONS = {_D: -1, _IOU: 1, _PRECISION: 1}
 _FORMS = ("IA", "IA without a share")
 # Table 1: d and IoU with a pretrained ResNet, and with one from scratch.
 _MASKS = {
@@ -55,7 +56,8 @@ _CAUSALITY = {
 }
 # From here on so few patches are important that the others do better, in the paper too.
 _REVERSED = 0.9
-# The expected sample deviation of two normal values, as a share of the true one.
+# The expected sample deviation of two normal values, as a share of the true one. Values that
+# crowd at 0 and 1 have a lower share, so the corrected deviation is still too low for them.
 _BIAS_OF_TWO = math.sqrt(2 / math.pi)
 _THRESHOLDS = (0.002, 0.02, 0.1, 0.5, 0.9)
 
@@ -86,25 +88,32 @@ def accuracy(runs: Runs) -> Iterator[Row]:
         }
 
 
+def _best_reading(run: list[EvaluationRun], name: str, metric: str) -> pd.Series:
+    """Return a row's scores, with its negative values read in the way that suits it best."""
+    readings = [one for row, one in run[0].scores if row == name and one.startswith(metric)]
+    found = [scored(run, name, one) for one in readings or [metric]]
+    return max(found, key=lambda scores: _DIRECTIONS[metric] * scores.mean())
+
+
 def masks(runs: Runs) -> Iterator[Row]:
     """Yield d, IoU and average precision, and whether IA's precision is higher."""
     tables = {title: runs.evaluations(folder) for folder, title in _CLASSIFIERS.items()}
     for name in tables["Pretrained"][0].explainers:
-        method = name.split(",")[0]
-        row, leads = {"Method": heading(method)}, []
+        method, is_rival = name.split(",")[0], name not in _FORMS
+        row, precisions = {"Method": heading(method)}, []
         for (title, run), theirs in zip(tables.items(), _MASKS.get(method, ("", "")), strict=True):
-            means = (scored(run, name, metric).mean() for metric in (_D, _IOU, _PRECISION))
-            row |= {
-                title: ", ".join(number(mean, 3) for mean in means),
-                f"Paper ({title[0]})": theirs,
-            }
-            leads.append(estimate(scored(run, "IA", _PRECISION) - scored(run, name, _PRECISION)))
-        least, is_rival = min(leads, key=lambda lead: lead.mean), name not in _FORMS
-        yield row | {
-            "IA's least lead": with_interval(least, 3, signed=True) * is_rival,
-            "n": str(least.images),
-            "Holds": worst(*map(above, leads)) * is_rival,
-        }
+            best = [_best_reading(run, name, metric) for metric in _DIRECTIONS]
+            means = ", ".join(number(scores.mean(), 3) for scores in best)
+            row |= {title: means, f"Paper ({title[0]})": theirs}
+            precisions.append((run, best[-1]))
+        told, untold = (
+            [estimate(scored(run, form, _PRECISION) - other) for run, other in precisions]
+            for form in _FORMS
+        )
+        for title, leads in (("IA's lead", told), ("Lead without a share", untold)):
+            least = min(leads, key=lambda lead: lead.mean)
+            row[title] = with_interval(least, 3, signed=True) * is_rival
+        yield row | {"n": str(least.images), "Holds": worst(*map(above, told)) * is_rival}
 
 
 def blob(runs: Runs) -> Iterator[Row]:
@@ -113,13 +122,14 @@ def blob(runs: Runs) -> Iterator[Row]:
     for images, distance in (("Plain", None), ("Off centre", 0.35)):
         own = [run for run in trials if _shift(run) == distance]
         seeds = of_seeds(own, SEEDS, f"blob with off_centre {distance}")
-        for metric, sign in ((_D, -1), (_IOU, 1), (_PRECISION, 1)):
+        for metric, sign in _DIRECTIONS.items():
             other = scored(seeds, "Tuned blob", metric)
             told, untold = (scored(seeds, form, metric) for form in _FORMS)
             lead = estimate(sign * (told - other))
             yield {
                 "Images": images,
                 "Score": f"{heading(metric.split(',')[0])} {'↑' if sign > 0 else '↓'}",
+                "Random": number(scored(seeds, "random", metric).mean(), 3),
                 "Tuned blob": number(other.mean(), 3),
                 "IA without a share": number(untold.mean(), 3),
                 "IA": number(told.mean(), 3),
@@ -176,14 +186,18 @@ def patch_sizes(runs: Runs) -> Iterator[Row]:
         for embedding_size in (32, 96):
             changes = {"model.patch_size": patch_size, "model.embedding_size": embedding_size}
             seeds = runs.trainings("cpu/pets_ia.yaml", (0, 1), changes)
-            spreads = np.std([run.maps[1] for run in seeds], 0, ddof=1).mean((1, 2)) / _BIAS_OF_TWO
+            first, second = (run.maps[1] for run in seeds)
+            spreads, unrelated = (
+                np.std([first, other], 0, ddof=1).mean((1, 2)) / _BIAS_OF_TWO
+                for other in (second, np.roll(second, len(second) // 2, 0))
+            )
             spread = estimate(pd.Series(spreads, pd.Index(seeds[0].maps[0], name="id")))
             yield {
                 "Patch size": str(patch_size),
                 "Embedding size": str(embedding_size),
                 "Accuracy, %": with_interval(estimate(_percent(seeds)), 1),
-                "d": number(tested(seeds, "segmentation_difference").mean(), 3),
                 "Deviation across seeds": with_interval(spread, 3),
+                "Across images": number(unrelated.mean(), 3),
                 "Paper": "0.02 to 0.1",
                 "n": f"{spread.images:,}",
                 "Holds": holds(spread.mean <= 0.1),
@@ -201,7 +215,11 @@ CLAIMS = (
         ],
         masks,
     ),
-    Claim("pets-blob", ["sweep cpu/pets_blob.yaml --out runs/blob"], blob),
+    Claim(
+        "pets-blob",
+        ["sweep cpu/pets_blob.yaml --out runs/blob -- --trainer.default_root_dir runs"],
+        blob,
+    ),
     Claim("pets-thresholds", ["sweep cpu/pets_pa_thresholds.yaml --out runs"], thresholds),
     Claim("pets-patch-sizes", ["sweep cpu/pets_ia_grid.yaml --out runs"], patch_sizes),
 )

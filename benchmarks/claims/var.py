@@ -58,6 +58,7 @@ _AIC = {
     },
 }
 _TOLERANCE = 0.03
+_LEAST_IMAGES = 100  # For AIC, which leaves out some of those that it is given.
 
 
 def _row_of(runs: list[EvaluationRun], method: str) -> tuple[list[EvaluationRun], str]:
@@ -103,13 +104,14 @@ def information(runs: Runs) -> Iterator[Row]:
             alone, refined = (scored(run, row, "aic,protocol=var") for row in rows)
             clipped = [scored(run, row, "clipped_information,protocol=var").mean() for row in rows]
             gain, their_gain = estimate(refined - alone), theirs - theirs_alone
+            verdict = above(gain, 0 if their_gain > _TOLERANCE else -_TOLERANCE)
             yield _named(model, method) | {
                 "Alone": number(alone.mean()),
                 "Gain with VAR": with_interval(gain, signed=True),
                 "Paper: alone, gain": f"{theirs_alone:.2f}, {number(their_gain, signed=True)}",
                 "Clipped": f"{sum(clipped) / 2:.1%}",
                 "n": str(gain.images),
-                "Holds": above(gain, 0 if their_gain > _TOLERANCE else -_TOLERANCE),
+                "Holds": verdict if gain.images >= _LEAST_IMAGES else "Too few images",
             }
 
 

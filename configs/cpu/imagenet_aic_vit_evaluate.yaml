@@ -20,7 +20,7 @@ evaluation:
     - aic,protocol=var
     - clipped_information,protocol=var
   targets: label # Then a misclassified image is skipped before its curves are measured.
-  images: 125
+  images: 150
 data:
   class_path: ImageNet
   init_args:

@@ -12,7 +12,7 @@ evaluation:
   metrics:
     - segmentation_difference,patch_size=16
     - macro_iou,patch_size=16
-    - region_average_precision
+    - region_average_precision,grid=7
   only_with_masks: true
 data:
   class_path: Pets

@@ -1,5 +1,5 @@
 # Table 1 of "What is Important?" for a ResNet from scratch, sized for a laptop. The paper does
-# not say how it reads negative values, so each metric has a second column for magnitudes.
+# not say how it reads negative values, so each metric has a column for each reading.
 seed_everything: 0
 earlier_stage:
   data: own # Each config below trains as it does alone, so that its run is reused.
@@ -22,7 +22,9 @@ evaluation:
     - macro_iou,patch_size=16
     - segmentation_difference,patch_size=16,negatives=abs
     - macro_iou,patch_size=16,negatives=abs
-    - region_average_precision
+    - region_average_precision,grid=7
+    - region_average_precision,grid=7,negatives=clip
+    - region_average_precision,grid=7,negatives=abs
   only_with_masks: true
 data:
   class_path: Pets

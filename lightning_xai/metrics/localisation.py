@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core import Attribution
-from lightning_xai.core.errors import check_choice
+from lightning_xai.core.cells import cell_indices, cell_means, grid_shape
+from lightning_xai.core.errors import check_choice, check_int
 from lightning_xai.core.references import gaussian_blur
 from lightning_xai.metrics.base import ImageMetric, Scores
 from lightning_xai.metrics.maps import (
@@ -65,19 +66,30 @@ def region_f1(attribution: Attribution, masks: Tensor, **settings: Any) -> Tenso
 
 
 def region_average_precision(
-    attribution: Attribution, masks: Tensor, negatives: Negatives = "keep"
+    attribution: Attribution, masks: Tensor, negatives: Negatives = "keep", grid: int | None = None
 ) -> Tensor:
     """Return (B, K) average precisions. See :class:`RegionAveragePrecision`."""
-    check_negatives(negatives)
+    _check_ranking(negatives, grid)
     maps = raw_maps(attribution)
     masks = regions(masks, maps)
-    view = rectify_and_resize(maps, negatives, masks.shape[2:]).flatten(2)
+    if grid is None:
+        view = rectify_and_resize(maps, negatives, masks.shape[2:]).flatten(2)
+    else:
+        shape = grid_shape(grid, masks)
+        cells = cell_means(rectify_and_resize(maps, negatives), shape).flatten(2)
+        view = cells[..., cell_indices(shape, masks).flatten()]
     ordered, places = view.nan_to_num().neg().contiguous().sort(2)
     inside = masks.flatten(2).expand_as(view).gather(2, places)
     # Equal pixels pass a threshold together, so each counts up to the last of them.
     found = torch.searchsorted(ordered, ordered, right=True)
     precisions = inside.cumsum(2).gather(2, found - 1) / found
     return ((precisions * inside).sum(2) / inside.sum(2)).where(are_finite(maps), torch.nan)
+
+
+def _check_ranking(negatives: Negatives, grid: int | None) -> None:
+    check_negatives(negatives)
+    if grid is not None:
+        check_int("grid", grid, 2)
 
 
 def _positive(
@@ -176,6 +188,8 @@ class RegionAveragePrecision(ImageMetric):
 
     Args:
         negatives: As for :class:`Deletion`.
+        grid: Rank the cells of a grid with this many along each side, by their means. Without it,
+            a smooth map beats a speckled one that lies just as well on the region.
 
     Example:
         >>> attribution = Attribution(torch.tensor([[[[3.0, 2.0, 1.0]]]]), torch.tensor([[0]]))
@@ -186,14 +200,16 @@ class RegionAveragePrecision(ImageMetric):
     description = "How well the map ranks the object’s pixels first, at every threshold."
     higher_is_better = True
 
-    def __init__(self, negatives: Negatives = "keep", **options: Any) -> None:
+    def __init__(
+        self, negatives: Negatives = "keep", grid: int | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
-        check_negatives(negatives)
-        self.negatives = negatives
+        _check_ranking(negatives, grid)
+        self.negatives, self.grid = negatives, grid
 
     def scores(self, attribution: Attribution, masks: Tensor) -> Scores:
         """Score maps against (B, K, H, W) masks, or against (B, 1, H, W) for all targets."""
-        return Scores(region_average_precision(attribution, masks, self.negatives))
+        return Scores(region_average_precision(attribution, masks, self.negatives, self.grid))
 
 
 class RegionOverlap(RegionMetric):

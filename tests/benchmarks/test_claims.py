@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import lightning_xai as lx
-from benchmarks.claims import diffmask, var
+from benchmarks.claims import diffmask, importance, var
 from benchmarks.claims.__main__ import CLAIMS, NOT_MEASURED, PAGE, main, with_table
 from benchmarks.claims.evidence import Claim, NotMeasuredError, Runs, above, estimate, number, worst
 from benchmarks.claims.evidence import scored as scores_of
@@ -18,14 +18,14 @@ from lightning_xai.data import Synthetic
 from lightning_xai.results.report.statistics import Estimate
 from tests.metrics.planted import convnet
 
-NOISE = np.tile([-0.01, 0.01], 20)
+NOISE = np.tile([-0.01, 0.01], 50)
 
 
 def known(means):
     """Return a folder of runs whose every evaluation has these means, by explainer and metric."""
-    index = pd.Index(map(str, range(40)), name="id")
+    index = pd.Index(map(str, range(100)), name="id")
     scores = pd.DataFrame({key: mean + mean * NOISE for key, mean in means.items()}, index)
-    run = SimpleNamespace(scores=scores, explainers=[name for name, _ in means])
+    run = SimpleNamespace(scores=scores, explainers=[*dict.fromkeys(one for one, _ in means)])
     return SimpleNamespace(evaluations=lambda _: [run])
 
 
@@ -54,6 +54,18 @@ def test_no_gain_in_aic_holds_only_where_the_paper_has_none():
     }
     verdicts = {row["Method"]: row["Holds"] for row in var.information(known(means))}
     assert (verdicts["InFlow"], verdicts["LRP"]) == ("**No**", "Yes")
+    runs = known(means)
+    runs.evaluations("")[0].scores.iloc[0] = np.nan
+    assert {row["Holds"] for row in var.information(runs)} == {"Too few images"}
+
+
+def test_ia_is_judged_against_each_rivals_best_reading_of_negative_values():
+    rows = {"gbp": 0.3, "gradcam": 0.4, "IA": 0.6, "IA without a share": 0.5}
+    means = {(row, metric): mean for row, mean in rows.items() for metric in importance._DIRECTIONS}
+    means |= {("gbp", f"{metric},negatives=abs"): 0.7 for metric in importance._DIRECTIONS}
+    gbp, gradcam, *_ = importance.masks(known(means))
+    assert (gbp["Pretrained"], gbp["Holds"]) == ("0.300, 0.700, 0.700", "**No**")
+    assert (gradcam["Lead without a share"][:6], gradcam["Holds"]) == ("+0.100", "Yes")
 
 
 def test_a_mean_and_its_interval_are_those_of_the_runs_report(tmp_path):

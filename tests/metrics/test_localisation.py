@@ -152,3 +152,15 @@ def test_average_precision_of_a_flat_map_is_chance_and_nothing_scores_without_a_
     assert metrics.region_average_precision(flat, region).item() == pytest.approx(0.25)
     assert metrics.region_average_precision(flat, region & False).isnan().all()
     assert metrics.region_average_precision(maps([[1, torch.nan]]), region).isnan().all()
+
+
+def test_average_precision_on_a_grid_ranks_the_means_of_its_cells():
+    values, masks = torch.randn(2, 1, 12, 12), torch.rand(2, 1, 12, 12) < 0.3
+    speckled = Attribution(values, torch.zeros(2, 1, dtype=torch.long))
+    means = values.abs().view(2, 3, 4, 3, 4).mean((2, 4), keepdim=True)
+    flat = means.expand(2, 3, 4, 3, 4).reshape(2, 144).sigmoid()
+    expected = [*map(binary_average_precision, flat, masks.view(2, 144).long())]
+    found = metrics.RegionAveragePrecision("abs", grid=3).scores(speckled, masks).values
+    torch.testing.assert_close(found[:, 0], torch.stack(expected))
+    with pytest.raises(InputError, match="grid"):
+        metrics.RegionAveragePrecision(grid=1)
