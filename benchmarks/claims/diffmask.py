@@ -1,6 +1,7 @@
 """The claims of "Vision DiffMask", with the figures of its Table 1."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.claims.evidence import (
     SEEDS,
@@ -64,11 +65,11 @@ def margin(runs: Runs) -> Iterator[Row]:
         }
 
 
-def perturbation(runs: Runs) -> Iterator[Row]:
-    """Yield DiffMask's lead over each rival on negative perturbation."""
+def perturbation(runs: Runs, form: str = "diffmask") -> Iterator[Row]:
+    """Yield the lead of a form of DiffMask over each rival on negative perturbation."""
     for folder, images in _IMAGES.items():
         run = runs.evaluations(folder)
-        own = _STEPS * scored(run, "diffmask", _METRIC)
+        own = _STEPS * scored(run, form, _METRIC)
         for rival in (*_THEIR_RIVALS, "centre"):
             other = _STEPS * scored(run, rival, _METRIC)
             lead, theirs = estimate(other - own), _THEIR_RIVALS.get(rival)
@@ -83,7 +84,8 @@ def perturbation(runs: Runs) -> Iterator[Row]:
             }
 
 
-_EVALUATE = f"evaluate --config {_RECIPE}"
+_WIDE = "Wide margin"
+_EVALUATE = f"evaluate --config {_RECIPE} --evaluation.explainers+ '[{_WIDE}: runs/diffmask-wide]'"
 CLAIMS = (
     Claim("diffmask-counting", ["sweep evaluate/diffmask.yaml --out runs/counting"], counting),
     Claim(
@@ -94,10 +96,13 @@ CLAIMS = (
     Claim(
         "diffmask-perturbation",
         [
-            f"{_EVALUATE} --run_dir runs/diffmask-plain",
-            f"{_EVALUATE} --run_dir runs/diffmask-moved --evaluation.off_centre 0.35 "
+            f"fit --config {_RECIPE} --model.margin 0.5 --model.multiplier 1 "
+            "--run_dir runs/diffmask-wide",
+            f"{_EVALUATE} \\\n  --run_dir runs/diffmask-plain",
+            f"{_EVALUATE} \\\n  --run_dir runs/diffmask-moved --evaluation.off_centre 0.35 "
             "--evaluation.images 200",
         ],
         perturbation,
     ),
+    Claim("diffmask-wide", [], partial(perturbation, form=_WIDE)),
 )

@@ -40,10 +40,12 @@ def test_a_verdict_needs_the_whole_interval():
 
 def test_a_lower_area_is_diffmasks_lead_on_the_papers_scale():
     areas = {"diffmask": 0.5, "rollout": 1.0, "gradcam": 0.25, "tlrp": 0.5, "centre": 0.75}
+    areas["Wide margin"] = 0.125
     runs = known({(name, diffmask._METRIC): area for name, area in areas.items()})
     rows = [*diffmask.perturbation(runs)][:4]
     assert [row["Holds"] for row in rows] == ["Yes", "**No**", "Unclear", "Yes"]
     assert rows[0]["Rival, DiffMask"] == "28.0, 14.0"
+    assert next(diffmask.perturbation(runs, "Wide margin"))["Rival, DiffMask"] == "28.0, 3.5"
 
 
 def test_no_gain_in_aic_holds_only_where_the_paper_has_none():
