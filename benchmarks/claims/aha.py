@@ -1,9 +1,9 @@
 """The claims of "Learn to Rank". Its tables were not available, so no figure is quoted."""
 
 from collections.abc import Iterator
-from itertools import product
 
 from benchmarks.claims.evidence import (
+    ByModel,
     Claim,
     Row,
     Runs,
@@ -40,37 +40,33 @@ def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
     }
 
 
-def one_pass(runs: Runs) -> Iterator[Row]:
+def one_pass(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the lead of the unrefined maps, on AHA's own score and on two that it never saw."""
     folders = {_OWN_SCORE: "table", "road": "unseen", "single_deletion": "unseen"}
-    for model, title in MODELS.items():
-        for metric, folder in folders.items():
-            found = _against_the_best(runs.evaluations(f"{folder}-{model}"), _ONE_PASS, metric)
-            yield {"Model": title, "Score": heading(metric)} | found
+    for metric, folder in folders.items():
+        found = _against_the_best(runs.evaluations(f"{folder}-{model}"), _ONE_PASS, metric)
+        yield {"Score": heading(metric)} | found
 
 
-def refined(runs: Runs) -> Iterator[Row]:
+def refined(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the lead of the refined maps, and what they cost."""
-    for model, title in MODELS.items():
-        run = runs.evaluations(f"table-{model}")
-        passes = scored(run, _REFINED, "passes").quantile([0, 0.5, 1])
-        yield {
-            "Model": title,
-            "Seconds": f"{scored(run, _REFINED, 'seconds').median():.1f}",
-            "Passes: least, median, most": ", ".join(f"{count:.0f}" for count in passes),
-        } | _against_the_best(run, _REFINED, _OWN_SCORE)
+    run = runs.evaluations(f"table-{model}")
+    passes = scored(run, _REFINED, "passes").quantile([0, 0.5, 1])
+    yield {
+        "Seconds": f"{scored(run, _REFINED, 'seconds').median():.1f}",
+        "Passes: least, median, most": ", ".join(f"{count:.0f}" for count in passes),
+    } | _against_the_best(run, _REFINED, _OWN_SCORE)
 
 
-def shortcut(runs: Runs) -> Iterator[Row]:
+def shortcut(runs: Runs, model: str) -> Iterator[Row]:
     """Yield how much higher refinement ranks a logo that the explainer's training never saw."""
-    for (model, title), (folder, reads) in product(MODELS.items(), _READS.items()):
+    for folder, reads in _READS.items():
         run = runs.evaluations(f"{folder}-{model}")
         before, after = (
             scored(run, row, "region_average_precision") for row in (_ONE_PASS, _REFINED)
         )
         gain = estimate(after - before)
         yield {
-            "Model": title,
             "The explainer reads": reads,
             "One pass": number(before.mean()),
             "Refined": number(after.mean()),
@@ -102,9 +98,9 @@ CLAIMS = (
             "evaluate --config RECIPE --run_dir runs/unseen-MODEL",
             _with_aha("imagenet", "aha", "table"),
         ),
-        one_pass,
+        ByModel(MODELS, one_pass),
     ),
-    Claim("aha-refined", [], refined),
+    Claim("aha-refined", [], ByModel(MODELS, refined)),
     Claim(
         "aha-shortcut",
         _commands(
@@ -115,6 +111,6 @@ CLAIMS = (
             f"{_FOR_LOGOS} --run_dir runs/logos-aha-MODEL",
             _with_aha("known_answer", "logos-aha", "known"),
         ),
-        shortcut,
+        ByModel(MODELS, shortcut),
     ),
 )

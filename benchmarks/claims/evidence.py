@@ -100,6 +100,19 @@ def _read(folder: Path) -> list[FinishedRun]:
 
 
 @dataclass(frozen=True)
+class ByModel:
+    """A table whose rows for one model need no run of another.
+
+    Attributes:
+        models: The title of each model, by its name in the runs' folders.
+        rows: Yields one model's rows.
+    """
+
+    models: Mapping[str, str]
+    rows: Callable[[Runs, str], Iterable[Row]]
+
+
+@dataclass(frozen=True)
 class Claim:
     """A table of docs/results.md.
 
@@ -111,7 +124,7 @@ class Claim:
 
     key: str
     commands: Sequence[str]
-    table: Callable[[Runs], Iterable[Row]]
+    table: Callable[[Runs], Iterable[Row]] | ByModel
 
 
 def scored(runs: Sequence[EvaluationRun], explainer: str, metric: str) -> pd.Series:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.claims.evidence import (
+    ByModel,
     Claim,
     NotMeasuredError,
     Row,
@@ -70,68 +71,64 @@ def _row_of(runs: list[EvaluationRun], method: str) -> tuple[list[EvaluationRun]
     raise NotMeasuredError(f"{method} in {runs[0].folder.name}")
 
 
-def _named(model: str, method: str) -> Row:
-    return {"Model": MODELS[model], "Method": heading(method)}
-
-
-def grids(runs: Runs) -> Iterator[Row]:
+def grids(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the region attribution of each method on grids."""
-    for model, methods in _GRIDS.items():
-        both = runs.evaluations(f"quad-{model}") + runs.evaluations(f"quad-{model}-paths")
-        for method, (theirs_alone, theirs) in methods.items():
-            run, name = _row_of(both, method)
-            alone, refined, formula = (
-                scored(run, prefix + name, "region_attribution")
-                for prefix in ("", "var:", "var,preset=paper:")
-            )
-            gains = above(estimate(refined - alone))
-            yield _named(model, method) | {
-                "Alone": number(alone.mean()),
-                "With VAR": with_interval(estimate(refined), 3),
-                "With `preset=paper`": number(formula.mean()),
-                "Paper: alone, with VAR": f"{theirs_alone:.2f}, {theirs:.2f}",
-                "n": str(len(refined)),
-                "Holds": worst(gains, holds(refined.mean() >= theirs - _TOLERANCE)),
-            }
+    both = runs.evaluations(f"quad-{model}") + runs.evaluations(f"quad-{model}-paths")
+    for method, (theirs_alone, theirs) in _GRIDS[model].items():
+        run, name = _row_of(both, method)
+        alone, refined, formula = (
+            scored(run, prefix + name, "region_attribution")
+            for prefix in ("", "var:", "var,preset=paper:")
+        )
+        gains = above(estimate(refined - alone))
+        yield {
+            "Method": heading(method),
+            "Alone": number(alone.mean()),
+            "With VAR": with_interval(estimate(refined), 3),
+            "With `preset=paper`": number(formula.mean()),
+            "Paper: alone, with VAR": f"{theirs_alone:.2f}, {theirs:.2f}",
+            "n": str(len(refined)),
+            "Holds": worst(gains, holds(refined.mean() >= theirs - _TOLERANCE)),
+        }
 
 
-def information(runs: Runs) -> Iterator[Row]:
+def information(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the gain in AIC. Where the paper has none, VAR must lose less than the tolerance."""
-    for model, methods in _AIC.items():
-        for method, (theirs_alone, theirs) in methods.items():
-            run, name = _row_of(runs.evaluations(f"aic-{model}"), method)
-            rows = name, f"var:{name}"
-            alone, refined = (scored(run, row, "aic,protocol=var") for row in rows)
-            clipped = [scored(run, row, "clipped_information,protocol=var").mean() for row in rows]
-            gain, their_gain = estimate(refined - alone), theirs - theirs_alone
-            verdict = above(gain, 0 if their_gain > _TOLERANCE else -_TOLERANCE)
-            yield _named(model, method) | {
-                "Alone": number(alone.mean()),
-                "Gain with VAR": with_interval(gain, signed=True),
-                "Paper: alone, gain": f"{theirs_alone:.2f}, {number(their_gain, signed=True)}",
-                "Clipped": f"{sum(clipped) / 2:.1%}",
-                "n": str(gain.images),
-                "Holds": verdict if gain.images >= _LEAST_IMAGES else "Too few images",
-            }
+    for method, (theirs_alone, theirs) in _AIC[model].items():
+        run, name = _row_of(runs.evaluations(f"aic-{model}"), method)
+        rows = name, f"var:{name}"
+        alone, refined = (scored(run, row, "aic,protocol=var") for row in rows)
+        clipped = [scored(run, row, "clipped_information,protocol=var").mean() for row in rows]
+        gain, their_gain = estimate(refined - alone), theirs - theirs_alone
+        verdict = above(gain, 0 if their_gain > _TOLERANCE else -_TOLERANCE)
+        yield {
+            "Method": heading(method),
+            "Alone": number(alone.mean()),
+            "Gain with VAR": with_interval(gain, signed=True),
+            "Paper: alone, gain": f"{theirs_alone:.2f}, {number(their_gain, signed=True)}",
+            "Clipped": f"{sum(clipped) / 2:.1%}",
+            "n": str(gain.images),
+            "Holds": verdict if gain.images >= _LEAST_IMAGES else "Too few images",
+        }
 
 
-def randomisation(runs: Runs) -> Iterator[Row]:
+def randomisation(runs: Runs, model: str) -> Iterator[Row]:
     """Yield how much less a map resembles that of a randomised model once it is refined."""
-    for model, methods in _GRIDS.items():
-        for method in methods:
-            run, name = _row_of(runs.evaluations(f"rand-{model}"), method)
-            rows = name, f"var:{name}"
-            alone, refined = (scored(run, row, "randomisation") for row in rows)
-            sizes = [scored(run, row, "randomisation,negatives=abs") for row in rows]
-            fall, unsigned = estimate(alone - refined), estimate(sizes[0] - sizes[1])
-            yield _named(model, method) | {
-                "Alone": number(alone.mean()),
-                "With VAR": number(refined.mean()),
-                "Fall": with_interval(fall, signed=True),
-                "Fall in magnitudes": with_interval(unsigned, signed=True),
-                "n": str(fall.images),
-                "Holds": above(fall),
-            }
+    for method in _GRIDS[model]:
+        run, name = _row_of(runs.evaluations(f"rand-{model}"), method)
+        rows = name, f"var:{name}"
+        alone, refined = (scored(run, row, "randomisation") for row in rows)
+        sizes = [scored(run, row, "randomisation,negatives=abs") for row in rows]
+        fall, unsigned = estimate(alone - refined), estimate(sizes[0] - sizes[1])
+        yield {
+            "Method": heading(method),
+            "Alone": number(alone.mean()),
+            "With VAR": number(refined.mean()),
+            "Fall": with_interval(fall, signed=True),
+            "Fall in magnitudes": with_interval(unsigned, signed=True),
+            "n": str(fall.images),
+            "Holds": above(fall),
+        }
 
 
 def _commands(config: str, folder: str) -> list[str]:
@@ -144,10 +141,12 @@ CLAIMS = (
         "var-grids",
         _commands("quad_imagenet_MODEL", "quad-MODEL")
         + _commands("quad_imagenet_MODEL_rest", "quad-MODEL-paths"),
-        grids,
+        ByModel(MODELS, grids),
     ),
-    Claim("var-aic", _commands("imagenet_aic_MODEL", "aic-MODEL"), information),
+    Claim("var-aic", _commands("imagenet_aic_MODEL", "aic-MODEL"), ByModel(MODELS, information)),
     Claim(
-        "var-randomisation", _commands("imagenet_randomisation_MODEL", "rand-MODEL"), randomisation
+        "var-randomisation",
+        _commands("imagenet_randomisation_MODEL", "rand-MODEL"),
+        ByModel(MODELS, randomisation),
     ),
 )

@@ -20,7 +20,7 @@ data:
     limit: 1000
     val_fraction: 0.1
 trainer:
-  max_epochs: 5
+  max_epochs: 15
   check_val_every_n_epoch: 5
   limit_val_batches: 6
   limit_test_batches: 1

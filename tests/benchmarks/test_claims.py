@@ -11,7 +11,16 @@ import pytest
 import lightning_xai as lx
 from benchmarks.claims import diffmask, importance, var
 from benchmarks.claims.__main__ import CLAIMS, NOT_MEASURED, PAGE, main, with_table
-from benchmarks.claims.evidence import Claim, NotMeasuredError, Runs, above, estimate, number, worst
+from benchmarks.claims.evidence import (
+    ByModel,
+    Claim,
+    NotMeasuredError,
+    Runs,
+    above,
+    estimate,
+    number,
+    worst,
+)
 from benchmarks.claims.evidence import scored as scores_of
 from lightning_xai.cli.main import main as command
 from lightning_xai.data import Synthetic
@@ -54,11 +63,12 @@ def test_no_gain_in_aic_holds_only_where_the_paper_has_none():
     means = {
         (p + m, one): 0.5 - 0.01 * bool(p) for m in methods for p in ("", "var:") for one in metrics
     }
-    verdicts = {row["Method"]: row["Holds"] for row in var.information(known(means))}
+    rows = (row for model in var.MODELS for row in var.information(known(means), model))
+    verdicts = {row["Method"]: row["Holds"] for row in rows}
     assert (verdicts["InFlow"], verdicts["LRP"]) == ("**No**", "Yes")
     runs = known(means)
     runs.evaluations("")[0].scores.iloc[0] = np.nan
-    assert {row["Holds"] for row in var.information(runs)} == {"Too few images"}
+    assert {row["Holds"] for row in var.information(runs, "vit")} == {"Too few images"}
 
 
 def test_ia_is_judged_against_each_rivals_best_reading_of_negative_values():
@@ -115,6 +125,20 @@ def test_a_table_is_replaced_and_one_without_runs_is_kept(tmp_path):
     assert "| x | y |\n| --- | --- |\n| 1 | 2 |" in written
     assert "old" not in written
     assert with_table(written, missing, runs) == written
+
+
+def test_one_models_rows_are_replaced_and_the_others_are_kept():
+    def rows(scores, model):
+        if model not in scores:
+            raise NotMeasuredError(model)
+        yield {"Score": scores[model], "Holds": ""}
+
+    claim = Claim("key", [], ByModel({"a": "First", "b": "Second"}, rows))
+    page = with_table("<!-- key -->\n<!-- end -->", claim, {"b": "2"})
+    assert "| Second | 2 |  |\n\nFirst has not been measured yet." in page
+    page = with_table(page, claim, {"a": "1"})
+    assert "| First | 1 |  |\n| Second | 2 |  |\n\n<!-- end -->" in page
+    assert with_table(page, claim, {"b": "3"}) == page.replace("| 2 |", "| 3 |")
 
 
 def test_the_page_has_every_claim_with_todays_commands(tmp_path):
