@@ -94,8 +94,9 @@ def grids(runs: Runs, model: str) -> Iterator[Row]:
 
 def information(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the gain in AIC. Where the paper has none, VAR must lose less than the tolerance."""
+    found = runs.evaluations(f"aic-{model}")
     for method, (theirs_alone, theirs) in _AIC[model].items():
-        run, name = _row_of(runs.evaluations(f"aic-{model}"), method)
+        run, name = _row_of(found, method)
         rows = name, f"var:{name}"
         alone, refined = (scored(run, row, "aic,protocol=var") for row in rows)
         clipped = [scored(run, row, "clipped_information,protocol=var").mean() for row in rows]
@@ -114,8 +115,9 @@ def information(runs: Runs, model: str) -> Iterator[Row]:
 
 def randomisation(runs: Runs, model: str) -> Iterator[Row]:
     """Yield how much less a map resembles that of a randomised model once it is refined."""
+    found = runs.evaluations(f"rand-{model}")
     for method in _GRIDS[model]:
-        run, name = _row_of(runs.evaluations(f"rand-{model}"), method)
+        run, name = _row_of(found, method)
         rows = name, f"var:{name}"
         alone, refined = (scored(run, row, "randomisation") for row in rows)
         sizes = [scored(run, row, "randomisation,negatives=abs") for row in rows]
