@@ -75,11 +75,10 @@ def _fit_or_score(experiment: Experiment) -> None:
         return
     summary = finished.read_summary()
     used: dict[str, tuple[Split, ...]] = {"fit": SPLITS, "validate": ("val",)}
-    given, sizes = experiment.datamodule.catalogue().given, []
-    for split in used.get(experiment.name, ("test",)):
-        is_drawn = split != "train" and not len(given.get(split, ()))
-        size = f"{summary['data'][split]['images']:,} {split}"
-        sizes.append(f"{size} (held out at random)" if is_drawn else size)
+    sizes = [
+        _size(experiment, split, summary["data"][split]["images"])
+        for split in used.get(experiment.name, ("test",))
+    ]
     print(f"Images: {', '.join(sizes)}.")
     if summary["metrics"]:
         print_metrics(summary["metrics"])
@@ -88,6 +87,19 @@ def _fit_or_score(experiment: Experiment) -> None:
     if (page := finished.folder / "report.html").is_file():
         print(f"Its page is {page}")
     print(f"Finished: {finished.folder}", flush=True)
+
+
+def _size(experiment: Experiment, split: Split, images: int) -> str:
+    """Say how large a split is, where it comes from, and how much of it the trainer reads."""
+    is_drawn = split != "train" and not len(experiment.datamodule.catalogue().given.get(split, ()))
+    remarks = ["held out at random"] * is_drawn
+    loop = "predict" if experiment.name == "predict" else split
+    limit = experiment.config.trainer[f"limit_{loop}_batches"]
+    if isinstance(limit, int):
+        remarks.append(f"at most {limit:,} {'batch' if limit == 1 else 'batches'} used")
+    elif limit is not None and limit < 1:
+        remarks.append(f"{100 * limit:g}% used")
+    return f"{images:,} {split}" + f" ({', '.join(remarks)})" * bool(remarks)
 
 
 def _evaluate(experiment: EvaluationExperiment) -> None:

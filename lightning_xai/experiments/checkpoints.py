@@ -148,6 +148,9 @@ class RunCheckpoint(ModelCheckpoint):
     """Keeps one file up to date: the best by a metric, or without one, the latest.
 
     Lightning's ``save_last`` is written only when the best changes, so each has its own callback.
+
+    Attributes:
+        validated_step: The step of the latest validation, if it is known.
     """
 
     def __init__(self, path: Path, monitor: str | None = None, mode: str = "min") -> None:
@@ -160,7 +163,14 @@ class RunCheckpoint(ModelCheckpoint):
             enable_version_counter=False,
         )
         self.path = path.resolve()
+        self.validated_step: int | None = None
         self._later_wins = monitor in ("val/accuracy", "val/auroc")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Also note the step."""
+        super().on_validation_end(trainer, pl_module)
+        if not trainer.sanity_checking:
+            self.validated_step = trainer.global_step
 
     def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
         """Give a tie to the later weights. On few images, these scores peak before maps settle."""
@@ -169,12 +179,14 @@ class RunCheckpoint(ModelCheckpoint):
         return is_tied or super().check_monitor_top_k(trainer, current)
 
     def state_dict(self) -> dict[str, Any]:
-        """Also store who wins a tie."""
-        return super().state_dict() | {"later_wins": self._later_wins}
+        """Also store who wins a tie, and when the weights were last validated."""
+        own = {"later_wins": self._later_wins, "validated_step": self.validated_step}
+        return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Recall the score to beat if its file is here, even though the folder has moved."""
         self._later_wins = state_dict.get("later_wins", self.monitor == "val/auroc")
+        self.validated_step = state_dict.get("validated_step")
         if self.path.is_file():
             path = str(self.path)
             moved = {

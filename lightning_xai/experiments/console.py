@@ -94,21 +94,23 @@ class EpochLines(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Start the clock."""
         self._started = time.monotonic()
+        self._scores = ""
 
     # A run that is resumed within an epoch has no start of that epoch.
     on_train_start = on_train_epoch_start
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        """Print the epoch's validation metrics."""
-        scores = "".join(
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """Keep the scores for this epoch alone. The trainer keeps them for later ones too."""
+        self._scores = "".join(
             f"  {name} {float(value):.4f}"
             for name, value in sorted(trainer.callback_metrics.items())
             if name in _EPOCH_METRICS or name == pl_module.monitor[0]
         )
-        seconds = time.monotonic() - self._started
-        rank_zero_print(
-            f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {seconds:.0f} s{scores}"
-        )
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Print the epoch's time, and its validation metrics if it has any."""
+        epoch, seconds = trainer.current_epoch + 1, time.monotonic() - self._started
+        rank_zero_print(f"Epoch {epoch}/{trainer.max_epochs}  {seconds:.0f} s{self._scores}")
 
 
 class QuietWorkers(Callback):

@@ -321,6 +321,11 @@ def _keep_best(trainer: Trainer, run: Run) -> dict[str, float]:
     if best.best_model_score is None:
         rank_zero_print("Validation never ran, so the last weights stand as the best.")
         return {}
+    if best.validated_step not in (None, trainer.global_step):
+        rank_zero_print(
+            "The last weights were not validated, so earlier ones are tested. To include them, "
+            "end the training with a whole epoch that is validated."
+        )
     return {str(best.monitor): float(best.best_model_score)}
 
 

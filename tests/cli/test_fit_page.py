@@ -83,6 +83,30 @@ def test_a_run_without_scores_still_finishes(run):
     assert Path("a/summary.json").is_file()
 
 
+def test_a_score_of_some_test_images_is_not_shown_as_that_of_all(run):
+    classifier = "fit", "--config=classifier.yaml", *BRIEF, "--data.batch_size=4"
+    limits = "--trainer.limit_val_batches=0.5", "--trainer.limit_test_batches=1"
+    printed = run(*classifier, *limits, "--run_dir=a")
+    assert "16 train, 16 val (50% used), 16 test (at most 1 batch used)." in printed
+    assert len(pd.read_csv("a/predictions.csv")) == 4
+    assert "This is for 4 of the 16 test images." in page("a")
+
+    printed = run(*classifier, "--trainer.limit_test_batches=1.0", "--run_dir=b")
+    assert "16 train, 16 val, 16 test." in printed
+    assert "This is for" not in page("b")
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_an_epoch_without_validation_shows_no_score(epochs, run):
+    options = f"--trainer.max_epochs={epochs}", "--trainer.check_val_every_n_epoch=2"
+    printed = run("fit", "--config=classifier.yaml", *BRIEF, *options, "--run_dir=a")
+    lines = [line for line in printed.splitlines() if line.startswith("Epoch")]
+    assert ["val/" in line for line in lines] == [False, True, False][:epochs]
+    (accuracy,) = pd.read_csv("a/metrics.csv")["val/accuracy"].dropna()
+    assert f"val/accuracy {accuracy:.4f}" in lines[1]
+    assert ("The last weights were not validated" in printed) == (epochs == 3)
+
+
 def test_of_equally_accurate_checkpoints_the_last_is_kept(run):
     frozen = "--model.lr=1e-12", "--trainer.max_epochs=2", "--trainer.limit_train_batches=1"
     without_batch_norm = "--config=classifier.yaml", "--model.architecture=test_vit"

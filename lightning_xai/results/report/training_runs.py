@@ -38,7 +38,8 @@ class TrainingRun(FinishedRun):
         command: What wrote it.
         method: Its class, without the module.
         split: ``test``, or ``val`` if it was not tested.
-        images: How many images that split has; 0 if unknown.
+        split_size: How many images that split has; 0 if unknown.
+        images: How many of them were scored, as far as the run's files tell.
         data_hash: Of its data's ids, labels and contents.
         measured: By control, or ``None`` for the method itself, and then by metric.
         curves: The threshold curves.
@@ -56,7 +57,7 @@ class TrainingRun(FinishedRun):
             self.command, self.method = summary["command"], summary["method"].rpartition(".")[2]
             self.split, self.measured = _means(summary["metrics"])
             self.priors = dict(summary.get("priors") or {})
-            self.images = int(self.data.get(self.split, {}).get("images", 0))
+            self.images = self.split_size = int(self.data.get(self.split, {}).get("images", 0))
         self.settings = config
         self.data_hash = f"{self.data.get('digest')}{config.get('data.contents', '')}"
         self.caveat = migrations.caveat_of_run(Run(folder), summary)

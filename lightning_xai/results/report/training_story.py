@@ -33,6 +33,14 @@ _FOLLOWED = SCORE_WORDS | {
 
 
 def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
+    """Say the main result, and whether it rests on only a part of the test images."""
+    result = _result(table, run, main)
+    if result and run.images < run.split_size:
+        return f"{result} This is for {run.images:,} of the {run.split_size:,} test images."
+    return result
+
+
+def _result(table: ScoreTable, run: TrainingRun, main: str) -> str:
     """Say how the leading row predicts beside chance, and whether its maps beat the controls."""
     scores = {
         column.name: {
