@@ -23,7 +23,7 @@ evaluation:
     - randomisation,similarity=pearson
     - randomisation,similarity=cosine
     - randomisation,negatives=abs
-  images: 32
+  images: 34
 data:
   class_path: ImageNet
   init_args:
