@@ -72,7 +72,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     columns["Known answer ↑"] = cells(known, "region_attribution")
     columns["Seconds"] = seconds.drop(CONTROLS).map("{:.2f}".format)
     table = pd.DataFrame(columns).loc[scores["explainer"].unique()].fillna("")
-    rows = [{"Method": heading(str(name)), **row} for name, row in table.iterrows()]
+    rows = [
+        {"Method": heading(str(name)) + " control" * (name in CONTROLS), **row}
+        for name, row in table.iterrows()
+    ]
     print(markdown(rows, "--:"), end="\n\n")
     print(leads(scores).pivot(index="over", columns="metric").round(3).to_string())
 

@@ -25,10 +25,14 @@ _READS = {"shortcut": "Features", "known": "Features and gradients"}
 _FOR_LOGOS = "fit --config RECIPE --model.classifier runs/logos-MODEL --trainer.max_epochs 2"
 
 
-def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
-    """Compare a row with the training-free method that has the highest mean."""
+def _best_rival(run: list[EvaluationRun], metric: str) -> str:
+    """Name the training-free method that has the highest mean."""
     rivals = [name for name in run[0].explainers if name not in (*CONTROLS, _ONE_PASS, _REFINED)]
-    best = max(rivals, key=lambda name: scored(run, name, metric).mean())
+    return max(rivals, key=lambda name: scored(run, name, metric).mean())
+
+
+def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
+    best = _best_rival(run, metric)
     own, other = scored(run, row, metric), scored(run, best, metric)
     lead = estimate(own - other)
     return {
@@ -43,9 +47,15 @@ def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
 def one_pass(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the lead of the unrefined maps, on AHA's own score and on two that it never saw."""
     folders = {_OWN_SCORE: "table", "road": "unseen", "single_deletion": "unseen"}
+    first = _best_rival(runs.evaluations(f"table-{model}"), _OWN_SCORE)
     for metric, folder in folders.items():
-        found = _against_the_best(runs.evaluations(f"{folder}-{model}"), _ONE_PASS, metric)
-        yield {"Score": heading(metric)} | found
+        run = runs.evaluations(f"{folder}-{model}")
+        lead = estimate(scored(run, _ONE_PASS, metric) - scored(run, first, metric))
+        yield {
+            "Score": heading(metric),
+            **_against_the_best(run, _ONE_PASS, metric),
+            "Lead over the first rival": with_interval(lead, 3, signed=True),
+        }
 
 
 def refined(runs: Runs, model: str) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import lightning_xai as lx
-from benchmarks.claims import diffmask, importance, var
+from benchmarks.claims import aha, diffmask, importance, var
 from benchmarks.claims.__main__ import CLAIMS, NOT_MEASURED, PAGE, main, with_table
 from benchmarks.claims.evidence import (
     ByModel,
@@ -55,6 +55,17 @@ def test_a_lower_area_is_diffmasks_lead_on_the_papers_scale():
     assert [row["Holds"] for row in rows] == ["Yes", "**No**", "Unclear", "Yes"]
     assert rows[0]["Rival, DiffMask"] == "28.0, 14.0"
     assert next(diffmask.perturbation(runs, "Wide margin"))["Rival, DiffMask"] == "28.0, 3.5"
+
+
+def test_aha_is_judged_against_the_best_rival_on_each_score():
+    metrics = ("insertion_minus_deletion", "road", "single_deletion")
+    rows = {"aha": (0.5, 0.5, 0.5), "fusedcam": (0.4, 0.3, 0.6), "gbp": (0.1, 0.7, 0.2)}
+    rows |= {"aha,refine_steps=auto": (0.9, 0.9, 0.9), "centre": (0.8, 0.8, 0.8)}
+    means = {(row, m): own[at] for row, own in rows.items() for at, m in enumerate(metrics)}
+    found = pd.DataFrame(aha.one_pass(known(means), "resnet"))
+    assert [*found["AHA's lead"].str[:4]] == ["+0.1", "−0.2", "−0.1"]
+    assert [*found["Holds"]] == ["Yes", "**No**", "**No**"]
+    assert [*found["Lead over the first rival"].str[:4]] == ["+0.1", "+0.2", "−0.1"]
 
 
 def test_no_gain_in_aic_holds_only_where_the_paper_has_none():
