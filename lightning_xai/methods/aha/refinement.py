@@ -31,6 +31,7 @@ _LAST_RATE = 0.3
 _ROUND = 10  # Steps between hard scores.
 _MOST_ROUNDS = 10
 _LEAST_GAIN = 0.01
+_MOST_TIED = 0.05  # One step of the default curves.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Refinement:
     Each step reads both curves at a few stratified fractions, under nearly hard masks of pixels,
     and moves the ranks along their blurred gradient. The hard metric scores the unrefined map,
     every tenth step and the last, and the best is returned. That score therefore flatters the
-    result. A refined map holds the values of the unrefined one, in new places.
+    result. A refined map holds the values of the unrefined one, in new places. Equal values cannot
+    show an order, so if over 5% of a map has one value, it gets evenly spaced ones from −1 to 1.
 
     The paper reports such a step, but its code has none; this procedure is our own.
 
@@ -160,7 +162,7 @@ class Refinement:
         )
         passes = MaskedPasses(model, images, references, targets.reshape(-1, 1), self.chunk_size)
         moved = maps.flatten(0, 1)
-        ordered = moved.flatten(1).sort().values
+        ordered = _values_to_arrange(moved)
         candidates, velocity = [moved], torch.zeros_like(moved)
         for step in range(steps):
             ranks = _ranks(moved)
@@ -191,6 +193,16 @@ def _direction(passes: MaskedPasses, ranks: Tensor, fractions: Tensor) -> Tensor
     gradient = (gradient / gradient.abs().amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
     gradient = gaussian_blur(gradient, 2 * math.ceil(2 * sigma) + 1, sigma)
     return (gradient / gradient.square().mean((1, 2), keepdim=True).sqrt()).nan_to_num(0, 0, 0)
+
+
+def _values_to_arrange(maps: Tensor) -> Tensor:
+    """Return each map's sorted values, or evenly spaced ones if too many of them are equal."""
+    ordered = maps.flatten(1).sort().values
+    pixels = ordered.shape[1]
+    run = math.ceil(_MOST_TIED * pixels)
+    is_tied = (ordered[:, run:] == ordered[:, :-run]).any(1, keepdim=True)
+    even = torch.linspace(-1, 1, pixels, device=maps.device, dtype=maps.dtype)
+    return even.where(is_tied, ordered)
 
 
 def _ranks(maps: Tensor) -> Tensor:

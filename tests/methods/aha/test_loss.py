@@ -141,6 +141,17 @@ def test_refinement_moves_a_blind_map_onto_the_evidence():
     assert overlap(refined, batch.masks) > 0.6
 
 
+@pytest.mark.parametrize("steps", [30, "auto"])
+@pytest.mark.parametrize("spike", [0.0, 1.0])
+def test_refinement_moves_a_flat_map_onto_the_evidence(spike, steps):
+    model, batch, targets = colour_model(), squares(3), torch.tensor([[0, 1]] * 3)
+    maps = torch.zeros(3, 2, 16, 16)
+    maps[..., 0, 0] = spike
+    refined = Refinement(steps, lr=0.1, points=4)(model, batch.images, maps, targets)
+    assert overlap(refined, batch.masks) > 0.6
+    assert len(refined[0, 0].unique()) == 16 * 16
+
+
 @pytest.mark.parametrize("steps", [2, "auto"])
 def test_refinement_never_lowers_the_hard_score(steps):
     model, batch, targets = colour_model(), squares(3), torch.tensor([[0, 1]] * 3)
@@ -180,7 +191,8 @@ def test_refinement_ignores_the_batch_the_other_targets_and_the_global_stream(st
     assert torch.equal(together[1:, 1:], refine(model, images[1:], maps[1:, 1:], targets[1:, 1:]))
 
 
-def test_refinement_keeps_a_map_that_it_has_no_gradient_for():
-    maps = torch.randn(1, 1, 16, 16)
+@pytest.mark.parametrize("scale", [1, 0])
+def test_refinement_keeps_a_map_that_it_has_no_gradient_for(scale):
+    maps = scale * torch.randn(1, 1, 16, 16)
     grey = torch.full((1, 3, 16, 16), 0.5)
     assert torch.equal(Refinement(2)(colour_model(), grey, maps, torch.tensor([[0]])), maps)
