@@ -42,7 +42,7 @@ class Refinement:
     and moves the ranks along their blurred gradient. The hard metric scores the unrefined map,
     every tenth step and the last, and the best is returned. That score therefore flatters the
     result. A refined map holds the values of the unrefined one, in new places. Equal values cannot
-    show an order, so if over 5% of a map has one value, it gets evenly spaced ones from −1 to 1.
+    show an order, so if over 5% of a map has one value, it gets new ones that are all different.
 
     The paper reports such a step, but its code has none; this procedure is our own.
 
@@ -196,13 +196,14 @@ def _direction(passes: MaskedPasses, ranks: Tensor, fractions: Tensor) -> Tensor
 
 
 def _values_to_arrange(maps: Tensor) -> Tensor:
-    """Return each map's sorted values, or evenly spaced ones if too many of them are equal."""
+    """Return each map's sorted values, or new ones if too many of them are equal."""
     ordered = maps.flatten(1).sort().values
     pixels = ordered.shape[1]
     run = math.ceil(_MOST_TIED * pixels)
     is_tied = (ordered[:, run:] == ordered[:, :-run]).any(1, keepdim=True)
-    even = torch.linspace(-1, 1, pixels, device=maps.device, dtype=maps.dtype)
-    return even.where(is_tied, ordered)
+    # Centred quantiles of an exponential: with even steps, half of a picture would stand out.
+    above = torch.arange(pixels - 0.5, 0, -1, device=maps.device) / pixels
+    return (-above.log() - 1).to(maps).where(is_tied, ordered)
 
 
 def _ranks(maps: Tensor) -> Tensor:

@@ -150,6 +150,7 @@ def test_refinement_moves_a_flat_map_onto_the_evidence(spike, steps):
     refined = Refinement(steps, lr=0.1, points=4)(model, batch.images, maps, targets)
     assert overlap(refined, batch.masks) > 0.6
     assert len(refined[0, 0].unique()) == 16 * 16
+    assert refined.mean().abs() < 0.01
 
 
 @pytest.mark.parametrize("steps", [2, "auto"])
