@@ -46,10 +46,9 @@ def _against_the_best(run: list[EvaluationRun], row: str, metric: str) -> Row:
 
 def one_pass(runs: Runs, model: str) -> Iterator[Row]:
     """Yield the lead of the unrefined maps, on AHA's own score and on two that it never saw."""
-    folders = {_OWN_SCORE: "table", "road": "unseen", "single_deletion": "unseen"}
-    first = _best_rival(runs.evaluations(f"table-{model}"), _OWN_SCORE)
-    for metric, folder in folders.items():
-        run = runs.evaluations(f"{folder}-{model}")
+    table, unseen = runs.evaluations(f"table-{model}"), runs.evaluations(f"unseen-{model}")
+    first = _best_rival(table, _OWN_SCORE)
+    for metric, run in {_OWN_SCORE: table, "road": unseen, "single_deletion": unseen}.items():
         lead = estimate(scored(run, _ONE_PASS, metric) - scored(run, first, metric))
         yield {
             "Score": heading(metric),
