@@ -42,7 +42,8 @@ class Refinement:
     and moves the ranks along their blurred gradient. The hard metric scores the unrefined map,
     every tenth step and the last, and the best is returned. That score therefore flatters the
     result. A refined map holds the values of the unrefined one, in new places. Equal values cannot
-    show an order, so if over 5% of a map has one value, it gets new ones that are all different.
+    show an order, so a flat map, of which over 5% has one value, gets new ones from its ranks.
+    They would make any order look decisive, so it stays as it is unless they gain over 0.01.
 
     The paper reports such a step, but its code has none; this procedure is our own.
 
@@ -105,8 +106,9 @@ class Refinement:
             refined = self._while_gaining(model, images, start, targets)
         else:
             candidates = self._candidates(model, images, start, targets, self.steps)
-            best = self._scores(model, images, candidates, targets).argmax(2)
-            refined = candidates.take_along_dim(best[..., None, None, None], 2)[:, :, 0]
+            scores = self._scores(model, images, candidates, targets)
+            scores[..., 0] += _LEAST_GAIN * _is_flat(start)
+            refined = candidates.take_along_dim(scores.argmax(2)[..., None, None, None], 2)[:, :, 0]
         return refined.where(finite, maps.detach())
 
     def _while_gaining(
@@ -121,7 +123,8 @@ class Refinement:
             own, classes = images[gaining], targets[gaining]
             last = self._candidates(model, own, best[gaining], classes, _ROUND, seed)[:, :, 1:]
             gains = self._scores(model, own, last, classes).flatten() - scores[gaining]
-            best[gaining[gains > 0]] = last[gains > 0, 0]
+            is_better = gains > _LEAST_GAIN * _is_flat(best[gaining, 0])
+            best[gaining[is_better]] = last[is_better, 0]
             scores[gaining] += gains.relu()
             if not len(gaining := gaining[gains > _LEAST_GAIN]):
                 break
@@ -161,17 +164,14 @@ class Refinement:
             for values in (images, references, fractions)
         )
         passes = MaskedPasses(model, images, references, targets.reshape(-1, 1), self.chunk_size)
-        moved = maps.flatten(0, 1)
-        ordered = _values_to_arrange(moved)
+        start = moved = maps.flatten(0, 1)
         candidates, velocity = [moved], torch.zeros_like(moved)
         for step in range(steps):
             ranks = _ranks(moved)
             velocity.lerp_(_direction(passes, ranks, fractions[:, step]), 1 - _MOMENTUM)
             moved = ranks + self.lr * (1 - (1 - _LAST_RATE) * step / steps) * velocity
             if (step + 1) % _ROUND == 0 or step + 1 == steps:
-                places = moved.flatten(1).argsort(stable=True)
-                arranged = torch.empty_like(ordered).scatter(1, places, ordered)
-                candidates.append(arranged.view_as(moved))
+                candidates.append(_rearranged(start, moved))
         return torch.stack(candidates, 1).unflatten(0, targets.shape)
 
 
@@ -195,15 +195,20 @@ def _direction(passes: MaskedPasses, ranks: Tensor, fractions: Tensor) -> Tensor
     return (gradient / gradient.square().mean((1, 2), keepdim=True).sqrt()).nan_to_num(0, 0, 0)
 
 
-def _values_to_arrange(maps: Tensor) -> Tensor:
-    """Return each map's sorted values, or new ones if too many of them are equal."""
-    ordered = maps.flatten(1).sort().values
-    pixels = ordered.shape[1]
-    run = math.ceil(_MOST_TIED * pixels)
-    is_tied = (ordered[:, run:] == ordered[:, :-run]).any(1, keepdim=True)
+def _rearranged(maps: Tensor, order: Tensor) -> Tensor:
+    """Return (N, H, W) maps with their own values in this order, or with new ones if flat."""
+    values, places = maps.flatten(1).sort().values, order.flatten(1).argsort(stable=True)
+    own = torch.empty_like(values).scatter(1, places, values).view_as(maps)
     # Centred quantiles of an exponential: with even steps, half of a picture would stand out.
-    above = torch.arange(pixels - 0.5, 0, -1, device=maps.device) / pixels
-    return (-above.log() - 1).to(maps).where(is_tied, ordered)
+    new = -_ranks(-order).log() - 1
+    return new.where(_is_flat(maps)[:, None, None], own)
+
+
+def _is_flat(maps: Tensor) -> Tensor:
+    """Return whether each of (..., H, W) maps has too many equal values to show an order."""
+    ordered = maps.flatten(-2).sort().values
+    run = math.ceil(_MOST_TIED * ordered.shape[-1])
+    return (ordered[..., run:] == ordered[..., :-run]).any(-1)
 
 
 def _ranks(maps: Tensor) -> Tensor:

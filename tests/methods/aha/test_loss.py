@@ -149,8 +149,7 @@ def test_refinement_moves_a_flat_map_onto_the_evidence(spike, steps):
     maps[..., 0, 0] = spike
     refined = Refinement(steps, lr=0.1, points=4)(model, batch.images, maps, targets)
     assert overlap(refined, batch.masks) > 0.6
-    assert len(refined[0, 0].unique()) == 16 * 16
-    assert refined.mean().abs() < 0.01
+    assert 0 < (refined > 0).float().mean() < 0.37
 
 
 @pytest.mark.parametrize("steps", [2, "auto"])
@@ -197,3 +196,25 @@ def test_refinement_keeps_a_map_that_it_has_no_gradient_for(scale):
     maps = scale * torch.randn(1, 1, 16, 16)
     grey = torch.full((1, 3, 16, 16), 0.5)
     assert torch.equal(Refinement(2)(colour_model(), grey, maps, torch.tensor([[0]])), maps)
+
+
+def corner_model(scale):
+    """Return a linear model that reads only the top left 4×4 of 32×32 pixels."""
+    head, weights = nn.Linear(3 * 32 * 32, 2, bias=False), torch.zeros(2, 3, 32, 32)
+    weights[0, :, :4, :4] = scale
+    head.weight.data = weights.flatten(1)
+    return Classifier(nn.Sequential(nn.Flatten(), head)).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("steps", [10, "auto"])
+def test_refinement_invents_no_order_for_pixels_that_the_model_ignores(steps):
+    images, maps = torch.ones(1, 3, 32, 32), torch.zeros(1, 1, 32, 32)
+    refined = Refinement(steps)(corner_model(0.1), images, maps, torch.tensor([[0]]))[0, 0]
+    assert len(refined[16:].unique()) == 1
+    assert refined[:4, :4].min() > refined[16:].max()
+
+
+@pytest.mark.parametrize("steps", [10, "auto"])
+def test_an_empty_map_stays_empty_if_refinement_gains_next_to_nothing(steps):
+    images, maps = torch.ones(1, 3, 32, 32), torch.zeros(1, 1, 32, 32)
+    assert not Refinement(steps)(corner_model(1e-4), images, maps, torch.tensor([[0]])).any()
