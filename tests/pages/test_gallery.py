@@ -112,6 +112,7 @@ def test_the_keyboard_alone_is_enough(hundred, visit, width):
     seen.press("Tab", "ArrowRight")
     assert seen.focused() == mistakes[49]
     seen.press("Enter", "ArrowLeft", "ArrowLeft")
+    assert seen.focused() == "Close"
     assert seen.large.locator(".name").text_content() == mistakes[47]
     assert seen.large.locator("figure b").all_text_contents() == ["one", "two"]
     assert seen.large.get_by_role("slider").input_value() == "5"
@@ -125,6 +126,20 @@ def test_the_keyboard_alone_is_enough(hundred, visit, width):
         assert f'- {role} "' in nameless
         assert f"- {role}:" not in nameless
         assert f"- {role}\n" not in nameless
+
+
+def test_the_focus_stays_with_a_reader_who_is_faster_than_the_page(hundred, visit):
+    seen = visit(hundred)
+    seen.page.add_init_script(
+        "new MutationObserver(() => {"
+        "  const title = document.querySelector('h1');"
+        "  if (title) Object.assign(title, { tabIndex: 0 }).focus();"
+        "}).observe(document, { childList: true, subtree: true })"
+    )
+    seen.page.reload()
+    seen.page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done, 50)))")
+    assert seen.focused() == seen.page.locator("h1").text_content()
+    assert seen.faults == []
 
 
 @pytest.mark.parametrize(("method", "values"), [("one", RAMP), ("two", RAMP.T)])

@@ -227,7 +227,10 @@ class Gallery {
     for (const button of this.dialog.querySelectorAll("[data-step]")) {
       button.setAttribute("aria-disabled", !this.chosen[at + Number(button.dataset.step)]);
     }
-    if (!this.dialog.open) this.dialog.showModal();
+    if (this.dialog.open) return;
+    this.dialog.showModal();
+    // The attribute autofocus would also ask for the focus while the page loads.
+    this.dialog.querySelector(".close").focus();
   }
 }
 
