@@ -92,6 +92,8 @@ def heading(name: str) -> str:
     Example:
         >>> heading("var:ig,steps=32"), heading("captum:DeepLift"), heading("my_method")
         ('Integrated Gradients (steps=32) + VAR', 'DeepLift (Captum)', 'my_method')
+        >>> heading("var:gradcam++")
+        'Grad-CAM++ with VAR'
     """
     if " minus " in name:
         return " minus ".join(map(heading, name.split(" minus ")))
@@ -101,7 +103,9 @@ def heading(name: str) -> str:
         )
     if wrapped := re.fullmatch(f"({WRAPPER}):(.+)", name):
         prefix, _, options = wrapped[1].partition(",")
-        return f"{heading(wrapped[2])} + {_WRAPPERS[prefix]}" + (f" ({options})" if options else "")
+        inner = heading(wrapped[2])
+        joined = f"{inner} {'with' if inner.endswith('+') else '+'} {_WRAPPERS[prefix]}"
+        return joined + (f" ({options})" if options else "")
     parts = re.fullmatch(r"(?:(\w+):)?([\w+]+)(?:,(\w+=.*))?( \(.*\))?", name)
     if not parts or (parts[1] not in _LIBRARIES if parts[1] else parts[2] not in HEADINGS):
         return name
