@@ -102,10 +102,15 @@ def test_an_intervention_on_one_class_leaves_the_other(tmp_path):
     torch.testing.assert_close(found.interventions["ixg"][0], expected)
     first = pd.read_json(out / "index.jsonl", lines=True)["intervention"][0]
     assert first == pytest.approx({"0": 0.5, "1": expected[0, 1].item()})
-    caption = "top 81.8% → 50%; bottom 95.3% → 95.3%"
-    assert caption in " ".join((out / "index.html").read_text(encoding="utf-8").split())
-    assert f"ixg: {caption}" in [" ".join(text.split()) for text in texts(found.plot())]
+    for caption in (
+        "by the map of top\ntop: 81.8% → 50.0%\nbottom: 95.3% → 95.3%",
+        "by the map of bottom\ntop: 81.8% → 81.8%\nbottom: 95.3% → 50.0%",
+    ):
+        assert f"25.0% removed {caption}" in (out / "index.html").read_text(encoding="utf-8")
+        assert caption in texts(found.plot())
     assert "25.0% removed" in texts(found.plot())
+    heights = [axes.get_position().y1 for axes in found.plot().axes[1:]]
+    assert heights[::2] == heights[1::2] != [heights[0]] * 3
     odd = {"flat": lambda _m, x, _t: x[:, 0], "broken": lambda _m, x, _t: x[:, 0] * torch.nan}
     found = lx.explain(model, white, odd, 0, intervene=0.5, progress=False)
     assert texts(found.plot()).count("Nothing removed") == 2

@@ -23,7 +23,7 @@ trainer:
   max_epochs: 15
   check_val_every_n_epoch: 5
   limit_val_batches: 6
-  limit_test_batches: 1
+  limit_test_batches: 25
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0
 # For 'evaluate': one pass against the best training-free methods of its cost, on scores that

@@ -18,4 +18,3 @@ data:
 trainer:
   max_epochs: 1
   limit_train_batches: 150
-  limit_test_batches: 40

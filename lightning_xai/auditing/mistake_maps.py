@@ -59,7 +59,7 @@ class MethodPlan:
         title: Its name on the page.
         mistakes: How many get its maps, from the most confident on.
         passes: Through the model, for each of them.
-        signed: Whether the maps of a class can be negative.
+        signed: Whether the maps of a class can hold evidence against it.
         contrast_signed: Whether the contrast can. If not, it shows only what favours the predicted
             class, or only how much a place matters to the choice.
         contrast: How the contrast is made, in a sentence.
@@ -166,7 +166,7 @@ def plan_maps(
     plans, notes = [], []
     for title, explainer in methods.items():
         construction, count = construction_of(explainer), counts[title]
-        signs = explainer.signed, is_contrast_signed(explainer)
+        signs = explainer.diverging, is_contrast_signed(explainer)
         words = _CONTRASTS[construction], explainer.caveat
         plans.append(MethodPlan(title, count, costs[title], *signs, *words))
         if count < len(mistakes):

@@ -17,7 +17,7 @@ class Attribution:
     Attributes:
         values: (B, K, h, w), never rescaled.
         targets: (B, K) classes explained.
-        signed: Whether negative values can occur, as evidence against the class.
+        signed: Whether negative values can occur.
         noise: Whether the values are independent random draws. A metric that pools to patches then
             takes one draw for each patch.
 

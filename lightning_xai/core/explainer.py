@@ -87,6 +87,11 @@ class Explainer(ABC):
         return " ".join(dict.fromkeys(filter(None, caveats))) or None
 
     @property
+    def diverging(self) -> bool:
+        """Whether its maps are drawn in two colours, as evidence for the class and against it."""
+        return self.signed
+
+    @property
     def contrasts_targets(self) -> bool:
         """Whether an image's targets compete, so that it needs two or more."""
         return any(one.contrasts_targets for one in layers_of(self)[1:2])

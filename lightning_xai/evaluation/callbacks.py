@@ -152,7 +152,7 @@ class ClassPictures(Pictures):
         rows = {"image": pictures}
         for title, column in zip(("prediction", "runner-up"), maps.unbind(1), strict=False):
             pairs = zip(pictures, column, strict=True)
-            rows[title] = [overlay(picture, values, module.signed) for picture, values in pairs]
+            rows[title] = [overlay(picture, values) for picture, values in pairs]
         return contact_sheet(rows)
 
 

@@ -90,7 +90,7 @@ class Examples:
         rows = {"": pictures}
         for at, (name, explainer) in enumerate(self.explainers.items()):
             pairs = zip(pictures, torch.from_numpy(self.arrays[f"maps_{at}"]), strict=True)
-            drawn = [overlay(picture, values, explainer.signed) for picture, values in pairs]
+            drawn = [overlay(picture, values, explainer.diverging) for picture, values in pairs]
             rows[marked(name, explainer.caveat)] = drawn
         kinds = ["mistake"] * self.arrays["mistakes"] + ["worst-scoring map"] * self.arrays["worst"]
         sheet = contact_sheet(rows, kinds + ["typical map"] * (len(pictures) - len(kinds)))

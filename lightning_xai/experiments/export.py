@@ -14,6 +14,7 @@ from lightning_xai.experiments.runs import require_unused
 from lightning_xai.methods.base import Method, SelfExplaining
 from lightning_xai.methods.checkpoints import HEADER, checkpoint_file
 from lightning_xai.methods.exports import CLASSIFIER, export_files
+from lightning_xai.methods.importance import PA
 from lightning_xai.methods.loading import trained_method
 from lightning_xai.methods.posthoc import PostHoc
 from lightning_xai.models.loading.class_names import read_class_names
@@ -101,11 +102,11 @@ def _scored_run(source: object) -> Run | None:
 
 
 def _card(method: Method, settings: dict[str, Any], run: Run | None) -> str:
-    summary, conclusions = run.read_summary() if run else {}, []
+    summary, groups = run.read_summary() if run else {}, []
     if run is not None:
         with suppress(InputError):  # It was neither validated nor tested.
             trained = [one for one in read_runs([run.folder])[0] if isinstance(one, TrainingRun)]
-            conclusions = [group.conclusion for group in group_trainings(trained)]
+            groups = group_trainings(trained)
     first = settings.get("importance") or settings
     metrics = summary.get("metrics", {})
     tested = {k[5:]: v for k, v in metrics.items() if k.startswith("test/") and v is not None}
@@ -126,7 +127,12 @@ def _card(method: Method, settings: dict[str, Any], run: Run | None) -> str:
         is_included=settings.get("classifier") == CLASSIFIER,
         data=summary.get("data", {}),
         tested=tested,
-        conclusions=conclusions,
+        images=groups[0].table.images if groups else None,
+        meanings={one.name: one.description for group in groups for one in group.table.columns},
+        conclusions=[group.conclusion for group in groups],
+        margin=settings.get("margin"),
+        threshold=settings.get("threshold") if isinstance(method, PA) else None,
+        blanks_important=settings.get("variant") == "modified",
         important_share=first.get("important_share"),
         version=__version__,
     )

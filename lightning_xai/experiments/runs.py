@@ -194,7 +194,7 @@ def require_unused(folder: Path, remedy: str = "Give another folder.") -> None:
         traces.add(Run(folder).start)
     if folder.is_file() or set(folder.glob("*")) - traces:
         raise InputError(
-            f"{folder} is already in use, and a new run never overwrites anything. {remedy}"
+            f"{folder} is already in use, and nothing in it will be overwritten. {remedy}"
         )
 
 

@@ -42,7 +42,7 @@ class PanelFigure(Figure):
 
 
 def draw(
-    groups: list[list[Panel]], notes: list[str], warnings: list[str], in_pyplot: bool
+    groups: list[list[Panel]], notes: list[str], warnings: list[str], in_pyplot: bool, per_map: int
 ) -> PanelFigure:
     """Return a new figure.
 
@@ -51,8 +51,9 @@ def draw(
         notes: Paragraphs below the pictures.
         warnings: Paragraphs in red, below those.
         in_pyplot: Whether pyplot knows the figure, and so can open it in a window.
+        per_map: How many panels each map has. They stay in one row.
     """
-    rows = _rows(groups)
+    rows = _rows(groups, per_map)
     columns = max(map(len, rows))
     side = _LARGE_SIDE if columns <= 3 and len(rows) <= 2 else _SIDE
     width = _GAP + columns * (side + _GAP)
@@ -91,14 +92,15 @@ def draw(
     return figure
 
 
-def _rows(groups: list[list[Panel]]) -> list[list[Panel | None]]:
+def _rows(groups: list[list[Panel]], per_map: int) -> list[list[Panel | None]]:
     """Put short groups side by side, and break long ones so that maps stay right of their image."""
     if len(groups[0]) <= _MAX_COLUMNS:
         abreast = _MAX_COLUMNS // len(groups[0])
         starts = range(0, len(groups), abreast)
         return [[panel for group in groups[i : i + abreast] for panel in group] for i in starts]
     count = len(groups[0]) - 1
-    step = math.ceil(count / math.ceil(count / (_MAX_COLUMNS - 1)))
+    lines = math.ceil(count / per_map / ((_MAX_COLUMNS - 1) // per_map))
+    step = math.ceil(count / per_map / lines) * per_map
     return [
         [None if start else image, *maps[start : start + step]]
         for image, *maps in groups
@@ -107,7 +109,8 @@ def _rows(groups: list[list[Panel]]) -> list[list[Panel | None]]:
 
 
 def _wrapped(text: str, inches: float, max_lines: int | None = None) -> list[str]:
-    return textwrap.wrap(text, int(inches * _CHARACTERS_PER_INCH), max_lines=max_lines)
+    wrapper = textwrap.TextWrapper(int(inches * _CHARACTERS_PER_INCH), max_lines=max_lines)
+    return [line for part in text.split("\n") for line in wrapper.wrap(part)]
 
 
 def _shortened(title: str, inches: float) -> str:

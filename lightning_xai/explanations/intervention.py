@@ -44,15 +44,25 @@ def removed(marked: Tensor) -> str:
 def change(
     targets: Sequence[int], before: Tensor, after: Tensor, name: Callable[[int], str], task: Task
 ) -> str:
-    """Say how the targets' (C,) predictions moved. A single class gets its strongest rival too."""
+    """Say how the targets' (C,) predictions moved, a line each. A lone class gets its top rival."""
     if after.isnan().all():
         return "the map is not finite"
     shown = [*targets]
     if len(shown) == 1 and task != "regression":
         shown += [one for one in before.argsort(descending=True).tolist() if one != shown[0]][:1]
+    return "\n".join(
+        f"{name(at)}: {output_text(before[at], task)} → {output_text(after[at], task)}"
+        for at in shown
+    )
 
-    def number(value: Tensor) -> str:
-        return f"{value:.4g}" if task == "regression" else f"{100 * value:.3g}%"
 
-    arrow = "\N{NO-BREAK SPACE}→\N{NO-BREAK SPACE}"
-    return "; ".join(f"{name(at)} {number(before[at])}{arrow}{number(after[at])}" for at in shown)
+def output_text(value: Tensor | float, task: Task) -> str:
+    """Return a probability or a regression's value as a caption has it.
+
+    Example:
+        >>> [output_text(p, "multiclass") for p in (0.9062, 0.000342, 1e-7)]
+        ['90.6%', '0.03%', '<0.01%']
+    """
+    if task == "regression":
+        return f"{value:,.4g}"
+    return "<0.01%" if value < 1e-4 else format(value, ".2%" if value < 1e-3 else ".1%")

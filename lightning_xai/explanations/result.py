@@ -16,7 +16,7 @@ from lightning_xai.core import Attribution, DataError, InputError
 from lightning_xai.core.errors import counted
 from lightning_xai.core.tasks import THRESHOLD
 from lightning_xai.explanations.images import Panel, View
-from lightning_xai.explanations.intervention import change, marked_pixels, removed
+from lightning_xai.explanations.intervention import change, marked_pixels, output_text, removed
 from lightning_xai.explanations.job import Job
 from lightning_xai.explanations.writing import ExplainedImage, any_class
 from lightning_xai.results.headings import Captions, captions_of, chosen_methods, headings
@@ -93,6 +93,7 @@ class Explanations(Mapping[str, Attribution]):
         self._relations = {title: layer.relation for title, layer in job.pairs.items()}
         self._size, self._share = job.size, job.intervene
         self._any_class = {method.title: any_class(method.explainer) for method in job.methods}
+        self._diverging = {method.title: method.explainer.diverging for method in job.methods}
         self.ids = [job.images[view.position].id for view in self._views]
         self.boxes = [view.box for view in self._views]
         self.probabilities: Tensor = torch.stack(probabilities)
@@ -169,11 +170,11 @@ class Explanations(Mapping[str, Attribution]):
         texts, drawn = captions_of([self.ids[row] for row, _ in places], usual, captions), []
         for (row, column), caption in zip(places, texts, strict=True):
             view = self._views[row]
-            maps = (view.overlay(self[m].values[row, column], self[m].signed) for m in chosen)
+            maps = (view.overlay(self[m].values[row, column], self._diverging[m]) for m in chosen)
             drawn.append(FigureRow(caption, [view.picture, *maps]))
         printed = headings(chosen, names)
         titles = ["Image", *(marked(printed[name], self.caveats.get(name)) for name in chosen)]
-        signed = [self[name].signed for name in chosen]
+        signed = [self._diverging[name] for name in chosen]
         figure = paper_figure(drawn, titles, signed, width, self.task == "regression")
         if path is not None:
             save_figure(figure, path)
@@ -187,13 +188,14 @@ class Explanations(Mapping[str, Attribution]):
         from lightning_xai.explanations.figure import draw
 
         names = chosen_methods(methods, self)
-        each = 1 + sum(map(self._columns, names)) * (2 if self._share else 1)
+        per_map = 2 if self._share else 1
+        each = 1 + sum(map(self._columns, names)) * per_map
         fitting = max(1, _MAX_PANELS // each)
         rows = self._rows(slice(fitting) if images is None else images)
         notes = ["Each map has its own scale."]
-        if not all(self[name].signed for name in names):
+        if not all(self._diverging[name] for name in names):
             notes.append("Dark to yellow: least to most important.")
-        if any(self[name].signed for name in names):
+        if any(self._diverging[name] for name in names):
             signs = "raises the value. Blue: lowers it" if self.task == "regression" else ""
             notes.append(f"Red: {signs or 'for the class. Blue: against it'}.")
         notes += ["Where pixels were removed, they are bright."] if self._share else []
@@ -204,12 +206,12 @@ class Explanations(Mapping[str, Attribution]):
         warnings = [f"{name}: {self.caveats[name]}" for name in names if name in self.caveats]
         if self.skipped:
             warnings.append(f"{counted(len(self.skipped), 'file')} skipped. {self.skipped[0]}")
-        return draw([self._panels(row, names) for row in rows], notes, warnings, in_pyplot)
+        return draw([self._panels(row, names) for row in rows], notes, warnings, in_pyplot, per_map)
 
     def _described(self, row: int, target: Tensor | int, form: str = "{} ({})") -> str:
         """Return a target's name, and what the model predicts for it in an image."""
-        number = ",.4g" if self.task == "regression" else ".1%"
-        return form.format(self._name(int(target)), format(self.probabilities[row, target], number))
+        output = output_text(self.probabilities[row, target], self.task)
+        return form.format(self._name(int(target)), output)
 
     def _name(self, target: int) -> str:
         noun = "output" if self.task == "regression" else "class"
@@ -259,15 +261,15 @@ class Explanations(Mapping[str, Attribution]):
                 if method in self.rivals:
                     rival = self._name(int(self.rivals[method][row, column]))
                     caption += f", {self._relations[method]} {rival}"
-                picture = view.overlay(values, maps.signed)
+                picture = view.overlay(values, self._diverging[method])
                 panels.append(Panel(picture, method, caption, map_defect(values), unreliable))
                 if self._share:
                     after, targets = self.interventions[method][row, column], maps.targets[row]
                     text = change(targets.tolist(), outputs, after, self._name, self.task)
                     mask = marked_pixels(values, self._size, self._share).float()
-                    panels.append(
-                        Panel(view.overlay(mask, False), removed(mask), f"{method}: {text}")
-                    )
+                    whose = method if self._any_class[method] else self._name(int(targets[column]))
+                    caption = f"by the map of {whose}\n{text}"
+                    panels.append(Panel(view.overlay(mask, False), removed(mask), caption))
         return panels
 
 

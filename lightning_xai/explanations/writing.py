@@ -15,7 +15,7 @@ from lightning_xai.data.inputs import InputImage
 from lightning_xai.evaluation.registry import NamedExplainer, as_learned
 from lightning_xai.explainers.wrapper import PairWrapper
 from lightning_xai.explanations.images import Scans, View
-from lightning_xai.explanations.intervention import change, marked_pixels, removed
+from lightning_xai.explanations.intervention import change, marked_pixels, output_text, removed
 from lightning_xai.explanations.output import Output, image_stems
 from lightning_xai.results.gallery import Card, Layer
 from lightning_xai.viz.overlays import map_defect
@@ -97,7 +97,7 @@ class MapWriter:
         output.add_card(card)
 
     def _shown(self, output: Tensor) -> str:
-        return f"{output:.4g}" if self.model.task == "regression" else f"{output:.1%}"
+        return output_text(output, self.model.task)
 
     def _write_maps(
         self, output: Output, explained: ExplainedImage, method: NamedExplainer, card: Card
@@ -132,7 +132,7 @@ class MapWriter:
                 marked = marked_pixels(values, self.size, self.intervene).float()
                 line["removed"] = float(marked.mean())
                 line["intervention"] = {at: _finite(after[at]) for at in targets}
-            picture = view.overlay(values, attribution.signed)
+            picture = view.overlay(values, explainer.diverging)
             raw = values.float().numpy()
             output.add_map(picture, raw, line)
             self.defects += defect is not None
@@ -141,10 +141,11 @@ class MapWriter:
             )
             if rival is not None:
                 caption += f", {self.pairs[method.title].relation} {self.model.class_name(rival)}"
-            card.layers.append(Layer(method.title, caption, raw, attribution.signed, unreliable))
+            card.layers.append(Layer(method.title, caption, raw, explainer.diverging, unreliable))
             if self.intervene:
                 text = change(targets, probabilities, after, self.model.class_name, self.model.task)
-                caption = f"{removed(marked)}: {text}"
+                whose = f" by the map of {line['class']}" if explainer.class_specific else ""
+                caption = f"{removed(marked)}{whose}\n{text}"
                 card.layers.append(Layer(method.title, caption, marked.numpy(), False, unreliable))
             if defect and not card.tags:
                 card.tags = ["Maps that show nothing"]

@@ -181,7 +181,8 @@ class Method(LightningModule):
                 raise CheckpointError(
                     f"The weights in {source} do not fit these settings: {name} is "
                     f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. "
-                    "Use the config.yaml of the run that wrote it."
+                    "Use the config.yaml of the run that wrote them. If this is an export, copy "
+                    "the whole of it again."
                 )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -293,10 +294,12 @@ class SelfExplaining(Method, ABC):
     Attributes:
         class_specific: Whether the maps depend on the target.
         signed: Whether they can be negative.
+        ranks_only: Whether only their order has a meaning, and not their sign.
     """
 
     class_specific: ClassVar[bool]
     signed: ClassVar[bool]
+    ranks_only: ClassVar[bool] = False
 
     @abstractmethod
     def attribute(self, images: Tensor, targets: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning_xai.core import CheckpointError
 from lightning_xai.core.configs import expands_beyond
 from lightning_xai.core.files import atomic_write
-from lightning_xai.methods.exports import find_export, read_export
+from lightning_xai.methods.exports import CONFIG, SPLITS, find_export, incomplete, read_export
 from lightning_xai.models.loading.hub import hub_id
 from lightning_xai.models.loading.weights import HEADER, has_header, read_tensor_file
 from lightning_xai.results import Run
@@ -32,6 +32,8 @@ def checkpoint_file(source: str | Path) -> Path:
     if not path.is_dir():
         return path
     run = Run(path)
+    if (path / SPLITS).is_file():
+        raise incomplete(source, CONFIG)
     if not run.best.is_file():
         raise CheckpointError(
             f"{path} holds no checkpoints/best.ckpt. Give the folder of a run of "

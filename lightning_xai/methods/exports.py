@@ -49,11 +49,16 @@ def find_export(source: str | Path) -> Path | None:
     names += [Path(CLASSIFIER, one).as_posix() for one in names if has_classifier]
     paths = [repository.fetch(one) for one in names]
     if missing := [one for one, path in zip(names, paths, strict=True) if path is None]:
-        raise CheckpointError(
-            f"{source} lacks {missing[0]}. Copy or download the whole of the exported folder."
-        )
+        raise incomplete(source, missing[0])
     assert paths[0] is not None
     return paths[0].parent
+
+
+def incomplete(source: str | Path, missing: str) -> CheckpointError:
+    """Return the error for an export that lacks a file."""
+    return CheckpointError(
+        f"{source} lacks {missing}. Copy or download the whole of the exported folder."
+    )
 
 
 def read_export(folder: Path) -> dict[str, Any]:

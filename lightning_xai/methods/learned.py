@@ -70,6 +70,11 @@ class Learned(Explainer):
         """Why its maps cannot be trusted, such as a DiffMask that missed its margin."""
         return self.method.caveat
 
+    @property
+    def diverging(self) -> bool:
+        """Whether its maps are drawn in two colours. A negative value of AHA is only a low rank."""
+        return self.signed and not self.method.ranks_only
+
     def check(self, model: Classifier) -> None:
         """Refuse other channels, and a classifier for which DiffMask or AHA was not trained."""
         own, name = self.method.model, f"The {type(self.method).__name__} in {self.source}"

@@ -74,7 +74,7 @@ HEADINGS = {
     "macro_iou": "Macro IoU",
     "segmentation_difference": "Segmentation difference",
     "r2": "R²",
-    "reproducibility": "Reproducibility",
+    "reproducibility": "Deviation across seeds",
 }
 _WRAPPERS = {
     "var": "VAR",

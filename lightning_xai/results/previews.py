@@ -99,8 +99,8 @@ class Previews:
         return self._sheet({"mean": self._row(maps.mean(0)), "deviation": self._row(deviation)})
 
     def _row(self, maps: np.ndarray) -> list[Image.Image]:
-        limit, signed = 1 if _are_shares(maps) else None, bool((maps < 0).any())
-        return [overlay(*pair, signed, limit) for pair in zip(self.pictures, maps, strict=True)]
+        limit = 1 if _are_shares(maps) else None
+        return [overlay(*pair, limit=limit) for pair in zip(self.pictures, maps, strict=True)]
 
     def _sheet(self, rows: dict[str, list[Image.Image]]) -> Image.Image:
         has_masks = self.masks is not None and self.masks.any()

@@ -35,7 +35,7 @@ def test_it_has_the_result_beside_chance_the_prior_and_the_maps_of_each_epoch(ru
     assert f"IA has a test accuracy of {accuracy:.1%}." in page("a")
     assert f"most common class gets {most / len(labels):.1%}." in page("a")
     assert "about 20% of the patches matter" in page("a")
-    assert "not shown to beat that, so its maps may mean nothing" in page("a")
+    assert "not clearly better than that, so its maps may mean nothing" in page("a")
     marked = (np.load("a/maps.npz")["values"] > 0.5).mean()
     assert (f"IA marks {marked:.0%} of the test" in page("a")) == (abs(marked - 0.2) > 0.1)
     assert "Chart: Validation accuracy" in page("a")
@@ -53,7 +53,7 @@ def test_it_has_the_result_beside_chance_the_prior_and_the_maps_of_each_epoch(ru
     assert [sheet.height // TILE[1] for sheet in sheets("both")] == [5, 4]
 
 
-@pytest.mark.parametrize(("p", "verdict"), [(1e-9, "maps match"), (0.5, "are not shown to match")])
+@pytest.mark.parametrize(("p", "verdict"), [(1e-9, "maps match"), (0.5, "do not clearly beat")])
 def test_the_maps_are_praised_only_if_they_beat_the_controls(p, verdict, run, monkeypatch):
     run(*IA, "--run_dir=a")
     scores = pd.read_parquet("a/scores.parquet")
@@ -88,12 +88,14 @@ def test_a_score_of_some_test_images_is_not_shown_as_that_of_all(run):
     limits = "--trainer.limit_val_batches=0.5", "--trainer.limit_test_batches=1"
     printed = run(*classifier, *limits, "--run_dir=a")
     assert "16 train, 16 val (50% used), 16 test (at most 1 batch used)." in printed
-    assert len(pd.read_csv("a/predictions.csv")) == 4
-    assert "This is for 4 of the 16 test images." in page("a")
+    labels = pd.read_csv("a/predictions.csv")["label"]
+    assert len(labels) == 4
+    assert f"only for the first 4 of the 16 test images, which show {labels.nunique()}" in page("a")
+    assert "means over 4 test images" in (lx.export("a", "shared") / "README.md").read_text()
 
     printed = run(*classifier, "--trainer.limit_test_batches=1.0", "--run_dir=b")
     assert "16 train, 16 val, 16 test." in printed
-    assert "This is for" not in page("b")
+    assert "only for the first" not in page("b")
 
 
 @pytest.mark.parametrize("epochs", [2, 3])

@@ -109,7 +109,7 @@ def test_a_new_run_never_overwrites_one(run, refused):
     before = contents(FIRST)
     run(*IA)
     assert summary("runs/ia-synthetic-seed0-2")["metrics"] == summary(FIRST)["metrics"]
-    assert "never overwrites" in refused(*IA, "--run_dir", FIRST)
+    assert "will be overwritten" in refused(*IA, "--run_dir", FIRST)
     run("test", "--run_dir", FIRST)
     assert before.items() < contents(FIRST).items()
 

@@ -1,6 +1,7 @@
 """Exports of the release's runs, whose logits and maps that release has stored."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -90,10 +91,22 @@ def test_an_export_is_a_row_of_a_table_and_takes_options(run, refused):
     assert "no lightning_xai export" in refused(*explain, "--method=owner/other")
 
 
+@pytest.mark.parametrize(("method", "diverging"), [("runs/aha", False), ("ixg", True)])
+def test_a_low_rank_of_aha_is_not_drawn_as_evidence_against_the_class(method, diverging):
+    found = lx.explain("runs/cnn", PHOTO, method, out="maps", progress=False)
+    assert found[method].values.min() < 0
+    assert any("Blue: against" in text.get_text() for text in found.plot().texts) == diverging
+    lx.evaluate("runs/cnn", "images", method, "deletion,points=3", progress=False).report("table")
+    for page in ("maps/index.html", "table/report.html"):
+        assert ('"cover diverging"' in Path(page).read_text(encoding="utf-8")) == diverging
+
+
 def test_the_card_has_the_runs_scores_its_caveat_and_its_names_as_text():
     card = (lx.export("runs/diffmask", "shared") / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "lightning_xai"
     assert f"| kl | {summary('runs/diffmask')['metrics']['test/kl']:.4g} |" in card
+    assert "| The share of patches that DiffMask keeps" in card
+    assert f"mean KL divergence of {Learned('shared').method.hparams['margin']:g} |" in card
     assert "Do not trust its maps" in card
     assert Learned("shared").caveat == Learned("runs/diffmask").caveat
 
@@ -101,6 +114,11 @@ def test_the_card_has_the_runs_scores_its_caveat_and_its_names_as_text():
     card = (lx.export("shared/classifier", "again") / "README.md").read_text()
     assert r"&lt;b&gt;\|\*" in card
     assert "No test scores" in card
+
+
+def test_the_card_of_pa_says_what_it_blanks():
+    card = (lx.export("runs/pa", "shared") / "README.md").read_text()
+    assert f"importance is below {Learned('shared').method.hparams['threshold']:g} |" in card
 
 
 def test_training_images_stay_known_but_nothing_shows_what_they_look_like(run):
@@ -152,6 +170,8 @@ def test_a_classifier_from_a_file_of_weights_is_left_out_and_asked_for(tmp_path)
 
 DAMAGE = {
     "lacks model.safetensors": lambda: Path("shared/model.safetensors").unlink(),
+    "lacks config.json": lambda: Path("shared/config.json").unlink(),
+    "damaged. Copy": lambda: os.truncate("shared/model.safetensors", 1000),
     "lacks classifier/config.json": lambda: shutil.rmtree("shared/classifier"),
     "git lfs pull": lambda: Path("shared/model.safetensors").write_text("version https://git-lfs"),
     "not a readable JSON": lambda: Path("shared/config.json").write_text("{"),

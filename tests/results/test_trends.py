@@ -44,7 +44,7 @@ def test_reproducibility_by_patch_size_needs_two_seeds_at_two_sizes(runs, charts
         write(size, seed)
     assert charts() == {}
     write(16, 1)
-    (line,) = charts()["Reproducibility by patch size"].values()
+    (line,) = charts()["Deviation across seeds by patch size"].values()
     assert line.x == [8, 16]
     assert line.y == pytest.approx([0.08, 0.16 / 2**0.5])
 

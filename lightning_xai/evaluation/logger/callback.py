@@ -292,9 +292,8 @@ class ExplanationLogger(Callback):
         truth = [None] * len(images) if fixed.labels is None else fixed.labels[rows]
         pairs = zip(targets[:, 0].tolist(), outputs[:, 0].tolist(), truth, strict=True)
         captions = [_caption(model, *pair) for pair in pairs]
-        caveats = {name: explainer.caveat for name, explainer in self.explainers.items()}
         shown = None if masks is None else masks.cpu()
-        return maps, scores, draw_sheet(fixed.images[rows], shown, captions, maps, caveats)
+        return maps, scores, draw_sheet(fixed.images[rows], shown, captions, maps, self.explainers)
 
     def _log(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         key = self.name if stage == "fit" else f"{self.name}_{stage}"

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from lightning_xai.core import Attribution, InputError
+from lightning_xai.core import Attribution, Explainer, InputError
 from lightning_xai.core.files import atomic_write
 from lightning_xai.results.escaping import as_text
 from lightning_xai.results.run import printable
@@ -28,7 +28,7 @@ def draw_sheet(
     masks: Tensor | None,
     captions: Sequence[Sequence[str]],
     maps: Mapping[str, Attribution],
-    caveats: Mapping[str, str | None],
+    explainers: Mapping[str, Explainer],
 ) -> Image.Image:
     """Draw a column for each image, under its lines of caption, and a row for each method."""
     scale = _TILE / max(images.shape[2:])
@@ -37,10 +37,11 @@ def draw_sheet(
     rows = {"image": pictures}
     if masks is not None:
         rows["image"] = [outlined(p, m.numpy()) for p, m in zip(pictures, masks, strict=True)]
+    caveats = {name: explainer.caveat for name, explainer in explainers.items()}
     for name, one in maps.items():
         pairs = zip(pictures, one.values[:, 0], strict=True)
         title = marked(printable(name), caveats[name])
-        rows[title] = [overlay(picture, values, one.signed) for picture, values in pairs]
+        rows[title] = [overlay(*pair, explainers[name].diverging) for pair in pairs]
     blocks = []
     for start in range(0, len(images), _MOST_COLUMNS):
         shown = slice(start, start + _MOST_COLUMNS)

@@ -95,6 +95,7 @@ class AHA(PostHoc):
     )
     class_specific = True
     signed = True
+    ranks_only = True
 
     backbone: Classifier | None
 

@@ -59,7 +59,7 @@ class PA(SecondStage):
         if masked_share is not None:
             is_share = 0 < masked_share < 1
             require_valid(("masked_share", masked_share, is_share, "a share above 0 and below 1"))
-            cause = "with a masked_share, which masked_share=null removes"
+            cause = "beside a masked_share (to use the threshold, give masked_share=null)"
             refuse_unused(PA, cause, threshold=threshold)
         self.hparams["threshold"] = threshold = _THRESHOLD if threshold is None else threshold
         if not 0 <= threshold <= 1:

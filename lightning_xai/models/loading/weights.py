@@ -79,9 +79,10 @@ def read_tensor_file(path: str | os.PathLike[str]) -> Any:
                 f"{path} holds a pickled object ({needed[1]}), and reading it could run code. If "
                 f"you trust the file, load it yourself and {_SAVE_WEIGHTS}."
             ) from None
+        other = ", or was not written by torch.save with its default settings"
         raise CheckpointError(
-            f"{path} is truncated or damaged, or was not written by torch.save with its default "
-            "settings. Copy or download it again."
+            f"{path} is truncated or damaged{'' if is_safetensors else other}. Copy or download "
+            "it again."
         ) from error
 
 

@@ -38,11 +38,11 @@ def examples_figure(
     rows, ids = [], [stored.keys[at][0] for at in places]
     for at, caption in zip(places, captions_of(ids, texts, captions), strict=True):
         picture = ImageOps.contain(Image.fromarray(stored.images[at]), _SIZE)
-        maps = (overlay(picture, stored.maps[n][at], run.explainers[n].signed) for n in chosen)
+        maps = (overlay(picture, stored.maps[n][at], run.explainers[n].diverging) for n in chosen)
         rows.append(FigureRow(caption, [outlined(picture, stored.masks[at]), *maps]))
     printed = headings(chosen, names)
     titles = [marked(printed[name], run.explainers[name].caveat) for name in chosen]
-    signed = [run.explainers[name].signed for name in chosen]
+    signed = [run.explainers[name].diverging for name in chosen]
     return paper_figure(rows, ["Image", *titles], signed, width, run.model_task == "regression")
 
 

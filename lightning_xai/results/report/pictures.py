@@ -55,8 +55,9 @@ def _card(run: EvaluationRun, methods: dict[str, Row], at: int) -> Card:
         score, values = scores.get((name, stored.ranked_by), math.nan), stored.maps[name][at]
         # A map that was never made is stored as zeros, and has no score.
         made = values.any() or not all(math.isnan(scores[name, metric]) for metric in run.metrics)
-        caption, signed = "" if math.isnan(score) else f"{score:.3f}", run.explainers[name].signed
-        layers.append(Layer(row.caption, caption, values if made else None, signed))
+        caption = "" if math.isnan(score) else f"{score:.3f}"
+        diverging = run.explainers[name].diverging
+        layers.append(Layer(row.caption, caption, values if made else None, diverging))
 
     output = format(target.probability, ",.4g" if is_regression else ".0%")
     rows, tags = [("Explains", f"{target.target_name} ({output})")], []

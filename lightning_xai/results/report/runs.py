@@ -43,6 +43,7 @@ class ProtocolEntry:
         config_hash: A hash of both, without seeds.
         control: Whether the explainer is a control.
         signed: Whether its maps are signed.
+        diverging: Whether they are drawn in two colours. AHA's values are only ranks.
         class_specific: Whether they depend on the class.
         higher_is_better: The metric's direction.
         caveat: Why the explainer's maps cannot be trusted; ``None`` if that is not known.
@@ -54,6 +55,7 @@ class ProtocolEntry:
         self.name, self.caveat, self.kind = name, caveat, str(entry["class"]).rpartition(".")[2]
         self.settings, self.config_hash = dict(entry["settings"]), str(entry["recipe"])
         self.control, self.signed = bool(entry.get("control")), bool(entry.get("signed"))
+        self.diverging = self.signed and self.kind != "AHA"
         self.class_specific = bool(entry.get("class_specific"))
         direction = entry.get("higher_is_better")
         self.higher_is_better = None if direction is None else bool(direction)

@@ -61,6 +61,9 @@ _SPLITS = {"test": "test", "val": "validation"}
 _DESCRIPTIONS = {
     "masked_share": "The share of patches that PA blanks.",
     "cut": "The value above which DiffMask keeps a patch. It was chosen on validation.",
+    "agreement": "The share of the predictions that stay the same under DiffMask’s mask.",
+    "kept": "The share of patches that DiffMask keeps.",
+    "kl": "How far DiffMask’s mask moves the probabilities, as a KL divergence.",
     "auroc": "The area under the ROC curve, averaged over the labels. Chance is 0.5.",
     "average_precision": "The area under the precision-recall curve, averaged over the labels.",
     "mae": "The mean absolute error, in the labels' units.",

@@ -46,6 +46,7 @@ class TrainingRun(FinishedRun):
         maps: The ids of the images, and their (N, h, w) maps.
         caveat: Why its weights cannot be trusted, if they cannot.
         priors: Settings of an earlier stage that the run has recorded itself.
+        classes: How many classes the scored images have, if known.
         majority: The share of the test images that the most common class has, if known.
         validations: A row for each validation of a training, by step.
         previews: Its maps of a few images over the training, if it stored any.
@@ -63,6 +64,7 @@ class TrainingRun(FinishedRun):
         self.caveat = migrations.caveat_of_run(Run(folder), summary)
         self.curves: pd.DataFrame | None = None
         self.maps: tuple[list[str], np.ndarray] | None = None
+        self.classes: int | None = None
         self.majority: float | None = None
         self.validations = pd.DataFrame()
         self.previews: previews.Previews | None = None
@@ -91,6 +93,7 @@ class TrainingRun(FinishedRun):
         judged = "accuracy" in self.measured[None]
         rows = read_frame(path, PREDICTIONS if judged else {"id": str})
         if judged:
+            self.classes = rows["label"].nunique()
             self.majority = float(rows["label"].value_counts(normalize=True).max())
             right = rows["label"] == rows["prediction"]
             self._replace_mean(None, "accuracy", rows.assign(value=right.astype(float)))

@@ -36,7 +36,10 @@ def conclusion(table: ScoreTable, run: TrainingRun, main: str) -> str:
     """Say the main result, and whether it rests on only a part of the test images."""
     result = _result(table, run, main)
     if result and run.images < run.split_size:
-        return f"{result} This is for {run.images:,} of the {run.split_size:,} test images."
+        part = f"the first {run.images:,} of the {run.split_size:,} test images"
+        if run.classes:
+            part += ", which show " + (f"{run.classes:,} classes" if run.classes > 1 else "1 class")
+        return f"{result} This is only for {part}."
     return result
 
 
@@ -63,7 +66,9 @@ def _result(table: ScoreTable, run: TrainingRun, main: str) -> str:
             if (found.mean if pd.isna(found.low) else found.low) <= level:
                 maps = ", so its maps may mean nothing" if row.scope else ""
                 advice = "Train for more epochs, or on more images."
-                sentences.append(f"It is not shown to beat that{maps}. {advice}")
+                sentences.append(f"The model is not clearly better than that{maps}. {advice}")
+            else:
+                sentences.append("The model is better than that.")
         return " ".join([*sentences, *_of_maps(scores.get("macro_iou", {}).get(row), row)])
     if len(kept := scores.get("kept", {})) == 1 and "agreement" in scores:
         ((row, cell),) = kept.items()
@@ -84,9 +89,9 @@ def _of_maps(overlap: Cell | None, row: Row) -> Iterator[str]:
     if overlap is None and row.scope:
         yield "No test image has a mask, so no test score says whether its maps are right."
     elif overlap is not None and overlap.beats_controls:
-        yield "Its maps match the masks better than a centred blob and noise do."
+        yield "By macro IoU, its maps match the masks better than a centred blob and noise do."
     elif overlap is not None:
-        yield "Its maps are not shown to match the masks better than both a centred blob and noise."
+        yield "By macro IoU, its maps do not clearly beat both controls, a centred blob and noise."
 
 
 def priors(settings: Mapping[Row, Settings]) -> list[str]:

@@ -33,7 +33,7 @@ _BY_PATCH_SIZE = {
         "segmentation difference d",
     ),
     "reproducibility": (
-        "Reproducibility by patch size",
+        "Deviation across seeds by patch size",
         "Lower is better. Each point is computed from all its seeds, so it has no bar.",
         "standard deviation of importance r",
     ),
