@@ -78,7 +78,7 @@ def perturbation(runs: Runs, form: str = "diffmask") -> Iterator[Row]:
                 "Rival": heading(rival),
                 "Rival, DiffMask": f"{other.mean():.1f}, {own.mean():.1f}",
                 "DiffMask's lead": with_interval(lead, 1, signed=True),
-                "Paper": f"{theirs}, {_THEIR_DIFFMASK}" if theirs else "",
+                "Paper": f"{theirs}, {_THEIR_DIFFMASK}" if theirs and images == "Plain" else "",
                 "n": str(lead.images),
                 "Holds": above(lead),
             }
